@@ -1,0 +1,59 @@
+"""Run a GGUF model on the devices you have, in this machine and in others."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from llmrun.errors import (
+    ArgumentError,
+    ContextOverflowError,
+    EngineError,
+    Error,
+    ModelError,
+    SetupError,
+    TemplateError,
+    WorkerError,
+)
+
+if TYPE_CHECKING:
+    from llmrun.params import ModelParams
+    from llmrun.reply import Chunk, Reply
+    from llmrun.runtime.loading import load
+    from llmrun.runtime.model import Model
+    from llmrun.runtime.stream import Stream
+
+__all__ = [
+    "ArgumentError",
+    "Chunk",
+    "ContextOverflowError",
+    "EngineError",
+    "Error",
+    "Model",
+    "ModelError",
+    "ModelParams",
+    "Reply",
+    "SetupError",
+    "Stream",
+    "TemplateError",
+    "WorkerError",
+    "load",
+]
+
+# Imported on first use: set-up imports this package before its dependencies exist, and `--help` needs none of them.
+_HOMES = {
+    "Chunk": "reply",
+    "Model": "runtime.model",
+    "ModelParams": "params",
+    "Reply": "reply",
+    "Stream": "runtime.stream",
+    "load": "runtime.loading",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'llmrun' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"llmrun.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

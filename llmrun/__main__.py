@@ -1,0 +1,3 @@
+from llmrun.cli.main import main
+
+main()

@@ -1,0 +1,187 @@
+"""Child processes for all that touches llama.cpp, which calls abort() where other libraries return an error.
+
+Both ends are here. They exchange pickled values over the child's standard input and output.
+"""
+
+import collections
+import contextlib
+import logging
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+from llmrun.errors import EngineError, Error
+
+VERBOSE_VARIABLE = "LLMRUN_VERBOSE"
+
+_log = logging.getLogger("llmrun.llama")
+
+
+class Child:
+    """The parent's end. The child ends when its standard input closes, so it can't outlive the parent."""
+
+    def __init__(self, module: str) -> None:
+        env = {
+            "GGML_NO_BACKTRACE": "1",  # or ggml starts gdb before it aborts
+            **os.environ,
+            "OPENBLAS_NUM_THREADS": "1",  # numpy's idle pool would only cost memory
+            # -P keeps the working folder's files from shadowing modules; this keeps an uninstalled llmrun importable.
+            "PYTHONPATH": os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), _uninstalled_root()))),
+        }
+        if _log.isEnabledFor(logging.DEBUG):
+            env[VERBOSE_VARIABLE] = "1"
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=env,
+            start_new_session=True,  # Ctrl-C is for the parent to interpret
+        )
+        self.pid = self._process.pid
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._last_lines: collections.deque[str] = collections.deque(maxlen=6)
+        self._log_reader = _start_thread(self._read_log)
+        _start_thread(self._write)
+
+    def send(self, message: object) -> None:
+        """Never blocks, and is safe in a finaliser."""
+        self._outbox.put(message)
+
+    def messages(self) -> Iterator[Any]:
+        """Until the child ends."""
+        assert self._process.stdout
+        with self._process.stdout as stream:
+            yield from _read(stream)
+
+    def stop(self) -> None:
+        self._outbox.put(None)
+        self._process.kill()
+        self._process.wait()
+
+    def was_killed(self) -> bool:
+        """By a signal from outside, as opposed to a fault of its own."""
+        return -self._process.wait() in (9, signal.SIGTERM)
+
+    def cause_of_death(self) -> str:
+        """Waits for the child's end, and gives it as the rest of a sentence about it."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.stop()
+        self._log_reader.join(1)
+        code = self._process.wait()
+        if self.was_killed():
+            return f"was killed by {signal.Signals(-code).name} (by a person, or by the system for lack of memory)."
+        how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        return f"{how}." + "".join(f"\n  {line}" for line in list(self._last_lines))
+
+    def _write(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError), self._process.stdin as stream:
+            while (message := self._outbox.get()) is not None:
+                _write(stream, message)
+
+    def _read_log(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as stream:
+            for raw in stream:
+                if line := raw.decode(errors="replace").rstrip():
+                    self._last_lines.append(line[:400])
+                    _log.debug("%s", line)
+
+
+def call(module: str, purpose: str, argument: object, on_progress: Callable[[Any], None] | None = None) -> Any:
+    """Runs a module that ends in `answer(function)`, and returns or raises what the function does."""
+    child = Child(module)
+    try:
+        child.send((argument,))
+        for kind, value in child.messages():
+            if kind == "result":
+                return value
+            if kind == "error":
+                raise value
+            if on_progress:
+                on_progress(value)
+        raise EngineError(f"The process that {purpose} {child.cause_of_death()}")
+    finally:
+        child.stop()
+
+
+class Parent:
+    """The child's end. Make it first of all: it takes standard output away from stray prints."""
+
+    def __init__(self) -> None:
+        self._out = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self._lock = threading.Lock()
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        _start_thread(self._read)
+        _start_thread(self._watch)
+
+    def receive(self) -> Any:
+        return self._inbox.get()
+
+    def send(self, message: object) -> None:
+        with self._lock:
+            _write(self._out, message)
+
+    def _read(self) -> None:
+        for message in _read(os.fdopen(os.dup(0), "rb")):
+            self._inbox.put(message)
+        leave()
+
+    def _watch(self) -> None:
+        """A fork of the parent keeps the pipe open after the parent's death."""
+        parent = os.getppid()
+        while os.getppid() == parent:
+            time.sleep(1)
+        leave()
+
+
+def answer(function: Callable[[Any, Callable[[Any], None]], object]) -> NoReturn:
+    """The child's side of `call`. The function gets the argument, and a callable that reports progress."""
+    parent = Parent()
+    (argument,) = parent.receive()
+    try:
+        parent.send(("result", function(argument, lambda value: parent.send(("progress", value)))))
+    except Error as error:
+        parent.send(("error", error))
+    leave()
+
+
+def leave(status: int = 0) -> NoReturn:
+    """Skips clean-up, which could wait on a native call or a worker that never answers."""
+    os._exit(status)
+
+
+def _uninstalled_root() -> str | None:
+    root = Path(__file__).parent.parent
+    return None if root.name in ("site-packages", "dist-packages") else str(root)
+
+
+def _start_thread(target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=f"llmrun{target.__name__}", daemon=True)
+    thread.start()
+    return thread
+
+
+def _write(stream: IO[bytes], message: object) -> None:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    stream.write(len(data).to_bytes(8, "little") + data)
+    stream.flush()
+
+
+def _read(stream: IO[bytes]) -> Iterator[Any]:
+    while len(header := stream.read(8)) == 8:
+        size = int.from_bytes(header, "little")
+        if len(data := stream.read(size)) < size:
+            return
+        yield pickle.loads(data)

@@ -1,0 +1,31 @@
+"""The `llmrun` command."""
+
+import io
+import sys
+
+import typer
+
+from llmrun.cli import chat, devices, models, serve, worker
+from llmrun.cli.output import say
+from llmrun.errors import ArgumentError, Error
+
+app = typer.Typer(
+    help="Run a GGUF model on the devices you have, in this machine and in others.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # rich's help takes longer to import than all the rest
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (chat.chat, serve.serve, models.pull, models.ls, models.rm, devices.devices, worker.worker):
+    app.command()(command)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the locale lacks
+    try:
+        app(prog_name="llmrun")
+    except Error as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, ArgumentError) else 1)

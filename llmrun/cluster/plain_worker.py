@@ -1,0 +1,50 @@
+"""A worker that speaks bare ggml RPC, to llmrun's --rpc and to stock llama.cpp alike."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from llmrun import child
+from llmrun.devices import Device
+from llmrun.errors import ArgumentError, EngineError
+from llmrun.listening import bind, is_loopback
+from llmrun.rpc import split_endpoint
+
+
+def run(listen: str, devices: Sequence[str], threads: int, insecure: bool, say: Callable[[str], None]) -> NoReturn:
+    """Until interrupted. A client can crash ggml's server, which is then started again."""
+    with bind(*split_endpoint(listen, lowest_port=0), socket.AF_INET) as trial:
+        if not (insecure or is_loopback(trial)):
+            raise ArgumentError(
+                f"A plain worker on {listen} lets anyone who can reach that port run code on this machine. "
+                "Add --insecure on a network that you trust, or keep to 127.0.0.1 and use an SSH tunnel."
+            )
+        ip, port = trial.getsockname()
+    listening = threading.Event()
+
+    def announce(lent: list[Device]) -> None:
+        # ggml says nothing when it starts to listen.
+        for _ in range(600):
+            with socket.socket() as knock:
+                if knock.connect_ex(("127.0.0.1" if ip == "0.0.0.0" else ip, port)) == 0:
+                    listening.set()
+                    names = ", ".join(f"{device.name} ({device.description})" for device in lent)
+                    say(f"Listening on {ip}:{port}, lending {names}.")
+                    return
+            time.sleep(0.05)
+
+    while True:
+        listening.clear()
+        try:
+            child.call(
+                "llmrun.cluster.rpc_server",
+                "serves RPC",
+                (f"{ip}:{port}", list(devices), threads),
+                lambda lent: threading.Thread(target=announce, args=(lent,), daemon=True).start(),
+            )
+        except EngineError as error:
+            if not listening.is_set():
+                raise
+            say(f"{error}\nStarting it again.")

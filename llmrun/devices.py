@@ -1,0 +1,53 @@
+"""Devices as plain values, and their names."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from llmrun.errors import ArgumentError, did_you_mean
+from llmrun.rpc import Worker
+
+CPU = "CPU"
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    kind: str  # "cpu", "gpu", "igpu" or "remote"
+    description: str
+    free_bytes: int
+    total_bytes: int
+    worker: Worker | None = None
+    index: int = 0  # among its worker's devices
+    aliases: tuple[str, ...] = ()
+    default: bool = True  # takes layers when the user names no devices
+
+
+def remote_devices(workers: Iterable[Worker]) -> list[Device]:
+    devices: list[Device] = []
+    for worker in workers:
+        for index, (free, total) in enumerate(worker.memory_bytes):
+            indexed = f"{worker.name}/{index}"
+            name = worker.name if len(worker.memory_bytes) == 1 else indexed
+            # llama.cpp's names for the device and, in -ot, for its buffer type.
+            aliases = (indexed, f"RPC{len(devices)}", f"RPC{index}[{worker.name}]")
+            devices.append(Device(name, "remote", "plain RPC worker", free, total, worker, index, aliases))
+    return devices
+
+
+def find(name: str, devices: Sequence[Device]) -> Device:
+    for device in devices:
+        if name.casefold() in (each.casefold() for each in (device.name, *device.aliases)):
+            return device
+    names = [device.name for device in devices]
+    unlisted_worker = ":" in name and not any(each.startswith(name.partition("/")[0]) for each in names)
+    hint = " A worker must be given to --rpc (with_rpc) too." if unlisted_worker else did_you_mean(name, names)
+    raise ArgumentError(f"There is no device {name!r}.{hint} The devices are: {', '.join(names)}.")
+
+
+def default_threads() -> int:
+    """One per physical core that this process may use: ggml's threads spin, and gain nothing from SMT."""
+    import psutil
+
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores

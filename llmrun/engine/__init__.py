@@ -1,0 +1,1 @@
+"""The child process that runs a model: one decode loop, and all that it needs."""

@@ -1,0 +1,42 @@
+"""The engine process. It sends Ready, then lists of events; or, as its last words, an Error."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from llmrun.child import Parent, leave
+from llmrun.errors import Error
+
+
+def main(parent: Parent) -> NoReturn:
+    from llmrun.engine.start import start  # raises SetupError if llama.cpp can't be loaded
+
+    loop, intake, ready = start(parent.receive(), parent.send)
+    parent.send(ready)
+
+    def take_commands() -> NoReturn:
+        while True:
+            intake.handle(*parent.receive())
+
+    # The decode thread waits this long for the interpreter whenever the other thread is computing.
+    sys.setswitchinterval(0.0005)
+    threading.Thread(target=run_to_the_end, args=(parent, take_commands), daemon=True).start()
+    loop.run()
+
+
+def run_to_the_end(parent: Parent, function: Callable[[], NoReturn]) -> NoReturn:
+    """A fault in either thread ends the process, so that the parent fails the open requests and none hangs."""
+    try:
+        function()
+    except Error as error:
+        parent.send(error)
+    except BaseException:
+        traceback.print_exc()
+    leave(1)
+
+
+if __name__ == "__main__":
+    _parent = Parent()
+    run_to_the_end(_parent, lambda: main(_parent))

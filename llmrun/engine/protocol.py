@@ -1,0 +1,88 @@
+"""The messages between a supervisor and its engine. The parent imports this, so it loads no native code."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from llmrun.errors import Error
+from llmrun.options import LoadOptions
+from llmrun.plan import Plan
+from llmrun.reply import Logprob
+from llmrun.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Load:
+    """The first message, answered by Ready or by an Error."""
+
+    path: Path
+    options: LoadOptions
+
+
+@dataclass(frozen=True)
+class Ready:
+    plan: Plan
+    max_length: int  # of one request's prompt and output together
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Answered by Accepted and then Steps until every choice has finished, or at any point by Failed."""
+
+    prompt: str | tuple[int, ...]
+    sampling: Sampling
+    seed: int
+
+
+@dataclass(frozen=True)
+class Tokenize:
+    text: str
+    add_special: bool = False
+    parse_special: bool = True
+    as_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Detokenize:
+    tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    pass
+
+
+# Commands travel as (request id, command), and events as lists of (request id, event).
+Command = Generate | Tokenize | Detokenize | Cancel
+
+
+class Accepted(NamedTuple):
+    prompt_tokens: int
+
+
+class Finish(NamedTuple):
+    reason: str
+    cached_tokens: int
+    prefill_s: float
+    decode_s: float
+
+
+class Step(NamedTuple):
+    """One token of one choice. `text` and `logprobs` lag while a character or a stop string is incomplete."""
+
+    choice: int
+    token: int | None  # None where max_tokens is 0
+    text: str
+    logprobs: tuple[Logprob, ...]
+    finish: Finish | None
+
+
+class Answer(NamedTuple):
+    value: object
+
+
+class Failed(NamedTuple):
+    error: Error
+
+
+Event = Accepted | Step | Answer | Failed

@@ -1,0 +1,73 @@
+"""One choice of a request, as the engine holds it. All its state follows from its tokens."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from llmrun.engine.draw import draw, top
+from llmrun.engine.penalties import penalties
+from llmrun.engine.protocol import Finish, Generate, Step
+from llmrun.engine.runner import Logits
+from llmrun.engine.text import TextStream
+from llmrun.engine.vocabulary import Vocabulary
+from llmrun.reply import Logprob
+
+
+class Request:
+    def __init__(
+        self, id: int, choice: int, command: Generate, prompt: Sequence[int], vocabulary: Vocabulary, max_length: int
+    ) -> None:
+        self.id, self._choice = id, choice
+        self.tokens = list(prompt)
+        self._sampling, self._seed = command.sampling, command.seed
+        self.may_reuse = self._sampling.cache_prompt
+        self._vocabulary = vocabulary
+        max_tokens = self._sampling.max_tokens
+        self._max_length = max_length if max_tokens is None else min(max_length, len(prompt) + max_tokens)
+        self._penalties = penalties(self._sampling, prompt, vocabulary)
+        self._text = TextStream(self._sampling.stop)
+        self._cached_tokens = 0
+        self._started_at = self._first_token_at = 0.0
+
+    def start(self, cached_tokens: int) -> None:
+        """Called again after a preemption."""
+        if not self._started_at:
+            self._started_at, self._cached_tokens = time.perf_counter(), cached_tokens
+        self.may_reuse = True
+
+    def advance(self, logits: Logits) -> Step:
+        """Draws the next token. It changes the logits."""
+        self._first_token_at = self._first_token_at or time.perf_counter()
+        if len(self.tokens) == self._max_length:
+            return Step(self._choice, None, "", (), self._finish("length"))
+        raw = logits.copy() if self._sampling.logprobs else None
+        for penalty in self._penalties:
+            penalty.apply(logits)
+        token = draw(logits, self._sampling, (self._seed, self._choice, len(self.tokens)))
+        self.tokens.append(token)
+        for penalty in self._penalties:
+            penalty.accept(token)
+
+        data, is_control = self._vocabulary.piece(token)
+        ended = token in self._vocabulary.end_tokens
+        full = len(self.tokens) == self._max_length
+        logprob = None if raw is None or ended else self._logprob(raw, token)
+        text, logprobs = self._text.feed(b"" if is_control or ended else data, logprob, last=ended or full)
+        finish = self._finish("stop") if ended or self._text.stopped else self._finish("length") if full else None
+        return Step(self._choice, token, text, logprobs, finish)
+
+    def _logprob(self, logits: Logits, token: int) -> Logprob:
+        peak = float(logits.max())
+        log_total = peak + math.log(np.exp(logits - peak).sum())
+
+        def entry(each: int, likeliest: tuple[Logprob, ...] = ()) -> Logprob:
+            return Logprob(each, self._vocabulary.piece(each)[0], float(logits[each]) - log_total, likeliest)
+
+        count = self._sampling.top_logprobs
+        return entry(token, tuple(map(entry, top(logits, count).tolist())) if count else ())
+
+    def _finish(self, reason: str) -> Finish:
+        prefill_s, decode_s = self._first_token_at - self._started_at, time.perf_counter() - self._first_token_at
+        return Finish(reason, self._cached_tokens, prefill_s, decode_s)

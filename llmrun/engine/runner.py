@@ -1,0 +1,25 @@
+"""What the scheduler and the loop need of a model. `native.context.Context` is the real one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, to be computed in a step."""
+
+    sequence: int
+    start: int
+    tokens: Sequence[int]
+    wants_logits: bool
+
+
+class Runner(Protocol):
+    def decode(self, spans: Sequence[Span]) -> Logits: ...
+    def can_rewind(self, sequence: int, length: int, to: int) -> bool: ...
+    def rewind(self, sequence: int, to: int) -> bool: ...
+    def fork(self, source: int, target: int) -> None: ...

@@ -1,0 +1,54 @@
+"""Every error that llmrun raises. A message says what happened and what to do next."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Base of all llmrun errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument or option has a value that can't be honoured."""
+
+
+class ContextOverflowError(ArgumentError):
+    """A prompt leaves no room for a reply."""
+
+    def __init__(self, prompt_tokens: int, context: int) -> None:
+        super().__init__(prompt_tokens, context)
+        self.prompt_tokens = prompt_tokens
+        self.context = context
+
+    def __str__(self) -> str:
+        return (
+            f"This model's maximum context length is {self.context} tokens. However, the prompt has "
+            f"{self.prompt_tokens} tokens, which leaves no room for a reply. Shorten it, or load the model with a "
+            "larger context (-c)."
+        )
+
+
+class TemplateError(ArgumentError):
+    """The chat template is missing or broken, or it rejects the conversation."""
+
+
+class ModelError(Error):
+    """A model can't be found, fetched, read or converted."""
+
+
+class WorkerError(Error):
+    """An RPC worker can't be reached, is busy, or runs another build."""
+
+
+class EngineError(Error):
+    """The process that runs llama.cpp failed, died or was closed."""
+
+
+class SetupError(Error):
+    """llama.cpp can't be built, or the installed build lacks something."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with its leading space, that offers the nearest choice; empty if none is near."""
+    near = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""

@@ -1,0 +1,35 @@
+"""Stored JSON: versioned, and written whole or not at all."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+def write_json(path: Path, version: int, content: Mapping[str, object]) -> None:
+    path = path.resolve()
+    unfinished = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with unfinished.open("w", encoding="utf-8") as file:
+            json.dump({"version": version, **content}, file, indent=2, ensure_ascii=False)
+            file.write("\n")
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    """Raises OSError, or ValueError with a reason that follows the file's name."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"is not valid JSON ({error})") from None
+    if not isinstance(content, dict) or "version" not in content:
+        raise ValueError("was not written by llmrun: it has no version")
+    if (found := content.pop("version")) != version:
+        raise ValueError(f"has format version {found!r}, and this llmrun reads version {version}; upgrade llmrun")
+    return content

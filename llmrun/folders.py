@@ -1,0 +1,25 @@
+"""Where llmrun keeps its own state. Standard library only: set-up uses it before any package is installed."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def data_folder() -> Path:
+    """For what a user would miss: converted models, chat history."""
+    return _folder("data", "XDG_DATA_HOME", ".local/share", "Library/Application Support")
+
+
+def cache_folder() -> Path:
+    """For what can be made again: sources and builds of llama.cpp."""
+    return _folder("cache", "XDG_CACHE_HOME", ".cache", "Library/Caches")
+
+
+def _folder(kind: str, xdg_variable: str, xdg_default: str, macos: str) -> Path:
+    if home := os.environ.get("LLMRUN_HOME"):
+        return Path(home).expanduser().absolute() / kind
+    if sys.platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData/Local") / "llmrun" / kind
+    if sys.platform == "darwin":
+        return Path.home() / macos / "llmrun"
+    return Path(os.environ.get(xdg_variable) or Path.home() / xdg_default) / "llmrun"

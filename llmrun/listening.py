@@ -1,0 +1,29 @@
+"""Taking a port, for the server and the worker."""
+
+import ipaddress
+import os
+import socket
+
+from llmrun.errors import ArgumentError, Error
+
+
+def bind(host: str, port: int, family: int = socket.AF_UNSPEC) -> socket.socket:
+    """Bound but not yet listening, so that a taken port is reported before any long work."""
+    try:
+        found = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise ArgumentError(f"{host!r} is not an address to listen on. Use 127.0.0.1, or 0.0.0.0 for all.") from None
+    family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    bound = socket.socket(family, kind, protocol)
+    if os.name == "posix":  # on Windows this would let two programs take one port
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        bound.bind(address)
+    except OSError as error:
+        bound.close()
+        raise Error(f"Can't listen on {host}:{port}: {error.strerror}. Pick another address or port.") from None
+    return bound
+
+
+def is_loopback(bound: socket.socket) -> bool:
+    return ipaddress.ip_address(bound.getsockname()[0]).is_loopback

@@ -1,0 +1,1 @@
+"""Asks llama.cpp about devices, in a child process."""

@@ -1,0 +1,96 @@
+"""The options of a load, other than placement."""
+
+import os
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from llmrun import checks
+from llmrun.errors import ArgumentError
+from llmrun.layout import check_combination
+from llmrun.params import ModelParams
+
+CACHE_TYPES = {  # and their numbers in ggml
+    "f16": 1,
+    "f32": 0,
+    "bf16": 30,
+    "f8_e4m3": 43,
+    "q8_0": 8,
+    "q5_1": 7,
+    "q5_0": 6,
+    "q4_1": 3,
+    "q4_0": 2,
+    "iq4_nl": 20,
+}
+FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+
+LIMITS = {
+    "context": (0, 2**24),
+    "threads": (1, 512),  # GGML_MAX_N_THREADS
+    "parallel": (1, 256),  # LLAMA_MAX_SEQ
+    "batch_size": (1, 2**20),
+    "ubatch_size": (1, 2**20),
+}
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """None leaves the choice to llmrun."""
+
+    params: ModelParams
+    context: int | None = None  # 0 is the length that the model was trained on
+    threads: int | None = None
+    parallel: int | None = None
+    batch_size: int | None = None
+    ubatch_size: int | None = None
+    flash_attention: str = "auto"
+    cache_type_k: str = "f16"
+    cache_type_v: str = "f16"
+    lora: tuple[Path, ...] = ()
+    chat_template_file: Path | None = None
+
+
+def load_options(params: ModelParams | None, keywords: dict[str, Any]) -> LoadOptions:
+    """Checks `load`'s keywords. Those named like a ModelParams field are applied on top of `params`."""
+    if params is not None and not isinstance(params, ModelParams):
+        raise ArgumentError(f"params must be an llmrun.ModelParams, not {checks.brief(params)}.")
+    placement = [field.name for field in fields(ModelParams)]
+    checks.known_names("load option", keywords, [field.name for field in fields(LoadOptions)] + placement)
+    given = {name: value for name, value in keywords.items() if value is not None}
+
+    params = params or ModelParams()
+    for name in placement:
+        if name in given:
+            params = getattr(params, f"with_{name}")(given.pop(name))
+    check_combination(params)
+    options = replace(LoadOptions(params), **{name: _checked(name, value) for name, value in given.items()})
+
+    if options.flash_attention == "off" and options.cache_type_v not in ("f16", "f32", "bf16"):
+        raise ArgumentError(f"cache_type_v {options.cache_type_v} needs flash attention. Use f16, or leave it on.")
+    if options.flash_attention == "off" and params.split_mode == "tensor":
+        raise ArgumentError("Split mode 'tensor' needs flash attention. Use 'layer', or leave it on.")
+    if options.batch_size and options.ubatch_size and options.ubatch_size > options.batch_size:
+        raise ArgumentError(
+            f"ubatch_size {options.ubatch_size} is larger than batch_size {options.batch_size}, of which it is a part. "
+            "Raise the batch size (-b), or leave it out."
+        )
+    return options
+
+
+def _checked(name: str, value: object) -> Any:
+    if name in LIMITS:
+        return checks.integer(name, value, *LIMITS[name])
+    if name == "flash_attention":
+        return checks.one_of(name, ("off", "on")[value] if isinstance(value, bool) else value, FLASH_ATTENTION)
+    if name == "lora":
+        paths = [value] if isinstance(value, str | os.PathLike) else checks.items(name, value)
+        return tuple(_file(name, path) for path in paths)
+    if name == "chat_template_file":
+        return _file(name, value)
+    return checks.one_of(name, value, CACHE_TYPES)
+
+
+def _file(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.path.isfile(path := os.path.expanduser(value)):  # noqa: PTH111, PTH113
+        raise ArgumentError(f"{name} must be the path of a file, and there is none at {value}.")
+    return Path(path).absolute()

@@ -1,0 +1,154 @@
+"""Asks plain workers who they are, with a deadline. llama.cpp's own client has none, and aborts on a bad answer."""
+
+import re
+import socket
+import struct
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llmrun.errors import ArgumentError, WorkerError
+
+PROTOCOL = (10, 0, 2)  # of the pinned llama.cpp
+DEADLINE_S = 3.0
+
+_GET_DEVICE_MEMORY, _HELLO, _DEVICE_COUNT = 11, 14, 15
+_CAPABILITY_BYTES = 24
+_MAX_DEVICES = 64
+
+
+@dataclass(frozen=True)
+class Worker:
+    name: str  # as the user wrote it
+    address: str  # numeric, so that llama.cpp reaches the machine that was probed
+    memory_bytes: tuple[tuple[int, int], ...]  # free and total, per device
+
+
+def split_endpoint(endpoint: str, lowest_port: int = 1) -> tuple[str, int]:
+    match = re.fullmatch(r"([A-Za-z0-9_][A-Za-z0-9_.-]{0,252}):([0-9]{1,5})", endpoint)
+    if not match or not lowest_port <= int(match[2]) <= 65535:
+        raise ArgumentError(
+            f"{endpoint!r} is not a worker's address. Write HOST:PORT with a host name or an IPv4 address, "
+            "such as 10.0.0.2:50052; llama.cpp's RPC has no IPv6."
+        )
+    return match[1], int(match[2])
+
+
+def probe(endpoints: Sequence[str], deadline_s: float = DEADLINE_S) -> list[Worker]:
+    """All the workers, or an error that names each one that failed."""
+    results = probe_each(endpoints, deadline_s)
+    if failures := [str(result) for result in results if isinstance(result, WorkerError)]:
+        raise WorkerError("\n".join(failures))
+    return [result for result in results if isinstance(result, Worker)]
+
+
+def probe_each(endpoints: Sequence[str], deadline_s: float = DEADLINE_S) -> list[Worker | WorkerError]:
+    """Probes all at once, and holds every connection until the last has answered.
+
+    A worker serves one client at a time, so one that is listed under two addresses shows up here as busy,
+    where llama.cpp would wait for itself for ever.
+    """
+    deadline = time.monotonic() + deadline_s
+    probes = [_Probe(endpoint, deadline) for endpoint in endpoints]
+    try:
+        for each in probes:
+            each.join(max(0.0, deadline - time.monotonic()) + 0.2)
+    finally:
+        for each in probes:
+            each.connection.close()
+    names: dict[str, str] = {}
+    for each in probes:
+        if each.address in names:
+            raise ArgumentError(f"{names[each.address]} and {each.endpoint} are the same worker. List it once.")
+        if each.address:
+            names[each.address] = each.endpoint
+    return [each.result for each in probes]
+
+
+class _Probe(threading.Thread):
+    """A thread, because looking up a name has no timeout."""
+
+    def __init__(self, endpoint: str, deadline: float) -> None:
+        super().__init__(daemon=True)
+        self.endpoint = endpoint
+        self.address = ""
+        self.result: Worker | WorkerError = self._error("can't be found: looking up its name timed out. Use its IP")
+        self._host, self._port = split_endpoint(endpoint)
+        self._deadline = deadline
+        self.connection = socket.socket()
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self._connect()
+            self.result = self._interview()
+        except WorkerError as error:
+            self.result = error
+
+    def _error(self, what: str) -> WorkerError:
+        return WorkerError(f"Worker {self.endpoint} {what}.")
+
+    def _connect(self) -> None:
+        try:
+            ip = socket.gethostbyname(self._host)
+        except (OSError, UnicodeError):
+            raise self._error(f"can't be found: {self._host} has no IPv4 address. Check the spelling") from None
+        self.address = f"{ip}:{self._port}"
+        try:
+            self._arm()
+            self.connection.connect((ip, self._port))
+        except ConnectionRefusedError:
+            raise self._error(
+                "refused the connection. Start `llmrun worker --plain` there, and check its --listen address"
+            ) from None
+        except TimeoutError:
+            raise self._error(
+                "timed out: it is off, behind a firewall, or busy with other clients. Check it, or leave it out"
+            ) from None
+        except OSError as error:
+            raise self._error(f"can't be reached: {error.strerror}. Check the address and the network") from None
+
+    def _interview(self) -> Worker:
+        try:
+            version = tuple(self._ask(_HELLO, bytes(_CAPABILITY_BYTES), range(3, 256))[:3])
+            # llama.cpp ignores the patch number, although it is all that changes with the table of operations.
+            if version != PROTOCOL:
+                theirs, ours = (".".join(map(str, each)) for each in (version, PROTOCOL))
+                raise self._error(
+                    f"speaks RPC version {theirs}, and this build {ours}. Run the same llmrun on both machines"
+                )
+            (count,) = struct.unpack("<I", self._ask(_DEVICE_COUNT, b"", [4]))
+            if not 1 <= count <= _MAX_DEVICES:
+                raise self._error(f"reports {count} devices. Restart it with a device to lend")
+            memory = [self._ask(_GET_DEVICE_MEMORY, struct.pack("<I", index), [16]) for index in range(count)]
+        except TimeoutError:
+            raise self._error(
+                "accepted the connection but did not answer in time. It is busy (a plain worker serves one client "
+                "at a time), frozen, or not a worker. Stop its other client, or check the address"
+            ) from None
+        except (OSError, EOFError):
+            raise self._error(
+                "closed the connection in the handshake. It runs another version of llama.cpp, or is not a worker. "
+                "Run the same llmrun on both machines"
+            ) from None
+        return Worker(self.endpoint, self.address, tuple(struct.unpack("<QQ", each) for each in memory))
+
+    def _ask(self, command: int, payload: bytes, sizes: Sequence[int]) -> bytes:
+        self.connection.sendall(struct.pack("<BQ", command, len(payload)) + payload)
+        (size,) = struct.unpack("<Q", self._receive(8))
+        if size not in sizes:
+            raise self._error("answers with something other than ggml's RPC. Check the port")
+        return self._receive(size)
+
+    def _receive(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            self._arm()
+            if not (more := self.connection.recv(size - len(data))):
+                raise EOFError
+            data += more
+        return data
+
+    def _arm(self) -> None:
+        self.connection.settimeout(max(0.001, self._deadline - time.monotonic()))

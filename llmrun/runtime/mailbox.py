@@ -1,0 +1,40 @@
+"""A queue that one reader, a thread or a coroutine on any event loop, can wait on."""
+
+import asyncio
+import contextlib
+import queue
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Mailbox(Generic[T]):
+    """`put` takes no lock, so a signal handler may call it while its own thread waits."""
+
+    def __init__(self) -> None:
+        self._items: queue.SimpleQueue[T] = queue.SimpleQueue()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, item: T) -> None:
+        self._items.put(item)
+        if waiter := self._waiter:
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+    def get(self) -> T:
+        return self._items.get()
+
+    async def get_async(self) -> T:
+        while self._items.empty():
+            self._waiter = asyncio.get_running_loop().create_future()
+            try:
+                if self._items.empty():  # again, for an item that came before there was a waiter to wake
+                    await self._waiter
+            finally:
+                self._waiter = None
+        return self._items.get()
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

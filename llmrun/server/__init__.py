@@ -1,0 +1,1 @@
+"""The HTTP server: thin adapters over the Python API."""

@@ -1,0 +1,61 @@
+"""Assembles the routes, behind the API key."""
+
+import secrets
+from collections.abc import Sequence
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from llmrun import Error, Model
+from llmrun.server import llama_server, openai
+from llmrun.server.wire import describe, error_body, json_response
+
+
+def create_app(model: Model, aliases: Sequence[str], api_keys: Sequence[str]) -> FastAPI:
+    names = aliases or [model.name]
+    app = FastAPI(title="llmrun", openapi_url=None)
+
+    @app.get("/health")
+    async def health() -> Response:
+        status = model.status()
+        if status["state"] == "ready":
+            return json_response({"status": "ok"})
+        # It needs no key, so it leaves the reason, with its paths and addresses, to /status.
+        stopped = "The engine has stopped; /status says why. The next request starts it again."
+        message = "Loading model" if status["state"] == "loading" else stopped
+        return json_response(error_body(message, "unavailable_error", status["state"]), 503)
+
+    ours = APIRouter()
+
+    @ours.get("/status")
+    async def status() -> Response:
+        return json_response({"models": [{**model.status(), "name": names[0]}]})
+
+    async def check_key(request: Request) -> None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        offers = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+        if not any(
+            secrets.compare_digest(offer.encode("latin-1"), key.encode()) for offer in offers for key in api_keys
+        ):
+            raise HTTPException(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+
+    for router in (openai.routes(model, names), llama_server.routes(model), ours):
+        app.include_router(router, dependencies=[Depends(check_key)] if api_keys else [])
+
+    @app.exception_handler(Error)
+    async def our_error(_: Request, error: Error) -> Response:
+        return json_response(*describe(error))
+
+    @app.exception_handler(HTTPException)
+    async def http_error(request: Request, error: HTTPException) -> Response:
+        if error.status_code == 401:
+            return json_response(error_body(error.detail, "authentication_error", "invalid_api_key"), 401)
+        message = f"{request.method} {request.url.path}: {error.detail}"
+        return json_response(error_body(message, "invalid_request_error"), error.status_code)
+
+    @app.exception_handler(ClientDisconnect)
+    async def client_left(*_: object) -> Response:
+        return Response(status_code=400)
+
+    return app

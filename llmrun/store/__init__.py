@@ -1,0 +1,1 @@
+"""Models on disk and on the hub: names, downloads, GGUF headers and conversion."""

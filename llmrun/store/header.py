@@ -1,0 +1,158 @@
+"""Reads a GGUF file's header, and names a bad file for what it is. The `gguf` package takes seconds for this."""
+
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llmrun.errors import ModelError
+
+SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+_MAX_ENTRIES = 2**20  # of keys, and of tensors
+_MAX_ARRAY = 2**24
+_TOKENS = "tokenizer.ggml.tokens"
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path  # of the first shard, which is the one to load
+    metadata: dict[str, Any]  # without arrays
+    tensor_names: tuple[str, ...]
+    special_tokens: dict[str, str]  # such as "bos_token", for templates
+
+    def of_architecture(self, key: str) -> Any:
+        return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
+
+
+def shard_names(name: str) -> list[str]:
+    """All the files of the model that `name` is one of."""
+    if not (match := SHARD.search(name)):
+        return [name]
+    start, end = match.span(1)
+    return [f"{name[:start]}{number:05}{name[end:]}" for number in range(1, max(1, int(match[2])) + 1)]
+
+
+def read_header(path: Path) -> Header:
+    """`path` may be any shard of a split model."""
+    paths = [path.with_name(name) for name in shard_names(path.name)]
+    if missing := [each.name for each in paths if not each.exists()]:
+        raise ModelError(
+            f"{missing[0]} is missing from {path.parent}. Put all {len(paths)} file(s) of the model there."
+        )
+    first, *rest = (_read_file(each) for each in paths)
+    names = tuple(name for header in (first, *rest) for name in header.tensor_names)
+    return Header(first.path, first.metadata, names, first.special_tokens)
+
+
+def _read_file(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            if (start := file.read(512))[:4] != b"GGUF":
+                raise ModelError(f"{path} is not a GGUF model: {_identify(start)}")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _Reader(data).header(path)
+    except OSError as error:
+        raise ModelError(f"{path} can't be read: {error.strerror}.") from None
+    except (EOFError, struct.error, OverflowError):
+        raise ModelError(
+            f"{path} is truncated: it ends after {path.stat().st_size:,} bytes, before all that its header lists. "
+            "The download was probably cut short; fetch it again."
+        ) from None
+    except ValueError as error:
+        raise ModelError(f"{path} can't be used: {error}. Fetch it again, or convert the model anew.") from None
+
+
+def _identify(start: bytes) -> str:
+    if not start:
+        return "it is empty. Fetch it again."
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer. Run `git lfs pull` in that clone, or use `llmrun pull OWNER/REPO`."
+    if re.search(rb"<(!doctype html|html|head|body)", start, re.IGNORECASE):
+        return "it is an HTML page, saved in place of the file. Use `llmrun pull OWNER/REPO`, or the download link."
+    if start[:4] in (b"lmgg", b"fmgg", b"tjgg"):
+        return "it has the old GGML format, which llama.cpp no longer reads. Fetch a GGUF of the model."
+    if start[8:10] == b'{"':
+        return "it holds safetensors. Give the folder that holds it and config.json, to have it converted."
+    return f"it starts with {start[:8]!r}. Give a .gguf file, a folder of safetensors, or OWNER/REPO."
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self._at = 4
+
+    def header(self, path: Path) -> Header:
+        if (version := self._scalar("I")) not in (2, 3):
+            raise ValueError(f"it has GGUF version {version}, and llama.cpp reads versions 2 and 3")
+        tensors, keys = self._count(_MAX_ENTRIES), self._count(_MAX_ENTRIES)
+        metadata: dict[str, Any] = {}
+        tokens_at = None
+        for _ in range(keys):
+            key, kind = self._string(), self._scalar("I")
+            if kind == _ARRAY:
+                tokens_at = self._at if key == _TOKENS else tokens_at
+                self._skip(self._scalar("I"), self._count(_MAX_ARRAY))
+            else:
+                metadata[key] = self._string() if kind == _STRING else self._scalar(self._format(kind))
+        names = self._tensors(tensors)
+        return Header(path, metadata, names, self._special_tokens(metadata, tokens_at) if tokens_at else {})
+
+    def _tensors(self, count: int) -> tuple[str, ...]:
+        names, last_offset = [], -1
+        for _ in range(count):
+            names.append(self._string())
+            dimensions = self._scalar("I")
+            self._at += 8 * dimensions + 4  # the shape and the type
+            last_offset = max(last_offset, self._scalar("Q"))
+        if self._at + last_offset >= len(self._data):  # llama.cpp notices a cut inside the last tensor
+            raise EOFError
+        return tuple(names)
+
+    def _special_tokens(self, metadata: dict[str, Any], tokens_at: int) -> dict[str, str]:
+        texts = {}
+        for name in ("bos", "eos"):
+            self._at = tokens_at
+            kind, count = self._scalar("I"), self._count(_MAX_ARRAY)
+            token = metadata.get(f"tokenizer.ggml.{name}_token_id")
+            if kind == _STRING and isinstance(token, int) and 0 <= token < count:
+                self._skip(_STRING, token)
+                texts[f"{name}_token"] = self._string()
+        return texts
+
+    def _scalar(self, format: str) -> Any:
+        (value,) = struct.unpack_from(f"<{format}", self._data, self._at)
+        self._at += struct.calcsize(format)
+        return value
+
+    def _count(self, limit: int) -> int:
+        if (count := int(self._scalar("Q"))) > limit:
+            raise ValueError(f"its header is damaged, claiming {count:,} entries")
+        return count
+
+    def _string(self) -> str:
+        length = self._count(2**26)
+        self._at += length
+        if self._at > len(self._data):
+            raise EOFError
+        return self._data[self._at - length : self._at].decode(errors="replace")
+
+    def _skip(self, kind: int, count: int) -> None:
+        if kind != _STRING:
+            self._at += count * struct.calcsize(self._format(kind))
+            return
+        at, data, unpack = self._at, self._data, _LENGTH.unpack_from  # a vocabulary has 100,000s of strings
+        for _ in range(count):
+            at += 8 + unpack(data, at)[0]
+        self._at = at
+
+    @staticmethod
+    def _format(kind: int) -> str:
+        if kind not in _SCALARS:
+            raise ValueError(f"its header is damaged, holding a value of unknown type {kind}")
+        return _SCALARS[kind]

@@ -1,0 +1,124 @@
+"""Gets from a model's name to a GGUF file, fetching and converting the first time."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from llmrun import child
+from llmrun.errors import ModelError
+from llmrun.store.llama_config import read_config, weight_files
+from llmrun.store.progress import progress
+from llmrun.store.quants import best_quant, conversion_quant, gguf_models
+from llmrun.store.records import Record, mark_downloaded, own_path
+from llmrun.store.references import Source, parse
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", _INDEX)
+
+
+def obtain(reference: str | os.PathLike[str]) -> Path:
+    """Needs no network for a model that is on disk."""
+    source = parse(reference)
+    if isinstance(source, Path):
+        return source
+    if not (record := _usable(source)):
+        from filelock import FileLock
+
+        try:
+            with FileLock(own_path(source.location, ".lock")):
+                record = _usable(source) or (_from_folder(source) if source.is_folder else _from_hub(source))
+                record.save()
+        except OSError as error:
+            raise ModelError(
+                f"{source.location} can't be stored: {error}. Set LLMRUN_HOME to use another disk."
+            ) from None
+    return Path(record.files[0])
+
+
+def _usable(source: Source) -> Record | None:
+    record = source.stored()
+    if not (record and record.is_whole):
+        return None
+    changed = source.is_folder and _fingerprint(Path(source.location)) not in ("", record.fingerprint)
+    return None if changed else record
+
+
+def _from_folder(source: Source) -> Record:
+    folder = Path(source.location)
+    read_config(folder, source.location)
+    sizes = {file.name: file.stat().st_size for file in folder.glob("*.safetensors")}
+    weights = weight_files(folder, sizes, source.location)
+    return _convert(source, folder, sum(sizes[name] for name in weights), [], _fingerprint(folder))
+
+
+def _from_hub(source: Source) -> Record:
+    from llmrun.store import hub  # slow to import
+
+    def fetch(names: list[str]) -> list[str]:
+        for name in names:
+            if hub.fetch(snapshot, name):
+                mark_downloaded(snapshot.folder / name)
+        return [str(snapshot.folder / name) for name in names]
+
+    def take() -> Record:
+        sizes = {name: file.size for name, file in snapshot.files.items()}
+        models = gguf_models(sizes)
+        if source.quant in models or (models and not (source.quant and "config.json" in sizes and _has_weights(sizes))):
+            best = best_quant({quant: sum(sizes[name] for name in names) for quant, names in models.items()})
+            if (quant := source.quant or best) not in models:
+                raise ModelError(f"{source.location} has no {quant}. It has: {', '.join(sorted(models))}.")
+            files = fetch(models[quant])
+            return Record(source.location, quant, quant == best, files, files)
+        if "config.json" not in sizes or not _has_weights(sizes):
+            raise ModelError(
+                f"{source.location} holds neither a whole GGUF model nor safetensors with a config.json. "
+                "Look on huggingface.co for a GGUF of it."
+            )
+        inputs = fetch(["config.json"])
+        read_config(snapshot.folder, source.location)  # refuses another architecture before the large download
+        inputs += fetch([name for name in _SMALL_FILES if name in sizes])
+        weights = weight_files(snapshot.folder, sizes, source.location)
+        weights_bytes = sum(sizes[name] for name in weights)
+        conversion_quant(source.quant, weights_bytes)
+        return _convert(source, snapshot.folder, weights_bytes, inputs + fetch(weights))
+
+    try:
+        snapshot = hub.latest(source.location)
+    except hub.HubUnreachableError as unreachable:
+        if not (found := hub.cached(source.location)):
+            raise
+        snapshot = found
+        try:
+            return take()
+        except ModelError as error:
+            raise ModelError(f"{unreachable}\nThe cached copy won't do: {error}") from None
+    return take()
+
+
+def _has_weights(sizes: Mapping[str, int]) -> bool:
+    return any(name.endswith(".safetensors") for name in sizes)
+
+
+def _convert(source: Source, folder: Path, weights_bytes: int, inputs: list[str], fingerprint: str = "") -> Record:
+    quant = conversion_quant(source.quant, weights_bytes)
+    target = own_path(f"{source.location}:{quant}", ".gguf")
+    scratch = [target.with_suffix(suffix) for suffix in (".unquantised", ".unfinished")]
+    try:
+        with progress(f"Converting {Path(source.location).name} to {quant}") as show:
+            child.call("llmrun.store.convert", "converts the model", (folder, source.location, quant, *scratch), show)
+        scratch[1].replace(target)
+    finally:
+        for path in scratch:
+            path.unlink(missing_ok=True)
+    default = quant == conversion_quant(None, weights_bytes)
+    return Record(source.location, quant, default, [str(target)], inputs, fingerprint)
+
+
+def _fingerprint(folder: Path) -> str:
+    """Empty if the weights are gone."""
+    if not (weights := sorted(folder.glob("*.safetensors"))):
+        return ""
+    files = [path for path in (*weights, *(folder / name for name in ("config.json", *_SMALL_FILES))) if path.exists()]
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()

@@ -1,0 +1,98 @@
+"""Chooses the GPU backend to build: the first whose toolkit and device are both on this machine."""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmrun.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: str
+    reason: str
+    cmake_args: tuple[str, ...]
+
+
+def choose(user_cmake_args: str) -> Choice:
+    """The user's arguments come last, so they win; a backend that they switch on or off is not detected."""
+    try:
+        user = tuple(shlex.split(user_cmake_args))
+    except ValueError as error:
+        raise SetupError(f"CMAKE_ARGS can't be split into arguments ({error}). Check its quotes.") from None
+    switches = _switches(user)
+    for backend in _BACKENDS:
+        if switches.get(backend.option):
+            return Choice(backend.name, f"CMAKE_ARGS sets {backend.option}", user)
+
+    reason = "no GPU was found"
+    for backend in _BACKENDS:
+        if backend.option in switches:
+            reason = f"CMAKE_ARGS turns {backend.option} off"
+        elif backend.has_device():
+            toolkit_args = backend.toolkit_args()
+            if toolkit_args is not None:
+                args = (f"-D{backend.option}=ON", *toolkit_args, *user)
+                return Choice(backend.name, "its toolkit and a device are here", args)
+            reason = f"a {backend.name} device is here, but {backend.toolkit} is not; install it and delete .venv"
+    return Choice("CPU", reason, user)
+
+
+def _switches(args: tuple[str, ...]) -> dict[str, bool]:
+    settings = re.findall(r"-D ?(\w+)(?::\w+)?=(\S*)", " ".join(args))
+    return {name: value.upper() in ("ON", "1", "TRUE", "YES", "Y") for name, value in settings}
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def _find(program: str, *roots: str | None) -> str | None:
+    folders = [os.environ.get("PATH", ""), *(str(Path(root, "bin")) for root in roots if root)]
+    return shutil.which(program, path=os.pathsep.join(folders))
+
+
+def _cuda_args() -> tuple[str, ...] | None:
+    roots = os.environ.get("CUDA_PATH"), os.environ.get("CUDA_HOME"), "/usr/local/cuda", "/opt/cuda"
+    nvcc = os.environ.get("CUDACXX") or _find("nvcc", *roots)
+    return (f"-DCMAKE_CUDA_COMPILER={nvcc}",) if nvcc else None
+
+
+def _rocm_args() -> tuple[str, ...] | None:
+    hipconfig = _find("hipconfig", os.environ.get("ROCM_PATH"), "/opt/rocm")
+    clang_folder = _output(hipconfig, "-l").strip() if hipconfig else ""
+    return (f"-DCMAKE_HIP_COMPILER={Path(clang_folder, 'clang')}",) if clang_folder else None
+
+
+@dataclass(frozen=True)
+class _Backend:
+    name: str
+    option: str
+    toolkit: str
+    has_device: Callable[[], bool]
+    toolkit_args: Callable[[], tuple[str, ...] | None]  # None where the toolkit is missing
+
+
+_BACKENDS = (
+    _Backend("CUDA", "GGML_CUDA", "nvcc", lambda: "GPU " in _output("nvidia-smi", "-L"), _cuda_args),
+    _Backend("Metal", "GGML_METAL", "Xcode", lambda: (sys.platform, platform.machine()) == ("darwin", "arm64"), tuple),
+    _Backend("ROCm", "GGML_HIP", "hipconfig", lambda: Path("/dev/kfd").exists(), _rocm_args),
+    _Backend(
+        "Vulkan",
+        "GGML_VULKAN",
+        "the Vulkan SDK (glslc)",
+        # Software renderers report DEVICE_TYPE_CPU, and are slower than the CPU backend.
+        lambda: bool(re.search(r"DEVICE_TYPE_\w+_GPU", _output("vulkaninfo", "--summary"))),
+        lambda: () if _find("glslc", os.environ.get("VULKAN_SDK")) else None,
+    ),
+)

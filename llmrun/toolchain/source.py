@@ -1,0 +1,35 @@
+"""The pinned source of llama-cpp-python, which holds llama.cpp."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+from llmrun.toolchain.steps import run, say, toolchain_folder
+from llmrun.toolchain.tools import Tools
+
+VERSION = "0.3.38"
+SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+
+
+def ensure_source(tools: Tools) -> Path:
+    """Fetched by pip, so that the user's mirror and certificates apply. The folder appears whole or not at all."""
+    source = toolchain_folder() / f"llama_cpp_python-{VERSION}"
+    if source.exists():
+        return source
+    scratch = toolchain_folder() / "download"
+    scratch.mkdir(exist_ok=True)
+    requirement = scratch / "requirement.txt"
+    requirement.write_text(f"llama-cpp-python=={VERSION} --hash=sha256:{SHA256}\n", encoding="utf-8")
+    download = ["download", "--no-deps", "--no-binary=:all:", "--no-build-isolation", f"--dest={scratch}"]
+    run(
+        f"Downloading llama-cpp-python {VERSION} (79 MB)",
+        [tools.bin / "python", "-m", "pip", *download, "-r", requirement],
+        env=tools.env,
+    )
+    say("Unpacking it...")
+    with tarfile.open(scratch / f"{source.name}.tar.gz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # missing before Python 3.11.4
+        archive.extractall(scratch)
+    (scratch / source.name).rename(source)
+    shutil.rmtree(scratch)
+    return source

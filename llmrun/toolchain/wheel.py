@@ -1,0 +1,75 @@
+"""Builds llama-cpp-python for this machine. An interrupted build resumes, and a second clone reuses it."""
+
+import hashlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from llmrun.errors import SetupError
+from llmrun.toolchain.backend import Choice
+from llmrun.toolchain.source import VERSION, ensure_source
+from llmrun.toolchain.steps import run, say, toolchain_folder
+from llmrun.toolchain.tools import Tools
+
+_BUILD = """
+import sys
+from scikit_build_core.build import build_wheel
+build_wheel(sys.argv[1], {"build-dir": sys.argv[2], "cmake.verbose": "false"})
+"""
+
+
+def cmake_args(choice: Choice) -> list[str]:
+    """What decides the speed of the libraries. The benchmark builds llama-server with the same."""
+    return ["-DGGML_RPC=ON", "-DGGML_NATIVE=ON", *choice.cmake_args]
+
+
+def build_folder(kind: str, choice: Choice) -> Path:
+    """Named after all that makes a build differ. A home folder may be shared by machines with unlike processors."""
+    compilers = [os.environ.get(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS")]
+    identity = repr((cmake_args(choice), compilers, sys.platform, _processor()))
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+    return toolchain_folder() / f"{kind}-{VERSION}-{choice.backend.lower()}-{digest}"
+
+
+def ensure_wheel(tools: Tools, choice: Choice) -> Path:
+    folder = build_folder("wheel", choice)
+    say(f"llama.cpp backend: {choice.backend} ({choice.reason}), with RPC.")
+    if not (folder / "dist").exists():
+        _require_compiler()
+        _build(tools, choice, folder)
+    return next((folder / "dist").glob("*.whl"))
+
+
+def _build(tools: Tools, choice: Choice, folder: Path) -> None:
+    source = ensure_source(tools)
+    # Every build also installs into the source tree, from where another backend's libraries would enter this wheel.
+    shutil.rmtree(source / "llama_cpp" / "lib", ignore_errors=True)
+    folder.mkdir(exist_ok=True)
+    lean = shutil.copy(Path(__file__).with_name("lean.cmake"), folder)
+    args = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={lean}", *cmake_args(choice)]
+    run(
+        "Building llama.cpp (once; after Ctrl-C it resumes)",
+        [tools.bin / "python", "-c", _BUILD, folder / "unfinished", folder / "build"],
+        cwd=source,
+        env={**tools.env, "CMAKE_ARGS": shlex.join(args)},
+    )
+    (folder / "unfinished").rename(folder / "dist")
+    shutil.rmtree(folder / "build")
+
+
+def _require_compiler() -> None:
+    if sys.platform != "win32" and not (os.environ.get("CXX") or any(map(shutil.which, ("c++", "g++", "clang++")))):
+        raise SetupError(
+            "No C++ compiler was found. Install one (`apt install build-essential`, `dnf install gcc-c++`, "
+            "or `xcode-select --install` on macOS) and run this again."
+        )
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    flags = re.search(r"^(flags|Features).*", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
+    return f"{platform.machine()} {flags[0] if flags else platform.processor()}"

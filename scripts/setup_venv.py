@@ -1,0 +1,72 @@
+"""Brings the checkout's .venv up to date. With --dev, the test tools are installed too."""
+
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+STAMP = VENV / "llmrun-setup.json"
+
+
+def main() -> int:
+    try:
+        done = json.loads(STAMP.read_bytes())
+    except (OSError, ValueError):
+        done = {}
+    files = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "uv.lock"))
+    # Remembered, so that a user who gave it once keeps that build. An empty value goes back to detection.
+    cmake_args = os.environ.get("CMAKE_ARGS", str(done.get("cmake_args", "")))
+    dev = "--dev" in sys.argv or bool(done.get("dev"))
+    wanted = {
+        "version": 1,
+        "root": str(ROOT),
+        "files": hashlib.sha256(files).hexdigest(),
+        "cmake_args": cmake_args,
+        "dev": dev,
+    }
+    if wanted == done and Path(sys.prefix) == VENV:
+        return 0
+
+    sys.path.insert(0, str(ROOT))
+    from llmrun.errors import SetupError
+
+    try:
+        install(cmake_args, dev)
+    except (SetupError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nStopped. Run the same command to go on from here.", file=sys.stderr)
+        return 130
+    unfinished = STAMP.with_suffix(".tmp")
+    unfinished.write_text(json.dumps(wanted), encoding="utf-8")
+    unfinished.replace(STAMP)
+    return 0
+
+
+def install(cmake_args: str, dev: bool) -> None:
+    from llmrun.toolchain.backend import choose
+    from llmrun.toolchain.steps import exclusively, run
+    from llmrun.toolchain.tools import ensure_tools
+    from llmrun.toolchain.wheel import ensure_wheel
+
+    with exclusively():
+        tools = ensure_tools()
+        wheel = ensure_wheel(tools, choose(cmake_args))
+        uv = tools.bin / "uv"
+        sync = ["sync", "--frozen", "--inexact", "--compile-bytecode", "--no-install-package=llama-cpp-python"]
+        run(
+            "Installing Python packages into .venv",
+            [uv, *sync, f"--python={sys.executable}", *([] if dev else ["--no-dev"])],
+            cwd=ROOT,
+            env={"UV_PROJECT_ENVIRONMENT": str(VENV)},
+        )
+        replace = ["pip", "install", "--no-deps", "--reinstall", "--compile-bytecode"]
+        run("Installing llama.cpp into .venv", [uv, *replace, f"--python={VENV}", wheel], cwd=ROOT)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
