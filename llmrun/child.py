@@ -44,7 +44,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=env,
-            start_new_session=True,  # Ctrl-C is for the parent to interpret
+            process_group=0,  # Ctrl-C is for the parent to interpret
         )
         self.pid = self._process.pid
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()

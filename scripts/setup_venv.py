@@ -50,7 +50,7 @@ def main() -> int:
 def install(cmake_args: str, dev: bool) -> None:
     from llmrun.toolchain.backend import choose
     from llmrun.toolchain.steps import exclusively, run
-    from llmrun.toolchain.tools import ensure_tools
+    from llmrun.toolchain.tools import bin_folder, ensure_tools
     from llmrun.toolchain.wheel import ensure_wheel
 
     with exclusively():
@@ -66,6 +66,12 @@ def install(cmake_args: str, dev: bool) -> None:
         )
         replace = ["pip", "install", "--no-deps", "--reinstall", "--compile-bytecode"]
         run("Installing llama.cpp into .venv", [uv, *replace, f"--python={VENV}", wheel], cwd=ROOT)
+        # As an installer would, whatever PYTHONDONTWRITEBYTECODE says: compiling at each start takes a second.
+        imports = (
+            "import llmrun.cli.main, llmrun.cli.repl, llmrun.engine.start, llmrun.runtime.loading, llmrun.server.app"
+        )
+        python = bin_folder(VENV) / "python"
+        run("Checking the installation", [python, "-c", imports], cwd=ROOT, env={"PYTHONDONTWRITEBYTECODE": ""})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Reads the parent's commands, and does off the decode thread all that can be: tokenising, checking, setting up."""
 
-from llmrun.engine.loop import Emit, Loop
+from llmrun.engine.loop import Loop
+from llmrun.engine.outbox import Emit
 from llmrun.engine.protocol import Accepted, Answer, Cancel, Command, Detokenize, Failed, Generate, Tokenize
 from llmrun.engine.request import Request
 from llmrun.errors import ArgumentError, ContextOverflowError, Error

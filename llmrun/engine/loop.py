@@ -1,21 +1,20 @@
 """The decode loop."""
 
 import queue
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
-from llmrun.engine.protocol import Event, Failed
+from llmrun.engine.outbox import Outbox
+from llmrun.engine.protocol import Event, Failed, Step
 from llmrun.engine.request import Request
 from llmrun.engine.runner import Runner
 from llmrun.engine.scheduler import Scheduler
 from llmrun.errors import Error
 
-Emit = Callable[[list[tuple[int, Event]]], None]
-
 
 class Loop:
-    def __init__(self, runner: Runner, scheduler: Scheduler[Request], emit: Emit) -> None:
-        self._runner, self._scheduler, self._emit = runner, scheduler, emit
+    def __init__(self, runner: Runner, scheduler: Scheduler[Request], outbox: Outbox) -> None:
+        self._runner, self._scheduler, self._outbox = runner, scheduler, outbox
         self._inbox: queue.SimpleQueue[Sequence[Request] | int] = queue.SimpleQueue()
 
     def submit(self, choices: Sequence[Request]) -> None:
@@ -28,13 +27,24 @@ class Loop:
 
     def run(self) -> NoReturn:
         while True:
-            while self._scheduler.idle or not self._inbox.empty():
+            if self._scheduler.idle:
+                self._outbox.flush()
                 self._take(self._inbox.get())
-            self.step()
+            self.take_messages()
+            if not self._scheduler.idle:
+                self.step()
+
+    def take_messages(self) -> None:
+        while not self._inbox.empty():
+            self._take(self._inbox.get())
 
     def step(self) -> None:
         scheduled = self._scheduler.schedule()
-        rows = self._runner.decode([span for _, span in scheduled])
+        spans = [span for _, span in scheduled]
+        has_prompt = any(len(span.tokens) > 1 for span in spans)
+        if has_prompt:  # which may take far longer than the steps before it
+            self._outbox.flush()
+        rows = self._runner.decode(spans)
         events: list[tuple[int, Event]] = []
         for request, logits in zip((request for request, span in scheduled if span.wants_logits), rows, strict=True):
             try:
@@ -48,8 +58,9 @@ class Loop:
         for id, event in events:
             if isinstance(event, Failed):
                 self._drop(id)
-        if events:
-            self._emit(events)
+        self._outbox.add(events)
+        if has_prompt or any(not isinstance(event, Step) or event.finish for _, event in events):
+            self._outbox.flush()  # a first token and a last one never wait
 
     def _take(self, message: Sequence[Request] | int) -> None:
         if isinstance(message, int):

@@ -5,7 +5,8 @@ import os
 from llmrun.devices import default_threads
 from llmrun.engine.cache import Cache
 from llmrun.engine.intake import Intake
-from llmrun.engine.loop import Emit, Loop
+from llmrun.engine.loop import Loop
+from llmrun.engine.outbox import Emit, Outbox
 from llmrun.engine.protocol import Load, Ready
 from llmrun.engine.runner import Span
 from llmrun.engine.scheduler import Scheduler
@@ -43,7 +44,7 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
     context.rewind(0, 0)
 
     max_length = min(shape.context, model.trained_context or shape.context)
-    loop = Loop(context, Scheduler(Cache(context, shape.sequences), shape.context, shape.batch_size), emit)
+    loop = Loop(context, Scheduler(Cache(context, shape.sequences), shape.context, shape.batch_size), Outbox(emit))
     plan = plan_from_log(model.log + context.log, layout, found, shape.context)
     return loop, Intake(loop, model.vocabulary, max_length, emit), Ready(plan, max_length)
 

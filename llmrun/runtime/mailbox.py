@@ -14,12 +14,17 @@ class Mailbox(Generic[T]):
     def __init__(self) -> None:
         self._items: queue.SimpleQueue[T] = queue.SimpleQueue()
         self._waiter: asyncio.Future[None] | None = None
+        self._woken: asyncio.Future[None] | None = None
 
     def put(self, item: T) -> None:
         self._items.put(item)
-        if waiter := self._waiter:
+        if (waiter := self._waiter) and waiter is not self._woken:
+            self._woken = waiter
             with contextlib.suppress(RuntimeError):  # its loop has closed
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+    def empty(self) -> bool:
+        return self._items.empty()
 
     def get(self) -> T:
         return self._items.get()

@@ -1,5 +1,6 @@
 """A request in flight."""
 
+import contextlib
 import copy
 import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
@@ -62,6 +63,15 @@ class Stream:
         """`chunks`, for `async for`."""
         while chunk := await self._next_chunk_async():
             yield chunk
+
+    async def _bursts(self) -> AsyncIterator[list[Chunk]]:
+        """All the chunks that have arrived, so that the server can send them in one write."""
+        while chunk := await self._next_chunk_async():
+            burst = [chunk]
+            with contextlib.suppress(Error):  # the next read raises it again
+                while not self._mailbox.empty() and (chunk := self._next_chunk()):
+                    burst.append(chunk)
+            yield burst
 
     def __iter__(self) -> Self:
         return self._single_choice()

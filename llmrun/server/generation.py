@@ -50,8 +50,8 @@ class GenerationResponse(Response):
         await write(self._format.opening())
         try:
             for prompt, stream in enumerate(self._streams):
-                async for chunk in stream.achunks():
-                    await write(self._format.events(prompt, chunk))
+                async for chunks in stream._bursts():
+                    await write(event for chunk in chunks for event in self._format.events(prompt, chunk))
             closing = self._format.closing([await stream for stream in self._streams])
         except Error as error:
             closing = [describe(error)[0]]

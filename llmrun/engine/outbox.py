@@ -1,0 +1,36 @@
+"""Sends the events of quick steps together.
+
+Each message wakes two threads of the parent and then a client. While llama.cpp uses every core, that stalls all its
+threads at their next barrier, and costs several times more than sampling does.
+"""
+
+import time
+from collections.abc import Callable
+
+from llmrun.engine.protocol import Event
+
+Emit = Callable[[list[tuple[int, Event]]], None]
+
+MAX_DELAY_S = 0.05  # twenty updates a second still read as a steady stream
+
+
+class Outbox:
+    def __init__(self, emit: Emit, clock: Callable[[], float] = time.monotonic) -> None:
+        self._emit, self._clock = emit, clock
+        self._held: list[tuple[int, Event]] = []
+        self._held_since = self._last_step_at = 0.0
+
+    def add(self, events: list[tuple[int, Event]]) -> None:
+        """A step's events. They wait only if another step like this one would end in time."""
+        now = self._clock()
+        step_s, self._last_step_at = now - self._last_step_at, now
+        if not self._held:
+            self._held_since = now
+        self._held += events
+        if now + step_s - self._held_since > MAX_DELAY_S:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._held:
+            events, self._held = self._held, []
+            self._emit(events)

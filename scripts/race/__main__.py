@@ -1,0 +1,92 @@
+"""Races llmrun against llama-server over HTTP, in alternating laps."""
+
+import argparse
+import random
+import shlex
+import statistics
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from llmrun.devices import default_threads
+from llmrun.errors import Error
+from llmrun.files import write_json
+from llmrun.measure.devices import local_devices
+from llmrun.store.obtain import obtain
+from race import races, servers
+from race.client import Lap
+from race.reference import ensure_reference
+from race.workloads import WORKLOADS
+
+FORMAT_VERSION = 1
+_PENALTY_COST = "penalty-cost"
+_SHORT_LAPS_PER_LAP = 8  # an effect of 1% takes many laps to see
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    choices = [*WORKLOADS, _PENALTY_COST]
+    parser.add_argument("models", nargs="*", default=["smollm2:360m", "smollm2:1.7b"], metavar="MODEL")
+    parser.add_argument("--workload", action="append", choices=choices, help="may be repeated; by default all")
+    parser.add_argument("--penalties", choices=("off", "on", "both"), default="both")
+    parser.add_argument("--laps", type=int, default=6, help="pairs of laps in each race (6)")
+    parser.add_argument("--threads", type=int, default=default_threads())
+    parser.add_argument("--flags", default="", help="more for both servers, such as --flags='-fa off'")
+    parser.add_argument("--seed", type=int, default=random.randrange(2**31), help="of the prompts; by default new")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every lap here")
+    args = parser.parse_args()
+    if args.laps < 1:
+        parser.error("--laps must be at least 1")
+    args.workload = args.workload or choices
+
+    programs = ensure_reference()
+    flags = ["-t", str(args.threads), "-np", "8", "-c", "8192", *shlex.split(args.flags)]
+    devices = [device.description for device in local_devices()]
+    print(f"{', '.join(devices)}; {shlex.join(flags)}; seed {args.seed}")
+    results: dict[str, Any] = {}
+    for model in args.models:
+        results[model] = _race_model(model, programs, flags, args)
+        if args.json:
+            write_json(
+                args.json, FORMAT_VERSION, {"devices": devices, "flags": flags, "seed": args.seed, "models": results}
+            )
+
+
+def _race_model(model: str, programs: Path, flags: list[str], args: argparse.Namespace) -> dict[str, Any]:
+    path, rng = obtain(model), random.Random(args.seed)
+    print(f"\n{model}: llmrun / llama-server\n")
+    print("| Workload | Speed ratio | Range | Tokens/s | First token, ms | Per token, ms |\n|---|---|---|---|---|---|")
+    done = []
+    with servers.llmrun(path, flags) as ours, servers.llama_server(programs, path, flags) as theirs:
+        for server in (ours, theirs):
+            races.warm_up(server)
+        for workload in args.workload:
+            if workload == _PENALTY_COST:
+                done.append(_show(races.penalty_cost(ours, args.laps * _SHORT_LAPS_PER_LAP, rng)))
+                continue
+            for penalties in {"off": [False], "on": [True], "both": [False, True]}[args.penalties]:
+                done.append(_show(races.against(ours, theirs, workload, penalties, args.laps, rng)))
+        memory = {server.name: server.memory_bytes() for server in (ours, theirs)}
+    print("\nResident memory: " + ", ".join(f"{name} {count / 1e6:.0f} MB" for name, count in memory.items()))
+    return {"races": [{**asdict(race), "ratio": race.ratio} for race in done], "memory_bytes": memory}
+
+
+def _show(race: races.Race) -> races.Race:
+    def both(field: str, scale: float, digits: int) -> str:
+        def median(laps: list[Lap]) -> float:
+            return scale * statistics.median(float(getattr(lap, field)) for lap in laps)
+
+        return f"{median(race.ours):.{digits}f} / {median(race.theirs):.{digits}f}"
+
+    ratios = f"{race.ratio:.3f} | {min(race.ratios):.2f}-{max(race.ratios):.2f}"
+    times = f"{both('tokens_per_s', 1, 1)} | {both('first_token_s', 1000, 0)} | {both('per_token_s', 1000, 2)}"
+    print(f"| {race.name} | {ratios} | {times} |", flush=True)
+    return race
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Error as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,148 @@
+import json
+import re
+import sys
+
+import pexpect
+import pytest
+
+from tests.support import tiny
+from tests.support.processes import LLMRUN, run_cli
+
+FRANCE = "What is the capital of France?"
+GREEDY = ("--temp", 0, "-n", 12, "-c", 512)
+
+
+def test_a_split_of_one_to_two_writes_the_local_text(model_path, workers):
+    a, b = (worker.address for worker in workers)
+    local = run_cli("chat", model_path, "-p", FRANCE, *GREEDY, "-dev", "none")
+    split = run_cli("chat", model_path, "-p", FRANCE, *GREEDY, "--rpc", f"{a},{b}", "-ts", "1,2")
+    assert local.stdout.startswith("The capital of France is Paris")
+    assert (split.returncode, split.stdout) == (0, local.stdout)
+    # Of 31 layers, the output layer being the last.
+    assert f"{a}: 11 blocks, {b}: 19 blocks and the output layer" in split.stderr
+
+
+def test_piped_text_is_the_prompt_or_follows_it(model_path):
+    assert "Paris" in run_cli("chat", model_path, *GREEDY, input=FRANCE).stdout
+    assert (
+        "Rome"
+        in run_cli("chat", model_path, "-p", "What is the capital of this country?", *GREEDY, input="Italy").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        *((["-ts", split], "A, B") for split in ("1,-1", "0,0", "nan,1", "1,1,1,1", "1,x", ",".join("1" * 17))),
+        (["--layers", "CPU"], "CPU=10,CUDA0=22"),
+        (["-ngl", "many"], "gpu_layers must be"),
+        (["-ot", r"blk\.\d{1,2}\.nothing=CPU"], "{1,2}"),
+        (["-fa", "maybe"], "auto, off, on"),
+        (["--set", "topk=3"], "Did you mean 'top_k'"),
+        (["--no-such-flag"], "No such option"),
+    ],
+    ids=str,
+)
+def test_a_wrong_call_exits_with_2(tiny_path, workers, flags, message):
+    addresses = [worker.address for worker in workers]
+    result = run_cli("chat", tiny_path, "-p", "hi", "--rpc", ",".join(addresses), *flags)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message.replace("A, B", ", ".join(addresses)) in result.stderr
+
+
+def test_a_failure_exits_with_1():
+    result = run_cli("chat", "missing.gguf", "-p", "hi")
+    assert (result.returncode, result.stderr) == (
+        1,
+        "error: There is no file or folder missing.gguf. Check the path.\n",
+    )
+
+
+class Terminal:
+    def __init__(self, *args):
+        self.child = pexpect.spawn(
+            sys.executable, [*LLMRUN[1:], "chat", *map(str, args)], encoding="utf-8", timeout=60, dimensions=(40, 200)
+        )
+        self.child.delaybeforesend = None
+        self._prompt()
+
+    def _prompt(self):
+        self.child.expect_exact("\x1b[?2004h")  # the editor switches bracketed paste on when it starts to read
+
+    def enter(self, keys, then=None):
+        """What is printed before the next prompt."""
+        self.child.send(keys + "\r")
+        self.child.expect_exact("\x1b[?2004l")
+        if then:
+            then(self.child)
+        self._prompt()
+        return re.sub(r"\x1b\[[\d;?]*\w", "", self.child.before)
+
+
+@pytest.fixture
+def terminal(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
+    opened = []
+    yield lambda *args: opened.append(Terminal(*args)) or opened[-1]
+    for each in opened:
+        each.child.close(force=True)
+
+
+def test_a_session(terminal, model_path, tmp_path):
+    def saved():
+        chat.enter(f"/save {tmp_path}/chat.json")
+        return json.loads((tmp_path / "chat.json").read_text())
+
+    chat = terminal(model_path, "--temp", 0)
+    assert all(f"/{name}" in chat.enter("/help") for name in ("clear", "system", "set", "save", "load"))
+    assert "Did you mean '/clear'" in chat.enter("/claer")
+    assert "must be a number" in chat.enter("/set top_p 7")
+    chat.enter("/set max_tokens 8")
+    chat.enter("/system Be brief.")
+    assert re.search(r"Paris.*8 tokens at [\d.]+ tok/s", chat.enter(FRANCE), re.DOTALL)
+    for keys in (
+        "\x1b[A",
+        "one\\\rtwo",
+        "one\x1b\rtwo",
+        '"""\rone\rtwo"""',
+    ):  # history, then three ways to break a line
+        chat.enter(keys)
+    assert [message["content"] for message in saved()["messages"][::2]] == [FRANCE] * 2 + ["one\ntwo"] * 3
+    assert (saved()["system"], saved()["settings"]) == ("Be brief.", {"temperature": 0, "max_tokens": 8})
+
+    chat.enter("/clear")
+    assert "Loaded 10 messages" in chat.enter(f"/load {tmp_path}/chat.json")
+    chat.enter("/clear")
+    chat.enter("/set max_tokens default")
+    chat.enter("/set ignore_eos true")
+    assert "Stopped after" in chat.enter(FRANCE, then=lambda child: (child.expect("Paris"), child.sendintr()))
+    assert "Paris" in saved()["messages"][1]["content"]
+    chat.child.sendeof()
+    chat.child.expect(pexpect.EOF)
+    assert chat.child.wait() == 0
+
+
+def test_an_outgrown_conversation_says_so_and_goes_on(terminal, tiny_path):
+    chat = terminal(tiny_path, "-c", 256, "-n", 10, "--set", "ignore_eos=true")
+    outputs = [chat.enter("x" * 50) for _ in range(4)]
+    assert "dropping the oldest" not in outputs[0] and "dropping the oldest" in "".join(outputs)
+    assert all("10 tokens at" in output for output in outputs)
+    assert "maximum context length is 256" in chat.enter("x" * 300)
+
+
+def test_a_model_cannot_drive_the_terminal(terminal, tiny_path):
+    only_escapes = ("-n", 3, "--set", 'logit_bias={"27": 100}')
+    assert r"\x1b\x1b\x1b" in terminal(tiny_path, *only_escapes).enter("hi")
+    assert pexpect.run(
+        " ".join(map(repr, [*LLMRUN, "chat", str(tiny_path), "-p", "hi", *map(str, only_escapes)]))
+    ).endswith(rb"\x1b\x1b\x1b" + b"\r\n")
+
+
+def test_moe_and_lora_flags_reach_the_load(tmp_path, tiny_path):
+    assert "no experts" in run_cli("chat", tiny_path, "-p", "hi", "--n-cpu-moe", 2).stderr
+    adapter = tiny.write_lora(tmp_path / "adapter.gguf")
+    assert (
+        len({run_cli("chat", tiny_path, "-p", "hi", *GREEDY, *flags).stdout for flags in ([], ["--lora", adapter])})
+        == 2
+    )

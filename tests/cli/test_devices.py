@@ -1,0 +1,14 @@
+import json
+
+from tests.support.processes import run_cli
+from tests.support.sockets import closed_port
+
+
+def test_devices_lists_workers_first_and_names_one_that_is_off(workers):
+    off = closed_port()
+    result = run_cli("devices", "--json", "--rpc", f"{workers[0].address},{off}")
+    devices = json.loads(result.stdout)["devices"]
+    assert (devices[0]["name"], devices[-1]["name"]) == (workers[0].address, "CPU")
+    assert all(device["total_bytes"] > 0 for device in devices)
+    assert (result.returncode, off in result.stderr) == (1, True)
+    assert run_cli("devices").stdout.splitlines()[-1].startswith("CPU ")

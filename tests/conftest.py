@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import llmrun
+from tests.support import tiny
+from tests.support.processes import run_cli, running_worker
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """Keeps the tests out of the user's own models and history."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("home")
+        patch.setenv("LLMRUN_HOME", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def model_path(home):
+    """SmolLM2-135M-Instruct at Q8_0, converted anew. The hub is asked only if its cache lacks the model."""
+    if given := os.environ.get("LLMRUN_TEST_MODEL"):
+        return Path(given)
+    result = run_cli("pull", "smollm2:135m", env={"HF_HUB_OFFLINE": "1"})
+    if result.returncode:
+        result = run_cli("pull", "smollm2:135m")
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.strip())
+
+
+@pytest.fixture(scope="session")
+def model(model_path):
+    with llmrun.load(model_path, context=1024) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    return tiny.write("llama", tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def workers():
+    """Two one-thread CPU workers. A test that kills one starts its own."""
+    with running_worker() as a, running_worker() as b:
+        yield a, b

@@ -1,0 +1,47 @@
+"""The cache and the scheduler against each kind of memory that llama.cpp has."""
+
+import random
+
+import pytest
+
+import llmrun
+from tests.support import tiny
+from tests.support.replies import GREEDY, assert_same
+
+OPTIONS = {"ignore_eos": True, **GREEDY}
+
+
+@pytest.fixture(scope="module", params=tiny.KINDS)
+def small_pool(request, tmp_path_factory):
+    path = tiny.write(request.param, tmp_path_factory.mktemp("kind") / "m.gguf")
+    with llmrun.load(path, context=256, parallel=4, batch_size=24) as model:
+        yield model
+
+
+def cold(model, prompt, max_tokens):
+    return model.complete(prompt, max_tokens=max_tokens, cache_prompt=False, **OPTIONS)
+
+
+def test_prompts_with_a_common_start_match_a_cold_run(small_pool):
+    prompts = [[*b"The quick brown fox jumps over the lazy dog ", *end] for end in (b"and runs", b"but stops", b"and")]
+    warm = [small_pool.complete(prompt, max_tokens=30, **OPTIONS) for prompt in prompts]
+    for prompt, reply in zip(prompts, warm, strict=True):
+        assert_same(reply, cold(small_pool, prompt, 30), tolerance=0.05)
+
+
+def test_a_next_turn_reuses_all_of_the_last(small_pool):
+    first = small_pool.complete(list(b"Once upon a time there was"), max_tokens=30, **OPTIONS)
+    prompt = [*b"Once upon a time there was", *first.tokens, *b" and then"]
+    second = small_pool.complete(prompt, max_tokens=20, **OPTIONS)
+    assert second.usage.cached_tokens == first.usage.total_tokens - 1
+    assert_same(second, cold(small_pool, prompt, 20), tolerance=0.05)
+
+
+def test_a_crowd_far_larger_than_the_pool_waits_and_is_right(small_pool):
+    rng = random.Random(0)
+    start = list(rng.randbytes(60))
+    prompts = [start[: rng.randrange(60)] + list(rng.randbytes(10)) for _ in range(12)]
+    streams = [small_pool.stream_completion(prompt, max_tokens=100, **OPTIONS) for prompt in prompts]
+    for prompt, reply in zip(prompts, [stream.reply() for stream in streams], strict=True):
+        assert len(reply.tokens) == 100
+        assert_same(reply, cold(small_pool, prompt, 100), tolerance=0.05)

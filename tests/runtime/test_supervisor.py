@@ -1,0 +1,53 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import llmrun
+from tests.support.processes import is_gone, wait_until
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGABRT, r"crashed \(Abort")]
+)
+def test_a_death_fails_open_requests_and_the_next_starts_the_engine(tiny_path, how, cause):
+    with llmrun.load(tiny_path, parallel=1) as model:
+        running, queued = (model.stream_completion("a", ignore_eos=True) for _ in range(2))
+        next(running)
+        os.kill(first := model.status()["pid"], how)
+        for stream in (running, queued):
+            with pytest.raises(llmrun.EngineError, match=cause):
+                stream.reply()
+        assert model.status()["state"] == "stopped"
+        assert model.complete("a", max_tokens=2).tokens
+        assert model.status()["state"] == "ready" and model.status()["pid"] != first
+
+
+def test_closing_ends_the_engine_and_its_requests(tiny_path):
+    with llmrun.load(tiny_path) as model:
+        pid, stream = model.status()["pid"], model.stream_completion("a", ignore_eos=True)
+    assert is_gone(pid)
+    for use in (stream.reply, lambda: model.tokenize("a")):
+        with pytest.raises(llmrun.EngineError, match="closed"):
+            use()
+
+
+def test_a_model_lives_as_long_as_its_stream_and_no_longer(tiny_path):
+    model = llmrun.load(tiny_path)
+    pid, stream = model.status()["pid"], model.stream_completion("a", max_tokens=200, ignore_eos=True)
+    del model
+    assert len(stream.reply().tokens) == 200
+    del stream
+    wait_until(lambda: is_gone(pid))
+
+
+def test_a_script_needs_no_main_guard_and_its_engine_dies_with_it(tiny_path, tmp_path):
+    (tmp_path / "numpy.py").write_text("raise SystemExit('a file of the user was imported by the engine')")
+    script = "import llmrun, sys; m = llmrun.load(sys.argv[1]); print(m.status()['pid'], flush=True); sys.stdin.read()"
+    command = [sys.executable, "-c", script, tiny_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=tmp_path) as parent:
+        pid = int(parent.stdout.readline())
+        parent.kill()
+    wait_until(lambda: is_gone(pid))

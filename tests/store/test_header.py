@@ -1,0 +1,52 @@
+import contextlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llmrun import ModelError
+from llmrun.store.header import read_header
+from tests.support import tiny
+
+
+def test_it_reads_metadata_tensors_and_special_tokens(tiny_path):
+    header = read_header(tiny_path)
+    assert (header.of_architecture("block_count"), len(header.tensor_names)) == (tiny.BLOCKS, 3 + 9 * tiny.BLOCKS)
+    assert header.special_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
+
+
+@pytest.mark.parametrize(
+    ("content", "what"),
+    [
+        (lambda good: good[: len(good) // 2], "truncated"),
+        (lambda good: good[:300], "truncated"),
+        (lambda good: b"\n<!DOCTYPE html><html>Sign in", "an HTML page"),
+        (lambda good: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "a Git LFS pointer"),
+        (lambda good: b"", "empty"),
+        (lambda good: b"tjgg" + good[4:], "old GGML format"),
+        (lambda good: b"GGUF\x09" + good[5:], "version 9"),
+        (lambda good: good[:8] + b"\xff" * 8 + good[16:], "damaged"),
+    ],
+)
+def test_a_bad_file_is_named_for_what_it_is(tiny_path, tmp_path, content, what):
+    (path := tmp_path / "bad.gguf").write_bytes(content(tiny_path.read_bytes()))
+    with pytest.raises(ModelError, match=rf"bad\.gguf .*{what}"):
+        read_header(path)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    first = tiny.write("llama", tmp_path / "m.gguf", shards=3)
+    (tmp_path / "m-00003-of-00003.gguf").unlink()
+    with pytest.raises(ModelError, match=r"m-00003-of-00003\.gguf is missing"):
+        read_header(first)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.dictionaries(st.integers(0, 8000), st.integers(0, 255), max_size=5))
+def test_damage_raises_nothing_but_a_model_error(tiny_path, damage):
+    data = bytearray(tiny_path.read_bytes())
+    for place, byte in damage.items():
+        data[place] = byte
+    (path := tiny_path.with_name("damaged.gguf")).write_bytes(data)
+    with contextlib.suppress(ModelError):
+        assert read_header(path).path == path

@@ -1,0 +1,105 @@
+"""pull, ls and rm against a hub on loopback."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import safetensors_model, tiny
+from tests.support.hub import running_hub
+from tests.support.processes import run_cli
+from tests.support.sockets import closed_port
+
+
+@pytest.fixture
+def hub(tiny_path):
+    with running_hub() as hub:
+        hub.repos["me/tiny"] = {"t-Q4_K_M.gguf": tiny_path.read_bytes(), "t-Q8_0.gguf": tiny_path.read_bytes() + b"\0"}
+        yield hub
+
+
+@pytest.fixture
+def cli(hub, tmp_path):
+    def run(*args, status=0, online=True):
+        endpoint = hub.url if online else f"http://{closed_port()}"
+        env = {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path / "hf" / "hub")}
+        result = run_cli(*args, env={**env, "HF_HOME": str(tmp_path / "hf"), "LLMRUN_HOME": str(tmp_path / "home")})
+        assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
+        return result
+
+    return run
+
+
+def publish(hub, repo, folder, prefix=""):
+    hub.repos.setdefault(repo, {}).update({prefix + file.name: file.read_bytes() for file in folder.iterdir()})
+
+
+def stored_bytes(folder):
+    return sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file() and path.name != "CACHEDIR.TAG")
+
+
+def test_pull_takes_all_shards_of_a_sensible_quant_and_then_needs_no_network(hub, cli, tmp_path):
+    (folder := tmp_path / "shards").mkdir()
+    tiny.write("llama", folder / "t-Q4_K_M.gguf", shards=3)
+    hub.repos["me/split"] = {"t-Q2_K.gguf": b"2", "t-F16.gguf": b"16", "mmproj-Q4_K_M.gguf": b"m"}
+    publish(hub, "me/split", folder, "Q4_K_M/")
+
+    assert "100%" in cli("pull", "me/split").stderr
+    assert [name for name, _ in hub.downloads] == [f"Q4_K_M/t-Q4_K_M-0000{shard}-of-00003.gguf" for shard in (1, 2, 3)]
+    assert "me/split:Q4_K_M" in cli("ls", online=False).stdout
+    assert cli("chat", "me/split", "-p", "hi", "-n", 5, "--seed", 1, online=False).stdout.strip()
+    cli("rm", "me/split", online=False)
+    assert (cli("ls").stdout, stored_bytes(tmp_path / "hf")) == ("", 0)
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_download_cut_at_half_resumes_in_the_next_run(hub, cli, tiny_path, ranges):
+    hub.stop_at, hub.ranges = tiny_path.stat().st_size // 2, ranges
+    assert "what has arrived is kept" in cli("pull", "me/tiny", status=1).stderr
+    assert cli("ls").stdout == ""
+    half, hub.stop_at, hub.downloads = hub.stop_at, None, []
+    assert Path(cli("pull", "me/tiny").stdout.strip()).read_bytes() == tiny_path.read_bytes()
+    assert hub.downloads == [("t-Q4_K_M.gguf", half if ranges else 0)]
+
+
+def test_a_damaged_download_is_not_kept(hub, cli):
+    hub.damage = True
+    assert "damaged" in cli("pull", "me/tiny", status=1).stderr
+    hub.damage = False
+    cli("pull", "me/tiny")
+
+
+def test_a_quant_by_name_and_what_is_missing(cli):
+    assert cli("pull", "me/tiny:q8_0").stdout.strip().endswith("t-Q8_0.gguf")
+    assert cli("pull", "me/tiny").stdout.strip().endswith("t-Q4_K_M.gguf")
+    assert "It has: Q4_K_M, Q8_0" in cli("pull", "me/tiny:Q5_0", status=1).stderr
+    assert "no such repository" in cli("pull", "me/other", status=1).stderr
+    assert "Check the network" in cli("pull", "me/other", status=1, online=False).stderr
+
+
+def test_another_programs_download_is_used_offline_and_never_deleted(cli, tmp_path, tiny_path):
+    path = Path(cli("pull", "me/tiny").stdout.strip())
+    shutil.rmtree(tmp_path / "home")
+    assert cli("pull", "me/tiny", online=False).stdout.strip() == str(path)
+    assert "another program" in cli("rm", "me/tiny").stderr
+    assert "Nothing was deleted" in cli("rm", tiny_path, status=1).stderr
+    assert path.exists() and tiny_path.exists()
+
+
+def test_safetensors_are_fetched_once_for_two_quants_and_go_with_the_last(hub, cli, tmp_path):
+    safetensors_model.write(tmp_path / "source")
+    publish(hub, "me/llama", tmp_path / "source")
+    hub.repos["me/llama"]["consolidated.safetensors"] = b"a second copy"
+    cli("pull", "me/llama", "me/llama:F16")
+    assert sorted(name for name, _ in hub.downloads) == ["config.json", "model.safetensors", "tokenizer.json"]
+    cli("rm", "me/llama:Q8_0")
+    assert stored_bytes(tmp_path / "hf") > 0
+    cli("rm", "me/llama:F16")
+    assert stored_bytes(tmp_path / "hf") == stored_bytes(tmp_path / "home") == 0
+
+
+def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, cli):
+    hub.repos["me/bert"] = {"config.json": b'{"architectures": ["BertModel"]}', "model.safetensors": b"x"}
+    error = cli("pull", "me/bert", status=1).stderr
+    assert all(part in error for part in ("BertModel", "bert GGUF", "convert_hf_to_gguf.py"))
+    assert hub.downloads == [("config.json", 0)]

@@ -1,0 +1,69 @@
+"""A Hugging Face hub on loopback."""
+
+import contextlib
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos = {}  # name -> {file -> bytes}
+        self.downloads = []  # (file, first byte)
+        self.stop_at = None  # no byte from here on is sent
+        self.ranges = True
+        self.damage = False
+
+
+@contextlib.contextmanager
+def running_hub():
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        if (match := re.fullmatch(r"/api/models/([^/]+/[^/]+)", path)) and match[1] in self.server.repos:
+            siblings = [_sibling(name, data) for name, data in self.server.repos[match[1]].items()]
+            return self._send(200, json.dumps({"id": match[1], "sha": COMMIT, "siblings": siblings}).encode())
+        match = re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path)
+        if not match or match[2] not in self.server.repos.get(match[1], ()):
+            return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
+        data = self.server.repos[match[1]][match[2]]
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if self.command == "HEAD":
+            return self._send(200, data, headers, length=0)
+        wanted = re.match(r"bytes=(\d+)-", self.headers.get("Range", "")) if self.server.ranges else None
+        start = int(wanted[1]) if wanted else 0
+        self.server.downloads.append((match[2], start))
+        data = data[::-1] if self.server.damage else data
+        length = None if self.server.stop_at is None else max(0, self.server.stop_at - start)
+        return self._send(206 if wanted else 200, data[start:], headers, length)
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body, headers=None, length=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[:length])
+
+    def log_message(self, *_):
+        pass
+
+
+def _sibling(name, data):
+    lfs = {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
+    return {"rfilename": name, "size": len(data), **({"lfs": lfs} if name.endswith((".gguf", ".safetensors")) else {})}

@@ -1,0 +1,88 @@
+"""Runs llmrun's commands as a user would."""
+
+import contextlib
+import os
+import queue
+import re
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+
+import httpx
+import psutil
+
+LLMRUN = (sys.executable, "-m", "llmrun")
+
+
+def run_cli(*args, env=None, input="", cwd=None):
+    environment = {**os.environ, **(env or {})}
+    command = [*LLMRUN, *map(str, args)]
+    return subprocess.run(command, env=environment, input=input, cwd=cwd, capture_output=True, text=True, timeout=280)
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@dataclass
+class Daemon:
+    process: subprocess.Popen
+    address: str
+
+    @property
+    def url(self):
+        return f"http://{self.address}"
+
+    def child(self):
+        return wait_until(psutil.Process(self.process.pid).children)[0]
+
+    def kill(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in (psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children()):
+                process.kill()
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def _running(*args):
+    lines = queue.SimpleQueue()
+    with subprocess.Popen([*LLMRUN, *map(str, args)], stderr=subprocess.PIPE, text=True) as process:
+        daemon = Daemon(process, "")
+        reader = threading.Thread(target=lambda: [*map(lines.put, process.stderr), lines.put("")], daemon=True)
+        reader.start()
+        try:
+            seen = ""
+            while not (match := re.search(r"Listening on (?:http://)?([\d.]+:\d+)", seen)):
+                line = lines.get(timeout=120)
+                assert line, f"it ended before it listened: {seen}"
+                seen += line
+            daemon.address = match[1]
+            yield daemon
+        finally:
+            daemon.kill()
+            reader.join()
+
+
+def running_worker(listen="127.0.0.1:0", device="CPU"):
+    return _running("worker", "--plain", "--listen", listen, "--threads", 1, "--device", device)
+
+
+@contextlib.contextmanager
+def running_server(*args, wait=True):
+    with _running("serve", *args, "--port", 0) as server:
+        if wait:
+            wait_until(lambda: httpx.get(f"{server.url}/health").status_code == 200, 120)
+        yield server

@@ -1,0 +1,55 @@
+import pytest
+
+from llmrun import SetupError
+from llmrun.toolchain import backend
+from llmrun.toolchain.steps import run
+from llmrun.toolchain.wheel import build_folder, cmake_args
+
+NVIDIA = {"nvidia-smi": "GPU 0: NVIDIA GeForce RTX 3060"}
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """One that has just these programs, each of which prints its text."""
+
+    def install(**programs):
+        for name, output in programs.items():
+            (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\n")
+            (tmp_path / name).chmod(0o755)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.setattr(backend, "_find", lambda name, *_: str(tmp_path / name) if (tmp_path / name).exists() else None)
+    monkeypatch.setattr(backend.platform, "machine", lambda: "x86_64")
+    return install
+
+
+@pytest.mark.parametrize(
+    ("programs", "user", "chosen", "reason"),
+    [
+        ({"nvcc": ""}, "", "CPU", "no GPU"),
+        (NVIDIA, "", "CPU", "a CUDA device is here, but nvcc is not"),
+        ({**NVIDIA, "nvcc": ""}, "", "CUDA", "toolkit and a device"),
+        ({**NVIDIA, "nvcc": ""}, "-DGGML_CUDA=off", "CPU", "turns GGML_CUDA off"),
+        ({**NVIDIA, "nvcc": ""}, "-D GGML_VULKAN:BOOL=1", "Vulkan", "CMAKE_ARGS"),
+        ({**NVIDIA, "glslc": "", "vulkaninfo": "PHYSICAL_DEVICE_TYPE_DISCRETE_GPU"}, "", "Vulkan", "toolkit"),
+        ({"glslc": "", "vulkaninfo": "PHYSICAL_DEVICE_TYPE_CPU"}, "", "CPU", "no GPU"),
+    ],
+)
+def test_a_backend_needs_its_toolkit_and_a_device(machine, programs, user, chosen, reason):
+    machine(**programs)
+    choice = backend.choose(user)
+    assert (choice.backend, reason in choice.reason) == (chosen, True)
+    assert ("-DGGML_CUDA=ON" in choice.cmake_args) == (chosen == "CUDA")
+
+
+def test_the_users_arguments_come_last_and_get_a_build_of_their_own(machine):
+    plain, custom = backend.choose(""), backend.choose("-DGGML_NATIVE=OFF '-DCMAKE_C_FLAGS=-O2 -g'")
+    assert cmake_args(custom) == ["-DGGML_RPC=ON", "-DGGML_NATIVE=ON", "-DGGML_NATIVE=OFF", "-DCMAKE_C_FLAGS=-O2 -g"]
+    assert build_folder("wheel", plain) != build_folder("wheel", custom)
+
+
+def test_a_step_shows_progress_and_its_failure_shows_the_output(capsys):
+    with pytest.raises(SetupError, match=r"(?s)Building failed.*no such header.*last-step\.log"):
+        run("Building", ["sh", "-c", "echo '[3/4] cc'; echo 'no such header' >&2; exit 1"])
+    assert "3/4" in capsys.readouterr().err
