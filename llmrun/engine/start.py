@@ -36,7 +36,7 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
         found = all_devices(workers)
     layout = resolve(params, found)
     model = NativeModel(load.path, params, layout, load.options.lora)
-    shape = _shape(load.options, model.trained_context)
+    shape = _shape(load.options, model)
     context = Context(model, shape)
 
     # The first step pages the weights in and compiles kernels, and shows whether this placement computes at all.
@@ -49,15 +49,18 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
     return loop, Intake(loop, model.vocabulary, max_length, emit), Ready(plan, max_length)
 
 
-def _shape(options: LoadOptions, trained_context: int) -> ContextShape:
-    trained_context = trained_context or DEFAULT_CONTEXT
+def _shape(options: LoadOptions, model: NativeModel) -> ContextShape:
+    trained_context = model.trained_context or DEFAULT_CONTEXT
     context = min(trained_context, DEFAULT_CONTEXT) if options.context is None else options.context or trained_context
     ubatch_size = options.ubatch_size or min(DEFAULT_UBATCH, options.batch_size or DEFAULT_UBATCH)
+    # By default a step is one ubatch: a larger one computes no faster, and makes streams and cancellations wait.
+    # With a sliding window it must be. llama.cpp tries a step's ubatches out first, and in undoing that it doesn't
+    # bring back the cells that a later one pushed out of the window, which an earlier one still needs.
+    batch_size = ubatch_size if model.window else options.batch_size or ubatch_size
     return ContextShape(
         context=context,
         sequences=options.parallel or DEFAULT_PARALLEL,
-        # A larger step computes no faster, and makes streams and cancellations wait longer.
-        batch_size=min(options.batch_size or ubatch_size, context),
+        batch_size=min(batch_size, context),
         ubatch_size=ubatch_size,
         threads=options.threads or default_threads(),
         flash_attention=options.flash_attention,

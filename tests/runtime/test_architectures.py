@@ -14,7 +14,7 @@ OPTIONS = {"ignore_eos": True, **GREEDY}
 @pytest.fixture(scope="module", params=tiny.KINDS)
 def small_pool(request, tmp_path_factory):
     path = tiny.write(request.param, tmp_path_factory.mktemp("kind") / "m.gguf")
-    with llmrun.load(path, context=256, parallel=4, batch_size=24) as model:
+    with llmrun.load(path, context=256, parallel=4, batch_size=64, ubatch_size=8) as model:
         yield model
 
 
@@ -45,3 +45,16 @@ def test_a_crowd_far_larger_than_the_pool_waits_and_is_right(small_pool):
     for prompt, reply in zip(prompts, [stream.reply() for stream in streams], strict=True):
         assert len(reply.tokens) == 100
         assert_same(reply, cold(small_pool, prompt, 100), tolerance=0.05)
+
+
+def test_branching_conversations_in_a_churning_pool_match_cold_runs(small_pool):
+    rng, histories, done = random.Random(1), [[tiny.BOS]], []
+    for _ in range(25):
+        starts = [rng.choice(histories[-8:]) for _ in range(rng.randint(1, 6))]
+        prompts = [start[: rng.randint(1, 150)] + list(rng.randbytes(rng.choice([0, 5, 40]))) for start in starts]
+        streams = [small_pool.stream_completion(p, max_tokens=rng.choice([1, 3, 25]), **OPTIONS) for p in prompts]
+        for prompt, stream in zip(prompts, streams, strict=True):
+            done.append((prompt, stream.reply()))
+            histories.append([*prompt, *stream.reply().tokens])
+    for prompt, reply in done:
+        assert_same(reply, cold(small_pool, prompt, len(reply.tokens)), tolerance=0.05)

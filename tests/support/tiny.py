@@ -52,12 +52,13 @@ KINDS = {
         [_NORMS | _DENSE | _CONVOLUTION, _NORMS | _DENSE | _ATTENTION | _HEAD_NORMS],
     ),
 }
+KINDS["hybrid-sliding"] = ("lfm2", {**KINDS["hybrid"][1], "attention.sliding_window": 16}, KINDS["hybrid"][2])
 
 
 def write(kind, path, template=TEMPLATE, shards=1, metadata=None):
     """Returns the path, or with several shards that of the first."""
     architecture, settings, blocks = KINDS[kind]
-    final_norm = "token_embd_norm.weight" if kind == "hybrid" else "output_norm.weight"
+    final_norm = "token_embd_norm.weight" if architecture == "lfm2" else "output_norm.weight"
     shapes = {"token_embd.weight": (259, WIDTH), "output.weight": (259, WIDTH), final_norm: (WIDTH,)}
     for block in range(BLOCKS):
         shapes |= {f"blk.{block}.{name}": shape for name, shape in blocks[block % len(blocks)].items()}
