@@ -53,22 +53,15 @@ def ls(
 
 def rm(models: Names) -> None:
     """Delete what llmrun fetched or made for these models."""
-    from llmrun.store.records import remove
-    from llmrun.store.references import Source, parse
+    from llmrun.store.removal import removal
 
-    doomed = {}
     for model in models:
-        source = parse(model)
-        if not isinstance(source, Source):
-            raise ModelError(f"{model} is a file, and rm takes the names that `llmrun ls` shows. Nothing was deleted.")
-        if not (record := source.stored()):
-            raise ModelError(f"{model} is not among the models that `llmrun ls` shows. Nothing was deleted.")
-        doomed[record.reference] = (model, record)
-    for model, record in doomed.values():
+        removal(model)  # one wrong name deletes nothing
+    for model in dict.fromkeys(models):
+        doomed = removal(model)
         try:
-            freed, foreign = remove(record)
+            say(f"Removed {model}, freeing {size(doomed.carry_out())}.")
         except OSError as error:
             raise ModelError(f"{model} can't be removed: {error}. Close any program that uses it.") from None
-        say(f"Removed {model}, freeing {size(freed)}.")
-        if foreign:
-            say(f"Left {len(foreign)} file(s) in {foreign[0].parent}, which another program downloaded.")
+        if doomed.foreign:
+            say(f"Left {len(doomed.foreign)} file(s) in {doomed.foreign[0].parent}, which another program downloaded.")

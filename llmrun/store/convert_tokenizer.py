@@ -1,8 +1,4 @@
-"""Writes a tokenizer.json as GGUF metadata.
-
-llama.cpp has its text splitters built in and picks one by name. A tokenizer is converted only if one of them is
-exactly its own: a near match would run, and quietly give the model tokens that it wasn't trained on.
-"""
+"""Writes a tokenizer.json as GGUF metadata."""
 
 import re
 from pathlib import Path
@@ -11,40 +7,14 @@ from typing import Any
 import gguf
 
 from llmrun.store.llama_config import read_object, unsupported
-
-_LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
-)
-_TEKKEN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
-# By the steps of the normaliser and pre-tokenizer, and the model's flags: llama.cpp's model and splitter, and
-# when a space is put before the text.
-_KINDS: dict[tuple[str, ...], tuple[str, str, str | None]] = {
-    ("bytes by words",): ("gpt2", "gpt-2", None),
-    ("single digits", "bytes by words"): ("gpt2", "smollm", None),
-    (f"split {_LLAMA3}", "bytes", "ignore_merges"): ("gpt2", "llama-bpe", None),
-    (f"split {_TEKKEN}", "bytes", "ignore_merges"): ("gpt2", "tekken", None),
-    ("prepend", "mark spaces", "byte_fallback"): ("llama", "default", "always"),
-    ("metaspace first", "byte_fallback"): ("gpt2", "gemma4", "first"),
-}
+from llmrun.store.tokenizer_kind import steps_of, tokenizer_kind
 
 
 def write_tokenizer(writer: Any, folder: Path, config: dict[str, Any], name: str) -> None:
     tokenizer = read_object(folder / "tokenizer.json")
     settings = read_object(folder / "tokenizer_config.json", required=False)
     model = tokenizer["model"]
-    steps = (
-        *(_describe(step) for part in ("normalizer", "pre_tokenizer") for step in _flatten(tokenizer.get(part))),
-        *(flag for flag in ("ignore_merges", "byte_fallback") if model.get(flag)),
-    )
-    if model.get("type", "BPE") != "BPE" or steps not in _KINDS:
-        raise unsupported(name, "llmrun knows no splitter in llama.cpp that equals its tokenizer's")
-    kind, splitter, space = _KINDS[steps]
+    kind, splitter, space = tokenizer_kind(tokenizer, name)
 
     tokens, types = _vocabulary(tokenizer, config["vocab_size"], name)
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
@@ -64,30 +34,6 @@ def write_tokenizer(writer: Any, folder: Path, config: dict[str, Any], name: str
     _write_special_tokens(writer, tokenizer, settings, config, {token: id for id, token in enumerate(tokens)})
     if template := _chat_template(folder, settings):
         writer.add_chat_template(template)
-
-
-def _flatten(step: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if not step or step["type"] != "Sequence":
-        return [step] if step else []
-    parts = step.get("normalizers") or step.get("pretokenizers") or step.get("processors") or []
-    return [each for part in parts for each in _flatten(part)]
-
-
-def _describe(step: dict[str, Any]) -> str:
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return "bytes by words" if step.get("use_regex", True) else "bytes"
-        case {"type": "Digits", "individual_digits": True}:
-            return "single digits"
-        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-            return f"split {pattern}"
-        case {"type": "Prepend", "prepend": "▁"}:
-            return "prepend"
-        case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
-            return "mark spaces"
-        case {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}:
-            return f"metaspace {scheme}"
-    return "other"
 
 
 def _vocabulary(tokenizer: dict[str, Any], size: int, name: str) -> tuple[list[str], list[int]]:
@@ -125,7 +71,7 @@ def _write_special_tokens(
     for add, id in zip((writer.add_eot_token_id, writer.add_eom_token_id), reversed(others), strict=False):
         add(id)
 
-    templates = [step["single"] for step in _flatten(tokenizer.get("post_processor")) if "single" in step]
+    templates = [step["single"] for step in steps_of(tokenizer.get("post_processor")) if "single" in step]
     writer.add_add_bos_token(any("SpecialToken" in template[0] for template in templates))
     writer.add_add_eos_token(any("SpecialToken" in template[-1] for template in templates))
 

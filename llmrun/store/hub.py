@@ -39,6 +39,18 @@ class Snapshot:
     def folder(self) -> Path:
         return _repo_folder(self.repo) / "snapshots" / self.commit
 
+    def blob(self, name: str) -> Path | None:
+        """Where a large file's contents go."""
+        sha256 = self.files[name].sha256 or ""
+        return _repo_folder(self.repo) / "blobs" / sha256 if re.fullmatch(r"[0-9a-f]{64}", sha256) else None
+
+    def partial(self, name: str) -> Path | None:
+        return blob.with_suffix(".incomplete") if (blob := self.blob(name)) else None
+
+    def has(self, name: str) -> bool:
+        """Whether the file's contents are in the cache, perhaps for another commit."""
+        return any(path and path.exists() for path in (self.folder / name, self.blob(name)))
+
 
 def latest(repo: str) -> Snapshot:
     try:
@@ -68,21 +80,19 @@ def cached(repo: str) -> Snapshot | None:
     return max(snapshots, key=lambda each: sum(file.size for file in each.files.values()), default=None)
 
 
-def fetch(snapshot: Snapshot, name: str) -> bool:
-    """Puts the file into the snapshot's folder. False if the cache had its contents already."""
+def fetch(snapshot: Snapshot, name: str) -> None:
+    """Puts the file into the snapshot's folder."""
     if (snapshot.folder / name).exists():
-        return False
-    file, fetched = snapshot.files[name], True
+        return
     try:
-        if file.sha256 and re.fullmatch(r"[0-9a-f]{64}", file.sha256):
-            fetched = _fetch_blob(snapshot, name, file, _repo_folder(snapshot.repo) / "blobs" / file.sha256)
+        if (blob := snapshot.blob(name)) and (partial := snapshot.partial(name)):
+            _fetch_blob(snapshot, name, blob, partial)
         # With the blob in place, this only links it.
         hf.hf_hub_download(snapshot.repo, name, revision=snapshot.commit, tqdm_class=_Silent)
     except ModelError:
         raise
     except Exception as error:
         raise _explain(snapshot.repo, error) from error
-    return fetched
 
 
 class _Silent(hf.utils.tqdm):  # type: ignore[name-defined,misc]
@@ -90,16 +100,16 @@ class _Silent(hf.utils.tqdm):  # type: ignore[name-defined,misc]
         super().__init__(*args, **{**keywords, "disable": True})
 
 
-def _fetch_blob(snapshot: Snapshot, name: str, file: RemoteFile, blob: Path) -> bool:
+def _fetch_blob(snapshot: Snapshot, name: str, blob: Path, partial: Path) -> None:
     """huggingface_hub deletes a partial download when it is interrupted, so large files are fetched here."""
     lock = blob.parents[2] / ".locks" / blob.parents[1].name / f"{blob.name}.lock"  # the one that it takes too
     for folder in (blob.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
-    partial = blob.with_suffix(".incomplete")
+    file = snapshot.files[name]
     url = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
     with FileLock(lock):
         if blob.exists():
-            return False
+            return
         partial.touch()
         with progress(f"Downloading {name}", file.size) as show:
             for _ in range(2):  # the part from an earlier run may be what is damaged
@@ -111,7 +121,6 @@ def _fetch_blob(snapshot: Snapshot, name: str, file: RemoteFile, blob: Path) -> 
             else:
                 raise ModelError(f"{name} of {snapshot.repo} arrived damaged twice. Check any proxy, and try again.")
         partial.replace(blob)
-    return True
 
 
 def _complete(url: str, partial: Path, size: int, show: Callable[[float], None]) -> None:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from llmrun import child
 from llmrun.errors import ModelError
-from llmrun.store.llama_config import read_config, weight_files
+from llmrun.store import downloads
+from llmrun.store.llama_config import read_config, read_object, weight_files
 from llmrun.store.progress import progress
 from llmrun.store.quants import best_quant, conversion_quant, gguf_models
-from llmrun.store.records import Record, mark_downloaded, own_path
+from llmrun.store.records import Record, own_path
 from llmrun.store.references import Source, parse
+from llmrun.store.tokenizer_kind import tokenizer_kind
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", _INDEX)
@@ -57,8 +59,9 @@ def _from_hub(source: Source) -> Record:
 
     def fetch(names: list[str]) -> list[str]:
         for name in names:
-            if hub.fetch(snapshot, name):
-                mark_downloaded(snapshot.folder / name)
+            if not snapshot.has(name):
+                downloads.claim(snapshot.repo, name, snapshot.folder / name, snapshot.partial(name))
+            hub.fetch(snapshot, name)
         return [str(snapshot.folder / name) for name in names]
 
     def take() -> Record:
@@ -78,6 +81,7 @@ def _from_hub(source: Source) -> Record:
         inputs = fetch(["config.json"])
         read_config(snapshot.folder, source.location)  # refuses another architecture before the large download
         inputs += fetch([name for name in _SMALL_FILES if name in sizes])
+        tokenizer_kind(read_object(snapshot.folder / "tokenizer.json"), source.location)
         weights = weight_files(snapshot.folder, sizes, source.location)
         weights_bytes = sum(sizes[name] for name in weights)
         conversion_quant(source.quant, weights_bytes)

@@ -15,12 +15,13 @@ CONVERTIBLE = (
     *("Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K", "F16", "BF16", "F32"),
 )
 _PREFERENCE = ("Q4_K_M", "MXFP4", "MXFP4_MOE", "UD-Q4_K_M", "UD-Q4_K_XL", *CONVERTIBLE[1:-4])
-_COMPANION = re.compile(r"(^|[-_.])(mmproj|imatrix)|^(mtp|eagle3?|dflash)[-_.]", re.IGNORECASE)  # not models
+_QUANT_IN_NAME = re.compile(rf"(?:^|[-_./])({QUANT.pattern})(?=[-_./])", re.IGNORECASE)
+_COMPANION = re.compile(r"(^|[-_.])mmproj|^(mtp|eagle3?|dflash)[-_.]", re.IGNORECASE)
 
 
 def quant_of(name: str) -> str:
     """From a file's name, or else its folder's. A file without one goes by its own name."""
-    found = re.findall(rf"(?:^|[-_./])({QUANT.pattern})(?=[-./])", name, re.IGNORECASE)
+    found = _QUANT_IN_NAME.findall(name)
     return str(found[-1]).upper() if found else PurePosixPath(shard_names(name)[0]).stem.upper()
 
 
@@ -29,11 +30,17 @@ def gguf_models(files: Collection[str]) -> dict[str, list[str]]:
     models: dict[str, list[str]] = {}
     # Where a quant is there both whole and split, or in variants, the shortest name is the plain one.
     for name in sorted(files, key=lambda name: (len(name), name)):
-        if name.lower().endswith(".gguf") and not _COMPANION.search(PurePosixPath(name).name):
+        if name.lower().endswith(".gguf") and not _is_companion(name):
             shards = shard_names(name)
             if all(shard in files for shard in shards):
                 models.setdefault(quant_of(name), shards)
     return models
+
+
+def _is_companion(name: str) -> bool:
+    """A vision projector, a draft head or an importance matrix. Models made with the last often name it too."""
+    file = PurePosixPath(name).name
+    return bool(_COMPANION.search(file)) or ("imatrix" in file.lower() and not _QUANT_IN_NAME.search(file))
 
 
 def best_quant(sizes: Mapping[str, int]) -> str:

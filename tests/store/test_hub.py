@@ -62,6 +62,15 @@ def test_a_download_cut_at_half_resumes_in_the_next_run(hub, cli, tiny_path, ran
     assert hub.downloads == [("t-Q4_K_M.gguf", half if ranges else 0)]
 
 
+def test_rm_frees_an_unfinished_download_of_that_quant_alone(hub, cli, tmp_path):
+    hub.stop_at = 1000
+    cli("pull", "me/tiny", status=1)
+    cli("rm", "me/tiny:Q8_0", status=1)
+    assert stored_bytes(tmp_path / "hf" / "hub") == 1000
+    cli("rm", "me/tiny")
+    assert stored_bytes(tmp_path / "hf" / "hub") == 0
+
+
 def test_a_damaged_download_is_not_kept(hub, cli):
     hub.damage = True
     assert "damaged" in cli("pull", "me/tiny", status=1).stderr

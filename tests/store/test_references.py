@@ -58,6 +58,7 @@ def test_the_catalogue_is_usable_and_its_default_tested():
         ("Qwen3-4B-UD-IQ2_XXS.gguf", "UD-IQ2_XXS"),
         ("BF16/model-00001-of-00002.gguf", "BF16"),
         ("gpt-oss-20b-mxfp4.gguf", "MXFP4"),
+        ("m-Q4_K_M_imat.gguf", "Q4_K_M"),
         ("model.gguf", "MODEL"),
     ],
 )
@@ -66,8 +67,8 @@ def test_quants_in_file_names(name, quant):
 
 
 def test_projectors_and_incomplete_quants_are_no_models():
-    files = ["mmproj-F16.gguf", "m-Q4_K_M-00001-of-00002.gguf", "m-Q8_0.gguf", "imatrix.gguf", "README.md"]
-    assert gguf_models(files) == {"Q8_0": ["m-Q8_0.gguf"]}
+    files = ["mmproj-F16.gguf", "m-Q4_K_M-00001-of-00002.gguf", "m-Imatrix-Q8_0.gguf", "imatrix.gguf", "README.md"]
+    assert gguf_models(files) == {"Q8_0": ["m-Imatrix-Q8_0.gguf"]}
 
 
 def test_the_best_quant():
