@@ -39,13 +39,12 @@ def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise ArgumentError(f"{name} must be a string, not {brief(value)}.")
     try:
-        value.encode()
+        return value.encode().decode()  # str() would turn a member of an enum into its name
     except UnicodeEncodeError as error:
         raise ArgumentError(
             f"{name} is not valid Unicode: character {error.start} is a lone surrogate. Decode the text as UTF-8, "
             "and don't cut it inside a character."
         ) from None
-    return str(value)
 
 
 def c_text(name: str, value: object) -> str:
@@ -59,7 +58,7 @@ def c_text(name: str, value: object) -> str:
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(choices)}; not {brief(value)}.")
-    return value
+    return text(name, value)
 
 
 def items(name: str, value: object) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -21,6 +22,8 @@ from typing import IO, Any, NoReturn
 from llmrun.errors import EngineError, Error
 
 VERBOSE_VARIABLE = "LLMRUN_VERBOSE"
+
+_GREETING = b"llmrun child\n"
 
 _log = logging.getLogger("llmrun.llama")
 
@@ -60,7 +63,9 @@ class Child:
         """Until the child ends."""
         assert self._process.stdout
         with self._process.stdout as stream:
-            yield from _read(stream)
+            for line in stream:  # whatever Python's start-up printed comes first, such as a sitecustomize's banner
+                if line.endswith(_GREETING):
+                    yield from _read(stream)
 
     def stop(self) -> None:
         self._outbox.put(None)
@@ -121,6 +126,8 @@ class Parent:
     def __init__(self) -> None:
         self._out = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
+        self._out.write(_GREETING)
+        self.on_arrival: Callable[[Any], None] | None = None  # sees each message at once, however many are queued
         self._lock = threading.Lock()
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         _start_thread(self._read)
@@ -134,8 +141,14 @@ class Parent:
             _write(self._out, message)
 
     def _read(self) -> None:
-        for message in _read(os.fdopen(os.dup(0), "rb")):
-            self._inbox.put(message)
+        try:
+            for message in _read(os.fdopen(os.dup(0), "rb")):
+                if self.on_arrival:
+                    self.on_arrival(message)
+                self._inbox.put(message)
+        except BaseException:
+            traceback.print_exc()
+            leave(1)
         leave()
 
     def _watch(self) -> None:

@@ -23,8 +23,8 @@ class ContextOverflowError(ArgumentError):
     def __str__(self) -> str:
         return (
             f"This model's maximum context length is {self.context} tokens. However, the prompt has "
-            f"{self.prompt_tokens} tokens, which leaves no room for a reply. Shorten it, or load the model with a "
-            "larger context (-c)."
+            f"{self.prompt_tokens} tokens, which leaves no room for a reply. Shorten it, or raise the context "
+            "(-c), which helps up to the length that the model was trained for."
         )
 
 

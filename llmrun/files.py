@@ -12,7 +12,7 @@ def write_json(path: Path, version: int, content: Mapping[str, object]) -> None:
     path = path.resolve()
     unfinished = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with unfinished.open("w", encoding="utf-8") as file:
+        with unfinished.open("w", encoding="utf-8", errors="backslashreplace") as file:
             json.dump({"version": version, **content}, file, indent=2, ensure_ascii=False)
             file.write("\n")
             file.flush()

@@ -58,7 +58,8 @@ def load_options(params: ModelParams | None, keywords: dict[str, Any]) -> LoadOp
     checks.known_names("load option", keywords, [field.name for field in fields(LoadOptions)] + placement)
     given = {name: value for name, value in keywords.items() if value is not None}
 
-    params = params or ModelParams()
+    # A plain one, since the engine couldn't import a subclass from the user's script.
+    params = ModelParams(**{name: getattr(params, name) for name in placement}) if params else ModelParams()
     for name in placement:
         if name in given:
             params = getattr(params, f"with_{name}")(given.pop(name))

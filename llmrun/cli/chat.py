@@ -53,7 +53,7 @@ def chat(
             print(printable(text) if on_terminal else text, end="", flush=True)
         print()
         if stream.reply().finish_reason == "length" and "max_tokens" not in conversation.settings:
-            say(f"The reply was cut off by the end of the context, at {loaded.context} tokens. Raise -c for more.")
+            say(f"The reply was cut off: with the prompt, it fills the context of {loaded.context} tokens (-c).")
 
 
 def _question(prompt: str | None) -> str:

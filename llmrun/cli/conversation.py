@@ -19,7 +19,7 @@ _TEXT_SETTINGS = ("stop", "dry_sequence_breakers")
 
 class Conversation:
     def __init__(self, system: str | None = None) -> None:
-        self.system = system
+        self.system = None if system is None else checks.text("system", system)
         self.messages: list[Message] = []
         self.settings: dict[str, Any] = {}
         self._forgotten = 0  # leading messages that the model no longer sees; they are still saved
@@ -92,7 +92,7 @@ class Conversation:
         try:
             checks.known_names("field of a saved chat", saved, ("system", "settings", "messages"))
             messages = checks.items("messages", saved.get("messages"))
-            conversation = cls(None if saved.get("system") is None else checks.text("system", saved["system"]))
+            conversation = cls(saved.get("system"))
             conversation.messages = normalise(messages) if messages else []
             for name, value in checks.pairs("settings", saved.get("settings", {})):
                 conversation.set(checks.text("A setting's name", name), value)

@@ -14,6 +14,7 @@ def main(parent: Parent) -> NoReturn:
     from llmrun.engine.start import start  # raises SetupError if llama.cpp can't be loaded
 
     loop, intake, ready = start(parent.receive(), parent.send)
+    parent.on_arrival = lambda message: intake.hurry(*message)
     parent.send(ready)
 
     def take_commands() -> NoReturn:

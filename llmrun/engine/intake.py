@@ -12,6 +12,11 @@ class Intake:
     def __init__(self, loop: Loop, vocabulary: Vocabulary, max_length: int, emit: Emit) -> None:
         self._loop, self._vocabulary, self._max_length, self._emit = loop, vocabulary, max_length, emit
 
+    def hurry(self, id: int, command: Command) -> None:
+        """A cancellation doesn't wait for long texts ahead of it. `handle` repeats it, in case its own was one."""
+        if isinstance(command, Cancel):
+            self._loop.cancel(id)
+
     def handle(self, id: int, command: Command) -> None:
         try:
             match command:

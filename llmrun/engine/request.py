@@ -51,7 +51,9 @@ class Request:
             penalty.accept(token)
 
         data, is_control = self._vocabulary.piece(token)
-        ended = token in self._vocabulary.end_tokens
+        ended = token in self._vocabulary.end_tokens or (
+            is_control and data.decode(errors="replace") in self._sampling.stop
+        )
         full = len(self.tokens) == self._max_length
         logprob = None if raw is None or ended else self._logprob(raw, token)
         text, logprobs = self._text.feed(b"" if is_control or ended else data, logprob, last=ended or full)

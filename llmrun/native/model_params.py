@@ -32,7 +32,8 @@ def to_c(params: ModelParams) -> OwnedParams:
         raise ArgumentError(f"to_c takes an llmrun.ModelParams, not {checks.brief(params)}.")
     check_combination(params)
     workers = probe(params.rpc)
-    if workers or params.devices is not None or params.layers or isinstance(params.main_gpu, str):
+    names_devices = workers or params.devices is not None or params.layers or isinstance(params.main_gpu, str)
+    if names_devices or params.split_mode == "row":  # which few devices can do
         return owned(params, resolve(params, all_devices(workers)))
 
     # No device is named, so llama.cpp picks them at the load, and the caller may yet register more.

@@ -77,6 +77,15 @@ def test_choices_differ_and_the_first_is_the_plain_reply(tiny_path):
             iter(model.stream("hello", n=2))
 
 
+def test_a_control_token_can_be_a_stop_string(model):
+    options = {"logit_bias": {model.tokenize("<|im_start|>")[0]: 100}, "max_tokens": 3}
+    replies = [model.complete("a", stop=stop, **options) for stop in ("<|im_start|>", [])]
+    assert [(each.text, each.finish_reason, len(each.tokens)) for each in replies] == [
+        ("", "stop", 1),
+        ("", "length", 3),
+    ]
+
+
 def test_no_part_of_a_stop_string_is_streamed(model):
     stream = model.stream_completion(REPETITIVE.strip(), temperature=0, stop=["wo three f"], max_tokens=20)
     assert (list(stream), stream.reply().finish_reason) == ([" one", " t"], "stop")

@@ -43,6 +43,20 @@ def test_a_model_lives_as_long_as_its_stream_and_no_longer(tiny_path):
     wait_until(lambda: is_gone(pid))
 
 
+def test_a_scripts_own_types_and_a_noisy_start_up_do_no_harm(tiny_path, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome!', end='', flush=True)")
+    script = """
+import enum, sys, llmrun
+class Word(str, enum.Enum): F16 = "f16"
+class Mine(llmrun.ModelParams): pass
+with llmrun.load(sys.argv[1], params=Mine(), cache_type_k=Word.F16) as model:
+    print(model.tokenize(Word.F16))
+"""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    output = subprocess.check_output([sys.executable, "-c", script, tiny_path], env=env, text=True, timeout=60)
+    assert output == f"Welcome!{list(b'f16')}\n"
+
+
 def test_a_script_needs_no_main_guard_and_its_engine_dies_with_it(tiny_path, tmp_path):
     (tmp_path / "numpy.py").write_text("raise SystemExit('a file of the user was imported by the engine')")
     script = "import llmrun, sys; m = llmrun.load(sys.argv[1]); print(m.status()['pid'], flush=True); sys.stdin.read()"
