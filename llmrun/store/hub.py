@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hf
 from filelock import FileLock
@@ -53,15 +54,20 @@ class Snapshot:
 
 
 def latest(repo: str) -> Snapshot:
+    def describe(file: Any) -> RemoteFile:
+        if file.lfs or not file.rfilename.endswith((".gguf", ".safetensors")):
+            return RemoteFile(file.size or 0, file.lfs.sha256 if file.lfs else None)
+        # Mirrors may list names alone. A large file's ETag is its SHA-256.
+        url = hf.hf_hub_url(repo, file.rfilename, revision=info.sha)
+        metadata = hf.get_hf_file_metadata(url, timeout=_LISTING_TIMEOUT_S)
+        return RemoteFile(metadata.size or 0, metadata.etag)
+
     try:
         info = hf.HfApi().model_info(repo, files_metadata=True, timeout=_LISTING_TIMEOUT_S)
+        listed = [file for file in info.siblings or () if not {"", ".."} & set(re.split(r"[/\\:]", file.rfilename))]
+        files = {file.rfilename: describe(file) for file in listed}
     except Exception as error:
         raise _explain(repo, error) from error
-    files = {
-        file.rfilename: RemoteFile(file.size or 0, file.lfs.sha256 if file.lfs else None)
-        for file in info.siblings or ()
-        if not {"", ".."} & set(re.split(r"[/\\:]", file.rfilename))
-    }
     if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
         raise ModelError(f"The hub named no commit for {repo}. Check HF_ENDPOINT.")
     return Snapshot(repo, str(info.sha), files)

@@ -52,8 +52,9 @@ def test_pull_takes_all_shards_of_a_sensible_quant_and_then_needs_no_network(hub
     assert (cli("ls").stdout, stored_bytes(tmp_path / "hf")) == ("", 0)
 
 
-@pytest.mark.parametrize("ranges", [True, False])
-def test_a_download_cut_at_half_resumes_in_the_next_run(hub, cli, tiny_path, ranges):
+@pytest.mark.parametrize(("ranges", "lists_sizes"), [(True, True), (False, True), (True, False)])
+def test_a_download_cut_at_half_resumes_in_the_next_run(hub, cli, tiny_path, ranges, lists_sizes):
+    hub.lists_sizes = lists_sizes
     hub.stop_at, hub.ranges = tiny_path.stat().st_size // 2, ranges
     assert "what has arrived is kept" in cli("pull", "me/tiny", status=1).stderr
     assert cli("ls").stdout == ""

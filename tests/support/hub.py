@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.stop_at = None  # no byte from here on is sent
         self.ranges = True
         self.damage = False
+        self.lists_sizes = True
 
 
 @contextlib.contextmanager
@@ -36,6 +37,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         if (match := re.fullmatch(r"/api/models/([^/]+/[^/]+)", path)) and match[1] in self.server.repos:
             siblings = [_sibling(name, data) for name, data in self.server.repos[match[1]].items()]
+            if not self.server.lists_sizes:
+                siblings = [{"rfilename": each["rfilename"]} for each in siblings]
             return self._send(200, json.dumps({"id": match[1], "sha": COMMIT, "siblings": siblings}).encode())
         match = re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path)
         if not match or match[2] not in self.server.repos.get(match[1], ()):
