@@ -12,7 +12,9 @@ INT32_MAX = 2**31 - 1
 
 def integer(name: str, value: object, low: int, high: int = INT32_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise ArgumentError(f"{name} must be a whole number from {low} to {high}, not {brief(value)}.")
+        too_large = isinstance(value, numbers.Integral) and int(value) > high
+        bounds = f"from {low} to {high}" if high < INT32_MAX or too_large else f"of {low} or more"
+        raise ArgumentError(f"{name} must be a whole number {bounds}, not {brief(value)}.")
     return int(value)
 
 

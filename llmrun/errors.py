@@ -50,5 +50,6 @@ class SetupError(Error):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with its leading space, that offers the nearest choice; empty if none is near."""
-    near = difflib.get_close_matches(word, list(choices), n=1)
+    names = list(choices)
+    near = difflib.get_close_matches(word, names, n=1) or [name for name in names if word and name.startswith(word)]
     return f" Did you mean {near[0]!r}?" if near else ""

@@ -8,6 +8,7 @@ import pytest
 
 import llmrun
 from llmrun.toolchain.source import SHA256, VERSION
+from tests.support.processes import run_cli
 
 ROOT = Path(__file__).parent.parent
 
@@ -34,6 +35,10 @@ def test_the_users_process_loads_no_native_code(tiny_path):
 @pytest.mark.parametrize("name", llmrun.__all__)
 def test_public_names_resolve(name):
     assert getattr(llmrun, name).__name__ == name
+
+
+def test_version():
+    assert f"(llama-cpp-python {VERSION})" in run_cli("--version").stdout
 
 
 def test_the_toolchain_builds_the_locked_source():

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
@@ -19,6 +20,21 @@ app = typer.Typer(
 )
 for command in (chat.chat, serve.serve, models.pull, models.ls, models.rm, devices.devices, worker.worker):
     app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"llmrun {version('llmrun')} (llama-cpp-python {version('llama-cpp-python')})")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

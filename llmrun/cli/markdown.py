@@ -1,9 +1,11 @@
 """Shows Markdown as it streams in."""
 
+import re
 import time
 from collections.abc import Iterable
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.markdown import Markdown
@@ -12,9 +14,21 @@ from rich.segment import Segment
 from llmrun.terminal import printable
 
 _REDRAW_S = 0.08  # drawing takes processor time from the model
+_STARS_IN_A_WORD = re.compile(r"(?<=[0-9A-Za-z)])\*+(?=[0-9A-Za-z(])")
+
+
+def _product(state: StateInline, silent: bool) -> bool:
+    """Keeps the stars of 2*3*4 and x**2, which Markdown would take for emphasis."""
+    stars = _STARS_IN_A_WORD.match(state.src, state.pos, state.posMax)
+    if stars:
+        state.pending += "" if silent else stars[0]
+        state.pos = stars.end()
+    return bool(stars)
+
 
 # With HTML on, rich would drop any <tag> in a reply.
 _PARSER = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"])
+_PARSER.inline.ruler.before("emphasis", "product", _product)
 
 
 def show_markdown(console: Console, pieces: Iterable[str]) -> None:

@@ -24,7 +24,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def show_log(verbose: bool) -> None:
-    """Sends llmrun's warnings to standard error; if `verbose`, llama.cpp's whole log too."""
+    """Sends llmrun's log to standard error; if `verbose`, llama.cpp's whole log too."""
     import logging
 
     class Handler(logging.Handler):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -76,7 +77,7 @@ class Repl:
                 "yellow",
             )
         stream = self._model.stream(messages, system=conversation.system, **conversation.settings)
-        with _interrupt_cancels(stream):
+        with _interrupt_cancels(stream), _no_echo():
             show_markdown(self._replies, stream)
         reply = stream.reply()
         if reply.text or reply.finish_reason != "cancelled":
@@ -84,7 +85,7 @@ class Repl:
         self._note(_summary(reply) + "\n")
 
     def _note(self, text: str, style: str = "dim") -> None:
-        self._notes.print(printable(text), style=style, soft_wrap=True)
+        self._notes.print(printable(text), style=style)
 
     def _clear(self, _: str) -> str:
         self._conversation.clear()
@@ -124,6 +125,22 @@ def _interrupt_cancels(stream: Stream) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+@contextlib.contextmanager
+def _no_echo() -> Iterator[None]:
+    """An echoed key would move the cursor under the redrawing. It still reaches the next prompt."""
+    if sys.platform == "win32":  # which echoes only while a program reads
+        yield
+    else:
+        import termios
+
+        before = termios.tcgetattr(sys.stdin)
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, [*before[:3], before[3] & ~termios.ECHO, *before[4:]])
+        try:
+            yield
+        finally:
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 def _path(command: str, text: str) -> Path:

@@ -33,10 +33,14 @@ def serve(
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without a key.")] = False,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
+    import logging
+
     from llmrun.listening import bind, is_loopback
     from llmrun.runtime.loading import loading
     from llmrun.server.app import create_app
 
+    logger = logging.getLogger("llmrun")
+    logger.setLevel(min(logger.level, logging.INFO))  # an engine's death, which otherwise only clients would hear of
     aliases, keys = split_commas(alias), split_commas(api_key)
     for flag, values in (("--alias", aliases), ("--api-key", keys)):
         if "" in values:
@@ -60,7 +64,12 @@ def _run(app: "FastAPI", listener: "socket.socket", name: str, supervisor: "Supe
 
     from llmrun.runtime.supervisor import EngineKilledError
 
-    server = uvicorn.Server(
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: "list[socket.socket] | None" = None) -> None:
+            supervisor.close()  # open requests end with an error, where uvicorn would cut them off
+            await super().shutdown(sockets)
+
+    server = Server(
         uvicorn.Config(app, log_level="warning", ws="none", lifespan="off", timeout_graceful_shutdown=_SHUTDOWN_GRACE_S)
     )
     failures: list[Error] = []
@@ -71,8 +80,9 @@ def _run(app: "FastAPI", listener: "socket.socket", name: str, supervisor: "Supe
         except EngineKilledError as error:
             say(str(error))
         except Error as error:
-            failures.append(error)
-            server.should_exit = True
+            if not server.should_exit:
+                failures.append(error)
+                server.should_exit = True
 
     ip, port = listener.getsockname()[:2]
     try:

@@ -105,6 +105,12 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.cancel()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
     def _single_choice(self) -> Self:
         if len(self._choices) > 1:
             raise ArgumentError(f"The text of {len(self._choices)} choices can't be one stream. Iterate chunks().")

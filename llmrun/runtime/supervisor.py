@@ -118,7 +118,7 @@ class Supervisor:
         if not engine.ready.done():
             engine.ready.set_exception(error)
         elif not self._closed:
-            _log.warning("%s", error)
+            _log.info("%s", error)
         for id in list(engine.sinks):
             if sink := engine.sinks.pop(id, None):
                 sink(Failed(error))

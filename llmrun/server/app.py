@@ -51,7 +51,8 @@ def create_app(model: Model, aliases: Sequence[str], api_keys: Sequence[str]) ->
     async def http_error(request: Request, error: HTTPException) -> Response:
         if error.status_code == 401:
             return json_response(error_body(error.detail, "authentication_error", "invalid_api_key"), 401)
-        message = f"{request.method} {request.url.path}: {error.detail}"
+        detail = "llmrun has no such route." if error.detail == "Not Found" else error.detail
+        message = f"{request.method} {request.url.path}: {detail}"
         return json_response(error_body(message, "invalid_request_error"), error.status_code)
 
     @app.exception_handler(ClientDisconnect)

@@ -22,8 +22,8 @@ def test_a_streamed_reply_is_formatted_and_loses_no_text(monkeypatch):
     monkeypatch.setattr(markdown, "_REDRAW_S", 0)
     console = Console(file=io.StringIO(), width=80)
     markdown.show_markdown(
-        console, "**Bold** <b>[red]x\n\n- item\n\n[site](http://a.example)\x1b]0;&#12;\n\n```\n**code**\n```"
+        console, "**Bold** <b>[red]x\n\n- item 2*3*4\n\n[site](http://a.example)\x1b]0;&#12;\n\n```\n**code**\n```"
     )
     shown = console.file.getvalue()
-    for part in ("Bold <b>[red]x", "• item", "site (http://a.example)", r"\x1b]0;\x0c", "**code**"):
+    for part in ("Bold <b>[red]x", "• item 2*3*4", "site (http://a.example)", r"\x1b]0;\x0c", "**code**"):
         assert shown.count(part) == 1

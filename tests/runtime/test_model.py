@@ -55,9 +55,9 @@ def test_asyncio_overlaps_streams_and_awaits_replies(model):
     order = []
 
     async def read(name):
-        stream = model.stream(name, max_tokens=24, ignore_eos=True)
-        async for _ in stream:
-            order.append(name)
+        async with model.stream(name, max_tokens=24, ignore_eos=True) as stream:
+            async for _ in stream:
+                order.append(name)
         return await stream
 
     async def main():

@@ -109,10 +109,14 @@ def test_an_engine_killed_in_its_load_or_in_a_stream_leaves_the_server_truthful(
         assert "SIGKILL" in json.loads(error.removeprefix("data: "))["error"]["message"] and done == "data: [DONE]"
 
 
-def test_sigterm_ends_the_server_and_its_engine(tiny_path):
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_open_streams_the_server_and_its_engine(tiny_path, how):
     with running_server(tiny_path) as server:
         engine = status(server)["pid"]
-        server.process.terminate()
+        body = {"prompt": "a", "stream": True, "ignore_eos": True}
+        with httpx.stream("POST", f"{server.url}/v1/completions", json=body) as response:
+            server.process.send_signal(how)
+            assert "was closed" in response.read().decode()
         server.process.wait(20)
         wait_until(lambda: is_gone(engine))
 
