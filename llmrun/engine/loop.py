@@ -41,7 +41,7 @@ class Loop:
     def step(self) -> None:
         scheduled = self._scheduler.schedule()
         spans = [span for _, span in scheduled]
-        has_prompt = any(len(span.tokens) > 1 for span in spans)
+        has_prompt = any(len(span.tokens) > 1 or not request.has_output for request, span in scheduled)
         if has_prompt:  # which may take far longer than the steps before it
             self._outbox.flush()
         rows = self._runner.decode(spans)

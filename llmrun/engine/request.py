@@ -31,6 +31,10 @@ class Request:
         self._cached_tokens = 0
         self._started_at = self._first_token_at = 0.0
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self._first_token_at)
+
     def start(self, cached_tokens: int) -> None:
         """Called again after a preemption."""
         if not self._started_at:

@@ -1,6 +1,7 @@
 """The scheduler, the cache and the loop together, on a runner that checks llama.cpp's rules at every step."""
 
 import collections
+import itertools
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,14 +20,13 @@ PENALTIES = {"repetition_penalty": 1.3, "repeat_penalty": 1.2, "frequency_penalt
 
 
 class Engine:
-    def __init__(self, sequences=4, capacity=256, budget=16, recurrent=False):
+    def __init__(self, sequences=4, capacity=256, budget=16, recurrent=False, step_s=1):
         self.capacity = capacity
         self.runner = FakeRunner(sequences, capacity, budget, recurrent)
         self.cache = Cache(self.runner, sequences)
         self.scheduler = Scheduler(self.cache, capacity, budget)
         self.events = collections.defaultdict(list)
-        # On this clock every step is slow, so nothing is held back.
-        outbox = Outbox(self._record, iter(range(1, 10**9)).__next__)
+        outbox = Outbox(self._record, itertools.count(step_s, step_s).__next__)  # slow steps hold nothing back
         self.loop = Loop(self.runner, self.scheduler, outbox)
 
     def _record(self, events):
@@ -137,6 +137,13 @@ def test_interleaved_conversations_each_keep_their_cache():
         cached = engine.events[id][-1].finish.cached_tokens
         assert cached == (0 if id == 0 else 20 if id < 3 else len(history) - 4)
         history += [*engine.tokens(id), 7, 7, 7]
+
+
+def test_a_first_token_and_a_last_never_wait_for_company():
+    engine = Engine(step_s=0.001)
+    for id in range(2):  # the second finds all but one token of its prompt cached
+        engine.submit(id, [1, 2, 3], max_tokens=4)
+        assert [engine.step() or len(engine.tokens(id)) for _ in range(4)] == [1, 1, 1, 4]
 
 
 def test_a_request_that_fails_leaves_its_neighbours_running():
