@@ -36,4 +36,4 @@ def ensure_reference() -> Path:
 
 
 def _user_cmake_args() -> str:
-    return str(json.loads(STAMP.read_bytes())["cmake_args"])
+    return str(json.loads(STAMP.read_bytes())["cmake_args"]) if STAMP.exists() else ""

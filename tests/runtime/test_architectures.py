@@ -14,7 +14,9 @@ OPTIONS = {"ignore_eos": True, **GREEDY}
 @pytest.fixture(scope="module", params=tiny.KINDS)
 def small_pool(request, tmp_path_factory):
     path = tiny.write(request.param, tmp_path_factory.mktemp("kind") / "m.gguf")
-    with llmrun.load(path, context=256, parallel=4, batch_size=64, ubatch_size=8) as model:
+    # On a GPU, rounding sends a token to another of the random experts now and then, which no tolerance covers.
+    devices = [] if request.param == "moe" else None
+    with llmrun.load(path, devices=devices, context=256, parallel=4, batch_size=64, ubatch_size=8) as model:
         yield model
 
 

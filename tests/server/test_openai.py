@@ -54,7 +54,7 @@ def test_streamed_equals_whole(client):
 
 def test_overlapping_streams_both_finish(client):
     def read(_):
-        return list(chat(client, stream=True, max_tokens=20))[-1]
+        return list(chat(client, stream=True, max_tokens=20, extra_body={"ignore_eos": True}))[-1]
 
     with ThreadPoolExecutor(2) as pool:
         assert [(last.choices[0].finish_reason, last.timings["predicted_n"]) for last in pool.map(read, range(2))] == [
