@@ -16,7 +16,9 @@ def main() -> int:
         done = json.loads(STAMP.read_bytes())
     except (OSError, ValueError):
         done = {}
-    files = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "uv.lock"))
+    files = b"".join(
+        (ROOT / name).read_bytes() for name in ("pyproject.toml", "uv.lock", "llmrun/toolchain/aligned_new.cpp")
+    )
     # Remembered, so that a user who gave it once keeps that build. An empty value goes back to detection.
     cmake_args = os.environ.get("CMAKE_ARGS", str(done.get("cmake_args", "")))
     dev = "--dev" in sys.argv or bool(done.get("dev"))
@@ -48,6 +50,7 @@ def main() -> int:
 
 
 def install(cmake_args: str, dev: bool) -> None:
+    from llmrun.toolchain import aligned_new
     from llmrun.toolchain.backend import choose
     from llmrun.toolchain.steps import exclusively, run
     from llmrun.toolchain.tools import bin_folder, ensure_tools
@@ -66,6 +69,7 @@ def install(cmake_args: str, dev: bool) -> None:
         )
         replace = ["pip", "install", "--no-deps", "--reinstall", "--compile-bytecode"]
         run("Installing llama.cpp into .venv", [uv, *replace, f"--python={VENV}", wheel], cwd=ROOT)
+        aligned_new.build(VENV)
         # As an installer would, whatever PYTHONDONTWRITEBYTECODE says: compiling at each start takes a second.
         imports = (
             "import llmrun.cli.main, llmrun.cli.repl, llmrun.engine.start, llmrun.runtime.loading, llmrun.server.app"

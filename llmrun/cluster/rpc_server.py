@@ -5,9 +5,11 @@ from collections.abc import Callable
 from llmrun.child import answer
 from llmrun.devices import CPU, Device, find
 from llmrun.errors import ArgumentError, WorkerError
+from llmrun.toolchain import aligned_new
 
 
 def serve(job: tuple[str, list[str], int], announce: Callable[[list[Device]], None]) -> None:
+    aligned_new.preload()
     from llmrun.native.devices import local_devices, serve_rpc
     from llmrun.native.log import recording
 

@@ -8,9 +8,11 @@ from typing import NoReturn
 
 from llmrun.child import Parent, leave
 from llmrun.errors import Error
+from llmrun.toolchain import aligned_new
 
 
 def main(parent: Parent) -> NoReturn:
+    aligned_new.preload()
     from llmrun.engine.start import start  # raises SetupError if llama.cpp can't be loaded
 
     loop, intake, ready = start(parent.receive(), parent.send)

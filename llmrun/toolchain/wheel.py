@@ -39,7 +39,8 @@ def ensure_wheel(tools: Tools, choice: Choice) -> Path:
     folder = build_folder("wheel", choice)
     say(f"llama.cpp backend: {choice.backend} ({choice.reason}), with RPC.")
     if not (folder / "dist").exists():
-        _require_compiler()
+        if sys.platform != "win32":  # where CMake finds Visual Studio by itself
+            find_compiler()
         _build(tools, choice, folder)
     return next((folder / "dist").glob("*.whl"))
 
@@ -61,12 +62,14 @@ def _build(tools: Tools, choice: Choice, folder: Path) -> None:
     shutil.rmtree(folder / "build")
 
 
-def _require_compiler() -> None:
-    if sys.platform != "win32" and not (os.environ.get("CXX") or any(map(shutil.which, ("c++", "g++", "clang++")))):
+def find_compiler() -> str:
+    compiler = os.environ.get("CXX") or next(filter(shutil.which, ("c++", "g++", "clang++")), None)
+    if not compiler:
         raise SetupError(
             "No C++ compiler was found. Install one (`apt install build-essential`, `dnf install gcc-c++`, "
             "or `xcode-select --install` on macOS) and run this again."
         )
+    return compiler
 
 
 def _processor() -> str:
