@@ -16,9 +16,11 @@ from llmrun.errors import (
 
 if TYPE_CHECKING:
     from llmrun.params import ModelParams
+    from llmrun.plans import Plan
     from llmrun.reply import Chunk, Reply
     from llmrun.runtime.loading import load
     from llmrun.runtime.model import Model
+    from llmrun.runtime.planning import plan
     from llmrun.runtime.stream import Stream
 
 __all__ = [
@@ -30,12 +32,14 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelParams",
+    "Plan",
     "Reply",
     "SetupError",
     "Stream",
     "TemplateError",
     "WorkerError",
     "load",
+    "plan",
 ]
 
 # Imported on first use: set-up imports this package before its dependencies exist, and `--help` needs none of them.
@@ -43,9 +47,11 @@ _HOMES = {
     "Chunk": "reply",
     "Model": "runtime.model",
     "ModelParams": "params",
+    "Plan": "plans",
     "Reply": "reply",
     "Stream": "runtime.stream",
     "load": "runtime.loading",
+    "plan": "runtime.planning",
 }
 
 if not TYPE_CHECKING:

@@ -22,6 +22,11 @@ class Device:
     aliases: tuple[str, ...] = ()
     default: bool = True  # takes layers when the user names no devices
 
+    @property
+    def is_processor(self) -> bool:
+        """A CPU, here or on a worker."""
+        return self.index in self.worker.cpus if self.worker else self.kind == "cpu"
+
 
 def remote_devices(workers: Iterable[Worker]) -> list[Device]:
     devices: list[Device] = []

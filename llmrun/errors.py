@@ -36,8 +36,24 @@ class ModelError(Error):
     """A model can't be found, fetched, read or converted."""
 
 
+class OutOfMemoryError(ModelError):
+    """A device had less room than planned. `share` is the part of its planned bytes that is worth trying next."""
+
+    def __init__(self, message: str, device: str, share: float = 0.75) -> None:
+        super().__init__(message, device, share)
+        self.device = device
+        self.share = share
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class WorkerError(Error):
     """An RPC worker can't be reached, is busy, or runs another build."""
+
+
+class SilentWorkerError(WorkerError):
+    """A worker didn't answer in time, as happens while it serves another client."""
 
 
 class EngineError(Error):

@@ -12,8 +12,8 @@ from llmrun.params import EXPERT_TENSORS, ModelParams
 
 MAX_DEVICES = 15  # ggml's scheduler asserts 16 backends at most, and the CPU is one
 
-# A tied output layer is a second copy of the embeddings, under their name.
-_OUTPUT_TENSORS = r"^output\.|^output_norm\.|^token_embd\.weight$"
+_OUTPUT_TENSORS = r"^output\.|^output_norm\."
+_TIED_OUTPUT_TENSORS = _OUTPUT_TENSORS + r"|^token_embd\.weight$"  # a second copy of the embeddings, under their name
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,20 @@ def check_combination(params: ModelParams) -> None:
         )
 
 
-def resolve(params: ModelParams, found: Sequence[Device]) -> Layout:
-    """`found` has the workers' devices in their order, then this machine's."""
+def is_by_hand(params: ModelParams) -> bool:
+    """Whether llama.cpp's own rules place the model, and not the planner."""
+    return (
+        bool(params.tensor_split or params.tensor_overrides)
+        or params.gpu_layers is not None
+        or params.split_mode != "layer"
+    )
+
+
+def resolve(params: ModelParams, found: Sequence[Device], output: str | None = None, tied: bool = True) -> Layout:
+    """`found` has the workers' devices in their order, then this machine's. `output` goes with `layers`."""
     check_combination(params)
     cpu = find(CPU, found)
-    layout = _by_layers(params, found, cpu) if params.layers else _by_shares(params, found, cpu)
+    layout = _by_layers(params, found, cpu, output) if params.layers else _by_shares(params, found, cpu)
     if len(layout.devices) > MAX_DEVICES:
         raise ArgumentError(
             f"{len(layout.devices)} devices are too many for llama.cpp: {_names(layout.devices)}. "
@@ -67,7 +76,11 @@ def resolve(params: ModelParams, found: Sequence[Device]) -> Layout:
     else:
         overrides += [(rf"blk\.{block}{EXPERT_TENSORS}", cpu) for block in range(params.cpu_experts)]
     if layout.output:
-        overrides.append((_OUTPUT_TENSORS, layout.output))
+        overrides.append((_TIED_OUTPUT_TENSORS if tied else _OUTPUT_TENSORS, layout.output))
+    elif output and len(layout.devices) > 1 and any(device.worker for device in layout.devices):
+        # This moves nothing. Any override turns off llama.cpp's pipeline, whose four copies of each input gain
+        # nothing over RPC.
+        overrides.append((_OUTPUT_TENSORS, layout.devices[-1]))
     return replace(layout, overrides=tuple(overrides))
 
 
@@ -116,7 +129,7 @@ def _main_device(main_gpu: int | str, devices: Sequence[Device], found: Sequence
     )
 
 
-def _by_layers(params: ModelParams, found: Sequence[Device], cpu: Device) -> Layout:
+def _by_layers(params: ModelParams, found: Sequence[Device], cpu: Device, output_name: str | None) -> Layout:
     named = _each_once([name for name, _ in params.layers], found)
     counts = {device: count for device, (_, count) in zip(named, params.layers, strict=True) if count}
     if params.devices is not None:
@@ -127,15 +140,17 @@ def _by_layers(params: ModelParams, found: Sequence[Device], cpu: Device) -> Lay
             )
     if next(iter(counts)) == cpu:
         del counts[cpu]  # leading blocks that aren't offloaded stay there, with the CPU's repacked kernels
+    output = find(output_name, found) if output_name else None
+    if output and output != cpu:
+        counts.setdefault(output, 0)
     if not counts:
         return Layout((), (), 0, ())
     devices, shares = tuple(counts), [float(count) for count in counts.values()]
     shares[-1] += 1  # llama.cpp counts the output layer as the last device's last layer
-    output = None
-    if devices[-1].kind == "remote":
+    if not output and devices[-1].kind == "remote":
         # A worker would send every logit over the network, where the last block sends one small vector.
         output = next((device for device in reversed(devices) if device.kind != "remote"), cpu)
-    return Layout(devices, tuple(shares), int(sum(shares)), (), output)
+    return Layout(devices, tuple(shares), int(sum(shares)), (), None if output == devices[-1] else output)
 
 
 def _each_once(names: Sequence[str], found: Sequence[Device]) -> list[Device]:

@@ -3,24 +3,31 @@
 import os
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmrun import checks
 from llmrun.errors import ArgumentError
 from llmrun.layout import check_combination
 from llmrun.params import ModelParams
+from llmrun.units import parse_size
 
-CACHE_TYPES = {  # and their numbers in ggml
-    "f16": 1,
-    "f32": 0,
-    "bf16": 30,
-    "f8_e4m3": 43,
-    "q8_0": 8,
-    "q5_1": 7,
-    "q5_0": 6,
-    "q4_1": 3,
-    "q4_0": 2,
-    "iq4_nl": 20,
+
+class CacheType(NamedTuple):
+    number: int  # in ggml
+    bits: float  # per value
+
+
+CACHE_TYPES = {
+    "f16": CacheType(1, 16),
+    "f32": CacheType(0, 32),
+    "bf16": CacheType(30, 16),
+    "f8_e4m3": CacheType(43, 8),
+    "q8_0": CacheType(8, 8.5),
+    "q5_1": CacheType(7, 6),
+    "q5_0": CacheType(6, 5.5),
+    "q4_1": CacheType(3, 5),
+    "q4_0": CacheType(2, 4.5),
+    "iq4_nl": CacheType(20, 4.5),
 }
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 
@@ -46,6 +53,7 @@ class LoadOptions:
     flash_attention: str = "auto"
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
+    memory: tuple[tuple[str, int], ...] = ()  # caps in bytes, by device
     lora: tuple[Path, ...] = ()
     chat_template_file: Path | None = None
 
@@ -83,6 +91,11 @@ def _checked(name: str, value: object) -> Any:
         return checks.integer(name, value, *LIMITS[name])
     if name == "flash_attention":
         return checks.one_of(name, ("off", "on")[value] if isinstance(value, bool) else value, FLASH_ATTENTION)
+    if name == "memory":
+        return tuple(
+            (checks.c_text("A device name", device), parse_size(f"memory for {device}", cap))
+            for device, cap in checks.pairs(name, value)
+        )
     if name == "lora":
         paths = [value] if isinstance(value, str | os.PathLike) else checks.items(name, value)
         return tuple(_file(name, path) for path in paths)

@@ -1,5 +1,6 @@
 """Asks plain workers who they are, with a deadline. llama.cpp's own client has none, and aborts on a bad answer."""
 
+import enum
 import re
 import socket
 import struct
@@ -8,14 +9,27 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmrun.errors import ArgumentError, WorkerError
+from llmrun.errors import ArgumentError, SilentWorkerError, WorkerError
 
 PROTOCOL = (10, 0, 2)  # of the pinned llama.cpp
 DEADLINE_S = 3.0
 
-_GET_DEVICE_MEMORY, _HELLO, _DEVICE_COUNT = 11, 14, 15
+# Only the CPU answers with both of these. RPC has no word for the kind of a device.
+CPU_ALIGNMENT, NO_SIZE_LIMIT = 32, 2**64 - 1
+
 _CAPABILITY_BYTES = 24
 _MAX_DEVICES = 64
+
+
+class Command(enum.IntEnum):
+    ALLOC_BUFFER = 0
+    GET_ALIGNMENT = 1
+    GET_MAX_SIZE = 2
+    BUFFER_GET_BASE = 3
+    GET_DEVICE_MEMORY = 11
+    GET_ALLOC_SIZE = 13
+    HELLO = 14
+    DEVICE_COUNT = 15
 
 
 @dataclass(frozen=True)
@@ -23,6 +37,7 @@ class Worker:
     name: str  # as the user wrote it
     address: str  # numeric, so that llama.cpp reaches the machine that was probed
     memory_bytes: tuple[tuple[int, int], ...]  # free and total, per device
+    cpus: tuple[int, ...] = ()  # the indexes of the devices that are its CPU
 
 
 def split_endpoint(endpoint: str, lowest_port: int = 1) -> tuple[str, int]:
@@ -86,8 +101,8 @@ class _Probe(threading.Thread):
         except WorkerError as error:
             self.result = error
 
-    def _error(self, what: str) -> WorkerError:
-        return WorkerError(f"Worker {self.endpoint} {what}.")
+    def _error(self, what: str, kind: type[WorkerError] = WorkerError) -> WorkerError:
+        return kind(f"Worker {self.endpoint} {what}.")
 
     def _connect(self) -> None:
         try:
@@ -104,38 +119,50 @@ class _Probe(threading.Thread):
             ) from None
         except TimeoutError:
             raise self._error(
-                "timed out: it is off, behind a firewall, or busy with other clients. Check it, or leave it out"
+                "timed out: it is off, behind a firewall, or busy with other clients. Check it, or leave it out",
+                SilentWorkerError,
             ) from None
         except OSError as error:
             raise self._error(f"can't be reached: {error.strerror}. Check the address and the network") from None
 
     def _interview(self) -> Worker:
         try:
-            version = tuple(self._ask(_HELLO, bytes(_CAPABILITY_BYTES), range(3, 256))[:3])
+            version = tuple(self._ask(Command.HELLO, bytes(_CAPABILITY_BYTES), range(3, 256))[:3])
             # llama.cpp ignores the patch number, although it is all that changes with the table of operations.
             if version != PROTOCOL:
                 theirs, ours = (".".join(map(str, each)) for each in (version, PROTOCOL))
                 raise self._error(
                     f"speaks RPC version {theirs}, and this build {ours}. Run the same llmrun on both machines"
                 )
-            (count,) = struct.unpack("<I", self._ask(_DEVICE_COUNT, b"", [4]))
+            (count,) = struct.unpack("<I", self._ask(Command.DEVICE_COUNT, b"", [4]))
             if not 1 <= count <= _MAX_DEVICES:
                 raise self._error(f"reports {count} devices. Restart it with a device to lend")
-            memory = [self._ask(_GET_DEVICE_MEMORY, struct.pack("<I", index), [16]) for index in range(count)]
+            devices = [self._describe(index) for index in range(count)]
         except TimeoutError:
             raise self._error(
                 "accepted the connection but did not answer in time. It is busy (a plain worker serves one client "
-                "at a time), frozen, or not a worker. Stop its other client, or check the address"
+                "at a time), frozen, or not a worker. Stop its other client, or check the address",
+                SilentWorkerError,
             ) from None
         except (OSError, EOFError):
             raise self._error(
                 "closed the connection in the handshake. It runs another version of llama.cpp, or is not a worker. "
                 "Run the same llmrun on both machines"
             ) from None
-        return Worker(self.endpoint, self.address, tuple(struct.unpack("<QQ", each) for each in memory))
+        cpus = tuple(index for index, each in enumerate(devices) if each[2:] == (CPU_ALIGNMENT, NO_SIZE_LIMIT))
+        return Worker(self.endpoint, self.address, tuple((each[0], each[1]) for each in devices), cpus)
+
+    def _describe(self, index: int) -> tuple[int, ...]:
+        """Free and total memory, alignment and largest buffer, in one round trip."""
+        questions = (Command.GET_DEVICE_MEMORY, Command.GET_ALIGNMENT, Command.GET_MAX_SIZE)
+        self.connection.sendall(b"".join(struct.pack("<BQI", command, 4, index) for command in questions))
+        return struct.unpack("<4Q", b"".join(self._answer([size]) for size in (16, 8, 8)))
 
     def _ask(self, command: int, payload: bytes, sizes: Sequence[int]) -> bytes:
         self.connection.sendall(struct.pack("<BQ", command, len(payload)) + payload)
+        return self._answer(sizes)
+
+    def _answer(self, sizes: Sequence[int]) -> bytes:
         (size,) = struct.unpack("<Q", self._receive(8))
         if size not in sizes:
             raise self._error("answers with something other than ggml's RPC. Check the port")

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from llmrun.cli.load_flags import Rpc, split_commas
-from llmrun.cli.output import print_table, size
+from llmrun.cli.output import print_table
 from llmrun.errors import WorkerError
+from llmrun.units import size
 
 
 def devices(rpc: Rpc = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:

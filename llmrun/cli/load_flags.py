@@ -1,4 +1,4 @@
-"""The flags that `chat` and `serve` share, and their translation into the keywords of `llmrun.load`."""
+"""The flags that `chat`, `serve` and `plan` share, and their translation into the keywords of `llmrun.load`."""
 
 import functools
 import inspect
@@ -53,6 +53,9 @@ def load_keywords(
     layers: Annotated[
         list[str] | None, option("--layers", metavar="NAME=N,...", help="Exact blocks per device, in that order.")
     ] = None,
+    memory: Annotated[
+        list[str] | None, option("--memory", metavar="NAME=SIZE,...", help="The most to use on a device, such as 6G.")
+    ] = None,
     gpu_layers: Annotated[
         str | None, option("-ngl", "--gpu-layers", "--n-gpu-layers", help="Layers that leave the CPU, or `all`.")
     ] = None,
@@ -91,6 +94,7 @@ def load_keywords(
         "devices": [] if device_names == ["none"] else device_names or None,
         "tensor_split": None if tensor_split is None else [_number(each) for each in re.split("[,/]", tensor_split)],
         "layers": [(name, _number(count)) for name, count in _assignments("--layers", layers, "CPU=10,CUDA0=22")],
+        "memory": _assignments("--memory", memory, "CUDA0=6G,CPU=500M"),
         "gpu_layers": {None: None, "auto": None, "all": -1}.get(gpu_layers, _number(gpu_layers or "")),
         "split_mode": split_mode,
         "main_gpu": None if main_gpu is None else _number(main_gpu),

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from llmrun.cli.output import print_table, say, size
+from llmrun.cli.output import print_table, say
 from llmrun.errors import ModelError
 from llmrun.terminal import printable
+from llmrun.units import size
 
 Names = Annotated[list[str], typer.Argument(metavar="MODEL...", show_default=False)]
 

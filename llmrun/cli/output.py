@@ -1,7 +1,7 @@
 """Small pieces of output that several commands share."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from llmrun.terminal import printable
 
@@ -11,16 +11,16 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
-
-
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(*table_lines(header, rows), sep="\n")
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
     """Never wrapped or cut, so that names can be copied and lines can be filtered."""
     lines = [header, *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+        yield "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
 
 
 def show_log(verbose: bool) -> None:
@@ -34,3 +34,4 @@ def show_log(verbose: bool) -> None:
     logger = logging.getLogger("llmrun")
     logger.addHandler(Handler())
     logger.setLevel(logging.DEBUG if verbose else logging.WARNING)
+    logging.getLogger("llmrun.progress").setLevel(logging.INFO)

@@ -1,22 +1,21 @@
 """The messages between a supervisor and its engine. The parent imports this, so it loads no native code."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from llmrun.errors import Error
-from llmrun.options import LoadOptions
-from llmrun.plan import Plan
+from llmrun.plans import Plan
 from llmrun.reply import Logprob
 from llmrun.sampling import Sampling
+from llmrun.store.header import Header
 
 
 @dataclass(frozen=True)
 class Load:
     """The first message, answered by Ready or by an Error."""
 
-    path: Path
-    options: LoadOptions
+    header: Header
+    plan: Plan
 
 
 @dataclass(frozen=True)

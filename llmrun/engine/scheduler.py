@@ -72,7 +72,10 @@ class Scheduler(Generic[R]):
             self.running.items(), key=lambda item: len(item[0].tokens) - len(item[1].tokens) > 1
         ):
             start = len(slot.tokens)
-            tokens = request.tokens[start : start + budget]
+            # A lone prompt has its odd-sized piece first. Over RPC, a step of a new size waits for every worker to
+            # answer questions about it, which in any later piece would keep the workers from overlapping.
+            count = (len(request.tokens) - start - 1) % budget + 1 if len(self.running) == 1 else budget
+            tokens = request.tokens[start : start + count]
             slot.tokens += tokens
             step.append((request, Span(slot.sequence, start, tokens, len(slot.tokens) == len(request.tokens))))
             budget -= len(tokens)

@@ -1,8 +1,10 @@
 """Loads a model and assembles the engine around it."""
 
-import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 
-from llmrun.devices import default_threads
+from llmrun.devices import CPU, Device, find
 from llmrun.engine.cache import Cache
 from llmrun.engine.intake import Intake
 from llmrun.engine.loop import Loop
@@ -10,60 +12,68 @@ from llmrun.engine.outbox import Emit, Outbox
 from llmrun.engine.protocol import Load, Ready
 from llmrun.engine.runner import Span
 from llmrun.engine.scheduler import Scheduler
-from llmrun.layout import resolve
-from llmrun.native.context import Context, ContextShape
-from llmrun.native.devices import all_devices
+from llmrun.errors import OutOfMemoryError
+from llmrun.layout import Layout, resolve
+from llmrun.native.context import Context
+from llmrun.native.devices import all_devices, prepare_for
+from llmrun.native.dry import DryModel
 from llmrun.native.log import recording
 from llmrun.native.model import NativeModel
-from llmrun.native.report import plan_from_log
-from llmrun.options import LoadOptions
+from llmrun.native.report import Report
+from llmrun.plans import Predicted
 from llmrun.rpc import probe
-
-DEFAULT_CONTEXT = 8192
-DEFAULT_PARALLEL = 8
-DEFAULT_UBATCH = 512
+from llmrun.shape import context_shape
+from llmrun.units import size
 
 
 def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
-    params = load.options.params
-    workers = probe(params.rpc)
-    if workers:
-        # RPC claims that every worker can do every operation, but Vulkan, SYCL and older GPUs lack row-list attention.
-        os.environ.setdefault("LLAMA_KV_ROWS_DISABLE", "1")
-        # In split mode "tensor", a worker would open a second port on all interfaces, whatever it was told.
-        os.environ.setdefault("GGML_RPC_NO_COMM", "1")
+    plan, options = load.plan, load.plan.recipe.options
+    workers = probe(options.params.rpc)
+    prepare_for(workers)
     with recording():
         found = all_devices(workers)
-    layout = resolve(params, found)
-    model = NativeModel(load.path, params, layout, load.options.lora)
-    shape = _shape(load.options, model)
+    layout = resolve(options.params, found, plan.recipe.output, load.header.is_tied)
+    if workers:
+        _check_on_real_devices(load, layout, found)
+    model = NativeModel(load.header.path, options.params, layout, options.lora)
+    shape = context_shape(options, plan.context, sliding_window=bool(model.window))
     context = Context(model, shape)
 
     # The first step pages the weights in and compiles kernels, and shows whether this placement computes at all.
-    context.decode([Span(0, 0, [0], True)])
-    context.rewind(0, 0)
+    _step_s(context, 1)
+    budgets = {device.name: device.budget_bytes for device in plan.devices}
+    real = Report(model.log + context.log, layout, find(CPU, found)).devices()
+    devices = tuple(replace(each, budget_bytes=budgets.get(each.name, 0)) for each in real)
+    plan = replace(plan, devices=devices, predicted=plan.predicted or _rough_speed(context, shape.batch_size))
 
     max_length = min(shape.context, model.trained_context or shape.context)
     loop = Loop(context, Scheduler(Cache(context, shape.sequences), shape.context, shape.batch_size), Outbox(emit))
-    plan = plan_from_log(model.log + context.log, layout, found, shape.context)
     return loop, Intake(loop, model.vocabulary, max_length, emit), Ready(plan, max_length)
 
 
-def _shape(options: LoadOptions, model: NativeModel) -> ContextShape:
-    trained_context = model.trained_context or DEFAULT_CONTEXT
-    context = min(trained_context, DEFAULT_CONTEXT) if options.context is None else options.context or trained_context
-    ubatch_size = options.ubatch_size or min(DEFAULT_UBATCH, options.batch_size or DEFAULT_UBATCH)
-    # By default a step is one ubatch: a larger one computes no faster, and makes streams and cancellations wait.
-    # With a sliding window it must be. llama.cpp tries a step's ubatches out first, and in undoing that it doesn't
-    # bring back the cells that a later one pushed out of the window, which an earlier one still needs.
-    batch_size = ubatch_size if model.window else options.batch_size or ubatch_size
-    return ContextShape(
-        context=context,
-        sequences=options.parallel or DEFAULT_PARALLEL,
-        batch_size=min(batch_size, context),
-        ubatch_size=ubatch_size,
-        threads=options.threads or default_threads(),
-        flash_attention=options.flash_attention,
-        cache_type_k=options.cache_type_k,
-        cache_type_v=options.cache_type_v,
-    )
+def _check_on_real_devices(load: Load, layout: Layout, found: Sequence[Device]) -> None:
+    """The plan was sized on stand-ins, and a worker's GPU may pad tensors or want more scratch memory."""
+    options, planned = load.plan.recipe.options, {device.name: device for device in load.plan.devices}
+    with DryModel(load.header, options.params, layout, find(CPU, found)) as dry:
+        for real in dry.footprint(context_shape(options, load.plan.context)).devices:
+            if (device := planned.get(real.name)) and device.used_bytes <= device.budget_bytes < real.used_bytes:
+                raise OutOfMemoryError(
+                    f"{real.name} would need {size(real.used_bytes)}, and its budget is {size(device.budget_bytes)}.",
+                    real.name,
+                    device.budget_bytes / real.used_bytes,
+                )
+
+
+def _rough_speed(context: Context, batch_size: int) -> Predicted:
+    """For a plan that needed no timing, from a few short steps."""
+    decode_s, tokens = _step_s(context, 1), min(8, batch_size)
+    while (prefill_s := _step_s(context, tokens)) < 0.03 and tokens * 4 <= batch_size:
+        tokens *= 4
+    return Predicted(1 / decode_s, tokens / prefill_s)
+
+
+def _step_s(context: Context, tokens: int) -> float:
+    started = time.perf_counter()
+    context.decode([Span(0, 0, [0] * tokens, True)])
+    context.rewind(0, 0)
+    return time.perf_counter() - started

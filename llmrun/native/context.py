@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,20 +10,9 @@ from numpy.typing import NDArray
 from llmrun.errors import EngineError, ModelError
 from llmrun.native.library import ggml, llama
 from llmrun.native.log import recording
-from llmrun.native.model import NativeModel, memory_advice
+from llmrun.native.model import NativeModel, failure
 from llmrun.options import CACHE_TYPES, FLASH_ATTENTION
-
-
-@dataclass(frozen=True)
-class ContextShape:
-    context: int
-    sequences: int
-    batch_size: int
-    ubatch_size: int
-    threads: int
-    flash_attention: str
-    cache_type_k: str
-    cache_type_v: str
+from llmrun.shape import ContextShape
 
 
 class Span(Protocol):
@@ -38,54 +26,60 @@ class Span(Protocol):
     def wants_logits(self) -> bool: ...
 
 
+def new_context(model: NativeModel, shape: ContextShape) -> tuple[int, str]:
+    """A llama_context, and the log of making it."""
+    params = llama.llama_context_default_params()
+    # llama.cpp clamps the batch to n_ctx, and aborts if that leaves fewer tokens than sequences.
+    params.n_ctx = max(shape.context, shape.sequences)
+    params.n_batch = max(shape.batch_size, shape.sequences)
+    params.n_ubatch = shape.ubatch_size
+    params.n_seq_max = params.n_outputs_max = shape.sequences
+    params.n_threads = params.n_threads_batch = shape.threads
+    params.flash_attn_type = FLASH_ATTENTION[shape.flash_attention]
+    params.type_k, params.type_v = CACHE_TYPES[shape.cache_type_k].number, CACHE_TYPES[shape.cache_type_v].number
+    params.kv_unified = True
+    params.swa_full = True  # so that a sliding-window model can go back to the start of its last reply
+    params.no_perf = True
+    with recording() as log:
+        pointer = llama.llama_init_from_model(model.pointer, params)
+    if not pointer:
+        what = f"llama.cpp can't make a context of {shape.context} tokens"
+        raise failure(what, log, model.layout, "Check -c, -ctk, -ctv and -fa against the model.")
+    if not llama.llama_get_memory(pointer):
+        raise ModelError("This is an embedding model, which writes no text. Pick a chat or completion model.")
+    return pointer, log.text
+
+
 class Context:
     """Use it from one thread: under OpenMP, each calling thread gets a team of its own."""
 
     def __init__(self, model: NativeModel, shape: ContextShape) -> None:
         self._model, self._shape = model, shape
-        params = llama.llama_context_default_params()
-        # llama.cpp clamps the batch to n_ctx, and aborts if that leaves fewer tokens than sequences.
-        params.n_ctx = max(shape.context, shape.sequences)
-        params.n_batch = max(shape.batch_size, shape.sequences)
-        params.n_ubatch = shape.ubatch_size
-        params.n_seq_max = params.n_outputs_max = shape.sequences
-        params.n_threads = params.n_threads_batch = shape.threads
-        params.flash_attn_type = FLASH_ATTENTION[shape.flash_attention]
-        params.type_k, params.type_v = CACHE_TYPES[shape.cache_type_k], CACHE_TYPES[shape.cache_type_v]
-        params.kv_unified = True
-        params.swa_full = True  # so that a sliding-window model can go back to the start of its last reply
-        params.no_perf = True
-        with recording() as log:
-            self._pointer = llama.llama_init_from_model(model.pointer, params)
-        if not self._pointer:
-            advice = memory_advice(log.reason) or " Check -c, -ctk, -ctv and -fa against the model."
-            raise ModelError(f"llama.cpp can't make a context of {shape.context} tokens: {log.reason}.{advice}")
-        self.log = log.text
-        self._memory = llama.llama_get_memory(self._pointer)
-        if not self._memory:
-            raise ModelError("This is an embedding model, which writes no text. Pick a chat or completion model.")
+        self.pointer, self.log = new_context(model, shape)
+        self.cells: int = llama.llama_n_ctx(self.pointer)
+        self._memory = llama.llama_get_memory(self.pointer)
 
         # Without OpenMP, as on macOS, ggml would otherwise start its threads anew for every step.
-        pool = ggml.ggml_threadpool_new(ctypes.byref(ggml.ggml_threadpool_params_default(shape.threads)))
-        ggml.llama_attach_threadpool(self._pointer, pool, None)
+        self._pool = ggml.ggml_threadpool_new(ctypes.byref(ggml.ggml_threadpool_params_default(shape.threads)))
+        ggml.llama_attach_threadpool(self.pointer, self._pool, None)
         if count := len(model.adapters):
             adapters = (llama.llama_adapter_lora_p_ctypes * count)(*model.adapters)
-            llama.llama_set_adapters_lora(self._pointer, adapters, count, (ctypes.c_float * count)(*[1.0] * count))
+            llama.llama_set_adapters_lora(self.pointer, adapters, count, (ctypes.c_float * count)(*[1.0] * count))
         self._batch = _Batch(shape.batch_size, shape.sequences)
         self._logits_view: tuple[int, NDArray[np.float32]] = (0, np.empty((0, 0), np.float32))
 
     def decode(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """One row of logits for each span that wants them. The rows may be changed, and last until the next call."""
         outputs = self._batch.fill(spans)
-        if status := llama.llama_decode(self._pointer, self._batch.struct):
+        if status := llama.llama_decode(self.pointer, self._batch.struct):
             causes = {1: "the KV pool is full", -2: "memory ran out", -3: "a device failed to compute"}
             raise EngineError(f"llama.cpp failed in a step: {causes.get(status, f'status {status}')}.")
         if not outputs:
             return self._logits_view[1][:0]
-        pointer = llama.llama_get_logits(self._pointer)
+        pointer = llama.llama_get_logits(self.pointer)
         address = ctypes.addressof(pointer.contents)
         if address != self._logits_view[0]:  # making a view costs more than sampling from it
-            shape = (self._shape.sequences, self._model.vocabulary.size)
+            shape = (self._shape.sequences, self._model.vocabulary_size)
             self._logits_view = (address, np.ctypeslib.as_array(pointer, shape))
         return self._logits_view[1][:outputs]
 
@@ -106,6 +100,10 @@ class Context:
     def fork(self, source: int, target: int) -> None:
         """Lets an empty sequence share another's cells."""
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def close(self) -> None:
+        llama.llama_free(self.pointer)
+        ggml.ggml_threadpool_free(self._pool)
 
 
 class _Batch:

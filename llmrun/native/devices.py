@@ -1,6 +1,7 @@
 """Finds devices, and maps them to ggml's handles."""
 
 import ctypes
+import os
 from collections.abc import Sequence
 
 from llmrun.devices import Device, remote_devices
@@ -9,6 +10,15 @@ from llmrun.native.library import DeviceProps, ggml, initialise
 from llmrun.rpc import Worker
 
 _KINDS = {0: "cpu", 1: "gpu", 2: "igpu"}  # the others, such as BLAS, hold no layers
+
+
+def prepare_for(workers: Sequence[Worker]) -> None:
+    """Before any context is made in this process."""
+    if workers:
+        # RPC claims that every worker can do every operation, but Vulkan, SYCL and older GPUs lack row-list attention.
+        os.environ.setdefault("LLAMA_KV_ROWS_DISABLE", "1")
+        # In split mode "tensor", a worker would open a second port on all interfaces, whatever it was told.
+        os.environ.setdefault("GGML_RPC_NO_COMM", "1")
 
 
 def all_devices(workers: Sequence[Worker]) -> list[Device]:

@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint8, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,28 @@ class ThreadpoolParams(ctypes.Structure):
     )
 
 
+class InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class GgufParams(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
+
+
+# It takes and returns plain C types, but lacks `extern "C"`. These are its names for GCC and Clang, and for MSVC.
+_MANGLED = {
+    "llama_graph_reserve": (
+        "_Z19llama_graph_reserveP13llama_contextjjj",
+        "?llama_graph_reserve@@YAPEAUggml_cgraph@@PEAUllama_context@@III@Z",
+    )
+}
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+    "ggml_backend_alloc_ctx_tensors_from_buft": (c_void_p, c_void_p, c_void_p),
+    "ggml_backend_buffer_clear": (None, c_void_p, c_uint8),
+    "ggml_backend_buffer_free": (None, c_void_p),
+    "ggml_backend_buffer_get_usage": (c_int, c_void_p),
+    "ggml_backend_buffer_name": (c_char_p, c_void_p),
     "ggml_backend_buft_name": (c_char_p, c_void_p),
     "ggml_backend_dev_backend_reg": (c_void_p, c_void_p),
     "ggml_backend_dev_buffer_type": (c_void_p, c_void_p),
@@ -55,17 +77,29 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "ggml_backend_reg_name": (c_char_p, c_void_p),
     "ggml_backend_rpc_add_server": (c_void_p, c_char_p),
     "ggml_backend_rpc_start_server": (None, c_char_p, c_char_p, c_size_t, c_size_t, POINTER(c_void_p)),
+    "ggml_backend_tensor_get": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "ggml_backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "ggml_free": (None, c_void_p),
+    "ggml_graph_n_nodes": (c_int, c_void_p),
+    "ggml_graph_node": (c_void_p, c_void_p, c_int),
+    "ggml_init": (c_void_p, InitParams),
+    "ggml_nbytes": (c_size_t, c_void_p),
+    "ggml_new_tensor_1d": (c_void_p, c_void_p, c_int, c_int64),
+    "ggml_op_name": (c_char_p, c_int),
+    "ggml_threadpool_free": (None, c_void_p),
     "ggml_threadpool_new": (c_void_p, POINTER(ThreadpoolParams)),
     "ggml_threadpool_params_default": (ThreadpoolParams, c_int),
+    "gguf_init_from_file": (c_void_p, c_char_p, GgufParams),
     "llama_attach_threadpool": (None, c_void_p, c_void_p, c_void_p),
+    "llama_graph_reserve": (c_void_p, c_void_p, c_uint32, c_uint32, c_uint32),
 }
 
 
 class _Unbound:
     def __getattr__(self, name: str) -> Any:
-        for library in _libraries():
-            if hasattr(library, name):
-                function = library[name]  # a fresh object, so the bindings' own signatures stay as they are
+        for library, symbol in itertools.product(_libraries(), _MANGLED.get(name, [name])):
+            if hasattr(library, symbol):
+                function = library[symbol]  # a fresh object, so the bindings' own signatures stay as they are
                 function.restype, *function.argtypes = _SIGNATURES[name]
                 setattr(self, name, function)
                 return function

@@ -1,14 +1,18 @@
 """A model's weights, loaded onto their devices."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from llmrun.errors import ArgumentError, ModelError
+from llmrun.devices import CPU
+from llmrun.errors import ArgumentError, ModelError, OutOfMemoryError
 from llmrun.layout import Layout
+from llmrun.native.devices import names_in_log
 from llmrun.native.library import initialise, llama
-from llmrun.native.log import recording
+from llmrun.native.log import Transcript, recording
 from llmrun.native.model_params import owned
 from llmrun.native.vocabulary import Vocabulary
 from llmrun.params import ModelParams
@@ -16,34 +20,60 @@ from llmrun.params import ModelParams
 _ALLOCATION_FAILURE = re.compile(r"out of memory|(unable|failed) to allocate|insufficient memory", re.IGNORECASE)
 
 
-def memory_advice(reason: str) -> str:
-    if not _ALLOCATION_FAILURE.search(reason):
-        return ""
-    return (
-        " It doesn't fit. Try a shorter context (-c), -ctk q8_0 -ctv q8_0, fewer layers on the GPU (-ngl), "
-        "a smaller quant, or another worker (--rpc)."
+def failure(what: str, log: Transcript, layout: Layout, advice: str) -> ModelError:
+    """The advice is for causes other than a lack of memory."""
+    errors = "".join(log.errors)
+    if not _ALLOCATION_FAILURE.search(errors):
+        return ModelError(f"{what}: {log.reason}. {advice}")
+    full = next((each.name for each in layout.devices if f" {names_in_log(each)[1]} buffer" in errors), CPU)
+    return OutOfMemoryError(
+        f"{what}: {full} ran out of memory. Try a shorter context (-c), -ctk q8_0 -ctv q8_0, a lower cap "
+        f"(--memory {full}=SIZE), a smaller quant, or another worker (--rpc).",
+        full,
     )
 
 
 class NativeModel:
-    def __init__(self, path: Path, params: ModelParams, layout: Layout, lora: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, path: Path, params: ModelParams, layout: Layout, lora: Sequence[Path] = (), dry: bool = False
+    ) -> None:
+        self.layout = layout
         with recording() as log:
             initialise()
             c_params = owned(params, layout)
-            self.pointer: int = llama.llama_model_load_from_file(os.fsencode(path), c_params.struct)
+            c_params.struct.no_alloc = dry
+            self.pointer: int = self._load(path, c_params.struct)
         if not self.pointer:
-            advice = memory_advice(log.reason) or " If the file is damaged, fetch it again."
-            raise ModelError(f"llama.cpp can't load {path}: {log.reason}.{advice}")
+            raise failure(f"llama.cpp can't load {path}", log, layout, "If the file is damaged, fetch it again.")
         self.log = log.text
-        _check_overrides_were_used(params, self.log)
+        if not dry:
+            _check_overrides_were_used(params, self.log)
         if llama.llama_model_has_encoder(self.pointer) or llama.llama_model_is_diffusion(self.pointer):
             raise ModelError(f"{path} is an encoder or diffusion model. llmrun runs models that write token by token.")
 
-        self.vocabulary = Vocabulary(self.pointer)
+        self.vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.pointer))
+        self.width: int = llama.llama_model_n_embd(self.pointer)
         self.trained_context: int = llama.llama_model_n_ctx_train(self.pointer)
         self.window: int = llama.llama_model_n_swa(self.pointer)
         self.recurrent: bool = llama.llama_model_is_recurrent(self.pointer) or llama.llama_model_is_hybrid(self.pointer)
         self.adapters = [self._adapter(each) for each in lora]
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.pointer)
+
+    @property
+    def windowed_blocks(self) -> list[bool]:
+        """For each block, whether its attention has a sliding window."""
+        flags = dict(re.findall(r"layer +(\d+) assigned to device .*is_swa = (\d)", self.log))
+        return [flag == "1" for flag in flags.values()][:-1]  # the last is the output layer
+
+    def close(self) -> None:
+        """After its contexts."""
+        llama.llama_model_free(self.pointer)
+
+    def _load(self, path: Path, struct: Any) -> int:
+        return llama.llama_model_load_from_file(os.fsencode(path), struct) or 0
 
     def _adapter(self, path: Path) -> object:
         with recording() as log:

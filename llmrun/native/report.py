@@ -1,47 +1,54 @@
-"""Reads from a load's log where llama.cpp really put the model. Its C interface doesn't tell."""
+"""Reads from a load's log where llama.cpp put the model. Its C interface doesn't tell."""
 
 import collections
 import re
 from collections.abc import Sequence
 
-from llmrun.devices import CPU, Device, find
+from llmrun.devices import Device
 from llmrun.layout import Layout
 from llmrun.native.devices import names_in_log
-from llmrun.plan import DevicePlan, Plan, Unused
+from llmrun.plans import DevicePlan
 
 _LAYER = re.compile(r"layer +(\d+) assigned to device (.+?), ")
 _BUFFER = re.compile(r": +(\S+) +(model|LoRA|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
 _CLASSES = {"model": "weights", "LoRA": "weights", "KV": "kv", "RS": "kv", "compute": "compute", "output": "compute"}
 
 
-def plan_from_log(log: str, layout: Layout, found: Sequence[Device], context: int) -> Plan:
-    cpu = find(CPU, found)
-    by_name = {name: device for device in layout.devices for name in names_in_log(device)}
+class Report:
+    def __init__(self, log: str, layout: Layout, cpu: Device) -> None:
+        self._layout, self._cpu = layout, cpu
+        self._by_name = {name: device for device in layout.devices for name in names_in_log(device)}
+        self._layers = list(dict(_LAYER.findall(log)).values())  # the blocks, then the output layer
+        self._sizes: dict[tuple[Device, str], int] = collections.defaultdict(int)
+        for name, kind, mebibytes in _BUFFER.findall(log):
+            self.add(name, _CLASSES[kind], round(float(mebibytes) * 2**20))
 
-    def owners(name: str) -> Sequence[Device]:
+    def add(self, name: str, kind: str, size_bytes: int, whole: bool = False) -> None:
+        """To the device or buffer type of that name. A `whole` size is shared out where several devices own it."""
+        owners = self.owners(name)
+        shares = self._layout.shares if len(owners) > 1 and self._layout.shares else (1.0,) * len(owners)
+        for device, share in zip(owners, shares, strict=False):
+            self._sizes[device, kind] += round(size_bytes * share / sum(shares)) if whole else size_bytes
+
+    def owners(self, name: str) -> Sequence[Device]:
         if name.startswith("Meta"):  # split mode "tensor" wraps all devices in one, and logs what each holds
-            return layout.devices
-        return [by_name.get(name, cpu)]  # such as CPU_Mapped, CPU_REPACK and CUDA_Host
+            return self._layout.devices
+        # The rest, such as CPU_Mapped, CPU_REPACK and CUDA_Host, are the host's; MTL0_Mapped is its device's.
+        return [self._by_name.get(name) or self._by_name.get(name.removesuffix("_Mapped"), self._cpu)]
 
-    *blocks, output = (owners(name) for name in dict(_LAYER.findall(log)).values())
-    sizes: dict[tuple[Device, str], int] = collections.defaultdict(int)
-    for name, kind, mebibytes in _BUFFER.findall(log):
-        for device in owners(name):
-            sizes[device, _CLASSES[kind]] += round(float(mebibytes) * 2**20)
+    def device_name_of(self, block: int | None) -> str:
+        return self._layers[block] if block is not None and block < len(self._layers) else self._cpu.name
 
-    devices = [
-        DevicePlan(
-            device.name,
-            sum(device in each for each in blocks),
-            device == layout.output if layout.output else device in output,
-            sizes[device, "weights"],
-            sizes[device, "kv"],
-            sizes[device, "compute"],
-            device.free_bytes,
-        )
-        for device in dict.fromkeys((cpu, *layout.devices))
-    ]
-    used = [device for device in devices if device.blocks or device.output or device.weights_bytes]
-    names = [device.name for device in used]
-    unused = [Unused(device.name, "the placement gives it no layer") for device in found if device.name not in names]
-    return Plan(context, tuple(used), tuple(unused))
+    def devices(self) -> tuple[DevicePlan, ...]:
+        """The host, then the others that hold anything."""
+        *blocks, output = (self.owners(name) for name in self._layers)
+        devices = [
+            DevicePlan(
+                device.name,
+                sum(device in each for each in blocks),
+                device == self._layout.output if self._layout.output else device in output,
+                *(self._sizes[device, kind] for kind in ("weights", "kv", "compute")),
+            )
+            for device in dict.fromkeys((self._cpu, *self._layout.devices))
+        ]
+        return tuple(each for each in devices if each.blocks or each.output or each.used_bytes or each is devices[0])

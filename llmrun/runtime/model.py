@@ -5,7 +5,7 @@ import queue
 import secrets
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Self
 
 from llmrun import checks
@@ -74,7 +74,7 @@ class Model:
             "error": str(error) if error and supervisor.state == "stopped" else None,
             "pid": supervisor.pid,
             "requests": supervisor.open_requests,
-            "plan": asdict(ready.plan, dict_factory=_json_object) if ready else None,
+            "plan": ready.plan.to_dict() if ready else None,
         }
 
     def close(self) -> None:
@@ -118,7 +118,3 @@ class Model:
 
 def _ids(name: str, tokens: object) -> tuple[int, ...]:
     return tuple(checks.integer(f"A token id in {name}", token, 0) for token in checks.items(name, tokens))
-
-
-def _json_object(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields}

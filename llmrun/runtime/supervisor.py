@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from llmrun.child import Child
 from llmrun.engine.protocol import Cancel, Command, Event, Failed, Load, Ready
-from llmrun.errors import EngineError, Error, WorkerError
+from llmrun.errors import EngineError, Error, OutOfMemoryError, WorkerError
 from llmrun.rpc import probe_each
 
 Sink = Callable[[Event], bool]
@@ -28,21 +28,22 @@ class _Engine:
     child: Child
     ready: Future[Ready] = field(default_factory=Future)
     sinks: dict[int, Sink] = field(default_factory=dict)
+    early: dict[int, Command] = field(default_factory=dict)  # those sent while it loads
     error: Error | None = None  # set once it has ended
 
 
 class Supervisor:
     """Safe from any thread. Only `wait_ready` and `close` block."""
 
-    def __init__(self, load: Load) -> None:
-        self._load = load
+    def __init__(self, load: Load, replan: Callable[[Load, OutOfMemoryError], Load]) -> None:
+        self._load, self._replan = load, replan
         self._lock = threading.Lock()
         self._ids = itertools.count()
         self._owner = os.getpid()
         self._closed = False
+        self.last_ready: Ready | None = None
         self._engine = self._start()
         self._first_ready = self._engine.ready
-        self.last_ready: Ready | None = None
 
     @property
     def state(self) -> str:
@@ -79,6 +80,8 @@ class Supervisor:
                 self._engine = self._start()
             engine, id = self._engine, next(self._ids)
             engine.sinks[id] = sink
+            if not engine.ready.done():
+                engine.early[id] = command
             engine.child.send((id, command))
 
         def cancel() -> None:
@@ -99,7 +102,8 @@ class Supervisor:
         threading.Thread(target=self._follow, args=(engine,), name="llmrun_supervisor", daemon=True).start()
         return engine
 
-    def _follow(self, engine: _Engine) -> None:
+    def _relay(self, engine: _Engine) -> Error:
+        """Until the child ends, and then why it did."""
         last_words = None
         for message in engine.child.messages():
             if isinstance(message, list):
@@ -109,10 +113,29 @@ class Supervisor:
             elif isinstance(message, Ready):
                 self.last_ready = message
                 engine.ready.set_result(message)
+                engine.early.clear()
             else:
                 last_words = message
         error = last_words or self._explain_death(engine)
         engine.child.stop()
+        return error
+
+    def _follow(self, engine: _Engine) -> None:
+        error = self._relay(engine)
+        # Only a first load is planned again. Later, that could shorten the context under a program's feet.
+        while isinstance(error, OutOfMemoryError) and not self.last_ready:
+            try:
+                self._load = self._replan(self._load, error)
+            except Error as failure:
+                error = failure
+                break
+            with self._lock:
+                if self._closed:
+                    break
+                engine.child = Child("llmrun.engine")
+                for message in (self._load, *((id, engine.early[id]) for id in list(engine.sinks))):
+                    engine.child.send(message)
+            error = self._relay(engine)
         with self._lock:
             engine.error = error
         if not engine.ready.done():
@@ -130,7 +153,9 @@ class Supervisor:
         if engine.child.was_killed():
             return EngineKilledError(f"The engine {cause} The next request starts it again.")
         # llama.cpp aborts when it loses a worker, and doesn't say which.
-        if lost := [str(each) for each in probe_each(self._load.options.params.rpc) if isinstance(each, WorkerError)]:
+        if lost := [
+            str(each) for each in probe_each(self._load.plan.recipe.options.params.rpc) if isinstance(each, WorkerError)
+        ]:
             return EngineError(f"The engine lost a worker. {' '.join(lost)} The next request loads the model again.")
         next_step = (
             "The next request starts it again." if engine.ready.done() else "Check the load options and the file."

@@ -1,9 +1,10 @@
 """Reads a GGUF file's header, and names a bad file for what it is. The `gguf` package takes seconds for this."""
 
+import itertools
 import mmap
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,18 @@ _TOKENS = "tokenizer.ggml.tokens"
 class Header:
     path: Path  # of the first shard, which is the one to load
     metadata: dict[str, Any]  # without arrays
-    tensor_names: tuple[str, ...]
+    tensor_bytes: dict[str, int]  # by name
     special_tokens: dict[str, str]  # such as "bos_token", for templates
+    vocabulary_size: int
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        return tuple(self.tensor_bytes)
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the embeddings serve as the output layer too."""
+        return "output.weight" not in self.tensor_bytes
 
     def of_architecture(self, key: str) -> Any:
         return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
@@ -46,8 +57,21 @@ def read_header(path: Path) -> Header:
             f"{missing[0]} is missing from {path.parent}. Put all {len(paths)} file(s) of the model there."
         )
     first, *rest = (_read_file(each) for each in paths)
-    names = tuple(name for header in (first, *rest) for name in header.tensor_names)
-    return Header(first.path, first.metadata, names, first.special_tokens)
+    return replace(
+        first, tensor_bytes={name: size for each in (first, *rest) for name, size in each.tensor_bytes.items()}
+    )
+
+
+def holds_header(start: bytes, file_bytes: int) -> bool:
+    """Whether the start of a file has all that `read_header` needs, be it to find fault with it."""
+    try:
+        if start.startswith(b"GGUF"):
+            _Reader(start, file_bytes).header(Path())
+    except (EOFError, struct.error):
+        return len(start) >= file_bytes
+    except (ValueError, OverflowError):
+        pass
+    return True
 
 
 def _read_file(path: Path) -> Header:
@@ -56,7 +80,7 @@ def _read_file(path: Path) -> Header:
             if (start := file.read(512))[:4] != b"GGUF":
                 raise ModelError(f"{path} is not a GGUF model: {_identify(start)}")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Reader(data).header(path)
+                return _Reader(data, len(data)).header(path)
     except OSError as error:
         raise ModelError(f"{path} can't be read: {error.strerror}.") from None
     except (EOFError, struct.error, OverflowError):
@@ -83,8 +107,8 @@ def _identify(start: bytes) -> str:
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data = data
+    def __init__(self, data: mmap.mmap | bytes, file_bytes: int) -> None:
+        self._data, self._file_bytes = data, file_bytes
         self._at = 4
 
     def header(self, path: Path) -> Header:
@@ -92,27 +116,33 @@ class _Reader:
             raise ValueError(f"it has GGUF version {version}, and llama.cpp reads versions 2 and 3")
         tensors, keys = self._count(_MAX_ENTRIES), self._count(_MAX_ENTRIES)
         metadata: dict[str, Any] = {}
-        tokens_at = None
+        tokens_at, vocabulary_size = None, 0
         for _ in range(keys):
             key, kind = self._string(), self._scalar("I")
             if kind == _ARRAY:
-                tokens_at = self._at if key == _TOKENS else tokens_at
-                self._skip(self._scalar("I"), self._count(_MAX_ARRAY))
+                at, kind, count = self._at, self._scalar("I"), self._count(_MAX_ARRAY)
+                if key == _TOKENS:
+                    tokens_at, vocabulary_size = at, count
+                self._skip(kind, count)
             else:
                 metadata[key] = self._string() if kind == _STRING else self._scalar(self._format(kind))
-        names = self._tensors(tensors)
-        return Header(path, metadata, names, self._special_tokens(metadata, tokens_at) if tokens_at else {})
+        sizes = self._tensors(tensors)
+        special_tokens = self._special_tokens(metadata, tokens_at) if tokens_at else {}
+        return Header(path, metadata, sizes, special_tokens, vocabulary_size)
 
-    def _tensors(self, count: int) -> tuple[str, ...]:
-        names, last_offset = [], -1
+    def _tensors(self, count: int) -> dict[str, int]:
+        """Each takes the room up to the next, which spares a table of types and is right but for padding."""
+        offsets = {}
         for _ in range(count):
-            names.append(self._string())
+            name = self._string()
             dimensions = self._scalar("I")
             self._at += 8 * dimensions + 4  # the shape and the type
-            last_offset = max(last_offset, self._scalar("Q"))
-        if self._at + last_offset >= len(self._data):  # llama.cpp notices a cut inside the last tensor
+            offsets[name] = self._scalar("Q")
+        end = self._file_bytes - self._at
+        if max(offsets.values(), default=-1) >= end:  # llama.cpp notices a cut inside the last tensor
             raise EOFError
-        return tuple(names)
+        following = dict(itertools.pairwise(sorted({*offsets.values(), end})))
+        return {name: following[offset] - offset for name, offset in offsets.items()}
 
     def _special_tokens(self, metadata: dict[str, Any], tokens_at: int) -> dict[str, str]:
         texts = {}

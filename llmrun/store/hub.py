@@ -101,6 +101,28 @@ def fetch(snapshot: Snapshot, name: str) -> None:
         raise _explain(snapshot.repo, error) from error
 
 
+def read_part(snapshot: Snapshot, name: str, start: int, count: int) -> bytes:
+    """Fewer bytes only at the file's end. Nothing is stored."""
+    url = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
+    headers = {**build_hf_headers(), "Accept-Encoding": "identity", "Range": f"bytes={start}-{start + count - 1}"}
+    timeout, data = constants.HF_HUB_DOWNLOAD_TIMEOUT, bytearray()
+    try:
+        if (snapshot.folder / name).exists():
+            with (snapshot.folder / name).open("rb") as file:
+                file.seek(start)
+                return file.read(count)
+        with hf.get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
+            hf_raise_for_status(response)
+            skip = 0 if response.status_code == 206 else start
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= skip + count:
+                    break
+    except Exception as error:
+        raise _explain(snapshot.repo, error) from error
+    return bytes(data[skip : skip + count])
+
+
 class _Silent(hf.utils.tqdm):  # type: ignore[name-defined,misc]
     def __init__(self, *args: object, **keywords: object) -> None:
         super().__init__(*args, **{**keywords, "disable": True})

@@ -24,12 +24,12 @@ def obtain(reference: str | os.PathLike[str]) -> Path:
     source = parse(reference)
     if isinstance(source, Path):
         return source
-    if not (record := _usable(source)):
+    if not (record := on_disk(source)):
         from filelock import FileLock
 
         try:
             with FileLock(own_path(source.location, ".lock")):
-                record = _usable(source) or (_from_folder(source) if source.is_folder else _from_hub(source))
+                record = on_disk(source) or (_from_folder(source) if source.is_folder else _from_hub(source))
                 record.save()
         except OSError as error:
             raise ModelError(
@@ -38,7 +38,7 @@ def obtain(reference: str | os.PathLike[str]) -> Path:
     return Path(record.files[0])
 
 
-def _usable(source: Source) -> Record | None:
+def on_disk(source: Source) -> Record | None:
     record = source.stored()
     if not (record and record.is_whole):
         return None
@@ -66,18 +66,10 @@ def _from_hub(source: Source) -> Record:
 
     def take() -> Record:
         sizes = {name: file.size for name, file in snapshot.files.items()}
-        models = gguf_models(sizes)
-        if source.quant in models or (models and not (source.quant and "config.json" in sizes and _has_weights(sizes))):
-            best = best_quant({quant: sum(sizes[name] for name in names) for quant, names in models.items()})
-            if (quant := source.quant or best) not in models:
-                raise ModelError(f"{source.location} has no {quant}. It has: {', '.join(sorted(models))}.")
+        if quant := gguf_choice(source, sizes):
+            models = gguf_models(sizes)
             files = fetch(models[quant])
-            return Record(source.location, quant, quant == best, files, files)
-        if "config.json" not in sizes or not _has_weights(sizes):
-            raise ModelError(
-                f"{source.location} holds neither a whole GGUF model nor safetensors with a config.json. "
-                "Look on huggingface.co for a GGUF of it."
-            )
+            return Record(source.location, quant, quant == _best(models, sizes), files, files)
         inputs = fetch(["config.json"])
         read_config(snapshot.folder, source.location)  # refuses another architecture before the large download
         inputs += fetch([name for name in _SMALL_FILES if name in sizes])
@@ -100,8 +92,24 @@ def _from_hub(source: Source) -> Record:
     return take()
 
 
-def _has_weights(sizes: Mapping[str, int]) -> bool:
-    return any(name.endswith(".safetensors") for name in sizes)
+def gguf_choice(source: Source, sizes: Mapping[str, int]) -> str | None:
+    """The quant to take from a repository with these files, or None where its safetensors are to be converted."""
+    models = gguf_models(sizes)
+    convertible = "config.json" in sizes and any(name.endswith(".safetensors") for name in sizes)
+    if source.quant in models or (models and not (source.quant and convertible)):
+        if (quant := source.quant or _best(models, sizes)) not in models:
+            raise ModelError(f"{source.location} has no {quant}. It has: {', '.join(sorted(models))}.")
+        return quant
+    if not convertible:
+        raise ModelError(
+            f"{source.location} holds neither a whole GGUF model nor safetensors with a config.json. "
+            "Look on huggingface.co for a GGUF of it."
+        )
+    return None
+
+
+def _best(models: Mapping[str, list[str]], sizes: Mapping[str, int]) -> str:
+    return best_quant({quant: sum(sizes[name] for name in names) for quant, names in models.items()})
 
 
 def _convert(source: Source, folder: Path, weights_bytes: int, inputs: list[str], fingerprint: str = "") -> Record:

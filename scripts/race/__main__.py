@@ -17,18 +17,24 @@ from llmrun.store.obtain import obtain
 from race import races, servers
 from race.client import Lap
 from race.reference import ensure_reference
-from race.workloads import WORKLOADS
+from race.split import SPLITS, race_split
+from race.sweep import CLUSTERS, sweep
 
 FORMAT_VERSION = 1
 _PENALTY_COST = "penalty-cost"
+_LOCAL = ("chat", "crowd", "long", _PENALTY_COST)
+_SWEEP = "sweep"
 _SHORT_LAPS_PER_LAP = 8  # an effect of 1% takes many laps to see
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    choices = [*WORKLOADS, _PENALTY_COST]
-    parser.add_argument("models", nargs="*", default=["smollm2:360m", "smollm2:1.7b"], metavar="MODEL")
-    parser.add_argument("--workload", action="append", choices=choices, help="may be repeated; by default all")
+    choices = [*_LOCAL, *SPLITS, _SWEEP]
+    parser.add_argument("models", nargs="*", metavar="MODEL")
+    parser.add_argument(
+        "--workload", action="append", choices=choices, help="may be repeated; by default the local ones"
+    )
+    parser.add_argument("--cluster", action="append", choices=CLUSTERS, help="of the sweep; by default all")
     parser.add_argument("--penalties", choices=("off", "on", "both"), default="both")
     parser.add_argument("--laps", type=int, default=6, help="pairs of laps in each race (6)")
     parser.add_argument("--threads", type=int, default=default_threads())
@@ -38,7 +44,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.laps < 1:
         parser.error("--laps must be at least 1")
-    args.workload = args.workload or choices
+    args.workload = args.workload or _LOCAL
+    args.models = args.models or (
+        ["smollm2:360m", "smollm2:1.7b"] if {*args.workload} & {*_LOCAL} else ["smollm2:135m"]
+    )
 
     programs = ensure_reference()
     flags = ["-t", str(args.threads), "-np", "8", "-c", "8192", *shlex.split(args.flags)]
@@ -46,7 +55,14 @@ def main() -> None:
     print(f"{', '.join(devices)}; {shlex.join(flags)}; seed {args.seed}")
     results: dict[str, Any] = {}
     for model in args.models:
-        results[model] = _race_model(model, programs, flags, args)
+        results[model] = _race_model(model, programs, flags, args) if {*args.workload} & {*_LOCAL} else {}
+        rng = random.Random(args.seed)
+        for name in (each for each in args.workload if each in SPLITS):
+            results[model][name] = race_split(name, obtain(model), programs, flags, args.laps, rng)
+        if _SWEEP in args.workload:
+            results[model][_SWEEP] = {
+                name: sweep(name, obtain(model), args.laps, rng) for name in args.cluster or CLUSTERS
+            }
         if args.json:
             write_json(
                 args.json, FORMAT_VERSION, {"devices": devices, "flags": flags, "seed": args.seed, "models": results}
@@ -61,7 +77,7 @@ def _race_model(model: str, programs: Path, flags: list[str], args: argparse.Nam
     with servers.llmrun(path, flags) as ours, servers.llama_server(programs, path, flags) as theirs:
         for server in (ours, theirs):
             races.warm_up(server)
-        for workload in args.workload:
+        for workload in (each for each in args.workload if each in _LOCAL):
             if workload == _PENALTY_COST:
                 done.append(_show(races.penalty_cost(ours, args.laps * _SHORT_LAPS_PER_LAP, rng)))
                 continue

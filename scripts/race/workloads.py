@@ -1,6 +1,7 @@
 """What the servers are asked. Every lap has new text, and both servers get the same."""
 
 import bisect
+import functools
 import pydoc_data.topics
 import random
 from collections.abc import Callable
@@ -39,15 +40,15 @@ def question(rng: random.Random, _: CountTokens) -> str:
     return rng.choice(_FORMS).format(rng.choice(_SUBJECTS), rng.choice(_READERS))
 
 
-def long_document(rng: random.Random, count_tokens: CountTokens) -> str:
-    """2,000 tokens of Python's language reference, which every installation has."""
+def document(tokens: int, rng: random.Random, count_tokens: CountTokens) -> str:
+    """That many tokens of Python's language reference, which every installation has."""
     words = " ".join(pydoc_data.topics.topics.values()).split()
     start = rng.randrange(len(words) - 3000)
 
     def text(count: int) -> str:
         return " ".join(words[start : start + count]) + "\n\nSummarise the text above."
 
-    return text(bisect.bisect_left(range(3000), 2000, key=lambda count: count_tokens(text(count))))
+    return text(bisect.bisect_left(range(3000), tokens, key=lambda count: count_tokens(text(count))))
 
 
 @dataclass(frozen=True)
@@ -76,5 +77,6 @@ class Workload:
 WORKLOADS = {
     "chat": Workload(1, 96, question),
     "crowd": Workload(8, 48, question),
-    "long": Workload(1, 32, long_document),
+    "long": Workload(1, 32, functools.partial(document, 2000)),
+    "prompt": Workload(1, 4, functools.partial(document, 482)),  # 512 with the chat template
 }

@@ -29,17 +29,17 @@ def blocks(devices):
 def test_a_worker_really_holds_the_weights_and_is_busy_meanwhile(model_path):
     with running_worker() as worker:
         before = worker.child().memory_info().rss
-        with llmrun.load(model_path, rpc=worker.address, devices=[worker.address], context=256):
+        with llmrun.load(model_path, rpc=worker.address, gpu_layers=-1, context=256):
             assert worker.child().memory_info().rss - before > 0.9 * model_path.stat().st_size
             with pytest.raises(llmrun.WorkerError, match="busy"):
                 llmrun.load(model_path, rpc=worker.address)
 
 
-def test_layers_are_exact_and_keep_the_logits_off_the_network(model_path, rpc):
+def test_layers_are_exact(model_path, rpc):
     a, b = rpc
     reply, devices = run(model_path, rpc=rpc, layers={"CPU": 3, b: 7, a: 20})
-    assert blocks(devices) == {"CPU": (3, True), b: (7, False), a: (20, False)}
-    assert devices[a]["weights_bytes"] / 20 == pytest.approx(devices[b]["weights_bytes"] / 7, rel=0.01)
+    assert [(name, each["blocks"]) for name, each in devices.items()] == [("CPU", 3), (b, 7), (a, 20)]
+    assert devices[a]["kv_bytes"] / 20 == pytest.approx(devices[b]["kv_bytes"] / 7, rel=0.01)
     assert_same(reply, run(model_path, devices=[])[0])
 
 
@@ -69,7 +69,7 @@ def test_an_override_against_the_split_gives_the_same_text(tiny_path, rpc, patte
 
 def test_experts_stay_on_the_cpu(tmp_path, rpc):
     path = tiny.write("moe", tmp_path / "moe.gguf")
-    runs = [run(path, rpc=rpc, devices=rpc[:1], cpu_experts=experts) for experts in (False, 2, True)]
+    runs = [run(path, rpc=rpc, devices=rpc[:1], gpu_layers=-1, cpu_experts=experts) for experts in (False, 2, True)]
     everything, most, least = (devices[rpc[0]]["weights_bytes"] for _, devices in runs)
     assert everything - least == pytest.approx(3 * (everything - most), rel=0.05) and least < everything / 3
     assert_same(runs[2][0], runs[0][0], tolerance=0.05)

@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}  # name -> {file -> bytes}
         self.downloads = []  # (file, first byte)
         self.stop_at = None  # no byte from here on is sent
+        self.sent_bytes = 0
         self.ranges = True
         self.damage = False
         self.lists_sizes = True
@@ -47,10 +48,11 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         if self.command == "HEAD":
             return self._send(200, data, headers, length=0)
-        wanted = re.match(r"bytes=(\d+)-", self.headers.get("Range", "")) if self.server.ranges else None
+        wanted = re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")) if self.server.ranges else None
         start = int(wanted[1]) if wanted else 0
         self.server.downloads.append((match[2], start))
         data = data[::-1] if self.server.damage else data
+        data = data[: int(wanted[2]) + 1] if wanted and wanted[2] else data
         length = None if self.server.stop_at is None else max(0, self.server.stop_at - start)
         return self._send(206 if wanted else 200, data[start:], headers, length)
 
@@ -61,6 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
+        self.server.sent_bytes += len(body[:length])
         self.wfile.write(body[:length])
 
     def log_message(self, *_):

@@ -1,0 +1,44 @@
+"""The parent's side of planning. It loads no native code."""
+
+import logging
+from dataclasses import dataclass, field
+
+from llmrun import child
+from llmrun.errors import EngineError, WorkerError
+from llmrun.options import LoadOptions
+from llmrun.plans import Plan
+from llmrun.rpc import Worker, probe_each
+from llmrun.store.header import Header
+
+_log = logging.getLogger("llmrun.progress")
+
+
+@dataclass(frozen=True)
+class Job:
+    header: Header
+    options: LoadOptions
+    workers: tuple[Worker, ...]
+    silent: tuple[str, ...] = ()  # workers that are known from memory alone
+    settled: bool = False  # the options are an earlier plan's, and need only be weighed
+    output: str | None = None  # that plan's
+    predict: bool = False  # time the devices even where the placement needs no timing
+    afresh: bool = False  # whatever is remembered
+    learned: dict[str, int] = field(default_factory=dict)  # caps from loads that ran out of memory
+    quant_bytes: dict[str, int] = field(default_factory=dict)  # files to say of whether they would fit too
+
+
+def run(job: Job) -> Plan:
+    def follow(progress: str | WorkerError) -> None:
+        if isinstance(progress, WorkerError):  # the child is stuck, and can't raise it itself
+            raise progress
+        _log.info("%s", progress)
+
+    try:
+        plan: Plan = child.call("llmrun.measure.planning", "plans the placement", job, follow)
+    except EngineError as error:
+        # llama.cpp aborts when it loses a worker, and doesn't say which.
+        answers = probe_each([worker.name for worker in job.workers if worker.name not in job.silent])
+        if lost := [str(each) for each in answers if isinstance(each, WorkerError)]:
+            raise WorkerError(f"A worker was lost while it was being timed. {' '.join(lost)}") from error
+        raise
+    return plan

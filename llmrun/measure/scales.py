@@ -1,0 +1,73 @@
+"""Weighs one model's placements against this moment's budgets."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from llmrun.devices import CPU, Device, find
+from llmrun.layout import Layout, resolve
+from llmrun.measure.host import free_ram_bytes, is_own_address
+from llmrun.measure.job import Job
+from llmrun.measure.sizing import survey
+from llmrun.measure.stand_in import stand_ins
+from llmrun.native.devices import all_devices, prepare_for
+from llmrun.native.dry import DryModel
+from llmrun.native.log import recording
+from llmrun.placement import budgets
+from llmrun.placement.choice import contexts
+from llmrun.placement.sizes import Sizes
+from llmrun.plans import DevicePlan, Recipe
+from llmrun.shape import context_shape
+
+Weighed = tuple[int, tuple[DevicePlan, ...]]
+"""A context, and what each device then holds and may hold."""
+
+
+class Scales:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        prepare_for(job.workers)
+        with recording():
+            found = all_devices(job.workers)
+        self.found = [replace(each, free_bytes=free_ram_bytes()) if each.kind == "cpu" else each for each in found]
+        self._here = [worker.name for worker in job.workers if is_own_address(worker.address.partition(":")[0])]
+        self.caps = budgets.caps_by_name(job.options.memory, self.found)
+        self.nodes = {each.name: budgets.node_for(each, self.found, self._here, self._cap(each)) for each in self.found}
+
+    @functools.cached_property
+    def survey(self) -> tuple[Sizes, int]:
+        return survey(self._job.header, self._job.options, self.found)
+
+    def layout(self, recipe: Recipe, found: list[Device] | None = None) -> Layout:
+        return resolve(recipe.options.params, found or self.found, recipe.output, self._job.header.is_tied)
+
+    def weigh(self, recipe: Recipe, every_context: bool = False) -> Iterator[Weighed]:
+        """At the recipe's context, or else at each that may be chosen, longest first."""
+        options, found = recipe.options, self._stand_ins
+        with DryModel(self._job.header, options.params, self.layout(recipe, found), find(CPU, found)) as dry:
+            ladder = contexts(dry.model.trained_context)
+            if options.context is not None:
+                wanted = options.context or dry.model.trained_context or ladder[0]
+                ladder = [wanted, *(each for each in ladder if every_context and each < wanted)]
+            for context in ladder:
+                footprint = dry.footprint(context_shape(options, context))
+                blocks = [work for block, work in footprint.graph.work.items() if block is not None]
+                nodes_per_block = sum(work.nodes + work.views for work in blocks) / max(1, len(blocks))
+                yield context, budgets.with_budgets(footprint.devices, self.nodes, nodes_per_block)
+
+    def might_load(self, devices: Iterable[DevicePlan]) -> bool:
+        """Inside the caps, but without margins, and with the host's weights read from the disk as they are needed."""
+        for each in devices:
+            device = find(each.name, self.found)
+            resident_bytes = each.used_bytes - each.weights_bytes * (device.kind == "cpu")
+            if each.used_bytes > self._cap(device) or resident_bytes > device.free_bytes:
+                return False
+        return True
+
+    @functools.cached_property
+    def _stand_ins(self) -> list[Device]:
+        return stand_ins(self.found)
+
+    def _cap(self, device: Device) -> float:
+        return min(self.caps.get(device.name, math.inf), self._job.learned.get(device.name, math.inf))

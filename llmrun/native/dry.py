@@ -1,0 +1,75 @@
+"""A load that allocates nothing, and tells what a real one would."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from llmrun.devices import Device
+from llmrun.layout import Layout
+from llmrun.native.context import new_context
+from llmrun.native.graph import Graph, Stored, block_of, read_graph
+from llmrun.native.library import llama
+from llmrun.native.model import NativeModel
+from llmrun.native.report import Report
+from llmrun.params import ModelParams
+from llmrun.plans import DevicePlan
+from llmrun.shape import ContextShape
+
+
+class ModelFile(Protocol):
+    @property
+    def path(self) -> Path: ...
+    @property
+    def metadata(self) -> Mapping[str, Any]: ...
+    @property
+    def tensor_bytes(self) -> Mapping[str, int]: ...
+    @property
+    def vocabulary_size(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Footprint:
+    devices: tuple[DevicePlan, ...]  # the host first
+    graph: Graph
+    unseen: tuple[Stored, ...]  # weights that are loaded, but not in the graph
+
+
+class DryModel:
+    def __init__(self, file: ModelFile, params: ModelParams, layout: Layout, cpu: Device) -> None:
+        self._file, self._layout, self._cpu = file, layout, cpu
+        overrides = dict(params.metadata_overrides)
+        if file.vocabulary_size:  # building the tokenizer would take most of the time
+            size_key = f"{file.metadata.get('general.architecture')}.vocab_size"
+            overrides |= {"tokenizer.ggml.model": "none", size_key: file.vocabulary_size}
+        params = replace(params, load_mode="none", metadata_overrides=tuple(overrides.items()))
+        self.model = NativeModel(file.path, params, layout, dry=True)
+
+    def footprint(self, shape: ContextShape) -> Footprint:
+        context, log = new_context(self.model, shape)
+        try:
+            graph = read_graph(context, llama.llama_n_ctx(context))
+        finally:
+            llama.llama_free(context)
+        # The log has the compute buffers, and 0 for all else.
+        report = Report(self.model.log + log, self._layout, self._cpu)
+        for tensor in graph.stored.values():
+            report.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
+
+        seen = {tensor.name for tensor in graph.stored.values()}
+        seen.update(re.findall(r"model has unused tensor (\S+)", self.model.log))
+        unseen = tuple(
+            Stored(name, True, size_bytes, report.device_name_of(block_of(name)))
+            for name, size_bytes in self._file.tensor_bytes.items()
+            if name not in seen
+        )
+        for tensor in unseen:
+            report.add(tensor.buffer, "weights", tensor.size_bytes, whole=True)
+        return Footprint(report.devices(), graph, unseen)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.model.close()

@@ -1,0 +1,71 @@
+"""How much of each device llmrun may use, and which devices draw on the same memory."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from llmrun.devices import CPU, Device, find
+from llmrun.errors import ArgumentError
+from llmrun.placement.cluster import Node
+from llmrun.plans import DevicePlan
+from llmrun.units import MIB
+
+HOST_POOL = "this machine's RAM"
+# A worker keeps up to 1024 graphs in its RAM, with room for two ggml_tensors per node and one per weight.
+_KEPT_BYTES_PER_NODE = 1024 * 930
+_UNSEEN_SHARE = 0.25  # of a worker's RAM that is taken to be in use, where ggml reports all of it as free
+
+
+def caps_by_name(memory: Sequence[tuple[str, int]], found: Sequence[Device]) -> dict[str, int]:
+    caps: dict[str, int] = {}
+    for name, cap in memory:
+        if (device := find(name, found)).name in caps:
+            raise ArgumentError(f"memory caps {device.name} twice. Give it one cap.")
+        caps[device.name] = cap
+    return caps
+
+
+def _free_bytes(device: Device, found: Sequence[Device], here: Collection[str]) -> tuple[float, str | None]:
+    """And the name of the memory, if others may share it. `here` has the workers at this machine's addresses."""
+    host = find(CPU, found)
+    if not device.worker:
+        unified = device.kind in ("cpu", "igpu") or device.name.startswith("MTL")
+        return (host.free_bytes, HOST_POOL) if unified else (device.free_bytes, None)
+    if not device.is_processor:
+        return device.free_bytes, None
+    # A tunnel has a local address too, but hardly leads to exactly as much RAM.
+    if device.worker.name in here and device.total_bytes == host.total_bytes:
+        return host.free_bytes, HOST_POOL
+    unseen = _UNSEEN_SHARE * (device.free_bytes == device.total_bytes)
+    return device.free_bytes * (1 - unseen), f"{device.worker.address.partition(':')[0]} {device.total_bytes}"
+
+
+def node_for(device: Device, found: Sequence[Device], here: Collection[str], cap_bytes: float = math.inf) -> Node:
+    free, pool = _free_bytes(device, found, here)
+    if pool == HOST_POOL and device.kind in ("gpu", "igpu"):  # the system lets a GPU have only a part
+        cap_bytes = min(cap_bytes, _less_margin(device.free_bytes))
+    remote = device.worker is not None
+    kept_bytes = _KEPT_BYTES_PER_NODE * (remote and device.is_processor)
+    return Node(device.name, _less_margin(free), cap_bytes, remote=remote, bytes_per_graph_node=kept_bytes, pool=pool)
+
+
+def with_budgets(
+    devices: Sequence[DevicePlan], nodes: Mapping[str, Node], graph_nodes_per_block: float
+) -> tuple[DevicePlan, ...]:
+    """What each may hold, given its graphs and what the others take of a memory that they share."""
+
+    def graph_bytes(device: DevicePlan) -> float:
+        return device.blocks * graph_nodes_per_block * nodes[device.name].bytes_per_graph_node
+
+    def budget_bytes(device: DevicePlan) -> int:
+        node = nodes[device.name]
+        sharing = [each for each in devices if each is not device and node.pool and nodes[each.name].pool == node.pool]
+        taken = graph_bytes(device) + sum(each.used_bytes + graph_bytes(each) for each in sharing)
+        return int(max(0, min(node.cap_bytes, node.room_bytes - taken)))
+
+    return tuple(replace(device, budget_bytes=budget_bytes(device)) for device in devices)
+
+
+def _less_margin(free: float) -> float:
+    """For what no dry load shows: the process itself, a GPU's kernels and scratch pools, and other programs' growth."""
+    return free - min(free / 3, 384 * MIB + 0.03 * free)

@@ -1,0 +1,170 @@
+"""Chooses what the search takes as given: the context, the ubatch, the output layer's device and the experts in RAM."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from llmrun.placement.cluster import Cluster
+from llmrun.placement.cost import Costs, Placement, Setup, Workload
+from llmrun.placement.search import Found, fastest
+from llmrun.placement.sizes import Sizes
+from llmrun.plans import DevicePlan
+
+USEFUL_CONTEXT = 4096  # a shorter one is chosen only where nothing else fits
+_CONTEXTS = (32768, 24576, 16384, 12288, 8192, 6144, USEFUL_CONTEXT, 3072, 2048, 1024, 512)
+_AFFORDABLE = 1.05  # how much longer a turn may take, for a context beyond the useful one
+_UBATCHES = (512, 256, 128, 64)
+# Larger ones make other streams wait, and pay only where each has the host's weights sent to a GPU.
+_OFFLOAD_UBATCHES = (1024, 2048)
+_EXPERT_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user has set. None is for the planner to choose."""
+
+    context: int | None = None
+    ubatch_size: int | None = None
+    batch_size: int | None = None
+    cpu_experts: int | None = None
+    stages: tuple[tuple[str, int], ...] = ()
+
+
+def contexts(trained_context: int) -> list[int]:
+    """Those to choose from, longest first."""
+    return sorted({min(each, trained_context or each) for each in _CONTEXTS}, reverse=True)
+
+
+def costs_of(sizes: Sizes, cluster: Cluster, setup: Setup) -> Costs:
+    return Costs(sizes, cluster, setup, Workload.typical(setup.context))
+
+
+def choose(sizes: Sizes, cluster: Cluster, wishes: Wishes) -> Placement | None:
+    """None if nothing fits."""
+    ladder = [wishes.context] if wishes.context else contexts(sizes.trained_context)
+    longer = [each for each in ladder if each > USEFUL_CONTEXT]
+    shorter = ladder[len(longer) :] or [longer.pop()]
+    if not (base := fastest_at(sizes, cluster, wishes, shorter[0])):
+        fitting = next((each for each in shorter[1:] if fits(sizes, cluster, wishes, each)), None)
+        base, longer = fastest_at(sizes, cluster, wishes, fitting) if fitting else None, []
+    if not base:
+        return None
+    best, at = base, 0  # the longest is tried first, as it usually passes; after that it is a bisection
+    while longer:
+        found = fastest_at(sizes, cluster, wishes, longer[at])
+        if found and found.total_s <= base.total_s * _AFFORDABLE:
+            best, longer = found, longer[:at]
+        else:
+            longer = longer[at + 1 :]
+        at = len(longer) // 2
+    return best.placement
+
+
+def fastest_at(sizes: Sizes, cluster: Cluster, wishes: Wishes, context: int) -> Found | None:
+    counts = _expert_counts(sizes, cluster, wishes, context)
+    stride = -(-len(counts) // _EXPERT_STEPS) if len(counts) > 2 * _EXPERT_STEPS else 1
+    setups = _setups(cluster, wishes, context, {*counts[::stride], counts[-1]})
+    best = _fastest_of(sizes, cluster, wishes, setups)
+    if best and stride > 1:
+        setup = best.placement.setup
+        nearby = [replace(setup, cpu_experts=each) for each in counts if abs(each - setup.cpu_experts) < stride]
+        best = _fastest_of(sizes, cluster, wishes, nearby) or best
+    return best
+
+
+def fits(sizes: Sizes, cluster: Cluster, wishes: Wishes, context: int) -> bool:
+    """Quicker than finding the fastest."""
+    counts = _expert_counts(sizes, cluster, wishes, context)
+    setups = _setups(cluster, wishes, context, {counts[0], counts[-1]})
+    smallest = min(setup.ubatch_size for setup in setups)
+    return any(_fastest_of(sizes, cluster, wishes, [setup]) for setup in setups if setup.ubatch_size == smallest)
+
+
+def corrected(sizes: Sizes, cluster: Cluster, placement: Placement, exact: Sequence[DevicePlan]) -> Cluster:
+    """After a dry load of the placement has shown it to be over a budget."""
+    costs, nodes = costs_of(sizes, cluster, placement.setup), []
+    estimates = {each[0].name: float(costs.bytes_on(*each)) for each in costs.holdings(placement)}
+    for device in exact:
+        if device.used_bytes > device.budget_bytes:
+            more = device.used_bytes - estimates[device.name]
+            more = more if more > 0 else device.used_bytes - device.budget_bytes
+            node = cluster.node(device.name)
+            nodes.append(replace(node, extra_bytes=node.extra_bytes + more + 1))
+    return cluster.with_nodes(*nodes)
+
+
+def _setups(cluster: Cluster, wishes: Wishes, context: int, expert_counts: Iterable[int]) -> list[Setup]:
+    """Of equally fast ones, the first wins."""
+    gpus = [node.name for node in cluster.others if not node.remote]
+    outputs = [*gpus, cluster.host.name, *[None] * any(node.remote for node in cluster.others)]
+    setups = []
+    for output, cpu_experts in itertools.product(outputs, sorted(expert_counts)):
+        offloads = output in gpus and cluster.host_takes_blocks
+        sizes = [wishes.ubatch_size] if wishes.ubatch_size else [*_UBATCHES, *_OFFLOAD_UBATCHES * offloads]
+        allowed = dict.fromkeys(min(size, wishes.batch_size or size) for size in sizes)
+        setups += [Setup(context, size, output, cpu_experts) for size in allowed]
+    return setups
+
+
+def _expert_counts(sizes: Sizes, cluster: Cluster, wishes: Wishes, context: int) -> Sequence[int]:
+    """From none to as many as the host has room for."""
+    if wishes.cpu_experts is not None:
+        return [wishes.cpu_experts]
+    if wishes.stages or not (cluster.host_takes_blocks and cluster.others and sizes.experts_used):
+        return [0]
+    ubatch_size = wishes.ubatch_size or _UBATCHES[-1]
+    counts = range(1, len(sizes.blocks) + 1)
+    costs = (costs_of(sizes, cluster, Setup(context, ubatch_size, None, count)) for count in counts)
+    return range(1 + sum(bool(each.fits(cluster.host, 0, 0)) for each in costs))
+
+
+def _fastest_of(sizes: Sizes, cluster: Cluster, wishes: Wishes, setups: Sequence[Setup]) -> Found | None:
+    if wishes.stages:
+        return _fastest_as_wished(sizes, cluster, wishes, setups)
+
+    def search(cluster: Cluster) -> Found | None:
+        options = (costs_of(sizes, cluster, setup) for setup in setups)
+        found = fastest(each for each in options if each.setup.ubatch_size <= _UBATCHES[0] or wishes.ubatch_size)
+        if found and (found.placement.setup.cpu_experts or cluster.host.name in dict(found.placement.stages)):
+            larger = [setup for setup in setups if setup.ubatch_size > _UBATCHES[0]]
+            again = fastest(costs_of(sizes, cluster, setup) for setup in larger)
+            return again if again and again.total_s < found.total_s else found
+        return found
+
+    found = search(cluster)
+    while found and (divided := _divide_pools(costs_of(sizes, cluster, found.placement.setup), found.placement)):
+        found = search(cluster := divided)
+    return found
+
+
+def _fastest_as_wished(sizes: Sizes, cluster: Cluster, wishes: Wishes, setups: Sequence[Setup]) -> Found | None:
+    found = []
+    for setup in setups:
+        costs, placement = costs_of(sizes, cluster, setup), Placement(wishes.stages, setup)
+        usable = setup.output or cluster.node(wishes.stages[-1][0]).remote
+        if usable and all(costs.fits(*each) for each in costs.holdings(placement)):
+            found += [] if _divide_pools(costs, placement) else [Found(costs.times(placement).total_s, placement)]
+    return min(found, key=lambda each: each.total_s, default=None)
+
+
+def _divide_pools(costs: Costs, placement: Placement) -> Cluster | None:
+    """Where nodes together overdraw a memory that they share, gives each a part of its own, the fastest first."""
+    pools = defaultdict(list)
+    for node, start, end, last in costs.holdings(placement):
+        if node.pool:
+            used = float(costs.bytes_on(node, start, end, last) + costs.graph_cache_bytes(node, start, end))
+            pools[node.pool].append((end == start, float(costs.decode_s(node, 0, 1)), used, node))
+    for members in pools.values():
+        if sum(used for _, _, used, _ in members) <= (left := members[0][3].room_bytes):
+            continue
+        host = costs.cluster.host
+        reserved = float(costs.bytes_on(host, 0, 0)) * (host.pool == members[0][3].pool)  # even without blocks
+        left, parts = left - reserved, []
+        for idle, _, used, node in sorted(members, key=lambda member: member[:2]):
+            own = reserved * (node is host)
+            part = max(0, min(left, node.cap_bytes - own if idle else used - own))
+            parts.append(replace(node, room_bytes=own + part, pool=None))
+            left -= part
+        return costs.cluster.with_nodes(*parts)
+    return None

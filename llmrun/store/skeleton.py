@@ -1,0 +1,99 @@
+"""GGUF files whose weights are a hole in the file: all that a dry load reads, and zeros to time a device with."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmrun.errors import ModelError
+
+
+@dataclass(frozen=True)
+class LlamaShape:
+    blocks: int
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    context: int = 32768
+    tied: bool = True
+    experts: int = 0
+    experts_used: int = 0
+
+
+def extend(path: Path, size_bytes: int) -> None:
+    """With a hole, which takes no room on the disk."""
+    if sys.platform == "win32":
+        with contextlib.suppress(OSError):
+            subprocess.run(["fsutil", "sparse", "setflag", str(path)], capture_output=True, check=False)
+    try:
+        with path.open("r+b") as file:
+            if file.seek(0, 2) < size_bytes:
+                file.seek(size_bytes - 1)  # truncate() would write zeros on Windows
+                file.write(b"\0")
+    except OSError as error:
+        raise ModelError(f"A sparse file can't be made in {path.parent}: {error.strerror}. Set TMPDIR.") from None
+
+
+def write_llama(path: Path, shape: LlamaShape, type_of: Callable[[str, int], int]) -> None:
+    """`type_of` gives a matrix's ggml type from its name and the length of its rows."""
+    import gguf
+    import numpy as np
+
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    settings = {
+        "vocab_size": shape.vocabulary,
+        "context_length": shape.context,
+        "block_count": shape.blocks,
+        "embedding_length": shape.width,
+        "feed_forward_length": shape.hidden,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_size,
+        "attention.value_length": shape.head_size,
+        "expert_count": shape.experts,
+        "expert_used_count": shape.experts_used,
+    }
+    for key, value in settings.items():
+        writer.add_uint32(f"llama.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    data_bytes = 0
+    for name, dimensions in _tensors(shape).items():
+        plain = len(dimensions) == 1 or "gate_inp" in name
+        kind = gguf.GGMLQuantizationType(0 if plain else type_of(name, dimensions[-1]))
+        values, size_bytes = gguf.GGML_QUANT_SIZES[kind]
+        size_bytes *= int(np.prod(dimensions)) // values
+        writer.add_tensor_info(f"{name}.weight", dimensions, np.dtype(np.float32), size_bytes, kind)
+        data_bytes += writer.ggml_pad(size_bytes, writer.data_alignment)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    extend(path, writer.ggml_pad(path.stat().st_size, writer.data_alignment) + data_bytes)
+
+
+def _tensors(shape: LlamaShape) -> dict[str, tuple[int, ...]]:
+    width, queries, keys = shape.width, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    block: dict[str, tuple[int, ...]] = {
+        "attn_norm": (width,),
+        "attn_q": (queries, width),
+        "attn_k": (keys, width),
+        "attn_v": (keys, width),
+        "attn_output": (width, queries),
+        "ffn_norm": (width,),
+    }
+    feed_forward = {"gate": (shape.hidden, width), "up": (shape.hidden, width), "down": (width, shape.hidden)}
+    if shape.experts:
+        block["ffn_gate_inp"] = (shape.experts, width)
+        block |= {f"ffn_{name}_exps": (shape.experts, *each) for name, each in feed_forward.items()}
+    else:
+        block |= {f"ffn_{name}": each for name, each in feed_forward.items()}
+    tensors: dict[str, tuple[int, ...]] = {"token_embd": (shape.vocabulary, width), "output_norm": (width,)}
+    if not shape.tied:
+        tensors["output"] = (shape.vocabulary, width)
+    return tensors | {f"blk.{index}.{name}": each for index in range(shape.blocks) for name, each in block.items()}

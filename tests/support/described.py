@@ -1,0 +1,76 @@
+"""Models and home clusters that the tests can't have, described by their shapes and published specifications.
+
+`python -m tests.support.described` prints the example in docs/placement.md.
+"""
+
+import functools
+import tempfile
+from pathlib import Path
+
+from llmrun.measure.sizing import survey
+from llmrun.native.devices import local_devices
+from llmrun.options import load_options
+from llmrun.placement.cluster import Cluster, Link, Node, Speed
+from llmrun.store.header import read_header
+from llmrun.store.skeleton import LlamaShape, write_llama
+from llmrun.units import GIB
+
+Q4_K, MXFP4, Q8_0 = 12, 39, 8
+MODELS = {
+    "70B": (LlamaShape(80, 8192, 28672, 64, 8, 128, 128256, 131072, tied=False), lambda *_: Q4_K),
+    "120B MoE": (
+        LlamaShape(36, 2880, 2880, 64, 8, 64, 201088, 131072, tied=False, experts=128, experts_used=4),
+        lambda name, _: MXFP4 if "exps" in name else Q8_0,
+    ),
+}
+# GiB, GB/s of memory, and 32-bit TFLOPS.
+HARDWARE = {
+    "RTX 4090": (24, 1008, 82.6),
+    "RTX 3090": (24, 936, 35.6),
+    "RTX 3060": (12, 360, 12.7),
+    "Tesla P40": (24, 347, 11.8),
+    "M2 Max": (24, 400, 13.6),  # the GPU's share of 32 GiB
+    "desktop CPU": (64, 90, 1.2),  # two channels of DDR5-5600
+}
+PCIE, ETHERNET, WIFI = Link(2e-5, 25e9, 25e9), Link(5e-4, 117e6, 117e6), Link(6e-3, 25e6, 25e6)
+
+
+@functools.cache
+def sizes_of(model):
+    with tempfile.TemporaryDirectory() as folder:
+        write_llama(path := Path(folder) / "model.gguf", *MODELS[model])
+        return survey(read_header(path), load_options(None, {}), local_devices())[0]
+
+
+def node(name, hardware, link=None, gibibytes=None):
+    """It is taken to reach 70% of its memory's bandwidth, and to keep 1 GiB back."""
+    memory, gigabytes_per_s, teraflops = HARDWARE[hardware]
+    per_byte, per_mac = 1 / (0.7e9 * gigabytes_per_s), 2 / (1e12 * teraflops)
+    speed = Speed(2e-6, per_byte, per_mac, 0, per_byte, per_mac)
+    return Node(
+        name, ((gibibytes or memory) - 1) * GIB, speed=speed, link=link or Link(), remote=link in (ETHERNET, WIFI)
+    )
+
+
+def home(*remote, ram_gibibytes=64):
+    """A gaming PC, and these other machines."""
+    host, gpu = node("CPU", "desktop CPU", gibibytes=ram_gibibytes), node("CUDA0", "RTX 4090", PCIE)
+    return Cluster(host, (gpu, *remote), host_overlaps=False)
+
+
+ATTIC, DEN, LAPTOP = (
+    node("attic", "Tesla P40", ETHERNET),
+    node("den", "RTX 3060", ETHERNET),
+    node("laptop", "M2 Max", WIFI),
+)
+
+if __name__ == "__main__":
+    from llmrun.placement import choice, reasons
+
+    sizes, cluster = sizes_of("70B"), home(ATTIC, DEN, LAPTOP)
+    placement = choice.choose(sizes, cluster, choice.Wishes())
+    costs = choice.costs_of(sizes, cluster, placement.setup)
+    print(placement, reasons.predict(sizes, cluster, placement), sep="\n")
+    for each, *span in costs.holdings(placement):
+        used = float(costs.bytes_on(each, *span))
+        print(each.name, f"{used / GIB:.1f} GiB" if used else reasons.why_unused(sizes, cluster, placement, each))
