@@ -20,10 +20,12 @@ from llmrun.native.dry import DryModel
 from llmrun.native.log import recording
 from llmrun.native.model import NativeModel
 from llmrun.native.report import Report
-from llmrun.plans import Predicted
+from llmrun.plans import DevicePlan, Plan, Predicted
 from llmrun.rpc import probe
 from llmrun.shape import context_shape
 from llmrun.units import size
+
+_DRY_ERROR = 0.25  # of a compute buffer; the check after the load has the exact size
 
 
 def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
@@ -43,6 +45,7 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
     _step_s(context, 1)
     budgets = {device.name: device.budget_bytes for device in plan.devices}
     real = Report(model.log + context.log, layout, find(CPU, found)).devices()
+    _check_budgets(plan, real)
     devices = tuple(replace(each, budget_bytes=budgets.get(each.name, 0)) for each in real)
     plan = replace(plan, devices=devices, predicted=plan.predicted or _rough_speed(context, shape.batch_size))
 
@@ -53,15 +56,21 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
 
 def _check_on_real_devices(load: Load, layout: Layout, found: Sequence[Device]) -> None:
     """The plan was sized on stand-ins, and a worker's GPU may pad tensors or want more scratch memory."""
-    options, planned = load.plan.recipe.options, {device.name: device for device in load.plan.devices}
+    options = load.plan.recipe.options
     with DryModel(load.header, options.params, layout, find(CPU, found)) as dry:
-        for real in dry.footprint(context_shape(options, load.plan.context)).devices:
-            if (device := planned.get(real.name)) and device.used_bytes <= device.budget_bytes < real.used_bytes:
-                raise OutOfMemoryError(
-                    f"{real.name} would need {size(real.used_bytes)}, and its budget is {size(device.budget_bytes)}.",
-                    real.name,
-                    device.budget_bytes / real.used_bytes,
-                )
+        _check_budgets(load.plan, dry.footprint(context_shape(options, load.plan.context)).devices, _DRY_ERROR)
+
+
+def _check_budgets(plan: Plan, devices: Sequence[DevicePlan], tolerance: float = 0) -> None:
+    planned = {device.name: device for device in plan.devices}
+    for real in devices:
+        needed = real.used_bytes - tolerance * real.compute_bytes
+        if (device := planned.get(real.name)) and device.used_bytes <= device.budget_bytes < needed:
+            raise OutOfMemoryError(
+                f"{real.name} needs {size(real.used_bytes)}, and its budget is {size(device.budget_bytes)}.",
+                real.name,
+                device.budget_bytes / real.used_bytes,
+            )
 
 
 def _rough_speed(context: Context, batch_size: int) -> Predicted:

@@ -10,7 +10,7 @@ from llmrun.layout import Layout, resolve
 from llmrun.measure.host import free_ram_bytes, is_own_address
 from llmrun.measure.job import Job
 from llmrun.measure.sizing import survey
-from llmrun.measure.stand_in import stand_ins
+from llmrun.measure.stand_in import StandIn
 from llmrun.native.devices import all_devices, prepare_for
 from llmrun.native.dry import DryModel
 from llmrun.native.log import recording
@@ -31,6 +31,7 @@ class Scales:
         with recording():
             found = all_devices(job.workers)
         self.found = [replace(each, free_bytes=free_ram_bytes()) if each.kind == "cpu" else each for each in found]
+        self._stand_in = StandIn(self.found)
         self._here = [worker.name for worker in job.workers if is_own_address(worker.address.partition(":")[0])]
         self.caps = budgets.caps_by_name(job.options.memory, self.found)
         self.nodes = {each.name: budgets.node_for(each, self.found, self._here, self._cap(each)) for each in self.found}
@@ -44,14 +45,14 @@ class Scales:
 
     def weigh(self, recipe: Recipe, every_context: bool = False) -> Iterator[Weighed]:
         """At the recipe's context, or else at each that may be chosen, longest first."""
-        options, found = recipe.options, self._stand_ins
+        options, found = recipe.options, self._stand_in.devices
         with DryModel(self._job.header, options.params, self.layout(recipe, found), find(CPU, found)) as dry:
             ladder = contexts(dry.model.trained_context)
             if options.context is not None:
                 wanted = options.context or dry.model.trained_context or ladder[0]
                 ladder = [wanted, *(each for each in ladder if every_context and each < wanted)]
             for context in ladder:
-                footprint = dry.footprint(context_shape(options, context))
+                footprint = dry.footprint(context_shape(options, context), self._stand_in.buffer_bytes)
                 blocks = [work for block, work in footprint.graph.work.items() if block is not None]
                 nodes_per_block = sum(work.nodes + work.views for work in blocks) / max(1, len(blocks))
                 yield context, budgets.with_budgets(footprint.devices, self.nodes, nodes_per_block)
@@ -64,10 +65,6 @@ class Scales:
             if each.used_bytes > self._cap(device) or resident_bytes > device.free_bytes:
                 return False
         return True
-
-    @functools.cached_property
-    def _stand_ins(self) -> list[Device]:
-        return stand_ins(self.found)
 
     def _cap(self, device: Device) -> float:
         return min(self.caps.get(device.name, math.inf), self._job.learned.get(device.name, math.inf))

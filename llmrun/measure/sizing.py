@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 
 from llmrun.devices import CPU, Device, find, remote_devices
 from llmrun.layout import Layout
-from llmrun.measure.stand_in import stand_ins
+from llmrun.measure.stand_in import StandIn
 from llmrun.native.dry import DryModel, Footprint
 from llmrun.native.graph import block_of
 from llmrun.options import LoadOptions
@@ -23,7 +23,7 @@ _Q8_0 = 8
 
 def survey(header: Header, options: LoadOptions, found: Sequence[Device]) -> tuple[Sizes, int]:
     """With all of the model on one stand-in. Also gives the ggml type that most of the work is in."""
-    (device,) = stand_ins(remote_devices([Worker("stand-in", "", ((1, 1),))]))
+    (device,) = StandIn(remote_devices([Worker("stand-in", "", ((1, 1),))])).devices
     shapes = [context_shape(options, context) for context in _CONTEXTS]
     with DryModel(header, options.params, Layout((device,), (), None, ()), find(CPU, found)) as dry:
         small, large = map(dry.footprint, shapes)

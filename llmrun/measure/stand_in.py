@@ -11,7 +11,8 @@ from llmrun.devices import Device
 from llmrun.rpc import CPU_ALIGNMENT, NO_SIZE_LIMIT, PROTOCOL, Command, Worker
 
 _ADDRESS = 2**40  # of every buffer; the client only adds to it
-_ANSWERS = {
+_LONGEST_REQUEST = 2**26
+_ANSWERS: dict[int, bytes] = {
     Command.HELLO: bytes(PROTOCOL) + bytes(25),
     Command.GET_ALIGNMENT: struct.pack("<Q", CPU_ALIGNMENT),
     Command.GET_MAX_SIZE: struct.pack("<Q", NO_SIZE_LIMIT),
@@ -20,37 +21,42 @@ _ANSWERS = {
 }
 
 
-def stand_ins(devices: Sequence[Device]) -> list[Device]:
-    """The same devices, with the remote ones on a server that lasts as long as this process."""
-    remote = [device for device in devices if device.kind == "remote"]
-    if not remote:
-        return list(devices)
-    memory = tuple((device.free_bytes, device.total_bytes) for device in remote)  # llama.cpp's default split reads it
-    listener = socket.create_server(("127.0.0.1", 0))
-    worker = Worker("the stand-in", f"127.0.0.1:{listener.getsockname()[1]}", memory)
+class StandIn:
+    """`devices` are those given, with the remote ones on a server that lasts as long as this process."""
 
-    def accept() -> None:
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self._remote = [device for device in devices if device.worker]
+        self.devices = list(devices)
+        self.buffer_bytes: dict[str, int] = {}  # of the last buffer that each device was asked for
+        if self._remote:
+            listener = socket.create_server(("127.0.0.1", 0))
+            worker = Worker("the stand-in", f"127.0.0.1:{listener.getsockname()[1]}", ())
+            for index, device in enumerate(self._remote):
+                self.devices[devices.index(device)] = replace(device, worker=worker, index=index)
+            threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+
+    def _accept(self, listener: socket.socket) -> None:
         while True:
-            threading.Thread(target=_serve, args=(listener.accept()[0], memory), daemon=True).start()
+            threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
 
-    threading.Thread(target=accept, daemon=True).start()
-    return [replace(each, worker=worker, index=remote.index(each)) if each in remote else each for each in devices]
+    def _serve(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with contextlib.suppress(OSError, struct.error, IndexError), connection, connection.makefile("rb") as stream:
+            while True:
+                command, length = struct.unpack("<BQ", stream.read(9))
+                if length > _LONGEST_REQUEST:  # a dry load sends no data
+                    return
+                if answer := self._answer(command, stream.read(length)):
+                    connection.sendall(struct.pack("<Q", len(answer)) + answer)
 
-
-def _serve(connection: socket.socket, memory: Sequence[tuple[int, int]]) -> None:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    with contextlib.suppress(OSError, struct.error, IndexError), connection, connection.makefile("rb") as stream:
-        while True:
-            command, length = struct.unpack("<BQ", stream.read(9))
-            request = stream.read(min(length, 2**16))
-            for done in range(len(request), length, 2**20):
-                stream.read(min(length - done, 2**20))
-            if command == Command.DEVICE_COUNT:
-                answer = struct.pack("<I", len(memory))
-            elif command == Command.GET_DEVICE_MEMORY:
-                answer = struct.pack("<QQ", *memory[struct.unpack("<I", request)[0]])
-            elif command == Command.ALLOC_BUFFER:
-                answer = struct.pack("<Q", _ADDRESS) + request[4:]
-            elif not (answer := _ANSWERS.get(command, b"")):
-                continue
-            connection.sendall(struct.pack("<Q", len(answer)) + answer)
+    def _answer(self, command: int, request: bytes) -> bytes | None:
+        if command == Command.DEVICE_COUNT:
+            return struct.pack("<I", len(self._remote))
+        if command == Command.GET_DEVICE_MEMORY:  # llama.cpp's default split goes by it
+            device = self._remote[struct.unpack("<I", request)[0]]
+            return struct.pack("<QQ", device.free_bytes, device.total_bytes)
+        if command == Command.ALLOC_BUFFER:
+            index, size_bytes = struct.unpack("<IQ", request)
+            self.buffer_bytes[self._remote[index].name] = size_bytes
+            return struct.pack("<QQ", _ADDRESS, size_bytes)
+        return _ANSWERS.get(command)

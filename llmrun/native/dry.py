@@ -10,7 +10,7 @@ from llmrun.devices import Device
 from llmrun.layout import Layout
 from llmrun.native.context import new_context
 from llmrun.native.graph import Graph, Stored, block_of, read_graph
-from llmrun.native.library import llama
+from llmrun.native.library import ggml, llama
 from llmrun.native.model import NativeModel
 from llmrun.native.report import Report
 from llmrun.params import ModelParams
@@ -39,6 +39,7 @@ class Footprint:
 class DryModel:
     def __init__(self, file: ModelFile, params: ModelParams, layout: Layout, cpu: Device) -> None:
         self._file, self._layout, self._cpu = file, layout, cpu
+        self._by_layer = params.split_mode == "layer"
         overrides = dict(params.metadata_overrides)
         if file.vocabulary_size:  # building the tokenizer would take most of the time
             size_key = f"{file.metadata.get('general.architecture')}.vocab_size"
@@ -46,9 +47,11 @@ class DryModel:
         params = replace(params, load_mode="none", metadata_overrides=tuple(overrides.items()))
         self.model = NativeModel(file.path, params, layout, dry=True)
 
-    def footprint(self, shape: ContextShape) -> Footprint:
+    def footprint(self, shape: ContextShape, asked_bytes: dict[str, int] | None = None) -> Footprint:
+        """`asked_bytes` is where stand-ins for the workers note the buffers that they are asked for."""
         context, log = new_context(self.model, shape)
         try:
+            exact = self._rehearse(context, shape, asked_bytes) if asked_bytes is not None else {}
             graph = read_graph(context, llama.llama_n_ctx(context))
         finally:
             llama.llama_free(context)
@@ -66,7 +69,20 @@ class DryModel:
         )
         for tensor in unseen:
             report.add(tensor.buffer, "weights", tensor.size_bytes, whole=True)
-        return Footprint(report.devices(), graph, unseen)
+        devices = (replace(each, compute_bytes=exact.get(each.name, each.compute_bytes)) for each in report.devices())
+        return Footprint(tuple(devices), graph, unseen)
+
+    def _rehearse(self, context: int, shape: ContextShape, asked_bytes: dict[str, int]) -> dict[str, int]:
+        """Reserves compute buffers as a real load does, unless that would allocate on a local GPU.
+
+        The logged sizes are from a graph that is cut a little differently, and off by up to four activations.
+        """
+        if not self._layout.devices or not all(each.worker for each in self._layout.devices) or not self._by_layer:
+            return {}
+        asked_bytes.clear()
+        tokens = min(llama.llama_n_ctx(context), llama.llama_n_ubatch(context))
+        steps = ((tokens, shape.sequences, min(tokens, shape.sequences)), (shape.sequences,) * 3)
+        return dict(asked_bytes) if all(ggml.llama_graph_reserve(context, *each) for each in steps) else {}
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """llmrun with llama.cpp's own programs of the same build. They are built by scripts/bench, which CI doesn't run."""
 
+import re
 import subprocess
 
 import httpx
@@ -38,3 +39,15 @@ def test_llmruns_workers_serve_llama_server(model_path, workers):
     with servers.llama_server(PROGRAMS, model_path, flags) as server:
         reply = httpx.post(f"http://127.0.0.1:{server.port}/v1/chat/completions", json=QUESTION, timeout=60).json()
     assert reply["choices"][0]["message"]["content"] == "The capital of France is Paris."
+
+
+def test_llama_server_takes_a_plans_flags_and_places_the_model_alike(model_path, workers, tmp_path):
+    a, b = (worker.address for worker in workers)
+    plan = llmrun.plan(model_path, rpc=[a, b], layers={"CPU": 4, b: 6, a: 20}, context=1024)
+    flags = [*plan.llama_server_flags, "-v", "--log-file", str(tmp_path / "log")]
+    with servers.llama_server(PROGRAMS, model_path, flags) as server:
+        reply = httpx.post(f"http://127.0.0.1:{server.port}/v1/chat/completions", json=QUESTION, timeout=60).json()
+    assert reply["choices"][0]["message"]["content"] == "The capital of France is Paris."
+    logged = dict(re.findall(r"RPC0\[(\S+)\] model buffer size = +([\d.]+)", (tmp_path / "log").read_text()))
+    planned = {device.name: device.weights_bytes / 2**20 for device in plan.devices[1:]}
+    assert {name: float(mebibytes) for name, mebibytes in logged.items()} == pytest.approx(planned, abs=0.02)

@@ -153,3 +153,13 @@ def test_a_request_that_fails_leaves_its_neighbours_running():
     engine.finish()
     assert [type(event) for event in engine.events[0]] == [Failed]
     assert len(engine.tokens(1)) == 3
+
+
+def test_a_lone_prompts_odd_piece_comes_first():
+    engine = Engine(budget=16)
+    engine.submit(0, [1] * 37, max_tokens=2)
+    computed = []
+    for _ in range(3):
+        engine.step()
+        computed.append(max(map(len, engine.runner.cells)))
+    assert computed == [5, 21, 37]

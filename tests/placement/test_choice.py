@@ -33,10 +33,10 @@ def test_a_dense_70b_fills_the_fastest_gpus_and_leaves_the_laptop_out():
 
 
 def test_a_120b_moe_keeps_experts_in_ram_under_the_local_gpu_only():
-    placement, predicted = place("120B MoE", home(ATTIC, LAPTOP))
+    placement, predicted = place("120B MoE", home(ATTIC))
     first, blocks = placement.stages[0]
     assert first == "CUDA0" and 0 < placement.setup.cpu_experts <= blocks
-    assert predicted.turn.total_s <= place("120B MoE", home(ATTIC, LAPTOP), cpu_experts=0)[1].turn.total_s
+    assert predicted.turn.total_s < place("120B MoE", home(ATTIC), cpu_experts=0)[1].turn.total_s
 
 
 def test_a_120b_moe_on_one_pc_takes_large_ubatches_for_its_experts_in_ram():
@@ -61,7 +61,7 @@ def test_of_fifteen_devices_it_takes_the_near_ones_that_it_needs():
     assert len(placement.stages) == 14
 
 
-@pytest.mark.parametrize(("gibibytes", "context"), [(80, 32768), (45, 16384), (40.2, 4096)])
+@pytest.mark.parametrize(("gibibytes", "context"), [(80, 32768), (43, 16384), (38.8, 4096)])
 def test_the_context_is_the_longest_that_costs_no_real_speed(gibibytes, context):
     cluster = Cluster(node("CPU", "desktop CPU"), (node("big", "RTX 3090", ETHERNET, gibibytes=gibibytes - 0.5),))
     assert place("70B", cluster)[0].setup.context == context
@@ -95,12 +95,12 @@ def test_a_worker_is_charged_for_its_graphs_against_its_ram_but_not_against_a_ca
 
 def test_every_way_out_of_a_shortfall_works_and_is_tight():
     sizes, cluster = sizes_of("70B"), Cluster(node("CPU", "desktop CPU"), (ATTIC, LAPTOP), host_takes_blocks=False)
-    message = shortfall.explain(sizes, cluster, Wishes(32768), q8_share=17 / 32)
+    message = shortfall.explain(sizes, cluster, Wishes(40960), q8_share=17 / 32)
 
     def amount(pattern):
         return parse_size("", re.search(pattern.replace("SIZE", r"([\d.]+ [MG]iB)"), message)[1])
 
-    def fits(sizes=sizes, cluster=cluster, context=32768):
+    def fits(sizes=sizes, cluster=cluster, context=40960):
         return choice.fits(sizes, cluster, Wishes(), context)
 
     context, short, worker = int(re.search(r"-c (\d+)", message)[1]), amount("short by SIZE"), amount("budget of SIZE")
@@ -110,4 +110,4 @@ def test_every_way_out_of_a_shortfall_works_and_is_tight():
         assert fits(cluster=cluster.with_nodes(Node("new", share * worker, remote=True))) == enough
     quant_share = amount("quant, of SIZE") / sizes.weights_bytes
     assert fits(sizes.scaled(quant_share * 0.995)) and not fits(sizes.scaled(quant_share * 1.03))
-    assert "saves 4.7 GiB\n" in message
+    assert "saves 5.9 GiB\n" in message

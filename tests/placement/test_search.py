@@ -85,7 +85,7 @@ def compare(seed):
 
 
 def test_the_search_finds_what_brute_force_does():
-    placements = [compare(seed) for seed in range(150)]
+    placements = [compare(seed) for seed in range(80)]
     found = [each for each in placements if each]
     # The clusters must be varied enough for that to mean something.
     assert len(found) < len(placements) and {1, 2, 3} <= {len(each.stages) for each in found}

@@ -13,6 +13,7 @@ from race.workers import workers as workers_behind
 
 import llmrun
 from llmrun.measure.job import run
+from llmrun.rpc import probe
 from llmrun.runtime import planning
 from llmrun.runtime.loading import loading
 from llmrun.store.skeleton import LlamaShape, write_llama
@@ -111,10 +112,10 @@ def test_the_context_aims_at_32k(tmp_path):
 
 
 def test_a_far_worker_is_left_out_and_stays_free(model_path):
-    with workers_behind([NEAR, replace(FAR, round_trip_ms=150)]) as (near, far):
+    with workers_behind([NEAR, replace(FAR, round_trip_ms=60)]) as (near, far):
         with llmrun.load(model_path, rpc=[far, near], devices=[far, near], context=512) as model:
             plan = model.status()["plan"]
-            assert llmrun.plan(model_path, rpc=far).notes == ()  # it would be busy
+            assert probe([far])  # it would be busy
         assert blocks(plan) == {near: 30}
         (unused,) = plan["unused"]
         assert unused["name"] == far and "ms a token" in unused["reason"]
@@ -198,7 +199,7 @@ def test_the_engine_checks_a_plan_against_the_real_worker(tiny_path, rpc, monkey
     def underestimate(job):
         plan = run(job)
         host, worker = plan.devices
-        smaller = replace(worker, kv_bytes=worker.kv_bytes - MIB, budget_bytes=worker.used_bytes - 1000)
+        smaller = replace(worker, kv_bytes=worker.kv_bytes - 20 * MIB, budget_bytes=worker.used_bytes - 15 * MIB)
         return plan if job.learned else replace(plan, devices=(host, smaller))
 
     monkeypatch.setattr(planning, "run", underestimate)
