@@ -29,6 +29,7 @@ from llmrun.store.skeleton import LlamaShape, write_llama
 from llmrun.units import KIB, MIB
 
 _ROUNDS, _BURST_STEPS, _BURST_S = 3, 7, 0.06
+_MOST_BYTES_PER_S = 3e12
 _LEAST_BYTES = 16 * MIB  # that the smallest models take, with their buffers
 
 Alive = Callable[[Device | None], None]
@@ -78,8 +79,8 @@ def trial_for(
 def time_link(device: Device, limit_bytes: float) -> Link:
     most_bytes = int(max(4 * KIB, min(limit_bytes, (4 if device.worker else 32) * MIB)))
     with transfers(device, most_bytes) as exchange:
-        trips = 7 if exchange(4, 4) > 0.005 else 21
-        round_trip_s = sorted(exchange(4, 4) for _ in range(trips))[trips // 4]
+        trips = 9 if exchange(4, 4) > 0.005 else 21
+        round_trip_s = sorted(exchange(4, 4) for _ in range(trips))[trips // 2]
 
         def bytes_per_s(transfer: Callable[[int], float]) -> float:
             count = min(most_bytes, 128 * KIB)
@@ -99,7 +100,11 @@ def time_devices(trials: Sequence[Trial], alive: Alive) -> list[Speed]:
         for _ in range(_ROUNDS):
             for run in itertools.chain(*runs):
                 run.visit()
-        return [_speed(trial, *(run.figures() for run in own)) for trial, own in zip(trials, runs, strict=True)]
+        # The thin model's steps are so short that a link's jitter, which only ever adds time, would swamp their median.
+        return [
+            _speed(trial, wide.figures(0.5), shallow.figures(0.25), deep.figures(0.25))
+            for trial, (wide, shallow, deep) in zip(trials, runs, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,7 @@ class _Span:
 
 
 class _Run:
-    """One model at one depth. Disturbances only ever add time, so its figures are from the quicker steps."""
+    """One model at one depth."""
 
     def __init__(self, trial: Trial, context: Context, depth: int, alive: Alive) -> None:
         self._trial, self._context, self._depth, self._alive = trial, context, depth, alive
@@ -127,7 +132,7 @@ class _Run:
                 burst.append(self._step_s(self._depth, tokens))
             bursts.append(burst)
 
-    def figures(self) -> "_Figures":
+    def figures(self, quantile: float) -> "_Figures":
         """It ends the run."""
         parts = read_graph(self._context.pointer, self._context.cells).work.values()
         work = Work(**{name: sum(vars(part)[name] for part in parts) for name in vars(Work())})
@@ -137,7 +142,7 @@ class _Run:
             # A burst's first step sends its graph too, so it counts only where there is no other.
             alone = [max(first / 2, first - sent_bytes / self._trial.link.up_bytes_per_s) for first, *_ in bursts]
             values = sorted([each for _, *rest in bursts for each in rest] or alone)
-            return values[len(values) // 4]
+            return values[int(len(values) * quantile)]
 
         return _Figures(work, *map(seconds, self._bursts.values()))
 
@@ -149,7 +154,7 @@ class _Run:
         self._context.decode([_Span(start, [0] * tokens, logits)])
         seconds, link = time.perf_counter() - started, self._trial.link
         mask_bytes = 2 * tokens * -(-(start + tokens) // 256) * 256
-        return max(seconds / 50, seconds - link.round_trip_s - mask_bytes / link.up_bytes_per_s)
+        return seconds - link.round_trip_s - mask_bytes / link.up_bytes_per_s
 
 
 class _Figures(NamedTuple):
@@ -187,6 +192,8 @@ def _runs(trial: Trial, path: Path, stack: contextlib.ExitStack, alive: Alive) -
 def _speed(trial: Trial, wide: _Figures, shallow: _Figures, deep: _Figures) -> Speed:
     """Figures that come from the difference of two times are held to what is plausible, lest jitter decide."""
     big, small, processor = wide.work, shallow.work, trial.device.is_processor
+    wide = wide._replace(decode_s=max(wide.decode_s, big.read_bytes / _MOST_BYTES_PER_S))
+    wide = wide._replace(prefill_s=max(wide.prefill_s, wide.decode_s))
     thin_share = small.read_bytes / big.read_bytes
     per_node = (shallow.decode_s - wide.decode_s * thin_share) / max(1, small.nodes - big.nodes * thin_share)
     per_node = _between(0, per_node, (0.15 if processor else 0.8) * wide.decode_s / big.nodes)
@@ -199,7 +206,7 @@ def _speed(trial: Trial, wide: _Figures, shallow: _Figures, deep: _Figures) -> S
         per_mac / 2, (deep.prefill_s - shallow.prefill_s) / (trial.tokens * attended), 16 * per_mac
     )
     if processor:
-        return Speed(per_node, per_byte, per_mac, max(per_attention_mac, per_prompt_mac), 0, per_prompt_mac)
+        return Speed(per_node, per_byte, per_mac, max(per_attention_mac, 2 * per_prompt_mac), 0, per_prompt_mac)
     macs_per_kv_byte = trial.thin().heads / trial.thin().kv_heads / 2
     per_kv_byte = _between(per_byte, per_attention_mac * macs_per_kv_byte, 4 * per_byte)
     return Speed(per_node, per_byte, per_mac, 0, per_kv_byte, per_prompt_mac)

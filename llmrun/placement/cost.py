@@ -20,6 +20,8 @@ _MESSAGE_BYTES = 2500  # the headers of a step's small inputs
 _TOKEN_BYTES = 24  # a token's position and cell numbers
 _CELL_PADDING = 256  # masks grow in such steps, and at each the graph is sent anew
 SENT_BYTES_PER_NODE = 420  # with the weights that it names
+_QUESTIONS = 8
+_ENGINE_S = 3e-4  # to draw a token and start the next step
 _OFFLOAD_FROM_TOKENS = 32  # from which ggml sends the host's weights to a local GPU, to compute there
 
 
@@ -30,7 +32,7 @@ class Workload:
 
     @staticmethod
     def typical(context: int) -> "Workload":
-        return Workload(max(1, min(2048, context * 3 // 4)), max(1, min(256, context // 8)))
+        return Workload(max(1, min(2048, context * 3 // 4)), max(1, min(384, context // 8)))
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,10 @@ class Costs:
             seconds = seconds + graph_bytes / node.link.up_bytes_per_s
         return seconds if last else seconds + self._fetch_s(node, tokens)
 
+    def questions_s(self, node: Node) -> float:
+        """Once for a prompt: llama.cpp asks each worker how large the tensors of a step of a new size are."""
+        return _QUESTIONS * node.link.round_trip_s * node.remote
+
     def overlaps(self, node: Node, start: Any) -> Any:
         """Whether, as the last device, it works on while the others start the next ubatch."""
         return (np.asarray(start) >= self.setup.cpu_experts) & (node.name != self.cluster.host.name)
@@ -96,7 +102,7 @@ class Costs:
         node = self.cluster.node(self.setup.output) if self.setup.output else last
         output = self.sizes.output
         seconds = output.nodes * node.speed.per_node + output.read_bytes * node.speed.per_byte
-        seconds += self.sizes.logits_bytes / node.link.down_bytes_per_s
+        seconds += self.sizes.logits_bytes / node.link.down_bytes_per_s + _ENGINE_S
         return seconds + last.link.round_trip_s, seconds
 
     def times(self, placement: Placement) -> Times:
@@ -109,6 +115,7 @@ class Costs:
         hidden_s = (self.ubatches - 1) * min(before_s, last_s) * self.overlaps(last, start)
         prompt_ending_s, token_ending_s = self.ending_s(last)
         first_token_s = float(self.ubatches * (serial_s + before_s + last_s) - hidden_s + prompt_ending_s)
+        first_token_s += sum(self.questions_s(node) for node, _, _ in spans)
         per_token_s = float(sum(self.decode_s(*each) for each in spans) + token_ending_s)
         return Times(first_token_s, per_token_s, first_token_s + self.workload.reply_tokens * per_token_s)
 

@@ -114,10 +114,10 @@ class _Search:
         }
 
     def _stage_s(self, node: Node, start: Any, end: Any, last: bool) -> tuple[Floats, Floats]:
-        """For the whole reply, and for one ubatch."""
+        """For all but the ubatches, and for one of those."""
         costs = self._costs
         allowed = (start < end) & costs.fits(node, start, end, last)
-        reply_s = costs.workload.reply_tokens * costs.decode_s(node, start, end)
+        reply_s = costs.workload.reply_tokens * costs.decode_s(node, start, end) + costs.questions_s(node)
         return np.where(allowed, reply_s, np.inf), costs.ubatch_s(node, start, end, last)
 
     def _extend(self, routes: _Routes, index: int) -> _Routes:

@@ -1,6 +1,7 @@
 """Races llmrun against llama-server over HTTP, in alternating laps."""
 
 import argparse
+import contextlib
 import random
 import shlex
 import statistics
@@ -19,6 +20,7 @@ from race.client import Lap
 from race.reference import ensure_reference
 from race.split import SPLITS, race_split
 from race.sweep import CLUSTERS, sweep
+from race.workers import cores_awake
 
 FORMAT_VERSION = 1
 _PENALTY_COST = "penalty-cost"
@@ -40,6 +42,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--flags", default="", help="more for both servers, such as --flags='-fa off'")
     parser.add_argument("--seed", type=int, default=random.randrange(2**31), help="of the prompts; by default new")
+    parser.add_argument("--awake", action="store_true", help="keep idle cores spinning, on a Linux virtual machine")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every lap here")
     args = parser.parse_args()
     if args.laps < 1:
@@ -50,6 +53,11 @@ def main() -> None:
     )
 
     programs = ensure_reference()
+    with cores_awake() if args.awake else contextlib.nullcontext():
+        _run(programs, args)
+
+
+def _run(programs: Path, args: argparse.Namespace) -> None:
     flags = ["-t", str(args.threads), "-np", "8", "-c", "8192", *shlex.split(args.flags)]
     devices = [device.description for device in local_devices()]
     print(f"{', '.join(devices)}; {shlex.join(flags)}; seed {args.seed}")
