@@ -18,7 +18,7 @@ from race.workloads import SAMPLING, document
 
 # At this context the planner's typical turn is 768 tokens in and 128 out, which keeps a sweep to minutes.
 _CONTEXT, _PROMPT_TOKENS, _REPLY_TOKENS = 1024, 768, 128
-_FINALISTS = 3
+_FINALISTS = 2
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Cluster:
 
 
 CLUSTERS = {
-    "near and far": Cluster({"near": NEAR, "far": FAR}, host=False),
+    "near and far": Cluster({"near": NEAR, "far": FAR}, host=False, steps=4),
     "host and near": Cluster({"near": NEAR}, host=True),
     "two capped on Wi-Fi": Cluster({"small": WIFI, "large": WIFI}, False, {"small": 0.55, "large": 0.9}, steps=15),
-    "capped host, capped near, far": Cluster({"near": NEAR, "far": FAR}, True, {"CPU": 0.7, "near": 0.7}, steps=5),
+    "capped host, capped near, far": Cluster({"near": NEAR, "far": FAR}, True, {"CPU": 0.7, "near": 0.7}, steps=4),
 }
 
 
