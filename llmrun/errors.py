@@ -1,6 +1,7 @@
 """Every error that llmrun raises. A message says what happened and what to do next."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -37,7 +38,12 @@ class ModelError(Error):
 
 
 class OutOfMemoryError(ModelError):
-    """A device had less room than planned. `share` is the part of its planned bytes that is worth trying next."""
+    """A device had less room than planned. `share` is the part of its planned bytes that is worth trying next.
+
+    The device is empty where llama.cpp doesn't name it, and is then one of this machine's.
+    """
+
+    SIGNS = re.compile(r"out of memory|memory ran out|(unable|failed) to allocate|insufficient memory", re.IGNORECASE)
 
     def __init__(self, message: str, device: str, share: float = 0.75) -> None:
         super().__init__(message, device, share)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from llmrun.devices import Device, find
+from llmrun.errors import OutOfMemoryError
 from llmrun.measure.remembered import recall_figures, remember
 from llmrun.measure.timing import Alive, Trial, time_devices, time_link, trial_for
 from llmrun.native.library import llama
@@ -32,9 +33,15 @@ class Stopwatch:
         trials = [trial for node in wanted if (trial := self._trial(cluster, node))]
         if trials:
             self.say(f"Timing {', '.join(trial.device.name for trial in trials)}. This is done once.")
-            for trial, speed in zip(trials, time_devices(trials, self.alive), strict=True):
-                speeds[trial.device.name] = speed
-                remember(self._speed_key(trial), speed, room_bytes=trial.room_bytes)
+        while trials:
+            try:
+                for trial, speed in zip(trials, time_devices(trials, self.alive), strict=True):
+                    speeds[trial.device.name] = speed
+                    remember(self._speed_key(trial), speed, room_bytes=trial.room_bytes)
+                break
+            except OutOfMemoryError as error:
+                others = [trial for trial in trials if trial.device.name != error.device]
+                trials = others if len(others) < len(trials) else []
         guess = speeds[cluster.host.name] or next(filter(None, speeds.values()), ANY_SPEED)
         nodes = (replace(node, speed=speeds[node.name] or guess) for node in cluster.nodes)
         return cluster.with_nodes(*nodes), [name for name, speed in speeds.items() if not speed]
@@ -47,7 +54,10 @@ class Stopwatch:
         if not self._reachable(node):
             return recall_figures(self._link_key(node), Link) or _ASSUMED_LINK
         self.alive(device := find(node.name, self.found))
-        link = time_link(device, node.limit_bytes)
+        try:
+            link = time_link(device, node.limit_bytes)
+        except OutOfMemoryError:
+            return _ASSUMED_LINK
         remember(self._link_key(node), link)
         return link
 

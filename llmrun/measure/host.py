@@ -1,11 +1,12 @@
 """What this machine really has free. ggml calls all of its RAM free, and the system counts mapped models as cache."""
 
 import contextlib
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from llmrun.placement.budgets import HERE
 
 # For cgroups of versions 2 and 1: the limit, the usage, and the keys of its file cache, mapped files and shared memory.
 _CGROUP_NAMES = (
@@ -15,13 +16,26 @@ _CGROUP_NAMES = (
 
 
 def free_ram_bytes(root: Path = Path("/")) -> int:
-    available = psutil.virtual_memory().available - 1024 * _numbers(root / "proc/meminfo").get("Mapped:", 0)
-    return max(0, min([available, *_left_in_cgroups(root)]))
+    kibibytes = _numbers(root / "proc/meminfo")
+    # Shared memory counts as mapped too, and is not among what is available in the first place.
+    mapped_bytes = 1024 * max(0, kibibytes.get("Mapped:", 0) - kibibytes.get("Shmem:", 0))
+    return max(0, min([psutil.virtual_memory().available - mapped_bytes, *_left_in_cgroups(root)]))
 
 
-def is_own_address(ip: str) -> bool:
-    addresses = (each for interface in psutil.net_if_addrs().values() for each in interface)
-    return ip.startswith("127.") or any(each.family == socket.AF_INET and each.address == ip for each in addresses)
+def machine_at(address: str) -> str:
+    """The same for workers on one machine. Behind an SSH tunnel, each is taken to be on its own."""
+    ip, _, port = address.partition(":")
+    own = (each.address for interface in psutil.net_if_addrs().values() for each in interface)
+    if not (ip.startswith("127.") or ip in own):
+        return ip
+    return address if int(port) in _tunnel_ports() else HERE
+
+
+def _tunnel_ports() -> Iterator[int]:
+    for process in psutil.process_iter(["name"]):
+        if process.info["name"] in ("ssh", "ssh.exe"):
+            with contextlib.suppress(psutil.Error):
+                yield from (each.laddr.port for each in process.net_connections() if each.status == psutil.CONN_LISTEN)
 
 
 def _left_in_cgroups(root: Path) -> Iterator[int]:
@@ -30,7 +44,7 @@ def _left_in_cgroups(root: Path) -> Iterator[int]:
             with contextlib.suppress(OSError, ValueError):  # no limit is spelt "max"
                 left = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 stat = _numbers(folder / "memory.stat")
-                yield left + max(0, stat.get(cache, 0) - stat.get(mapped, 0) - stat.get(shared, 0))
+                yield left + max(0, stat.get(cache, 0) - max(stat.get(mapped, 0), stat.get(shared, 0)))
 
 
 def _cgroup_folders(root: Path) -> Iterator[Path]:

@@ -36,11 +36,13 @@ class Planner:
     def plan(self) -> Plan:
         remote = any(device.worker for device in self._offered)
         if self._job.settled or is_by_hand(self._params) or (self._params.layers and not remote):
-            return self._as_given(*self._weigh_by_hand())
+            return self._as_given(self._given, *self._weigh_by_hand())
         if not remote and len(self._offered) <= 1:  # all on a lone device is best, if it fits
-            for context, devices in self._scales.weigh(self._given):
+            alone = replace(self._params, devices=tuple(each.name for each in self._offered))
+            recipe = Recipe(replace(self._options, params=alone))
+            for context, devices in self._scales.weigh(recipe):
                 if _within_budgets(devices):
-                    return self._as_given(context, devices)
+                    return self._as_given(recipe, context, devices)
                 if context <= choice.USEFUL_CONTEXT:
                     break
         return self._searched()
@@ -60,8 +62,8 @@ class Planner:
         fitting = next((context for context, devices in shorter if _within_budgets(devices)), None)
         raise ModelError(shortfall.explain_by_hand(_over(tried[-1][1]), tried[-1][0], fitting, self._q8_share))
 
-    def _as_given(self, context: int, devices: tuple[DevicePlan, ...]) -> Plan:
-        recipe = replace(self._given, options=replace(self._options, context=context))
+    def _as_given(self, recipe: Recipe, context: int, devices: tuple[DevicePlan, ...]) -> Plan:
+        recipe = replace(recipe, options=replace(recipe.options, context=context))
         plan = self._plan_of(recipe, devices, lambda _: "gets no layer from this placement")
         if not self._job.predict:
             return plan
@@ -89,7 +91,7 @@ class Planner:
                     return self._plan_of_search(recipe, devices, cluster, placement)
                 cluster = choice.corrected(sizes, cluster, placement, devices)
         if wishes.stages:
-            return self._as_given(*self._weigh_by_hand())
+            return self._as_given(self._given, *self._weigh_by_hand())
         message = shortfall.explain(sizes, cluster, wishes, self._q8_share)
         raise ModelError(message + shortfall.list_quants(self._quants(cluster)))
 
@@ -163,6 +165,8 @@ class Planner:
 
     def _quants(self, cluster: Cluster) -> tuple[Quant, ...]:
         sizes = self._scales.survey[0] if self._job.quant_bytes else None
+        if len(self._job.quant_bytes) > 1 and cluster.others:
+            self._say(f"Trying the repository's {len(self._job.quant_bytes)} quants.")
         return tuple(
             reasons.quant(*each, sizes, cluster, self._wishes) for each in self._job.quant_bytes.items() if sizes
         )

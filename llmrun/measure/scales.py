@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from llmrun.devices import CPU, Device, find
 from llmrun.layout import Layout, resolve
-from llmrun.measure.host import free_ram_bytes, is_own_address
+from llmrun.measure.host import free_ram_bytes, machine_at
 from llmrun.measure.job import Job
 from llmrun.measure.sizing import survey
 from llmrun.measure.stand_in import StandIn
@@ -32,9 +32,13 @@ class Scales:
             found = all_devices(job.workers)
         self.found = [replace(each, free_bytes=free_ram_bytes()) if each.kind == "cpu" else each for each in found]
         self._stand_in = StandIn(self.found)
-        self._here = [worker.name for worker in job.workers if is_own_address(worker.address.partition(":")[0])]
         self.caps = budgets.caps_by_name(job.options.memory, self.found)
-        self.nodes = {each.name: budgets.node_for(each, self.found, self._here, self._cap(each)) for each in self.found}
+        self.nodes = {
+            each.name: budgets.node_for(
+                each, self.found, machine_at(each.worker.address) if each.worker else budgets.HERE, self._cap(each)
+            )
+            for each in self.found
+        }
 
     @functools.cached_property
     def survey(self) -> tuple[Sizes, int]:

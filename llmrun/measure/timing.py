@@ -29,6 +29,7 @@ from llmrun.store.skeleton import LlamaShape, write_llama
 from llmrun.units import KIB, MIB
 
 _ROUNDS, _BURST_STEPS, _BURST_S = 3, 7, 0.06
+_F16 = 1
 _MOST_BYTES_PER_S = 3e12
 _LEAST_BYTES = 16 * MIB  # that the smallest models take, with their buffers
 
@@ -175,7 +176,9 @@ def _runs(trial: Trial, path: Path, stack: contextlib.ExitStack, alive: Alive) -
 
     def load(shape: LlamaShape) -> NativeModel:
         alive(device)
-        write_llama(path, shape, lambda *_: kind)
+        write_llama(
+            path, shape, lambda name, _: _F16 if name == "token_embd" else kind
+        )  # GPUs can't look up every type
         model = (ZeroModel if device.worker else NativeModel)(path, ModelParams(load_mode="none"), layout)
         return stack.enter_context(contextlib.closing(model))
 

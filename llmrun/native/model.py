@@ -17,13 +17,11 @@ from llmrun.native.model_params import owned
 from llmrun.native.vocabulary import Vocabulary
 from llmrun.params import ModelParams
 
-_ALLOCATION_FAILURE = re.compile(r"out of memory|(unable|failed) to allocate|insufficient memory", re.IGNORECASE)
-
 
 def failure(what: str, log: Transcript, layout: Layout, advice: str) -> ModelError:
     """The advice is for causes other than a lack of memory."""
     errors = "".join(log.errors)
-    if not _ALLOCATION_FAILURE.search(errors):
+    if not OutOfMemoryError.SIGNS.search(errors):
         return ModelError(f"{what}: {log.reason}. {advice}")
     full = next((each.name for each in layout.devices if f" {names_in_log(each)[1]} buffer" in errors), CPU)
     return OutOfMemoryError(

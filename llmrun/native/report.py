@@ -11,6 +11,7 @@ from llmrun.plans import DevicePlan
 
 _LAYER = re.compile(r"layer +(\d+) assigned to device (.+?), ")
 _BUFFER = re.compile(r": +(\S+) +(model|LoRA|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
+_LAZY = re.compile(r"\(size = (\d+) MiB\) lazy read enabled")
 _CLASSES = {"model": "weights", "LoRA": "weights", "KV": "kv", "RS": "kv", "compute": "compute", "output": "compute"}
 
 
@@ -22,6 +23,8 @@ class Report:
         self._sizes: dict[tuple[Device, str], int] = collections.defaultdict(int)
         for name, kind, mebibytes in _BUFFER.findall(log):
             self.add(name, _CLASSES[kind], round(float(mebibytes) * 2**20))
+        # A huge table of embeddings stays on the disk, and only the rows in use are read.
+        self._sizes[cpu, "weights"] -= sum(int(mebibytes) * 2**20 for mebibytes in _LAZY.findall(log))
 
     def add(self, name: str, kind: str, size_bytes: int, whole: bool = False) -> None:
         """To the device or buffer type of that name. A `whole` size is shared out where several devices own it."""

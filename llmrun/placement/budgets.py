@@ -1,7 +1,7 @@
 """How much of each device llmrun may use, and which devices draw on the same memory."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from llmrun.devices import CPU, Device, find
@@ -10,6 +10,7 @@ from llmrun.placement.cluster import Node
 from llmrun.plans import DevicePlan
 from llmrun.units import MIB
 
+HERE = "this machine"
 HOST_POOL = "this machine's RAM"
 # A worker keeps up to 1024 graphs in its RAM, with room for two ggml_tensors per node and one per weight.
 _KEPT_BYTES_PER_NODE = 1024 * 930
@@ -25,28 +26,38 @@ def caps_by_name(memory: Sequence[tuple[str, int]], found: Sequence[Device]) -> 
     return caps
 
 
-def _free_bytes(device: Device, found: Sequence[Device], here: Collection[str]) -> tuple[float, str | None]:
-    """And the name of the memory, if others may share it. `here` has the workers at this machine's addresses."""
-    host = find(CPU, found)
+def _free_bytes(device: Device, found: Sequence[Device], machine: str) -> tuple[float, str | None]:
+    """And the name of the memory, if others may share it."""
+    local = [each for each in found if not each.worker]
+    if device.worker and machine == HERE:
+        # It lends one of this machine's devices, if only one is of its kind and size.
+        alike = [
+            each for each in local if (each.is_processor, each.total_bytes) == (device.is_processor, device.total_bytes)
+        ]
+        device = alike[0] if len(alike) == 1 else device
     if not device.worker:
         unified = device.kind in ("cpu", "igpu") or device.name.startswith("MTL")
-        return (host.free_bytes, HOST_POOL) if unified else (device.free_bytes, None)
+        return (find(CPU, found).free_bytes, HOST_POOL) if unified else (device.free_bytes, device.name)
     if not device.is_processor:
         return device.free_bytes, None
-    # A tunnel has a local address too, but hardly leads to exactly as much RAM.
-    if device.worker.name in here and device.total_bytes == host.total_bytes:
-        return host.free_bytes, HOST_POOL
     unseen = _UNSEEN_SHARE * (device.free_bytes == device.total_bytes)
-    return device.free_bytes * (1 - unseen), f"{device.worker.address.partition(':')[0]} {device.total_bytes}"
+    return device.free_bytes * (1 - unseen), f"{machine} {device.total_bytes}"
 
 
-def node_for(device: Device, found: Sequence[Device], here: Collection[str], cap_bytes: float = math.inf) -> Node:
-    free, pool = _free_bytes(device, found, here)
-    if pool == HOST_POOL and device.kind in ("gpu", "igpu"):  # the system lets a GPU have only a part
+def node_for(device: Device, found: Sequence[Device], machine: str, cap_bytes: float = math.inf) -> Node:
+    """Devices that are on one machine have the same `machine`."""
+    free, pool = _free_bytes(device, found, machine)
+    if pool == HOST_POOL and not device.is_processor:  # the system lets a GPU have only a part
         cap_bytes = min(cap_bytes, _less_margin(device.free_bytes))
-    remote = device.worker is not None
-    kept_bytes = _KEPT_BYTES_PER_NODE * (remote and device.is_processor)
-    return Node(device.name, _less_margin(free), cap_bytes, remote=remote, bytes_per_graph_node=kept_bytes, pool=pool)
+    return Node(
+        device.name,
+        _less_margin(free),
+        cap_bytes,
+        remote=device.worker is not None,
+        bytes_per_graph_node=_KEPT_BYTES_PER_NODE * bool(device.worker and device.is_processor),
+        pool=pool,
+        helps_host=device.kind == "gpu" and pool != HOST_POOL,  # beside any other, the CPU repacks its weights
+    )
 
 
 def with_budgets(

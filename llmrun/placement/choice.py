@@ -1,10 +1,10 @@
 """Chooses what the search takes as given: the context, the ubatch, the output layer's device and the experts in RAM."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from llmrun.placement import pools
 from llmrun.placement.cluster import Cluster
 from llmrun.placement.cost import Costs, Placement, Setup, Workload
 from llmrun.placement.search import Found, fastest
@@ -14,6 +14,8 @@ from llmrun.plans import DevicePlan
 USEFUL_CONTEXT = 4096  # a shorter one is chosen only where nothing else fits
 _CONTEXTS = (32768, 24576, 16384, 12288, 8192, 6144, USEFUL_CONTEXT, 3072, 2048, 1024, 512)
 _AFFORDABLE = 1.05  # how much longer a turn may take, for a context beyond the useful one
+# The share of a turn that a worker must save. It makes loads longer and failures likelier, and timings are rough.
+_WORKER_TOLL = 0.04
 _UBATCHES = (512, 256, 128, 64)
 # Larger ones make other streams wait, and pay only where each has the host's weights sent to a GPU.
 _OFFLOAD_UBATCHES = (1024, 2048)
@@ -50,9 +52,19 @@ def choose(sizes: Sizes, cluster: Cluster, wishes: Wishes) -> Placement | None:
         base, longer = fastest_at(sizes, cluster, wishes, fitting) if fitting else None, []
     if not base:
         return None
+    toll_s = _WORKER_TOLL * base.total_s
+    tolled = cluster.with_nodes(*(replace(node, toll_s=toll_s) for node in cluster.others if node.remote))
+
+    def worthwhile_at(context: int) -> Found | None:
+        if not (found := fastest_at(sizes, tolled, wishes, context)):
+            return None
+        return Found(costs_of(sizes, cluster, found.placement.setup).times(found.placement).total_s, found.placement)
+
+    if any(cluster.node(name).remote for name, _ in base.placement.stages):
+        base = worthwhile_at(base.placement.setup.context) or base
     best, at = base, 0  # the longest is tried first, as it usually passes; after that it is a bisection
     while longer:
-        found = fastest_at(sizes, cluster, wishes, longer[at])
+        found = worthwhile_at(longer[at])
         if found and found.total_s <= base.total_s * _AFFORDABLE:
             best, longer = found, longer[:at]
         else:
@@ -100,7 +112,7 @@ def _setups(cluster: Cluster, wishes: Wishes, context: int, expert_counts: Itera
     outputs = [*gpus, cluster.host.name, *[None] * any(node.remote for node in cluster.others)]
     setups = []
     for output, cpu_experts in itertools.product(outputs, sorted(expert_counts)):
-        offloads = output in gpus and cluster.host_takes_blocks
+        offloads = output is not None and cluster.node(output).helps_host and cluster.host_takes_blocks
         sizes = [wishes.ubatch_size] if wishes.ubatch_size else [*_UBATCHES, *_OFFLOAD_UBATCHES * offloads]
         allowed = dict.fromkeys(min(size, wishes.batch_size or size) for size in sizes)
         setups += [Setup(context, size, output, cpu_experts) for size in allowed]
@@ -132,10 +144,17 @@ def _fastest_of(sizes: Sizes, cluster: Cluster, wishes: Wishes, setups: Sequence
             return again if again and again.total_s < found.total_s else found
         return found
 
-    found = search(cluster)
-    while found and (divided := _divide_pools(costs_of(sizes, cluster, found.placement.setup), found.placement)):
-        found = search(cluster := divided)
-    return found
+    def within_pools(cluster: Cluster) -> Found | None:
+        if not (found := search(cluster)):
+            return None
+        divisions = pools.divisions(costs_of(sizes, cluster, found.placement.setup), found.placement)
+        return _best(map(within_pools, divisions)) if divisions else found
+
+    return within_pools(cluster)
+
+
+def _best(found: Iterable[Found | None]) -> Found | None:
+    return min(filter(None, found), key=lambda each: each.total_s, default=None)
 
 
 def _fastest_as_wished(sizes: Sizes, cluster: Cluster, wishes: Wishes, setups: Sequence[Setup]) -> Found | None:
@@ -144,27 +163,5 @@ def _fastest_as_wished(sizes: Sizes, cluster: Cluster, wishes: Wishes, setups: S
         costs, placement = costs_of(sizes, cluster, setup), Placement(wishes.stages, setup)
         usable = setup.output or cluster.node(wishes.stages[-1][0]).remote
         if usable and all(costs.fits(*each) for each in costs.holdings(placement)):
-            found += [] if _divide_pools(costs, placement) else [Found(costs.times(placement).total_s, placement)]
-    return min(found, key=lambda each: each.total_s, default=None)
-
-
-def _divide_pools(costs: Costs, placement: Placement) -> Cluster | None:
-    """Where nodes together overdraw a memory that they share, gives each a part of its own, the fastest first."""
-    pools = defaultdict(list)
-    for node, start, end, last in costs.holdings(placement):
-        if node.pool:
-            used = float(costs.bytes_on(node, start, end, last) + costs.graph_cache_bytes(node, start, end))
-            pools[node.pool].append((end == start, float(costs.decode_s(node, 0, 1)), used, node))
-    for members in pools.values():
-        if sum(used for _, _, used, _ in members) <= (left := members[0][3].room_bytes):
-            continue
-        host = costs.cluster.host
-        reserved = float(costs.bytes_on(host, 0, 0)) * (host.pool == members[0][3].pool)  # even without blocks
-        left, parts = left - reserved, []
-        for idle, _, used, node in sorted(members, key=lambda member: member[:2]):
-            own = reserved * (node is host)
-            part = max(0, min(left, node.cap_bytes - own if idle else used - own))
-            parts.append(replace(node, room_bytes=own + part, pool=None))
-            left -= part
-        return costs.cluster.with_nodes(*parts)
-    return None
+            found += [] if pools.divisions(costs, placement) else [Found(costs.times(placement).total_s, placement)]
+    return _best(found)

@@ -38,6 +38,8 @@ class Node:
     remote: bool = False
     bytes_per_graph_node: float = 0  # of the graphs that a worker keeps, where they take from that same room
     pool: str | None = None  # nodes that name the same one draw on one memory, and each has all of it as its room
+    helps_host: bool = False  # it takes over the host's weights for a prompt, as a discrete GPU of this machine does
+    toll_s: float = 0  # charged for using it at all
     extra_bytes: float = 0  # that a dry load found beyond the estimate
 
     @property

@@ -32,7 +32,7 @@ class Workload:
 
     @staticmethod
     def typical(context: int) -> "Workload":
-        return Workload(max(1, min(2048, context * 3 // 4)), max(1, min(384, context // 8)))
+        return Workload(max(1, min(2000, context // 2)), max(1, min(500, context // 8)))
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,9 @@ class Costs:
             seconds = seconds + graph_bytes / node.link.up_bytes_per_s
         return seconds if last else seconds + self._fetch_s(node, tokens)
 
-    def questions_s(self, node: Node) -> float:
-        """Once for a prompt: llama.cpp asks each worker how large the tensors of a step of a new size are."""
-        return _QUESTIONS * node.link.round_trip_s * node.remote
+    def once_s(self, node: Node) -> float:
+        """For a prompt, llama.cpp asks each worker how large the tensors of a step of a new size are."""
+        return _QUESTIONS * node.link.round_trip_s * node.remote + node.toll_s
 
     def overlaps(self, node: Node, start: Any) -> Any:
         """Whether, as the last device, it works on while the others start the next ubatch."""
@@ -115,7 +115,7 @@ class Costs:
         hidden_s = (self.ubatches - 1) * min(before_s, last_s) * self.overlaps(last, start)
         prompt_ending_s, token_ending_s = self.ending_s(last)
         first_token_s = float(self.ubatches * (serial_s + before_s + last_s) - hidden_s + prompt_ending_s)
-        first_token_s += sum(self.questions_s(node) for node, _, _ in spans)
+        first_token_s += sum(self.once_s(node) for node, _, _ in spans)
         per_token_s = float(sum(self.decode_s(*each) for each in spans) + token_ending_s)
         return Times(first_token_s, per_token_s, first_token_s + self.workload.reply_tokens * per_token_s)
 
@@ -185,8 +185,10 @@ class Costs:
 
     def _weights_s(self, node: Node, tokens: int, read_bytes: Floats, macs: Floats) -> Floats:
         upload_s: Floats | float = 0
-        if node.name == self.cluster.host.name and self.setup.output and tokens >= _OFFLOAD_FROM_TOKENS:
-            node = self.cluster.node(self.setup.output)
+        # The GPU with the output layer is sure to be in use, so it stands for whichever ggml picks.
+        helper = self.cluster.node(self.setup.output or self.cluster.host.name)
+        if node.name == self.cluster.host.name and helper.helps_host and tokens >= _OFFLOAD_FROM_TOKENS:
+            node = helper
             upload_s = read_bytes / node.link.up_bytes_per_s
         return upload_s + read_bytes * node.speed.per_byte + (tokens - 1) * macs * node.speed.per_mac
 

@@ -49,7 +49,9 @@ def why_unused(sizes: Sizes, cluster: Cluster, placement: Placement, node: Node)
         return f"has {size(node.limit_bytes)} to give, and a block with its KV and buffers needs {size(needed)}"
     chosen, best = costs.times(placement), min(variants, key=lambda each: each.total_s)
     if best.total_s <= chosen.total_s:
-        return "shares its memory with a device that is used" if node.pool else "gains nothing that is worth a device"
+        if node.pool and best.total_s < chosen.total_s * 0.95:
+            return "shares its memory with a device that is used"
+        return f"would save only {duration(chosen.total_s - best.total_s)} of a turn of {duration(chosen.total_s)}"
     if (more_s := best.per_token_s - chosen.per_token_s) >= 5e-5:
         return f"adds {duration(more_s)} a token, and the model fits without it"
     return f"adds {duration(best.total_s - chosen.total_s)} to a turn, and the model fits without it"

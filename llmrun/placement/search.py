@@ -117,7 +117,7 @@ class _Search:
         """For all but the ubatches, and for one of those."""
         costs = self._costs
         allowed = (start < end) & costs.fits(node, start, end, last)
-        reply_s = costs.workload.reply_tokens * costs.decode_s(node, start, end) + costs.questions_s(node)
+        reply_s = costs.workload.reply_tokens * costs.decode_s(node, start, end) + costs.once_s(node)
         return np.where(allowed, reply_s, np.inf), costs.ubatch_s(node, start, end, last)
 
     def _extend(self, routes: _Routes, index: int) -> _Routes:

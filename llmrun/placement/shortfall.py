@@ -50,6 +50,14 @@ def explain(sizes: Sizes, cluster: Cluster, wishes: Wishes, q8_share: float) -> 
     if len(cluster.others) < MAX_DEVICES:
         room = _least(lambda room: fits_with(cluster.with_nodes(Node("", room, remote=True))), most)
         ways.append(f"another worker (--rpc), with a budget of {size(room)}")
+    if not cluster.host_takes_blocks and fits_with(replace(cluster, host_takes_blocks=True)):
+        ways.append(f"letting {host.name} hold a part: add it to -dev")
+    if (
+        cluster.host_takes_blocks
+        and host.cap_bytes > host.room_bytes
+        and fits(sizes.scaled(0), cluster, wishes, context)
+    ):
+        ways.append("-ngl 0, which reads the weights from the disk as they are needed, and is very slow")
     return _message(
         f"with a context of {context} it is short by {size(short)}. Its weights take {size(sizes.weights_bytes)} "
         f"and its KV {size(kv_bytes)}, and each device needs buffers too. The budgets are {budgets}",

@@ -85,13 +85,16 @@ class Loads:
         self._replans += 1
         if self._replans > _REPLANS:
             raise error
-        planned = next((each.used_bytes for each in failed.plan.devices if each.name == error.device), 0)
-        self._learned[error.device] = int(planned * error.share)
+        devices = {each.name: each for each in failed.plan.devices}
+        gpus = [each for each in failed.plan.devices[1:] if ":" not in each.name]
+        fullest = min(gpus, key=lambda each: each.budget_bytes - each.used_bytes, default=failed.plan.devices[0])
+        device = devices.get(error.device, fullest)
+        self._learned[device.name] = int(device.used_bytes * error.share)
         try:
             load = self.first()
         except ModelError as nothing_fits:
-            raise ModelError(f"{error}\nPlanning again with less on {error.device} failed. {nothing_fits}") from None
-        _log.warning("%s had less memory than planned. The new plan: %s.", error.device, load.plan)
+            raise ModelError(f"{error}\nPlanning again with less on {device.name} failed. {nothing_fits}") from None
+        _log.warning("%s had less memory than planned. The new plan: %s.", device.name, load.plan)
         return load
 
 

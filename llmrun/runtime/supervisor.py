@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from llmrun.child import Child
 from llmrun.engine.protocol import Cancel, Command, Event, Failed, Load, Ready
-from llmrun.errors import EngineError, Error, OutOfMemoryError, WorkerError
+from llmrun.errors import EngineError, Error, ModelError, OutOfMemoryError, WorkerError
 from llmrun.rpc import probe_each
 
 Sink = Callable[[Event], bool]
@@ -118,24 +118,32 @@ class Supervisor:
                 last_words = message
         error = last_words or self._explain_death(engine)
         engine.child.stop()
+        # A GPU's kernels take scratch memory in the first step, and abort or fail it where there is none.
+        if isinstance(error, EngineError) and not engine.ready.done() and OutOfMemoryError.SIGNS.search(str(error)):
+            return OutOfMemoryError(str(error), "")
         return error
+
+    def _load_again(self, engine: _Engine, error: OutOfMemoryError) -> Error:
+        """With a new plan, until that child ends too."""
+        try:
+            self._load = self._replan(self._load, error)
+            with self._lock:
+                if self._closed:
+                    return EngineError("The model was closed while it was loading.")
+                engine.child = Child("llmrun.engine")
+                for message in (self._load, *((id, engine.early[id]) for id in list(engine.sinks))):
+                    engine.child.send(message)
+        except Error as failure:
+            return ModelError(str(failure)) if isinstance(failure, OutOfMemoryError) else failure
+        except Exception as failure:  # such as no memory for a process; whoever waits must hear of it
+            return EngineError(f"{error}\nPlanning again failed: {failure!r}.")
+        return self._relay(engine)
 
     def _follow(self, engine: _Engine) -> None:
         error = self._relay(engine)
         # Only a first load is planned again. Later, that could shorten the context under a program's feet.
         while isinstance(error, OutOfMemoryError) and not self.last_ready:
-            try:
-                self._load = self._replan(self._load, error)
-            except Error as failure:
-                error = failure
-                break
-            with self._lock:
-                if self._closed:
-                    break
-                engine.child = Child("llmrun.engine")
-                for message in (self._load, *((id, engine.early[id]) for id in list(engine.sinks))):
-                    engine.child.send(message)
-            error = self._relay(engine)
+            error = self._load_again(engine, error)
         with self._lock:
             engine.error = error
         if not engine.ready.done():

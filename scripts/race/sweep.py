@@ -16,8 +16,8 @@ from race.link import Link
 from race.workers import FAR, NEAR, WIFI, workers
 from race.workloads import SAMPLING, document
 
-# At this context the planner's typical turn is 768 tokens in and 128 out, which keeps a sweep to minutes.
-_CONTEXT, _PROMPT_TOKENS, _REPLY_TOKENS = 1024, 768, 128
+# At this context the planner's typical turn is 512 tokens in and 128 out, which keeps a sweep to minutes.
+_CONTEXT, _PROMPT_TOKENS, _REPLY_TOKENS = 1024, 512, 128
 _FINALISTS = 2
 
 

@@ -1,6 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 
-from llmrun.measure.host import free_ram_bytes, is_own_address
+from llmrun.measure.host import free_ram_bytes, machine_at
+from llmrun.placement.budgets import HERE
 from llmrun.units import MIB
 
 V1 = {
@@ -15,7 +19,7 @@ V2_ABOVE = {
     "sys/fs/cgroup/a/b/memory.current": "5\n",
     "sys/fs/cgroup/a/memory.max": f"{100 * MIB}\n",
     "sys/fs/cgroup/a/memory.current": f"{70 * MIB}\n",
-    "sys/fs/cgroup/a/memory.stat": f"file {50 * MIB}\nfile_mapped {15 * MIB}\nshmem {5 * MIB}\n",
+    "sys/fs/cgroup/a/memory.stat": f"file {50 * MIB}\nfile_mapped {20 * MIB}\nshmem {5 * MIB}\n",
 }
 
 
@@ -37,5 +41,10 @@ def test_mapped_files_such_as_other_models_are_not_free(tmp_path):
     assert after == pytest.approx(before / 2, rel=0.1)
 
 
-def test_own_addresses():
-    assert is_own_address("127.0.0.2") and not is_own_address("203.0.113.77")
+def test_a_worker_on_loopback_is_on_this_machine_unless_ssh_listens_there(tmp_path):
+    assert machine_at("203.0.113.77:1") == machine_at("203.0.113.77:2") != HERE == machine_at("127.0.0.2:1")
+    (tmp_path / "ssh").symlink_to(sys.executable)
+    script = "import socket; s = socket.create_server(('127.0.0.1', 0)); print(s.getsockname()[1], flush=True); input()"
+    with subprocess.Popen([tmp_path / "ssh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tunnel:
+        assert machine_at(f"127.0.0.1:{int(tunnel.stdout.readline())}") != HERE
+        tunnel.kill()

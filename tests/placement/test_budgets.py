@@ -16,6 +16,7 @@ WORKERS = [
     worker("127.0.0.1:1", 32, 32),
     worker("127.0.0.1:2", 64, 64),  # a tunnel
     worker("10.0.0.2:1", 16, 16),
+    worker("127.0.0.1:3", 6, 24, cpu=False),
     worker("10.0.0.2:2", 16, 16),
     worker("10.0.0.2:3", 7, 8, cpu=False),
 ]
@@ -26,7 +27,8 @@ FOUND = [
     Device("Vulkan0", "igpu", "", 30 * GIB, 30 * GIB),
     Device("CPU", "cpu", "", 10 * GIB, 32 * GIB),
 ]
-NODES = {each.name: budgets.node_for(each, FOUND, ["127.0.0.1:1", "127.0.0.1:2"]) for each in FOUND}
+MACHINES = {each.name: budgets.HERE if each.name.startswith("127") else "10.0.0.2" for each in WORKERS}
+NODES = {each.name: budgets.node_for(each, FOUND, MACHINES.get(each.name, budgets.HERE)) for each in FOUND}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +53,7 @@ def test_which_devices_share_a_memory():
 
     assert sharing("CPU") == {"CPU", "MTL0", "Vulkan0", "127.0.0.1:1"}
     assert sharing("10.0.0.2:1") == {"10.0.0.2:1", "10.0.0.2:2"}
-    assert sharing("127.0.0.1:2") == {"127.0.0.1:2"} and not sharing("CUDA0")
+    assert sharing("127.0.0.1:2") == {"127.0.0.1:2"} and sharing("CUDA0") == {"CUDA0", "127.0.0.1:3"}
 
 
 def test_budgets_leave_room_for_sharers_and_for_a_cpu_workers_graphs():

@@ -111,3 +111,18 @@ def test_every_way_out_of_a_shortfall_works_and_is_tight():
     quant_share = amount("quant, of SIZE") / sizes.weights_bytes
     assert fits(sizes.scaled(quant_share * 0.995)) and not fits(sizes.scaled(quant_share * 1.03))
     assert "saves 5.9 GiB\n" in message
+
+
+def test_a_worker_on_the_same_memory_never_makes_a_model_fit_less():
+    host = replace(node("CPU", "desktop CPU", gibibytes=39.8), pool="ram")
+    twin = replace(host, name="twin", remote=True, link=ETHERNET, bytes_per_graph_node=1e6, speed=ATTIC.speed)
+    assert place("70B", Cluster(host, (twin,)), context=4096)[0].stages == (("CPU", 80),)
+
+
+def test_a_worker_that_saves_next_to_nothing_is_left_out():
+    sizes, wishes = sizes_of("70B"), Wishes(4096)
+    cluster = Cluster(node("CPU", "desktop CPU"), (node("small", "RTX 3090", ETHERNET, gibibytes=2.3),))
+    assert "small" in dict(choice.fastest_at(sizes, cluster, wishes, 4096).placement.stages)
+    placement = choice.choose(sizes, cluster, wishes)
+    assert placement.stages == (("CPU", 80),)
+    assert "would save only" in reasons.why_unused(sizes, cluster, placement, cluster.others[0])

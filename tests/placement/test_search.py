@@ -36,7 +36,9 @@ def random_cluster(rng, sizes):
         per_byte, per_mac = spread(1e-11, 1e-10), spread(1e-12, 1e-11)
         speed = Speed(2e-6, per_byte, per_mac, 0, per_byte, per_mac)
         room = 1e8 + sizes.weights_bytes * rng.uniform(0.1, 1.2)
-        return Node(name, room, room * rng.choice([0.8, 2]), speed, link, remote, rng.choice([0, 1e5]) * remote)
+        limits, graph_bytes = (room, room * rng.choice([0.8, 2])), rng.choice([0, 1e5]) * remote
+        helps_host, toll_s = name != "CPU" and not remote and rng.random() < 0.7, rng.choice([0, 0.2]) * remote
+        return Node(name, *limits, speed, link, remote, graph_bytes, helps_host=helps_host, toll_s=toll_s)
 
     others = []
     for index in range(rng.randint(1, 4)):
@@ -75,7 +77,8 @@ def compare(seed):
     sizes = random_sizes(rng)
     cluster, ubatch_size = random_cluster(rng, sizes), rng.choice([64, 128, 512, 2048])
     wishes = choice.Wishes(4096, ubatch_size)
-    expected, placement = brute_force(sizes, cluster, ubatch_size), choice.choose(sizes, cluster, wishes)
+    expected, found = brute_force(sizes, cluster, ubatch_size), choice.fastest_at(sizes, cluster, wishes, 4096)
+    placement = found.placement if found else None
     assert choice.fits(sizes, cluster, wishes, 4096) == (expected < math.inf) == (placement is not None)
     if placement:
         costs = choice.costs_of(sizes, cluster, placement.setup)

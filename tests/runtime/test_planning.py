@@ -251,3 +251,15 @@ def test_a_model_far_larger_than_this_machine_is_sized_without_allocating_it(tmp
 def test_bad_calls(tiny_path, call, message):
     with pytest.raises(llmrun.ArgumentError, match=message):
         call(tiny_path)
+
+
+def test_a_load_ends_with_an_error_if_planning_again_fails(tiny_path, monkeypatch):
+    def too_small_then_broken(job):
+        if job.learned:
+            raise OSError("no memory for a process")
+        plan = run(job)
+        return replace(plan, devices=(replace(plan.devices[0], kv_bytes=0, compute_bytes=0, budget_bytes=2 * MIB),))
+
+    monkeypatch.setattr(planning, "run", too_small_then_broken)
+    with pytest.raises(llmrun.EngineError, match=r"(?s)its budget is 2\.0 MiB.*no memory for a process"):
+        llmrun.load(tiny_path, devices=[])

@@ -48,7 +48,12 @@ def node(name, hardware, link=None, gibibytes=None):
     per_byte, per_mac = 1 / (0.7e9 * gigabytes_per_s), 2 / (1e12 * teraflops)
     speed = Speed(2e-6, per_byte, per_mac, 0, per_byte, per_mac)
     return Node(
-        name, ((gibibytes or memory) - 1) * GIB, speed=speed, link=link or Link(), remote=link in (ETHERNET, WIFI)
+        name,
+        ((gibibytes or memory) - 1) * GIB,
+        speed=speed,
+        link=link or Link(),
+        remote=link in (ETHERNET, WIFI),
+        helps_host=link == PCIE,
     )
 
 
