@@ -116,8 +116,13 @@ class Planner:
         trained_context = self._job.header.of_architecture("context_length") or context
         if self._options.context is None and context < min(choice.USEFUL_CONTEXT, trained_context):
             self._notes.append(f"Memory allows a context of only {context} tokens. {shortfall.Q8_KV} would stretch it.")
-        blocks, experts = sum(each.blocks for each in devices), options.params.cpu_experts
-        cpu_experts = blocks if experts is True else min(blocks, int(experts))
+        if self._job.header.of_architecture("attention.sliding_window") and (options.batch_size or 0) > ubatch_of(
+            options
+        ):
+            self._notes.append(
+                f"On a model with a sliding window, a step is one ubatch, so -b is {ubatch_of(options)}."
+            )
+        cpu_experts = _blocks_with_cpu_experts(options.params.cpu_experts, sum(each.blocks for each in devices))
         flags = llama_server_flags(options, layout, self._found)
         return Plan(
             context, devices, unused, None, ubatch_of(options), cpu_experts, tuple(self._notes), flags, (), recipe
@@ -178,11 +183,7 @@ class Planner:
             context=sizes.trained_context if options.context == 0 else options.context,
             ubatch_size=options.ubatch_size,
             batch_size=options.batch_size,
-            cpu_experts=len(sizes.blocks)
-            if experts is True
-            else None
-            if experts is False
-            else min(experts, len(sizes.blocks)),
+            cpu_experts=None if experts is False else _blocks_with_cpu_experts(experts, len(sizes.blocks)),
             stages=tuple((find(name, self._found).name, count) for name, count in self._params.layers if count),
         )
 
@@ -190,6 +191,10 @@ class Planner:
     def _q8_share(self) -> float:
         now = CACHE_TYPES[self._options.cache_type_k].bits + CACHE_TYPES[self._options.cache_type_v].bits
         return 1 if self._options.flash_attention == "off" else 2 * CACHE_TYPES["q8_0"].bits / now
+
+
+def _blocks_with_cpu_experts(cpu_experts: bool | int, blocks: int) -> int:
+    return blocks if cpu_experts is True else min(blocks, int(cpu_experts))
 
 
 def _over(devices: Iterable[DevicePlan]) -> list[DevicePlan]:

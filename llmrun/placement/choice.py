@@ -81,7 +81,7 @@ def fastest_at(sizes: Sizes, cluster: Cluster, wishes: Wishes, context: int) -> 
     if best and stride > 1:
         setup = best.placement.setup
         nearby = [replace(setup, cpu_experts=each) for each in counts if abs(each - setup.cpu_experts) < stride]
-        best = _fastest_of(sizes, cluster, wishes, nearby) or best
+        best = _fastest_of(sizes, cluster, replace(wishes, ubatch_size=setup.ubatch_size), nearby) or best
     return best
 
 
@@ -135,13 +135,12 @@ def _fastest_of(sizes: Sizes, cluster: Cluster, wishes: Wishes, setups: Sequence
     if wishes.stages:
         return _fastest_as_wished(sizes, cluster, wishes, setups)
 
+    larger = [setup for setup in setups if setup.ubatch_size > (wishes.ubatch_size or _UBATCHES[0])]
+
     def search(cluster: Cluster) -> Found | None:
-        options = (costs_of(sizes, cluster, setup) for setup in setups)
-        found = fastest(each for each in options if each.setup.ubatch_size <= _UBATCHES[0] or wishes.ubatch_size)
+        found = fastest(costs_of(sizes, cluster, setup) for setup in setups if setup not in larger)
         if found and (found.placement.setup.cpu_experts or cluster.host.name in dict(found.placement.stages)):
-            larger = [setup for setup in setups if setup.ubatch_size > _UBATCHES[0]]
-            again = fastest(costs_of(sizes, cluster, setup) for setup in larger)
-            return again if again and again.total_s < found.total_s else found
+            return _best([found, fastest(costs_of(sizes, cluster, setup) for setup in larger)])
         return found
 
     def within_pools(cluster: Cluster) -> Found | None:

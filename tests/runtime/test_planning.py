@@ -263,3 +263,8 @@ def test_a_load_ends_with_an_error_if_planning_again_fails(tiny_path, monkeypatc
     monkeypatch.setattr(planning, "run", too_small_then_broken)
     with pytest.raises(llmrun.EngineError, match=r"(?s)its budget is 2\.0 MiB.*no memory for a process"):
         llmrun.load(tiny_path, devices=[])
+
+
+def test_a_batch_size_that_a_sliding_window_overrules_gets_a_note(tmp_path, caplog):
+    with llmrun.load(tiny.write("sliding", tmp_path / "m.gguf"), batch_size=256, ubatch_size=64):
+        assert "so -b is 64" in caplog.text
