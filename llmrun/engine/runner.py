@@ -1,21 +1,14 @@
 """What the scheduler and the loop need of a model. `native.context.Context` is the real one."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llmrun.span import Span
+
 Logits = NDArray[np.float32]
-
-
-class Span(NamedTuple):
-    """Consecutive tokens of one sequence, to be computed in a step."""
-
-    sequence: int
-    start: int
-    tokens: Sequence[int]
-    wants_logits: bool
 
 
 class Runner(Protocol):

@@ -8,7 +8,7 @@ import collections
 from typing import Generic, Protocol, TypeVar
 
 from llmrun.engine.cache import Cache, Slot
-from llmrun.engine.runner import Span
+from llmrun.span import Span
 
 # Room to grow that each running request must have before another joins, lest that one be preempted at once.
 _HEADROOM_TOKENS = 16

@@ -10,7 +10,6 @@ from llmrun.engine.intake import Intake
 from llmrun.engine.loop import Loop
 from llmrun.engine.outbox import Emit, Outbox
 from llmrun.engine.protocol import Load, Ready
-from llmrun.engine.runner import Span
 from llmrun.engine.scheduler import Scheduler
 from llmrun.errors import OutOfMemoryError
 from llmrun.layout import Layout, resolve
@@ -23,6 +22,7 @@ from llmrun.native.report import Report
 from llmrun.plans import DevicePlan, Plan, Predicted
 from llmrun.rpc import probe
 from llmrun.shape import context_shape
+from llmrun.span import Span
 from llmrun.units import size
 
 _DRY_ERROR = 0.25  # of a compute buffer; the check after the load has the exact size

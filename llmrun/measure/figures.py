@@ -21,7 +21,7 @@ class Stopwatch:
     silent: Collection[str]  # the names of workers that can't be asked now
     shape: ContextShape
     weight_type: int
-    width: int
+    width: int  # a `trial_width`
     alive: Alive
     say: Callable[[str], None]
 
@@ -37,7 +37,7 @@ class Stopwatch:
             try:
                 for trial, speed in zip(trials, time_devices(trials, self.alive), strict=True):
                     speeds[trial.device.name] = speed
-                    remember(self._speed_key(trial), speed, room_bytes=trial.room_bytes)
+                    remember(self._speed_key(trial.device), speed, room_bytes=trial.room_bytes)
                 break
             except OutOfMemoryError as error:
                 others = [trial for trial in trials if trial.device.name != error.device]
@@ -61,23 +61,22 @@ class Stopwatch:
         remember(self._link_key(node), link)
         return link
 
-    def _trial(self, cluster: Cluster, node: Node, limit_bytes: float | None = None) -> Trial | None:
+    def _trial(self, cluster: Cluster, node: Node) -> Trial | None:
         sharing = sum(each.pool == node.pool for each in cluster.nodes) if node.pool else 1
-        limit_bytes = limit_bytes or min(node.cap_bytes, node.room_bytes / sharing)
+        limit_bytes = min(node.cap_bytes, node.room_bytes / sharing)
         return trial_for(find(node.name, self.found), node.link, self.shape, self.weight_type, self.width, limit_bytes)
 
     def _recall(self, cluster: Cluster, node: Node) -> Speed | None:
         """A figure from a much smaller model may owe its speed to a cache."""
-        trial, any_trial = self._trial(cluster, node), self._trial(cluster, node, limit_bytes=2**40)
-        assert any_trial
+        trial = self._trial(cluster, node)
         least_bytes = trial.room_bytes / 2 if trial and self._reachable(node) else 0
-        return recall_figures(self._speed_key(any_trial), Speed, room_bytes=least_bytes)
+        return recall_figures(self._speed_key(find(node.name, self.found)), Speed, room_bytes=least_bytes)
 
     def _link_key(self, node: Node) -> dict[str, object]:
         return {"link": node.name, "from": platform.node()}
 
-    def _speed_key(self, trial: Trial) -> dict[str, object]:
-        device, shape = trial.device, trial.shape
+    def _speed_key(self, device: Device) -> dict[str, object]:
+        shape = self.shape
         return {
             "device": device.name,
             "from": platform.node(),
@@ -86,6 +85,6 @@ class Stopwatch:
             "build": llama.__version__,
             "threads": shape.threads if device.kind == "cpu" else None,
             "attention": [shape.flash_attention, shape.cache_type_k, shape.cache_type_v],
-            "weight_type": trial.weight_type,
-            "width": trial.width,
+            "weight_type": self.weight_type,
+            "width": self.width,
         }

@@ -10,7 +10,7 @@ from llmrun.layout import is_by_hand
 from llmrun.measure.figures import Stopwatch
 from llmrun.measure.job import Job
 from llmrun.measure.scales import Scales, Weighed
-from llmrun.measure.timing import Alive
+from llmrun.measure.timing import Alive, trial_width
 from llmrun.options import CACHE_TYPES
 from llmrun.placement import choice, reasons, shortfall
 from llmrun.placement.budgets import HOST_POOL
@@ -158,7 +158,7 @@ class Planner:
 
     def _timed(self, cluster: Cluster) -> Cluster:
         (sizes, weight_type), shape = self._scales.survey, context_shape(self._options, 1)
-        width = sizes.activation_bytes // 4
+        width = trial_width(sizes.activation_bytes // 4)
         stopwatch = Stopwatch(self._found, self._job.silent, shape, weight_type, width, self._alive, self._say)
         cluster, guessed = stopwatch.timed(cluster, self._job.afresh)
         self._alive(None)

@@ -53,6 +53,7 @@ def survey(header: Header, options: LoadOptions, found: Sequence[Device]) -> tup
         )
 
     held, held_large = _held(small), _held(large)
+    has_experts = any(kind == "experts" for _, kind in held)
     logits_bytes = 4 * model.vocabulary_size
     embeddings = [each.size_bytes for each in small.graph.stored.values() if each.name == "token_embd.weight"]
     sizes = Sizes(
@@ -66,9 +67,7 @@ def survey(header: Header, options: LoadOptions, found: Sequence[Device]) -> tup
         device_compute=compute(1),
         host_compute=compute(0, less=logits_bytes * sequences),
         trained_context=model.trained_context,
-        experts_used=int(header.of_architecture("expert_used_count") or 1)
-        if any(k == "experts" for _, k in _held(small))
-        else 0,
+        experts_used=int(header.of_architecture("expert_used_count") or 1) if has_experts else 0,
     )
     return sizes, next((kind for kind, _ in small.graph.type_bytes.most_common(1)), _Q8_0)
 

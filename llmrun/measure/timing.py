@@ -25,6 +25,7 @@ from llmrun.params import ModelParams
 from llmrun.placement.cluster import Link, Speed
 from llmrun.placement.cost import SENT_BYTES_PER_NODE
 from llmrun.shape import ContextShape
+from llmrun.span import Span
 from llmrun.store.skeleton import LlamaShape, write_llama
 from llmrun.units import KIB, MIB
 
@@ -68,12 +69,15 @@ class Trial:
         return LlamaShape(min(6, self.room_bytes // _LEAST_BYTES), 256, 256, 8, 2, 64, 256)
 
 
+def trial_width(model_width: int) -> int:
+    return min(4096, max(512, 1 << max(0, round(math.log2(model_width)))))
+
+
 def trial_for(
     device: Device, link: Link, shape: ContextShape, weight_type: int, width: int, limit_bytes: float
 ) -> Trial | None:
     """None if the device has too little memory to be timed."""
     room_bytes = int(min(limit_bytes, (176 if device.is_processor else 1280) * MIB))
-    width = min(4096, max(512, 2 ** round(math.log2(width))))
     return Trial(device, link, shape, weight_type, width, room_bytes) if room_bytes >= _LEAST_BYTES else None
 
 
@@ -87,9 +91,8 @@ def time_link(device: Device, limit_bytes: float) -> Link:
             count = min(most_bytes, 128 * KIB)
             while (seconds := transfer(count) - round_trip_s) < max(0.01, round_trip_s / 2) and count < most_bytes:
                 count = min(most_bytes, 4 * count)
-            return count / max(
-                1e-5, min(seconds, *(transfer(count) - round_trip_s for _ in range(2)))
-            )  # TCP starts slowly
+            again = [transfer(count) - round_trip_s for _ in range(2)]  # TCP starts slowly
+            return count / max(1e-5, min(seconds, *again))
 
         return Link(round_trip_s, bytes_per_s(lambda n: exchange(n, 4)), bytes_per_s(lambda n: exchange(4, n)))
 
@@ -106,14 +109,6 @@ def time_devices(trials: Sequence[Trial], alive: Alive) -> list[Speed]:
             _speed(trial, wide.figures(0.5), shallow.figures(0.25), deep.figures(0.25))
             for trial, (wide, shallow, deep) in zip(trials, runs, strict=True)
         ]
-
-
-@dataclass(frozen=True)
-class _Span:
-    start: int
-    tokens: Sequence[int]
-    wants_logits: bool
-    sequence: int = 0
 
 
 class _Run:
@@ -152,7 +147,7 @@ class _Run:
         self._alive(self._trial.device)
         self._context.rewind(0, start)
         started = time.perf_counter()
-        self._context.decode([_Span(start, [0] * tokens, logits)])
+        self._context.decode([Span(0, start, [0] * tokens, logits)])
         seconds, link = time.perf_counter() - started, self._trial.link
         mask_bytes = 2 * tokens * -(-(start + tokens) // 256) * 256
         return seconds - link.round_trip_s - mask_bytes / link.up_bytes_per_s
@@ -176,9 +171,8 @@ def _runs(trial: Trial, path: Path, stack: contextlib.ExitStack, alive: Alive) -
 
     def load(shape: LlamaShape) -> NativeModel:
         alive(device)
-        write_llama(
-            path, shape, lambda name, _: _F16 if name == "token_embd" else kind
-        )  # GPUs can't look up every type
+        # GPUs can't look embeddings of every type up.
+        write_llama(path, shape, lambda name, _: _F16 if name == "token_embd" else kind)
         model = (ZeroModel if device.worker else NativeModel)(path, ModelParams(load_mode="none"), layout)
         return stack.enter_context(contextlib.closing(model))
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,17 +13,7 @@ from llmrun.native.log import recording
 from llmrun.native.model import NativeModel, failure
 from llmrun.options import CACHE_TYPES, FLASH_ATTENTION
 from llmrun.shape import ContextShape
-
-
-class Span(Protocol):
-    @property
-    def sequence(self) -> int: ...
-    @property
-    def start(self) -> int: ...
-    @property
-    def tokens(self) -> Sequence[int]: ...
-    @property
-    def wants_logits(self) -> bool: ...
+from llmrun.span import Span
 
 
 def new_context(model: NativeModel, shape: ContextShape) -> tuple[int, str]:

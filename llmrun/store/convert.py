@@ -14,7 +14,7 @@ from llmrun.child import answer
 from llmrun.errors import ModelError
 from llmrun.native.quantise import quantise
 from llmrun.store.convert_tokenizer import write_tokenizer
-from llmrun.store.llama_config import read_config, read_object, unsupported, weight_files
+from llmrun.store.llama_config import read_config, read_object, unsupported, weight_files, with_sizes
 from llmrun.store.safetensors import read_tensors, to_float32
 
 _WRITING_SHARE = 0.15  # of the progress bar
@@ -33,9 +33,7 @@ def convert(job: tuple[Path, str, str, Path, Path], on_progress: Callable[[float
 
 def write_gguf(folder: Path, name: str, path: Path, on_progress: Callable[[float], None]) -> None:
     """With the weights exactly as they are, one tensor in memory at a time."""
-    config = read_config(folder, name)
-    config["head_dim"] = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    config["num_key_value_heads"] = config.get("num_key_value_heads") or config["num_attention_heads"]
+    config = with_sizes(read_config(folder, name))
     generation = read_object(folder / "generation_config.json", required=False)
     config["eos_token_id"] = generation.get("eos_token_id", config.get("eos_token_id"))
 
@@ -62,8 +60,7 @@ def write_gguf(folder: Path, name: str, path: Path, on_progress: Callable[[float
 
 
 def _write_shape(writer: Any, config: dict[str, Any]) -> None:
-    # llama.cpp's Llama has no sliding window, so it is exact only within one.
-    writer.add_context_length(min(config["max_position_embeddings"], config.get("sliding_window") or 2**31))
+    writer.add_context_length(config["context_length"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])

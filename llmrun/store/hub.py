@@ -1,9 +1,10 @@
 """Fetches files of a Hugging Face repository into the ordinary Hugging Face cache."""
 
+import contextlib
 import hashlib
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -103,24 +104,20 @@ def fetch(snapshot: Snapshot, name: str) -> None:
 
 def read_part(snapshot: Snapshot, name: str, start: int, count: int) -> bytes:
     """Fewer bytes only at the file's end. Nothing is stored."""
-    url = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
-    headers = {**build_hf_headers(), "Accept-Encoding": "identity", "Range": f"bytes={start}-{start + count - 1}"}
-    timeout, data = constants.HF_HUB_DOWNLOAD_TIMEOUT, bytearray()
+    url, data = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit), bytearray()
     try:
         if (snapshot.folder / name).exists():
             with (snapshot.folder / name).open("rb") as file:
                 file.seek(start)
                 return file.read(count)
-        with hf.get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
-            hf_raise_for_status(response)
-            skip = 0 if response.status_code == 206 else start
-            for chunk in response.iter_bytes():
+        with contextlib.closing(_chunks(url, start, start + count - 1)) as chunks:
+            for chunk in chunks:
                 data += chunk
-                if len(data) >= skip + count:
+                if len(data) >= count:
                     break
     except Exception as error:
         raise _explain(snapshot.repo, error) from error
-    return bytes(data[skip : skip + count])
+    return bytes(data[:count])
 
 
 class _Silent(hf.utils.tqdm):  # type: ignore[name-defined,misc]
@@ -170,18 +167,25 @@ def _complete(url: str, partial: Path, size: int, show: Callable[[float], None])
 
 
 def _append(url: str, partial: Path, size: int, show: Callable[[float], None]) -> None:
-    with partial.open("ab") as sink:
-        headers = {**build_hf_headers(), "Accept-Encoding": "identity", "Range": f"bytes={sink.tell()}-"}
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with hf.get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
-            hf_raise_for_status(response)
-            skip = 0 if response.status_code == 206 else sink.tell()  # a server without ranges starts over
-            for chunk in response.iter_bytes():
-                sink.write(chunk[skip:])
-                skip = max(0, skip - len(chunk))
-                show(sink.tell() / size)
-                if sink.tell() > size:
-                    return
+    with partial.open("ab") as sink, contextlib.closing(_chunks(url, sink.tell())) as chunks:
+        for chunk in chunks:
+            sink.write(chunk)
+            show(sink.tell() / size)
+            if sink.tell() > size:
+                return
+
+
+def _chunks(url: str, first: int, last: int | None = None) -> Generator[bytes, None, None]:
+    """A file from byte `first` on. A server without ranges goes on past `last`."""
+    wanted = f"bytes={first}-{'' if last is None else last}"
+    headers = {**build_hf_headers(), "Accept-Encoding": "identity", "Range": wanted}
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with hf.get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
+        hf_raise_for_status(response)
+        skip = 0 if response.status_code == 206 else first  # a server without ranges starts over
+        for chunk in response.iter_bytes():
+            yield chunk[skip:]
+            skip = max(0, skip - len(chunk))
 
 
 def _repo_folder(repo: str) -> Path:

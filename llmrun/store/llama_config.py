@@ -50,6 +50,16 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     return {**config, "rope": rope}
 
 
+def with_sizes(config: dict[str, Any]) -> dict[str, Any]:
+    """With those that a configuration may leave implied. Raises KeyError where it lacks what they follow from."""
+    return config | {
+        "head_dim": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
+        "num_key_value_heads": config.get("num_key_value_heads") or config["num_attention_heads"],
+        # llama.cpp's Llama has no sliding window, so it is exact only within one.
+        "context_length": min(config["max_position_embeddings"], config.get("sliding_window") or 2**31),
+    }
+
+
 def weight_files(folder: Path, available: Collection[str], name: str) -> list[str]:
     """Repositories often hold a second copy of the weights in another layout, so the index decides."""
     index = read_object(folder / "model.safetensors.index.json", required=False)

@@ -10,7 +10,7 @@ from llmrun.errors import ModelError
 from llmrun.store import downloads
 from llmrun.store.llama_config import read_config, read_object, weight_files
 from llmrun.store.progress import progress
-from llmrun.store.quants import best_quant, conversion_quant, gguf_models
+from llmrun.store.quants import best_quant, conversion_quant, gguf_models, quant_sizes
 from llmrun.store.records import Record, own_path
 from llmrun.store.references import Source, parse
 from llmrun.store.tokenizer_kind import tokenizer_kind
@@ -69,7 +69,7 @@ def _from_hub(source: Source) -> Record:
         if quant := gguf_choice(source, sizes):
             models = gguf_models(sizes)
             files = fetch(models[quant])
-            return Record(source.location, quant, quant == _best(models, sizes), files, files)
+            return Record(source.location, quant, quant == best_quant(quant_sizes(sizes)), files, files)
         inputs = fetch(["config.json"])
         read_config(snapshot.folder, source.location)  # refuses another architecture before the large download
         inputs += fetch([name for name in _SMALL_FILES if name in sizes])
@@ -97,7 +97,7 @@ def gguf_choice(source: Source, sizes: Mapping[str, int]) -> str | None:
     models = gguf_models(sizes)
     convertible = "config.json" in sizes and any(name.endswith(".safetensors") for name in sizes)
     if source.quant in models or (models and not (source.quant and convertible)):
-        if (quant := source.quant or _best(models, sizes)) not in models:
+        if (quant := source.quant or best_quant(quant_sizes(sizes))) not in models:
             raise ModelError(f"{source.location} has no {quant}. It has: {', '.join(sorted(models))}.")
         return quant
     if not convertible:
@@ -106,10 +106,6 @@ def gguf_choice(source: Source, sizes: Mapping[str, int]) -> str | None:
             "Look on huggingface.co for a GGUF of it."
         )
     return None
-
-
-def _best(models: Mapping[str, list[str]], sizes: Mapping[str, int]) -> str:
-    return best_quant({quant: sum(sizes[name] for name in names) for quant, names in models.items()})
 
 
 def _convert(source: Source, folder: Path, weights_bytes: int, inputs: list[str], fingerprint: str = "") -> Record:

@@ -7,9 +7,9 @@ from typing import Any
 
 from llmrun.errors import ModelError
 from llmrun.store.header import holds_header
-from llmrun.store.llama_config import read_config, unsupported
+from llmrun.store.llama_config import read_config, unsupported, with_sizes
 from llmrun.store.obtain import gguf_choice, on_disk
-from llmrun.store.quants import conversion_quant, gguf_models
+from llmrun.store.quants import conversion_quant, gguf_models, quant_sizes
 from llmrun.store.references import Source, parse
 from llmrun.store.skeleton import LlamaShape, extend, write_llama
 
@@ -57,12 +57,11 @@ def preview(reference: str | os.PathLike[str], scratch: Path) -> Preview:
             start += more
         (path := scratch / file.rpartition("/")[2]).write_bytes(start)
         extend(path, sizes[file])
-    quant_bytes = {each: sum(sizes[file] for file in files) for each, files in models.items()}
     return Preview(
         scratch / models[quant][0].rpartition("/")[2],
         name,
         (f"This is from the header of {quant} alone. Loading the model downloads it.",),
-        dict(sorted(quant_bytes.items(), key=lambda item: item[1])),
+        dict(sorted(quant_sizes(sizes).items(), key=lambda item: item[1])),
     )
 
 
@@ -71,7 +70,7 @@ def _from_config(source: Source, folder: Path, name: str, scratch: Path) -> Prev
     import gguf
 
     try:
-        shape = _shape(read_config(folder, source.location))
+        shape = _shape(with_sizes(read_config(folder, source.location)))
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise unsupported(source.location, f"its configuration is incomplete ({error!r})") from None
     per_block = shape.width * (3 * shape.hidden + 2 * (shape.heads + shape.kv_heads) * shape.head_size)
@@ -97,15 +96,8 @@ def _from_config(source: Source, folder: Path, name: str, scratch: Path) -> Prev
 
 
 def _shape(config: dict[str, Any]) -> LlamaShape:
-    heads = config["num_attention_heads"]
-    sizes: Any = (
-        *(config[key] for key in ("num_hidden_layers", "hidden_size", "intermediate_size")),
-        heads,
-        config.get("num_key_value_heads") or heads,
-        config.get("head_dim") or config["hidden_size"] // heads,
-        config["vocab_size"],
-        min(config["max_position_embeddings"], config.get("sliding_window") or 2**31),
-    )
+    block = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    sizes = tuple(config[key] for key in ("num_hidden_layers", *block, "vocab_size", "context_length"))
     if sizes[0] > 4096 or not all(isinstance(each, int) and 0 < each < 2**31 for each in sizes):
         raise ValueError(f"its sizes are {sizes}")
     return replace(LlamaShape(*sizes), tied=bool(config.get("tie_word_embeddings")))

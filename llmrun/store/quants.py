@@ -37,6 +37,10 @@ def gguf_models(files: Collection[str]) -> dict[str, list[str]]:
     return models
 
 
+def quant_sizes(file_sizes: Mapping[str, int]) -> dict[str, int]:
+    return {quant: sum(file_sizes[name] for name in names) for quant, names in gguf_models(file_sizes).items()}
+
+
 def _is_companion(name: str) -> bool:
     """A vision projector, a draft head or an importance matrix. Models made with the last often name it too."""
     file = PurePosixPath(name).name

@@ -1,0 +1,13 @@
+"""What a step is made of."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, to be computed in a step."""
+
+    sequence: int
+    start: int
+    tokens: Sequence[int]
+    wants_logits: bool
