@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 
 from llmrun.errors import (
     ArgumentError,
+    BusyError,
     ContextOverflowError,
     EngineError,
     Error,
     ModelError,
     SetupError,
     TemplateError,
+    UnknownModelError,
     WorkerError,
 )
 
@@ -21,10 +23,12 @@ if TYPE_CHECKING:
     from llmrun.runtime.loading import load
     from llmrun.runtime.model import Model
     from llmrun.runtime.planning import plan
+    from llmrun.runtime.pool import Pool
     from llmrun.runtime.stream import Stream
 
 __all__ = [
     "ArgumentError",
+    "BusyError",
     "Chunk",
     "ContextOverflowError",
     "EngineError",
@@ -33,10 +37,12 @@ __all__ = [
     "ModelError",
     "ModelParams",
     "Plan",
+    "Pool",
     "Reply",
     "SetupError",
     "Stream",
     "TemplateError",
+    "UnknownModelError",
     "WorkerError",
     "load",
     "plan",
@@ -48,6 +54,7 @@ _HOMES = {
     "Model": "runtime.model",
     "ModelParams": "params",
     "Plan": "plans",
+    "Pool": "runtime.pool",
     "Reply": "reply",
     "Stream": "runtime.stream",
     "load": "runtime.loading",

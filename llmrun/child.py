@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from llmrun.errors import EngineError, Error
+from llmrun.errors import EngineError, Error, KilledError
 
 VERBOSE_VARIABLE = "LLMRUN_VERBOSE"
 
@@ -115,7 +115,8 @@ def call(module: str, purpose: str, argument: object, on_progress: Callable[[Any
                 raise value
             if on_progress:
                 on_progress(value)
-        raise EngineError(f"The process that {purpose} {child.cause_of_death()}")
+        cause = child.cause_of_death()
+        raise (KilledError if child.was_killed() else EngineError)(f"The process that {purpose} {cause}")
     finally:
         child.stop()
 

@@ -29,6 +29,10 @@ class ContextOverflowError(ArgumentError):
         )
 
 
+class UnknownModelError(ArgumentError):
+    """A pool offers no model of that name."""
+
+
 class TemplateError(ArgumentError):
     """The chat template is missing or broken, or it rejects the conversation."""
 
@@ -64,6 +68,14 @@ class SilentWorkerError(WorkerError):
 
 class EngineError(Error):
     """The process that runs llama.cpp failed, died or was closed."""
+
+
+class KilledError(EngineError):
+    """From outside, so nothing suggests that another try would fail too."""
+
+
+class BusyError(Error):
+    """A control can't run while requests do."""
 
 
 class SetupError(Error):

@@ -10,6 +10,11 @@ def data_folder() -> Path:
     return _folder("data", "XDG_DATA_HOME", ".local/share", "Library/Application Support")
 
 
+def config_folder() -> Path:
+    """For what a user writes: presets."""
+    return _folder("config", "XDG_CONFIG_HOME", ".config", "Library/Application Support")
+
+
 def cache_folder() -> Path:
     """For what can be made again: sources and builds of llama.cpp."""
     return _folder("cache", "XDG_CACHE_HOME", ".cache", "Library/Caches")

@@ -56,19 +56,24 @@ class LoadOptions:
     memory: tuple[tuple[str, int], ...] = ()  # caps in bytes, by device
     lora: tuple[Path, ...] = ()
     chat_template_file: Path | None = None
+    idle_empty: float | None = None  # seconds
+    idle_unload: float | None = None
+
+
+_PLACEMENT = [field.name for field in fields(ModelParams)]
+OPTION_NAMES = [field.name for field in fields(LoadOptions) if field.name != "params"] + _PLACEMENT
 
 
 def load_options(params: ModelParams | None, keywords: dict[str, Any]) -> LoadOptions:
     """Checks `load`'s keywords. Those named like a ModelParams field are applied on top of `params`."""
     if params is not None and not isinstance(params, ModelParams):
         raise ArgumentError(f"params must be an llmrun.ModelParams, not {checks.brief(params)}.")
-    placement = [field.name for field in fields(ModelParams)]
-    checks.known_names("load option", keywords, [field.name for field in fields(LoadOptions)] + placement)
+    checks.known_names("load option", keywords, OPTION_NAMES)
     given = {name: value for name, value in keywords.items() if value is not None}
 
     # A plain one, since the engine couldn't import a subclass from the user's script.
-    params = ModelParams(**{name: getattr(params, name) for name in placement}) if params else ModelParams()
-    for name in placement:
+    params = ModelParams(**{name: getattr(params, name) for name in _PLACEMENT}) if params else ModelParams()
+    for name in _PLACEMENT:
         if name in given:
             params = getattr(params, f"with_{name}")(given.pop(name))
     check_combination(params)
@@ -96,12 +101,18 @@ def _checked(name: str, value: object) -> Any:
             (checks.c_text("A device name", device), parse_size(f"memory for {device}", cap))
             for device, cap in checks.pairs(name, value)
         )
+    if name in ("idle_empty", "idle_unload"):
+        return checks.number(name, value, 0, 1e9)
     if name == "lora":
-        paths = [value] if isinstance(value, str | os.PathLike) else checks.items(name, value)
-        return tuple(_file(name, path) for path in paths)
+        return lora_files(value)
     if name == "chat_template_file":
         return _file(name, value)
     return checks.one_of(name, value, CACHE_TYPES)
+
+
+def lora_files(value: object) -> tuple[Path, ...]:
+    paths = [value] if isinstance(value, str | os.PathLike) else checks.items("lora", value)
+    return tuple(_file("lora", path) for path in paths)
 
 
 def _file(name: str, value: object) -> Path:

@@ -27,6 +27,17 @@ class DevicePlan:
 
 
 @dataclass(frozen=True)
+class DeviceMemory:
+    """What a loaded model holds on a device now."""
+
+    weights_bytes: int
+    kv_bytes: int
+    compute_bytes: int
+    used_bytes: int
+    available_bytes: int  # what is left of its budget, or what the device has free if that is less
+
+
+@dataclass(frozen=True)
 class Unused:
     name: str
     reason: str
@@ -70,7 +81,9 @@ class Recipe:
 
     options: LoadOptions
     output: str | None = None  # the output layer's device, where the options' `layers` leave that open
-    model: str | None = None
+    model: str = ""
+    name: str = ""
+    settings: tuple[tuple[str, object], ...] = ()  # a preset's sampling defaults
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,29 @@
 """The settings of a llama.cpp context, from the options of a load."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from llmrun.devices import default_threads
-from llmrun.options import LoadOptions
+from llmrun.options import LIMITS, LoadOptions
 
 DEFAULT_PARALLEL = 8
 DEFAULT_UBATCH = 512
+
+# Sequences beyond those that run, for cached prefixes and checkpoints. Each costs a row of logits; on a recurrent model
+# it costs a whole state, which may be 100 MB.
+_SPARE_SEQUENCES = 24
+_LEAST_SPARE_STATES = 3
+
+
+class Traits(Protocol):
+    window: int
+    recurrent: bool
 
 
 @dataclass(frozen=True)
 class ContextShape:
     context: int
+    parallel: int
     sequences: int
     batch_size: int
     ubatch_size: int
@@ -25,15 +37,18 @@ def ubatch_of(options: LoadOptions) -> int:
     return options.ubatch_size or min(DEFAULT_UBATCH, options.batch_size or DEFAULT_UBATCH)
 
 
-def context_shape(options: LoadOptions, context: int, sliding_window: bool = False) -> ContextShape:
+def context_shape(options: LoadOptions, context: int, model: Traits | None = None) -> ContextShape:
     ubatch_size = ubatch_of(options)
     # By default a step is one ubatch: a larger one computes no faster, and makes streams and cancellations wait.
     # With a sliding window it must be. llama.cpp tries a step's ubatches out first, and in undoing that it doesn't
     # bring back the cells that a later one pushed out of the window, which an earlier one still needs.
-    batch_size = ubatch_size if sliding_window else options.batch_size or ubatch_size
+    batch_size = ubatch_size if model and model.window else options.batch_size or ubatch_size
+    parallel = options.parallel or DEFAULT_PARALLEL
+    spare = max(_LEAST_SPARE_STATES, min(parallel, DEFAULT_PARALLEL)) if model and model.recurrent else _SPARE_SEQUENCES
     return ContextShape(
         context=context,
-        sequences=options.parallel or DEFAULT_PARALLEL,
+        parallel=parallel,
+        sequences=min(parallel + spare, LIMITS["parallel"][1]),
         batch_size=min(batch_size, context),
         ubatch_size=ubatch_size,
         threads=options.threads or default_threads(),

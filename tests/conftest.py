@@ -14,6 +14,7 @@ def home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("home")
         patch.setenv("LLMRUN_HOME", str(folder))
+        patch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
         yield folder
 
 

@@ -28,7 +28,7 @@ def chat(
 ) -> None:
     """Talk to a model. With -p or a pipe, print one plain reply."""
     from llmrun.cli.conversation import Conversation
-    from llmrun.runtime.loading import loading
+    from llmrun.runtime.loading import unloaded
 
     conversation = Conversation(system)
     for assignment in assignments or ():
@@ -39,9 +39,9 @@ def chat(
     interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
     question = "" if interactive else _question(prompt)
 
-    with loading(model, None, keywords) as (loaded, supervisor), loaded:
+    with unloaded(model, **keywords) as loaded:
         say(f"Loading {loaded.name}...")
-        say(f"{supervisor.wait_ready().plan}.")
+        say(f"{loaded.load()}.")
         if interactive:
             from llmrun.cli.repl import Repl
 

@@ -22,6 +22,8 @@ def option(*names: str, metavar: str = "N", help: str) -> Any:
 
 
 Rpc = Annotated[list[str] | None, option("--rpc", metavar="HOST:PORT,...", help="Plain workers to use.")]
+Presets = Annotated[str | None, option("--presets", metavar="FILE", help="Presets, in place of the usual file.")]
+ModelsDir = Annotated[list[str] | None, option("--models-dir", metavar="FOLDER", help="Know the GGUFs here by name.")]
 
 
 def load_keywords(
@@ -77,8 +79,17 @@ def load_keywords(
     chat_template_file: Annotated[
         str | None, option("--chat-template-file", metavar="FILE", help="A jinja template in place of the model's.")
     ] = None,
+    idle_empty: Annotated[
+        float | None, option("--idle-empty", metavar="SECONDS", help="Empty the device cache when idle that long.")
+    ] = None,
+    idle_unload: Annotated[
+        float | None, option("--idle-unload", metavar="SECONDS", help="Unload a model when idle that long.")
+    ] = None,
+    presets: Presets = None,
+    models_dir: ModelsDir = None,
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Show llama.cpp's log.")] = False,
 ) -> dict[str, Any]:
+    """A flag that is left out is None, so that a preset's value shows through."""
     show_log(verbose)
     device_names = split_commas(devices)
     return {
@@ -90,18 +101,23 @@ def load_keywords(
         "flash_attention": _FLASH_SPELLINGS.get(flash_attention or "", flash_attention),
         "cache_type_k": cache_type_k,
         "cache_type_v": cache_type_v,
-        "rpc": split_commas(rpc),
+        "rpc": split_commas(rpc) or None,
         "devices": [] if device_names == ["none"] else device_names or None,
         "tensor_split": None if tensor_split is None else [_number(each) for each in re.split("[,/]", tensor_split)],
-        "layers": [(name, _number(count)) for name, count in _assignments("--layers", layers, "CPU=10,CUDA0=22")],
-        "memory": _assignments("--memory", memory, "CUDA0=6G,CPU=500M"),
+        "layers": [(name, _number(count)) for name, count in _assignments("--layers", layers, "CPU=10,CUDA0=22")]
+        or None,
+        "memory": _assignments("--memory", memory, "CUDA0=6G,CPU=500M") or None,
         "gpu_layers": {None: None, "auto": None, "all": -1}.get(gpu_layers, _number(gpu_layers or "")),
         "split_mode": split_mode,
         "main_gpu": None if main_gpu is None else _number(main_gpu),
-        "tensor_overrides": _assignments("-ot", overrides, "ffn_up=CPU"),
+        "tensor_overrides": _assignments("-ot", overrides, "ffn_up=CPU") or None,
         "cpu_experts": cpu_moe or n_cpu_moe,
-        "lora": split_commas(lora),
+        "lora": split_commas(lora) or None,
         "chat_template_file": chat_template_file,
+        "idle_empty": idle_empty,
+        "idle_unload": idle_unload,
+        "presets": presets,
+        "models_dir": models_dir,
     }
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from llmrun.cli import chat, devices, models, plan, serve, worker
+from llmrun.cli import chat, devices, models, plan, running, serve, worker
 from llmrun.cli.output import say
 from llmrun.errors import ArgumentError, Error
 
@@ -18,7 +18,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (chat.chat, serve.serve, plan.plan, models.pull, models.ls, models.rm, devices.devices, worker.worker):
+for command in (
+    *(chat.chat, serve.serve, plan.plan, running.ps, running.unload),
+    *(models.pull, models.ls, models.rm, devices.devices, worker.worker),
+):
     app.command()(command)
 
 

@@ -1,10 +1,10 @@
 """`llmrun pull`, `ls` and `rm`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from llmrun.cli.load_flags import ModelsDir, Presets
 from llmrun.cli.output import print_table, say
 from llmrun.errors import ModelError
 from llmrun.terminal import printable
@@ -13,51 +13,53 @@ from llmrun.units import size
 Names = Annotated[list[str], typer.Argument(metavar="MODEL...", show_default=False)]
 
 
-def pull(models: Names) -> None:
+def pull(models: Names, presets: Presets = None, models_dir: ModelsDir = None) -> None:
     """Fetch models, convert them if need be, and print their paths."""
     from llmrun.store.header import read_header
+    from llmrun.store.library import Library
     from llmrun.store.obtain import obtain
 
+    library = Library(presets, models_dir)
     for model in models:
-        print(printable(str(read_header(obtain(model)).path)))
+        print(printable(str(read_header(obtain(library.resolve(model).model)).path)))
 
 
 def ls(
     everything: Annotated[bool, typer.Option("-a", "--all", help="Add the catalogue's other models.")] = False,
+    presets: Presets = None,
+    models_dir: ModelsDir = None,
 ) -> None:
-    """List the models that llmrun has fetched or converted."""
+    """List llmrun's models, those of LM Studio, Ollama and the Hugging Face cache, and the presets."""
     from llmrun.store.catalogue import catalogue
-    from llmrun.store.records import records
-    from llmrun.store.references import name_of
+    from llmrun.store.library import Library
 
-    rows = {
-        name_of(record): (record.quant, size(sum(Path(file).stat().st_size for file in record.files)), record.files[0])
-        for record in records()
-        if record.is_whole
-    }
+    library = Library(presets, models_dir)
+    rows = {each.name: (each.quant, size(each.size_bytes), each.keeper, str(each.path)) for each in library.on_disk()}
+    rows |= {name: ("", "", "preset", str(each.model)) for name, each in library.presets.items()}
     if not (rows or everything):
         say("No models yet. `llmrun ls --all` lists some to pull.")
         return
-    others = {
-        name: (
-            entry.quant,
-            size(entry.gigabytes * 1e9),
-            f"not pulled{'' if entry.tested else ', untested'}: {entry.about}",
-        )
-        for name, entry in catalogue().entries.items()
-        if everything and name not in rows
-    }
-    print_table(
-        ("NAME", "QUANT", "SIZE", "PATH"), ((name, *row) for name, row in (*sorted(rows.items()), *others.items()))
-    )
+    for name, entry in catalogue().entries.items() if everything else ():
+        about = f"not pulled{'' if entry.tested else ', untested'}: {entry.about}"
+        rows.setdefault(name, (entry.quant, size(entry.gigabytes * 1e9), "catalogue", about))
+    print_table(("NAME", "QUANT", "SIZE", "FROM", "PATH"), ((name, *row) for name, row in rows.items()))
 
 
-def rm(models: Names) -> None:
+def rm(models: Names, models_dir: ModelsDir = None) -> None:
     """Delete what llmrun fetched or made for these models."""
+    from llmrun.store.library import Library
     from llmrun.store.removal import removal
 
     for model in models:
-        removal(model)  # one wrong name deletes nothing
+        try:
+            removal(model)  # one wrong name deletes nothing
+        except ModelError:
+            if found := Library(None, models_dir).elsewhere(model):
+                raise ModelError(
+                    f"{found.name} is not llmrun's to delete: it is read in place from {found.path} ({found.keeper}). "
+                    "Remove it with the program that put it there. Nothing was deleted."
+                ) from None
+            raise
     for model in dict.fromkeys(models):
         doomed = removal(model)
         try:

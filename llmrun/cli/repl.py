@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from pathlib import Path
 
 from rich.console import Console
@@ -14,8 +15,10 @@ from llmrun import ArgumentError, Error, Model, Reply, Stream
 from llmrun.cli.conversation import SETTABLE, Conversation
 from llmrun.cli.line_editor import LineEditor
 from llmrun.cli.markdown import show_markdown
+from llmrun.cli.output import table_lines
 from llmrun.errors import did_you_mean
 from llmrun.terminal import printable
+from llmrun.units import size
 
 _HELP = '''\
 /help             Show this.
@@ -24,6 +27,8 @@ _HELP = '''\
 /set [NAME VALUE] Show the settings, or change one, such as `/set temperature 0.2`. `default` resets it.
 /save FILE        Write the conversation to a file.
 /load FILE        Go on with a saved one.
+/flush            Forget the cached prompts. The conversation stays.
+/memory           Show what the model holds on each device.
 /exit             Leave, as Ctrl-D does.
 
 Ctrl-C stops a reply. For a new line, press Alt-Enter, end a line with \\, or put """ around the message.'''
@@ -40,6 +45,8 @@ class Repl:
             "/set": self._set,
             "/save": self._save,
             "/load": self._load,
+            "/flush": self._flush,
+            "/memory": self._memory,
             "/exit": self._exit,
         }
 
@@ -112,6 +119,15 @@ class Repl:
     def _load(self, text: str) -> str:
         self._conversation = Conversation.load(path := _path("/load", text))
         return f"Loaded {len(self._conversation.messages)} messages from {path}."
+
+    def _flush(self, _: str) -> str:
+        self._model.flush_cache()
+        return "The cache is flushed, so the next reply reads the conversation again."
+
+    def _memory(self, _: str) -> str:
+        rows = [(name, *map(size, astuple(device))) for name, device in self._model.memory().items()]
+        header = ("DEVICE", "WEIGHTS", "KV", "COMPUTE", "USED", "AVAILABLE")
+        return "\n".join(table_lines(header, rows)) if rows else "The model is unloaded until the next message."
 
     def _exit(self, _: str) -> str:
         raise EOFError

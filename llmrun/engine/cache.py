@@ -1,79 +1,175 @@
-"""Which tokens each of the KV pool's sequences holds. A finished request's sequence stays, for the next turn."""
+"""Which tokens each of the KV pool's sequences holds, and which cells they share.
+
+A finished request's sequence stays. A checkpoint is just another sequence, forked from a running one and left where it
+is, so no state ever leaves its device.
+"""
 
 import itertools
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from llmrun.engine.runner import Runner
+
+Tokens: TypeAlias = "array[int]"
+
+_EXPENDABLE_TOKENS = 16  # a request takes an idle slot over, if that cuts no more than these off it
 
 
 @dataclass(eq=False)
 class Slot:
     sequence: int
-    tokens: list[int] = field(default_factory=list)  # those whose KV is in the pool
+    tokens: Tokens = field(default_factory=lambda: array("i"))  # those whose KV is in the pool
     in_use: bool = False
+    is_checkpoint: bool = False
     last_used: int = 0
+    pieces: int = 0  # into which other slots' cells have cut its own
+
+
+class Match(NamedTuple):
+    source: Slot
+    length: int  # that can be reused
+    seen: int  # the longest that any slot shares, whether or not the model can go back there
 
 
 class Cache:
-    """Cells that forked sequences share are counted once for each, so the pool is never fuller than it seems."""
-
-    def __init__(self, runner: Runner, sequences: int) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, sequences: int, capacity: int) -> None:
+        self._runner, self.capacity = runner, capacity
         self._clock = itertools.count(1)
         self.slots = [Slot(sequence) for sequence in range(sequences)]
+        self._shared = [[0] * sequences for _ in self.slots]  # the leading cells that two sequences have in common
+        self.used = 0  # cells
+        self._last_extended: Slot | None = None
+        self._freed_pieces = self._most_used = 0
 
-    def acquire(self, wanted: list[int]) -> Slot:
-        """An idle slot, holding the longest prefix of `wanted` that any slot has. One slot must be idle."""
-        reusable = {slot: self._reusable(slot, wanted) for slot in self.slots}
-        source = max(self.slots, key=lambda slot: (reusable[slot], not slot.in_use, -len(slot.tokens)))
-        length = reusable[source]
-        # Cutting a long conversation for the sake of a shared system prompt would lose more than it saves.
-        continues = length and not source.in_use and length >= 0.9 * len(source.tokens)
-        slot = source if continues else self._idle_by_age()[0]
-        if slot is not source and length:
-            self._cut(slot, 0)
-            self._runner.fork(source.sequence, slot.sequence)
-            slot.tokens = source.tokens.copy()
+    @property
+    def holes(self) -> int:
+        """At most this many runs of free cells lie between used ones. llama.cpp fills the lowest first."""
+        return min(self._freed_pieces, self._most_used - self.used)
+
+    def match(self, wanted: Tokens) -> Match:
+        common = {slot: common_prefix(slot.tokens, wanted) for slot in self.slots}
+        usable = {slot: length if self._can_cut(slot, length) else 0 for slot, length in common.items()}
+        source = max(self.slots, key=lambda slot: (usable[slot], self._is_expendable(slot, usable[slot]), slot.in_use))
+        return Match(source, usable[source], max(common.values()))
+
+    def acquire(self, match: Match) -> Slot:
+        """An idle slot, holding the match. One slot must be idle."""
+        source, length, _ = match
+        if not length:
+            slot = self._idle_by_age()[0]
+        elif self._is_expendable(source, length):
+            slot = source
+        else:
+            slot = next((each for each in self._idle_by_age() if each is not source), source)
+            source.last_used = next(self._clock)
+            self._copy(source, slot)
         self._cut(slot, length)
-        slot.in_use = True
+        slot.in_use, slot.is_checkpoint = True, False
         return slot
+
+    def extend(self, slot: Slot, tokens: Sequence[int]) -> None:
+        """For a step that is about to be run, after `make_room`."""
+        slot.tokens.extend(tokens)
+        slot.pieces += slot is not self._last_extended
+        self._last_extended = slot
+        self.used += len(tokens)
+        self._most_used = max(self._most_used, self.used)
+
+    def checkpoint(self, slot: Slot, instead_of: Slot | None = None) -> Slot | None:
+        """Keeps a running slot's present state, if there is an idle slot to keep it in."""
+        if not (idle := self._idle_by_age()):
+            return None
+        length, shared = len(slot.tokens), self._shared[slot.sequence]
+        kept = next((each for each in idle if len(each.tokens) == length == shared[each.sequence]), None)
+        if not kept:
+            self._copy(slot, kept := instead_of or idle[0])
+        kept.is_checkpoint, kept.last_used = True, next(self._clock)
+        return kept
 
     def release(self, slot: Slot) -> None:
         slot.in_use = False
         slot.last_used = next(self._clock)
 
-    def shrink_idle(self, limit: int) -> None:
-        """Trims the least recently used until idle slots hold at most `limit` tokens."""
-        excess = sum(len(slot.tokens) for slot in self.slots if not slot.in_use) - limit
-        if excess <= 0:
+    def cells_of(self, slots: Sequence[Slot]) -> int:
+        return sum(len(slot.tokens) - self._shared_with(slot, slots[:at]) for at, slot in enumerate(slots))
+
+    def held_by(self, match: Match, slots: Sequence[Slot]) -> int:
+        """How many of the match's cells are those slots' too."""
+        return match.length if match.source in slots else min(match.length, self._shared_with(match.source, slots))
+
+    def make_room(self, cells: int) -> None:
+        """Trims the least recently used idle slots, until that many cells are free or none is left to free."""
+        if self.used + cells <= self.capacity:
             return
+        running = [slot for slot in self.slots if slot.in_use]
         for slot in self._idle_by_age():
-            before = len(slot.tokens)
-            self._cut(slot, max(0, before - excess))
-            excess -= before - len(slot.tokens)
-            if excess <= 0:
+            if (excess := self.used + cells - self.capacity) <= 0:
                 return
+            if len(slot.tokens) > self._shared_with(slot, running):
+                length = len(slot.tokens) - excess
+                self._cut(slot, length if length >= max(self._shared[slot.sequence]) else 0)
+
+    def clear(self) -> None:
+        """No slot may be in use."""
+        self._runner.clear()
+        self.slots = [Slot(slot.sequence) for slot in self.slots]
+        self._shared = [[0] * len(self.slots) for _ in self.slots]
+        self.used = 0
+        self.compacted()
+
+    def compacted(self) -> None:
+        self._freed_pieces, self._most_used = 0, self.used
 
     def _idle_by_age(self) -> list[Slot]:
         return sorted((s for s in self.slots if not s.in_use), key=lambda slot: (bool(slot.tokens), slot.last_used))
 
-    def _reusable(self, slot: Slot, wanted: list[int]) -> int:
-        length = _common_prefix(slot.tokens, wanted)
-        return length if self._runner.can_rewind(slot.sequence, len(slot.tokens), length) else 0
+    def _is_expendable(self, slot: Slot, length: int) -> bool:
+        return not (slot.in_use or slot.is_checkpoint) and len(slot.tokens) - length <= _EXPENDABLE_TOKENS
+
+    def _shared_with(self, slot: Slot, others: Iterable[Slot]) -> int:
+        shared = self._shared[slot.sequence]
+        return max((shared[other.sequence] for other in others), default=0)
+
+    def _can_cut(self, slot: Slot, length: int) -> bool:
+        return self._runner.can_rewind(slot.sequence, len(slot.tokens), length)
+
+    def _copy(self, source: Slot, target: Slot) -> None:
+        if target is not source:
+            self._cut(target, 0)
+            self._runner.fork(source.sequence, target.sequence)
+            target.tokens = source.tokens[:]
+            shared = self._shared[source.sequence].copy()
+            shared[source.sequence] = len(source.tokens)
+            self._set_shared(target, shared)
 
     def _cut(self, slot: Slot, length: int) -> None:
         """To `length` tokens, or to none where the model can't go back that far."""
         if length == len(slot.tokens):
             return
-        runner = self._runner
-        if not (runner.can_rewind(slot.sequence, len(slot.tokens), length) and runner.rewind(slot.sequence, length)):
+        if not (self._can_cut(slot, length) and self._runner.rewind(slot.sequence, length)):
             length = 0
-            runner.rewind(slot.sequence, 0)
+            self._runner.rewind(slot.sequence, 0)
+        shared = self._shared[slot.sequence]
+        freed = len(slot.tokens) - max(length, *shared)
+        self.used -= freed
+        self._freed_pieces += min(freed, max(1, slot.pieces))
         del slot.tokens[length:]
+        slot.pieces = min(slot.pieces, length)
+        self._set_shared(slot, [min(length, each) for each in shared])
+
+    def _set_shared(self, slot: Slot, shared: list[int]) -> None:
+        self._shared[slot.sequence] = shared
+        for row, length in zip(self._shared, shared, strict=True):
+            row[slot.sequence] = length
 
 
-def _common_prefix(a: list[int], b: list[int]) -> int:
-    for index, (x, y) in enumerate(zip(a, b, strict=False)):
-        if x != y:
-            return index
-    return min(len(a), len(b))
+def common_prefix(a: Tokens, b: Tokens) -> int:
+    if not (length := min(len(a), len(b))):
+        return 0
+    differs = np.frombuffer(a, np.intc, length) != np.frombuffer(b, np.intc, length)
+    first = int(differs.argmax())
+    return first if differs[first] else length

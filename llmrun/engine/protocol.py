@@ -24,6 +24,9 @@ class Ready:
     max_length: int  # of one request's prompt and output together
 
 
+Drawn = tuple[int, Logprob | None]
+
+
 @dataclass(frozen=True)
 class Generate:
     """Answered by Accepted and then Steps until every choice has finished, or at any point by Failed."""
@@ -31,6 +34,8 @@ class Generate:
     prompt: str | tuple[int, ...]
     sampling: Sampling
     seed: int
+    # By choice, what an earlier engine drew, to go on from. None is a choice that has finished.
+    made: tuple[tuple[Drawn, ...] | None, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,8 +56,34 @@ class Cancel:
     pass
 
 
+@dataclass(frozen=True)
+class FlushCache:
+    pass
+
+
+@dataclass(frozen=True)
+class EmptyDeviceCache:
+    """Answered by the bytes freed."""
+
+
+@dataclass(frozen=True)
+class Pause:
+    retract: bool  # the running requests go back to the queue
+
+
+@dataclass(frozen=True)
+class Resume:
+    pass
+
+
+@dataclass(frozen=True)
+class ReportMemory:
+    """Answered by a DeviceMemory for each device's name."""
+
+
+Control = FlushCache | EmptyDeviceCache | Pause | Resume | ReportMemory
 # Commands travel as (request id, command), and events as lists of (request id, event).
-Command = Generate | Tokenize | Detokenize | Cancel
+Command = Generate | Tokenize | Detokenize | Cancel | Control
 
 
 class Accepted(NamedTuple):
@@ -74,6 +105,7 @@ class Step(NamedTuple):
     text: str
     logprobs: tuple[Logprob, ...]
     finish: Finish | None
+    logprob: Logprob | None = None  # this token's own
 
 
 class Answer(NamedTuple):

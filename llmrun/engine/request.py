@@ -2,6 +2,7 @@
 
 import math
 import time
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +21,8 @@ class Request:
         self, id: int, choice: int, command: Generate, prompt: Sequence[int], vocabulary: Vocabulary, max_length: int
     ) -> None:
         self.id, self._choice = id, choice
-        self.tokens = list(prompt)
+        self.tokens = array("i", prompt)
+        self._prompt_length = len(prompt)
         self._sampling, self._seed = command.sampling, command.seed
         self.may_reuse = self._sampling.cache_prompt
         self._vocabulary = vocabulary
@@ -30,6 +32,8 @@ class Request:
         self._text = TextStream(self._sampling.stop)
         self._cached_tokens = 0
         self._started_at = self._first_token_at = 0.0
+        for token, logprob in (command.made[choice] if command.made else None) or ():
+            self._accept(token, logprob)
 
     @property
     def has_output(self) -> bool:
@@ -38,18 +42,21 @@ class Request:
     def start(self, cached_tokens: int) -> None:
         """Called again after a preemption."""
         if not self._started_at:
-            self._started_at, self._cached_tokens = time.perf_counter(), cached_tokens
+            self._started_at, self._cached_tokens = time.perf_counter(), min(cached_tokens, self._prompt_length)
         self.may_reuse = True
 
     def advance(self, logits: Logits) -> Step:
         """Draws the next token. It changes the logits."""
         self._first_token_at = self._first_token_at or time.perf_counter()
-        if len(self.tokens) == self._max_length:
+        if len(self.tokens) >= self._max_length:
             return Step(self._choice, None, "", (), self._finish("length"))
         raw = logits.copy() if self._sampling.logprobs else None
         for penalty in self._penalties:
             penalty.apply(logits)
         token = draw(logits, self._sampling, (self._seed, self._choice, len(self.tokens)))
+        return self._accept(token, None if raw is None else self._logprob(raw, token))
+
+    def _accept(self, token: int, logprob: Logprob | None) -> Step:
         self.tokens.append(token)
         for penalty in self._penalties:
             penalty.accept(token)
@@ -59,10 +66,10 @@ class Request:
             is_control and data.decode(errors="replace") in self._sampling.stop
         )
         full = len(self.tokens) == self._max_length
-        logprob = None if raw is None or ended else self._logprob(raw, token)
+        logprob = None if ended else logprob
         text, logprobs = self._text.feed(b"" if is_control or ended else data, logprob, last=ended or full)
         finish = self._finish("stop") if ended or self._text.stopped else self._finish("length") if full else None
-        return Step(self._choice, token, text, logprobs, finish)
+        return Step(self._choice, token, text, logprobs, finish, logprob)
 
     def _logprob(self, logits: Logits, token: int) -> Logprob:
         peak = float(logits.max())

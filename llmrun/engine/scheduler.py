@@ -7,15 +7,17 @@ a budget on closing the gaps. A preempted request just loses its slot, and finds
 import collections
 from typing import Generic, Protocol, TypeVar
 
-from llmrun.engine.cache import Cache, Slot
+from llmrun.engine.cache import Cache, Slot, Tokens, common_prefix
+from llmrun.engine.checkpoints import Checkpoints
 from llmrun.span import Span
 
 # Room to grow that each running request must have before another joins, lest that one be preempted at once.
 _HEADROOM_TOKENS = 16
+_WORTH_A_WAIT_TOKENS = 16  # that another request is about to compute
 
 
 class Schedulable(Protocol):
-    tokens: list[int]
+    tokens: Tokens
     may_reuse: bool
 
     def start(self, cached_tokens: int) -> None: ...
@@ -25,60 +27,123 @@ R = TypeVar("R", bound=Schedulable)
 
 
 class Scheduler(Generic[R]):
-    def __init__(self, cache: Cache, capacity: int, budget: int) -> None:
-        """No request may have more than `capacity` tokens. Then the oldest can always run, and so all finish."""
-        self._cache, self._capacity, self._budget = cache, capacity, budget
+    def __init__(self, cache: Cache, parallel: int, budget: int, checkpoints: bool) -> None:
+        """No request may have more tokens than the cache has cells. Then the oldest can always run, and all finish."""
+        self._cache, self._parallel, self._budget, self._takes_checkpoints = cache, parallel, budget, checkpoints
         self.waiting: collections.deque[R] = collections.deque()
         self.running: dict[R, Slot] = {}  # oldest first
+        self._checkpoints: dict[R, Checkpoints] = {}
+        self._followers: set[R] = set()
 
     @property
     def idle(self) -> bool:
         return not (self.running or self.waiting)
 
-    def add(self, request: R) -> None:
-        self.waiting.append(request)
+    @property
+    def requests(self) -> list[R]:
+        return [*self.running, *self.waiting]
 
     def remove(self, request: R) -> None:
         if request in self.running:
             self._cache.release(self.running.pop(request))
+            self._checkpoints.pop(request, None)
         else:
             self.waiting.remove(request)
 
-    def schedule(self) -> list[tuple[R, Span]]:
-        """The next step, already entered in the cache. The caller must run it."""
-        needed = sum(len(request.tokens) for request in self.running)
-        while needed > self._capacity:
-            youngest = next(reversed(self.running))
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
-            needed -= len(youngest.tokens)
-        while self.waiting and self._has_room(needed + len(self.waiting[0].tokens)):
-            request = self.waiting.popleft()
-            # The last token must be computed in any case, for its logits.
-            slot = self.running[request] = self._cache.acquire(request.tokens[:-1] if request.may_reuse else [])
-            request.start(len(slot.tokens))
-            needed += len(request.tokens)
-        self._cache.shrink_idle(self._capacity - needed)
-        return self._spend_budget()
+    def retract(self) -> None:
+        """Sends every running request back to the queue."""
+        while self.running:
+            self._preempt_youngest()
 
-    def _has_room(self, needed: int) -> bool:
-        running = len(self.running)
-        return running < len(self._cache.slots) and needed + running * _HEADROOM_TOKENS <= self._capacity
+    def schedule(self, shared_budget: int) -> list[tuple[R, Span]]:
+        """The next step, already entered in the cache. The caller must run it.
 
-    def _spend_budget(self) -> list[tuple[R, Span]]:
-        step, budget = [], self._budget
-        # Streams that lack one token go first, so that a long prompt takes only what they leave.
-        for request, slot in sorted(
-            self.running.items(), key=lambda item: len(item[0].tokens) - len(item[1].tokens) > 1
-        ):
+        `shared_budget` limits a step in which a prompt has company.
+        """
+        for checkpoints in self._checkpoints.values():
+            checkpoints.take_if_due()
+        capacity = self._cache.capacity
+        while sum(len(request.tokens) for request in self.running) > capacity and self._committed() > capacity:
+            self._preempt_youngest()
+        self._admit()
+        counts = self._share_out(min(self._budget, shared_budget))
+        self._cache.make_room(sum(counts.values()))
+        step = []
+        for request, count in counts.items():
+            slot = self.running[request]
             start = len(slot.tokens)
+            self._cache.extend(slot, tokens := request.tokens[start : start + count])
+            step.append((request, Span(slot.sequence, start, tokens, start + count == len(request.tokens))))
+        return step
+
+    def _gap(self, request: R) -> int:
+        return len(request.tokens) - len(self.running[request].tokens)
+
+    def _committed(self) -> int:
+        """The cells that the running requests have or are about to need."""
+        return self._cache.cells_of(list(self.running.values())) + sum(map(self._gap, self.running))
+
+    def _preempt_youngest(self) -> None:
+        youngest = next(reversed(self.running))
+        self.remove(youngest)
+        self.waiting.appendleft(youngest)
+
+    def _admit(self) -> None:
+        # Followers stay at the head of the queue, and keep their places among the running.
+        followed, self._followers = self._followers, set()
+        while (at := len(self._followers)) < len(self.waiting) and len(self.running) + at < self._parallel:
+            request = self.waiting[at]
+            # The last token must be computed in any case, for its logits.
+            wanted = request.tokens[: -1 if request.may_reuse else 0]
+            match = self._cache.match(wanted)
+            worth_a_wait = 1 if request in followed else min(_WORTH_A_WAIT_TOKENS, len(wanted) - match.length)
+            if self._follows_another(wanted, match.length + max(1, worth_a_wait)):
+                self._followers.add(request)
+                continue
+            needed = len(request.tokens) - self._cache.held_by(match, list(self.running.values()))
+            if self._committed() + needed + len(self.running) * _HEADROOM_TOKENS > self._cache.capacity:
+                return
+            del self.waiting[at]
+            slot = self.running[request] = self._cache.acquire(match)
+            request.start(len(slot.tokens))
+            if self._takes_checkpoints:
+                self._checkpoints[request] = Checkpoints(self._cache, slot, len(request.tokens), match.seen)
+                self._checkpoints[request].take_if_due()
+
+    def _follows_another(self, wanted: Tokens, worthwhile: int) -> bool:
+        """Whether to wait for a running request to compute what the two have in common, if it is that long."""
+        for leader, slot in self.running.items():
+            common = common_prefix(leader.tokens, wanted)
+            if common >= worthwhile and common > len(slot.tokens):
+                if leader in self._checkpoints:
+                    self._checkpoints[leader].add(common)
+                return True
+        return False
+
+    def _share_out(self, shared_budget: int) -> dict[R, int]:
+        """How many tokens of each request the step computes."""
+        streams = [request for request in self.running if self._gap(request) == 1]
+        gaps = {request: self._span_limit(request) for request in self.running if self._gap(request) > 1}
+        if not gaps:
+            return dict.fromkeys(streams[: self._budget], 1)
+        if len(self.running) == 1:
             # A lone prompt has its odd-sized piece first. Over RPC, a step of a new size waits for every worker to
             # answer questions about it, which in any later piece would keep the workers from overlapping.
-            count = (len(request.tokens) - start - 1) % budget + 1 if len(self.running) == 1 else budget
-            tokens = request.tokens[start : start + count]
-            slot.tokens += tokens
-            step.append((request, Span(slot.sequence, start, tokens, len(slot.tokens) == len(request.tokens))))
-            budget -= len(tokens)
-            if not budget:
-                break
-        return step
+            return {request: (gap - 1) % self._budget + 1 for request, gap in gaps.items()}
+
+        # Streams go first, but leave prompts half the step. The oldest prompt is sure of half of that, and yields the
+        # rest to those that are far shorter.
+        left = max(shared_budget - len(streams), shared_budget // 2)
+        counts = dict.fromkeys(streams[: self._budget - left], 1)
+        oldest = next(iter(gaps))
+        reserved = min(gaps[oldest], -(-left // 2))
+        for request in sorted(gaps, key=lambda each: gaps[each] * (1 if each is oldest else 2)):
+            reserved *= request is not oldest
+            if count := min(gaps[request], left - reserved):
+                counts[request] = count
+                left -= count
+        return counts
+
+    def _span_limit(self, request: R) -> int:
+        end, checkpoints = len(request.tokens), self._checkpoints.get(request)
+        return (checkpoints.next_stop(end) if checkpoints else end) - len(self.running[request].tokens)

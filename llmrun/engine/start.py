@@ -6,17 +6,22 @@ from dataclasses import replace
 
 from llmrun.devices import CPU, Device, find
 from llmrun.engine.cache import Cache
+from llmrun.engine.controls import Controls
 from llmrun.engine.intake import Intake
 from llmrun.engine.loop import Loop
 from llmrun.engine.outbox import Emit, Outbox
 from llmrun.engine.protocol import Load, Ready
+from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
+from llmrun.engine.stash import Stash
 from llmrun.errors import OutOfMemoryError
+from llmrun.folders import cache_folder
 from llmrun.layout import Layout, resolve
 from llmrun.native.context import Context
-from llmrun.native.devices import all_devices, prepare_for
+from llmrun.native.devices import all_devices, free_bytes, prepare_for
 from llmrun.native.dry import DryModel
 from llmrun.native.log import recording
+from llmrun.native.memory import CacheMemory
 from llmrun.native.model import NativeModel
 from llmrun.native.report import Report
 from llmrun.plans import DevicePlan, Plan, Predicted
@@ -38,7 +43,7 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
     if workers:
         _check_on_real_devices(load, layout, found)
     model = NativeModel(load.header.path, options.params, layout, options.lora)
-    shape = context_shape(options, plan.context, sliding_window=bool(model.window))
+    shape = context_shape(options, plan.context, model)
     context = Context(model, shape)
 
     # The first step pages the weights in and compiles kernels, and shows whether this placement computes at all.
@@ -50,15 +55,22 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
     plan = replace(plan, devices=devices, predicted=plan.predicted or _rough_speed(context, shape.batch_size))
 
     max_length = min(shape.context, model.trained_context or shape.context)
-    loop = Loop(context, Scheduler(Cache(context, shape.sequences), shape.context, shape.batch_size), Outbox(emit))
-    return loop, Intake(loop, model.vocabulary, max_length, emit), Ready(plan, max_length)
+    cache = Cache(context, shape.sequences, shape.context)
+    scheduler = Scheduler[Request](cache, shape.parallel, shape.batch_size, bool(model.window or model.recurrent))
+    memory = CacheMemory(context, {find(each.name, found): each for each in devices})
+    stash = Stash(memory, cache, scheduler, cache_folder())
+    loop = Loop(context, scheduler, stash, Outbox(emit))
+    controls = Controls(loop, scheduler, stash, devices, lambda name: free_bytes(find(name, found)))
+    return loop, Intake(loop, controls, model.vocabulary, max_length, emit), Ready(plan, max_length)
 
 
 def _check_on_real_devices(load: Load, layout: Layout, found: Sequence[Device]) -> None:
     """The plan was sized on stand-ins, and a worker's GPU may pad tensors or want more scratch memory."""
     options = load.plan.recipe.options
     with DryModel(load.header, options.params, layout, find(CPU, found)) as dry:
-        _check_budgets(load.plan, dry.footprint(context_shape(options, load.plan.context)).devices, _DRY_ERROR)
+        _check_budgets(
+            load.plan, dry.footprint(context_shape(options, load.plan.context, dry.model)).devices, _DRY_ERROR
+        )
 
 
 def _check_budgets(plan: Plan, devices: Sequence[DevicePlan], tolerance: float = 0) -> None:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from llmrun.devices import Device, find
 from llmrun.errors import OutOfMemoryError
 from llmrun.measure.remembered import recall_figures, remember
-from llmrun.measure.timing import Alive, Trial, time_devices, time_link, trial_for
+from llmrun.measure.timing import Alive, Trial, time_devices, trial_for
 from llmrun.native.library import llama
+from llmrun.native.stopwatch import time_transfers
 from llmrun.placement.cluster import ANY_SPEED, Cluster, Link, Node, Speed
 from llmrun.shape import ContextShape
 
@@ -55,7 +56,7 @@ class Stopwatch:
             return recall_figures(self._link_key(node), Link) or _ASSUMED_LINK
         self.alive(device := find(node.name, self.found))
         try:
-            link = time_link(device, node.limit_bytes)
+            link = Link(*time_transfers(device, node.limit_bytes))
         except OutOfMemoryError:
             return _ASSUMED_LINK
         remember(self._link_key(node), link)

@@ -1,6 +1,7 @@
 """The parent's side of planning. It loads no native code."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from llmrun import child
@@ -24,6 +25,8 @@ class Job:
     predict: bool = False  # time the devices even where the placement needs no timing
     afresh: bool = False  # whatever is remembered
     learned: dict[str, int] = field(default_factory=dict)  # caps from loads that ran out of memory
+    held: Mapping[str, int] = field(default_factory=dict)  # by a pool's other models, which counts against the caps
+    freeable: Mapping[str, int] = field(default_factory=dict)  # to be counted as free on this machine's devices
     quant_bytes: dict[str, int] = field(default_factory=dict)  # files to say of whether they would fit too
 
 

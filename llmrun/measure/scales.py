@@ -30,7 +30,8 @@ class Scales:
         prepare_for(job.workers)
         with recording():
             found = all_devices(job.workers)
-        self.found = [replace(each, free_bytes=free_ram_bytes()) if each.kind == "cpu" else each for each in found]
+        found = [replace(each, free_bytes=free_ram_bytes()) if each.kind == "cpu" else each for each in found]
+        self.found = budgets.with_more_free(found, job.freeable)
         self._stand_in = StandIn(self.found)
         self.caps = budgets.caps_by_name(job.options.memory, self.found)
         self.nodes = {
@@ -56,7 +57,7 @@ class Scales:
                 wanted = options.context or dry.model.trained_context or ladder[0]
                 ladder = [wanted, *(each for each in ladder if every_context and each < wanted)]
             for context in ladder:
-                footprint = dry.footprint(context_shape(options, context), self._stand_in.buffer_bytes)
+                footprint = dry.footprint(context_shape(options, context, dry.model), self._stand_in.buffer_bytes)
                 blocks = [work for block, work in footprint.graph.work.items() if block is not None]
                 nodes_per_block = sum(work.nodes + work.views for work in blocks) / max(1, len(blocks))
                 yield context, budgets.with_budgets(footprint.devices, self.nodes, nodes_per_block)
@@ -71,4 +72,5 @@ class Scales:
         return True
 
     def _cap(self, device: Device) -> float:
-        return min(self.caps.get(device.name, math.inf), self._job.learned.get(device.name, math.inf))
+        left = max(0, self.caps.get(device.name, math.inf) - self._job.held.get(device.name, 0))
+        return min(left, self._job.learned.get(device.name, math.inf))

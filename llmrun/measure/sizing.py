@@ -24,8 +24,8 @@ _Q8_0 = 8
 def survey(header: Header, options: LoadOptions, found: Sequence[Device]) -> tuple[Sizes, int]:
     """With all of the model on one stand-in. Also gives the ggml type that most of the work is in."""
     (device,) = StandIn(remote_devices([Worker("stand-in", "", ((1, 1),))])).devices
-    shapes = [context_shape(options, context) for context in _CONTEXTS]
     with DryModel(header, options.params, Layout((device,), (), None, ()), find(CPU, found)) as dry:
+        shapes = [context_shape(options, context, dry.model) for context in _CONTEXTS]
         small, large = map(dry.footprint, shapes)
         model, sequences = dry.model, shapes[0].sequences
 

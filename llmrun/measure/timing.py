@@ -1,4 +1,4 @@
-"""Times devices by running llama.cpp on two small models of zeros, and links by sending bytes.
+"""Times devices by running llama.cpp on two small models of zeros.
 
 The wide model is too large for a cache, and gives the cost of weights. The thin one has almost none, and gives the cost
 of an operation as such, and of attention by its speed at two depths. Devices take turns, so that a slow spell of a
@@ -20,14 +20,14 @@ from llmrun.layout import Layout
 from llmrun.native.context import Context
 from llmrun.native.graph import Work, read_graph
 from llmrun.native.model import NativeModel
-from llmrun.native.stopwatch import ZeroModel, transfers
+from llmrun.native.stopwatch import ZeroModel
 from llmrun.params import ModelParams
 from llmrun.placement.cluster import Link, Speed
 from llmrun.placement.cost import SENT_BYTES_PER_NODE
 from llmrun.shape import ContextShape
 from llmrun.span import Span
 from llmrun.store.skeleton import LlamaShape, write_llama
-from llmrun.units import KIB, MIB
+from llmrun.units import MIB
 
 _ROUNDS, _BURST_STEPS, _BURST_S = 3, 7, 0.06
 _F16 = 1
@@ -79,22 +79,6 @@ def trial_for(
     """None if the device has too little memory to be timed."""
     room_bytes = int(min(limit_bytes, (176 if device.is_processor else 1280) * MIB))
     return Trial(device, link, shape, weight_type, width, room_bytes) if room_bytes >= _LEAST_BYTES else None
-
-
-def time_link(device: Device, limit_bytes: float) -> Link:
-    most_bytes = int(max(4 * KIB, min(limit_bytes, (4 if device.worker else 32) * MIB)))
-    with transfers(device, most_bytes) as exchange:
-        trips = 9 if exchange(4, 4) > 0.005 else 21
-        round_trip_s = sorted(exchange(4, 4) for _ in range(trips))[trips // 2]
-
-        def bytes_per_s(transfer: Callable[[int], float]) -> float:
-            count = min(most_bytes, 128 * KIB)
-            while (seconds := transfer(count) - round_trip_s) < max(0.01, round_trip_s / 2) and count < most_bytes:
-                count = min(most_bytes, 4 * count)
-            again = [transfer(count) - round_trip_s for _ in range(2)]  # TCP starts slowly
-            return count / max(1e-5, min(seconds, *again))
-
-        return Link(round_trip_s, bytes_per_s(lambda n: exchange(n, 4)), bytes_per_s(lambda n: exchange(4, n)))
 
 
 def time_devices(trials: Sequence[Trial], alive: Alive) -> list[Speed]:

@@ -44,7 +44,13 @@ class Context:
     """Use it from one thread: under OpenMP, each calling thread gets a team of its own."""
 
     def __init__(self, model: NativeModel, shape: ContextShape) -> None:
-        self._model, self._shape = model, shape
+        self._model, self.shape = model, shape
+        self._batch = _Batch(shape.batch_size, shape.sequences)
+        self.open()
+
+    def open(self) -> None:
+        """Again after `close`, with an empty pool."""
+        model, shape = self._model, self.shape
         self.pointer, self.log = new_context(model, shape)
         self.cells: int = llama.llama_n_ctx(self.pointer)
         self._memory = llama.llama_get_memory(self.pointer)
@@ -55,7 +61,6 @@ class Context:
         if count := len(model.adapters):
             adapters = (llama.llama_adapter_lora_p_ctypes * count)(*model.adapters)
             llama.llama_set_adapters_lora(self.pointer, adapters, count, (ctypes.c_float * count)(*[1.0] * count))
-        self._batch = _Batch(shape.batch_size, shape.sequences)
         self._logits_view: tuple[int, NDArray[np.float32]] = (0, np.empty((0, 0), np.float32))
 
     def decode(self, spans: Sequence[Span]) -> NDArray[np.float32]:
@@ -69,7 +74,7 @@ class Context:
         pointer = llama.llama_get_logits(self.pointer)
         address = ctypes.addressof(pointer.contents)
         if address != self._logits_view[0]:  # making a view costs more than sampling from it
-            shape = (self._shape.sequences, self._model.vocabulary_size)
+            shape = (self.shape.sequences, self._model.vocabulary_size)
             self._logits_view = (address, np.ctypeslib.as_array(pointer, shape))
         return self._logits_view[1][:outputs]
 
@@ -91,8 +96,13 @@ class Context:
         """Lets an empty sequence share another's cells."""
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
+    def clear(self) -> None:
+        if self.pointer:
+            llama.llama_memory_clear(self._memory, False)
+
     def close(self) -> None:
         llama.llama_free(self.pointer)
+        self.pointer = 0
         ggml.ggml_threadpool_free(self._pool)
 
 

@@ -65,6 +65,13 @@ def handle(device: Device) -> int:
     return int(ggml.ggml_backend_reg_dev_get(registry, device.index))
 
 
+def free_bytes(device: Device) -> int:
+    """Now, as far as ggml knows. It calls all of a CPU's memory free."""
+    props = DeviceProps()
+    ggml.ggml_backend_dev_get_props(handle(device), ctypes.byref(props))
+    return int(props.memory_free)
+
+
 def buffer_type(device: Device) -> int:
     return int(ggml.ggml_backend_dev_buffer_type(handle(device)))
 

@@ -14,6 +14,7 @@ from llmrun.native.devices import buffer_type
 from llmrun.native.graph import Tensor
 from llmrun.native.library import GgufParams, InitParams, ggml, llama
 from llmrun.native.model import NativeModel
+from llmrun.units import KIB, MIB
 
 _I8 = 24
 
@@ -37,8 +38,25 @@ class ZeroModel(NativeModel):
         return llama.llama_model_init_from_user(header, llama.llama_model_set_tensor_data_t(fill), None, struct) or 0
 
 
+def time_transfers(device: Device, limit_bytes: float) -> tuple[float, float, float]:
+    """The round trip in seconds, then the bytes a second to the device and from it."""
+    most_bytes = int(max(4 * KIB, min(limit_bytes, (4 if device.worker else 32) * MIB)))
+    with _transfers(device, most_bytes) as exchange:
+        trips = 9 if exchange(4, 4) > 0.005 else 21
+        round_trip_s = sorted(exchange(4, 4) for _ in range(trips))[trips // 2]
+
+        def bytes_per_s(transfer: Callable[[int], float]) -> float:
+            count = min(most_bytes, 128 * KIB)
+            while (seconds := transfer(count) - round_trip_s) < max(0.01, round_trip_s / 2) and count < most_bytes:
+                count = min(most_bytes, 4 * count)
+            again = [transfer(count) - round_trip_s for _ in range(2)]  # TCP starts slowly
+            return count / max(1e-5, min(seconds, *again))
+
+        return round_trip_s, bytes_per_s(lambda n: exchange(n, 4)), bytes_per_s(lambda n: exchange(4, n))
+
+
 @contextlib.contextmanager
-def transfers(device: Device, most_bytes: int) -> Iterator[Callable[[int, int], float]]:
+def _transfers(device: Device, most_bytes: int) -> Iterator[Callable[[int, int], float]]:
     """Yields a function that sends the device some bytes, reads some back, and returns how long that took."""
     context = ggml.ggml_init(InitParams(mem_size=4096, no_alloc=True))
     tensor = ggml.ggml_new_tensor_1d(context, _I8, most_bytes)

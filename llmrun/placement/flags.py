@@ -32,7 +32,7 @@ def llama_server_flags(options: LoadOptions, layout: Layout, found: Sequence[Dev
         "-c": str(shape.context),
         "-ub": str(shape.ubatch_size),
         "-b": str(options.batch_size or ""),
-        "-np": str(shape.sequences),
+        "-np": str(shape.parallel),
         "-t": str(options.threads or ""),
         "-fa": shape.flash_attention * (shape.flash_attention != "auto"),
         "-ctk": shape.cache_type_k * (shape.cache_type_k != "f16"),

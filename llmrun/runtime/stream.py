@@ -7,13 +7,11 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from llmrun.engine.protocol import Accepted, Event, Failed, Finish, Generate, Step
+from llmrun.engine.protocol import Accepted, Event, Failed, Finish, Step
 from llmrun.errors import ArgumentError, Error
 from llmrun.reply import Choice, Chunk, Logprob, Reply, Timings, Usage
+from llmrun.runtime.ledger import CANCELLED, Sink
 from llmrun.runtime.mailbox import Mailbox
-from llmrun.runtime.supervisor import Sink
-
-_CANCELLED = Finish("cancelled", 0, 0.0, 0.0)
 
 
 @dataclass
@@ -31,15 +29,16 @@ class Stream:
     when a wait for it is interrupted, and when the Stream is dropped. One reader at a time; any thread may cancel.
     """
 
-    def __init__(self, command: Generate, submit: Callable[[Generate, Sink], Callable[[], None]]) -> None:
+    def __init__(self, choices: int, seed: int, submit: Callable[[Sink], Callable[[], None]]) -> None:
         self._submit = submit  # keeps the model alive
-        self._seed = command.seed
-        self._choices = [_Choice() for _ in range(command.sampling.n)]
+        self._seed = seed
+        self._choices = [_Choice() for _ in range(choices)]
         self._unfinished = len(self._choices)
         self._prompt_tokens = 0
         self._error: Error | None = None
         self._mailbox: Mailbox[Event | None] = Mailbox()
-        self._stop_work = weakref.finalize(self, submit(command, _sink(self._mailbox, len(self._choices))))
+        # The sink holds no reference to the Stream, so that dropping that cancels the request.
+        self._stop_work = weakref.finalize(self, submit(self._mailbox.put))
 
     def cancel(self) -> None:
         """Stops the work within a step. The reply keeps what was made, with the finish reason "cancelled"."""
@@ -155,7 +154,7 @@ class Stream:
         return None
 
     def _reply(self) -> Reply:
-        finishes = [choice.finish or _CANCELLED for choice in self._choices]
+        finishes = [choice.finish or CANCELLED for choice in self._choices]
         choices = tuple(
             Choice("".join(choice.texts), finish.reason, tuple(choice.tokens), tuple(choice.logprobs))
             for choice, finish in zip(self._choices, finishes, strict=True)
@@ -166,16 +165,3 @@ class Stream:
         prefill_speed = (usage.prompt_tokens - usage.cached_tokens) / prefill_s if prefill_s else 0.0
         timings = Timings(prefill_s, decode_s, prefill_speed, decoded / decode_s if decode_s else 0.0)
         return Reply(choices, usage, timings, self._seed)
-
-
-def _sink(mailbox: Mailbox[Event | None], unfinished: int) -> Sink:
-    """Holds no reference to the Stream, so that dropping that cancels the request."""
-
-    def deliver(event: Event) -> bool:
-        nonlocal unfinished
-        mailbox.put(event)
-        if isinstance(event, Step) and event.finish:
-            unfinished -= 1
-        return not unfinished or isinstance(event, Failed)
-
-    return deliver

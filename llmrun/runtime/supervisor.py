@@ -1,171 +1,229 @@
-"""Keeps an engine process, routes its events to requests, and outlives it."""
+"""Keeps a model's requests, and an engine for them while one is wanted. They outlive an engine that it stops."""
 
+import contextlib
 import itertools
 import logging
 import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from llmrun.child import Child
-from llmrun.engine.protocol import Cancel, Command, Event, Failed, Load, Ready
-from llmrun.errors import EngineError, Error, ModelError, OutOfMemoryError, WorkerError
-from llmrun.rpc import probe_each
+from llmrun.engine.protocol import Answer, Cancel, Event, Failed, Pause, Ready, Step
+from llmrun.errors import EngineError, Error, ModelError, OutOfMemoryError
+from llmrun.runtime.edition import Edition
+from llmrun.runtime.engine import Engine
+from llmrun.runtime.ledger import Entry, Order, Sink
+from llmrun.runtime.loads import Loads, Neighbours
 
-Sink = Callable[[Event], bool]
-"""Takes a request's next event, without blocking, and says whether that was the last."""
+Turn = Callable[["Supervisor", Loads], contextlib.AbstractContextManager[Neighbours]]
+"""Waits until a model may load, and says beside what. The turn lasts until the load has ended."""
 
 _log = logging.getLogger("llmrun")
 
 
-class EngineKilledError(EngineError):
-    """From outside, so nothing suggests that another try would fail too."""
+@dataclass(eq=False)
+class _Run:
+    """One engine's life, from its planning on."""
 
-
-@dataclass
-class _Engine:
-    child: Child
+    edition: Edition
     ready: Future[Ready] = field(default_factory=Future)
-    sinks: dict[int, Sink] = field(default_factory=dict)
-    early: dict[int, Command] = field(default_factory=dict)  # those sent while it loads
-    error: Error | None = None  # set once it has ended
+    engine: Engine | None = None
 
 
 class Supervisor:
-    """Safe from any thread. Only `wait_ready` and `close` block."""
+    """Safe from any thread. Only `unload` and `close` block, until the process has ended."""
 
-    def __init__(self, load: Load, replan: Callable[[Load, OutOfMemoryError], Load]) -> None:
-        self._load, self._replan = load, replan
-        self._lock = threading.Lock()
-        self._ids = itertools.count()
-        self._owner = os.getpid()
-        self._closed = False
+    def __init__(self, name: str, edition: Edition, turn: Turn | None = None) -> None:
+        self.name, self.edition = name, edition
+        self._turn: Turn = turn or (lambda *_: contextlib.nullcontext(Neighbours()))
+        self.lock = threading.RLock()  # a finaliser may close the model on a thread that has it
+        self._ids, self._owner = itertools.count(), os.getpid()
+        self._entries: dict[int, Entry] = {}
+        self._run: _Run | None = None
+        self._holds = 0
+        self.closed = self.is_emptied = False
+        self.pause: Pause | None = None
+        self.error: Error | None = None  # that ended the last engine, until there is another
         self.last_ready: Ready | None = None
-        self._engine = self._start()
-        self._first_ready = self._engine.ready
+        self.last_used = 0.0
 
     @property
     def state(self) -> str:
-        engine = self._engine
-        return (
-            "closed" if self._closed else "stopped" if engine.error else "ready" if engine.ready.done() else "loading"
-        )
-
-    @property
-    def error(self) -> Error | None:
-        return self._engine.error
+        if run := self._run:
+            return "ready" if run.ready.done() else "loading"
+        return "closed" if self.closed else "stopped" if self.error else "unloaded"
 
     @property
     def pid(self) -> int | None:
-        engine = self._engine
-        return None if engine.error else engine.child.pid
+        run = self._run
+        return run.engine.pid if run and run.engine else None
 
     @property
-    def open_requests(self) -> int:
-        return len(self._engine.sinks)
+    def requests(self) -> list[Entry]:
+        return [entry for entry in list(self._entries.values()) if not entry.is_control]
 
-    def wait_ready(self) -> Ready:
-        """The outcome of the first load."""
-        return self._first_ready.result()
+    def submit(self, order: Order, sink: Sink) -> Callable[[], None]:
+        """Loads the model if need be; but a control is then answered with None. Returns a function that cancels."""
+        self.check_open()
+        entry = Entry(order, self.edition, sink)
+        with self.lock:
+            self.check_open()
+            if entry.is_control and self.state != "ready":
+                entry.deliver(Answer(None))
+                return lambda: None
+            self._entries[id := next(self._ids)] = entry
+            self._dispatch(id)
+        return lambda: self._cancel(id)
 
-    def submit(self, command: Command, sink: Sink) -> Callable[[], None]:
-        """Starts the engine again if it has died. Returns a function that cancels, and is safe in a finaliser."""
-        if os.getpid() != self._owner:
-            raise EngineError("A model can't be used across a fork. Load it in the process that uses it.")
-        with self._lock:
-            if self._closed:
-                raise EngineError("This model has been closed. Load it again.")
-            if self._engine.error:
-                self._engine = self._start()
-            engine, id = self._engine, next(self._ids)
-            engine.sinks[id] = sink
-            if not engine.ready.done():
-                engine.early[id] = command
-            engine.child.send((id, command))
+    def load(self, edition: Edition | None = None) -> Future[Ready]:
+        """Another edition takes the place of the present one if it loads. If not, no request fails for that."""
+        with self.lock:
+            self.check_open()
+            if edition or not self._run:
+                previous = self._detach()
+                self._run, self.error = _Run(edition or self.edition), None
+                arguments = (self._run, previous)
+                threading.Thread(target=self._live, args=arguments, name="llmrun_supervisor", daemon=True).start()
+            return self._run.ready
 
-        def cancel() -> None:
-            if engine.sinks.pop(id, None):
-                engine.child.send((id, Cancel()))
+    def unload(self) -> None:
+        """Open requests stay open, and go on in the next engine."""
+        with self.lock:
+            engine = self._detach() if self.closed or self.state == "ready" else None
+        if engine:
+            engine.stop()
 
-        return cancel
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Meanwhile, new requests wait here."""
+        with self.lock:
+            self._holds += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._holds -= 1
+                self.dispatch()
+
+    def dispatch(self) -> None:
+        """Sends what has waited and now may go."""
+        with self.lock:
+            for id in list(self._entries):
+                self._dispatch(id)
+
+    def abort(self) -> None:
+        with self.lock:
+            for id, entry in list(self._entries.items()):
+                if entry.generates:
+                    self._cancel(id)
+                    entry.abort()
 
     def close(self) -> None:
         if os.getpid() == self._owner:  # a fork's exit must leave its parent's engine alone
-            with self._lock:
-                self._closed = True
-            self._engine.child.stop()
+            with self.lock:
+                self.closed = True
+                self._fail(EngineError("The model was closed before this request had finished."), unsent_too=True)
+            self.unload()
 
-    def _start(self) -> _Engine:
-        engine = _Engine(Child("llmrun.engine"))
-        engine.child.send(self._load)
-        threading.Thread(target=self._follow, args=(engine,), name="llmrun_supervisor", daemon=True).start()
+    def check_open(self) -> None:
+        if os.getpid() != self._owner:
+            raise EngineError("A model can't be used across a fork. Load it in the process that uses it.")
+        if self.closed:
+            raise EngineError("This model has been closed. Load it again.")
+
+    def _cancel(self, id: int) -> None:
+        """Takes no lock, so that it is safe in a finaliser or a signal handler."""
+        if self._entries.pop(id, None) and (run := self._run) and run.engine:
+            self.last_used = time.monotonic()
+            run.engine.send(id, Cancel())
+
+    def _dispatch(self, id: int) -> None:
+        entry, run = self._entries.get(id), self._run
+        if not entry or entry.sent or (entry.generates and self._holds):
+            return
+        if not (run or (entry.generates and self.pause)):
+            self.load()
+        elif run and run.engine and run.ready.done():
+            try:
+                run.engine.send(id, entry.command_for(run.edition))
+            except Error as error:
+                self._deliver(id, Failed(error))
+            entry.sent = True
+            if id not in self._entries:  # its cancellation may have overtaken it
+                run.engine.send(id, Cancel())
+
+    def _deliver(self, id: int, event: Event) -> None:
+        if (entry := self._entries.get(id)) and entry.deliver(event):
+            self.last_used = self.last_used if entry.is_control else time.monotonic()
+            self._entries.pop(id, None)
+
+    def _fail(self, error: Error, unsent_too: bool) -> None:
+        for id, entry in list(self._entries.items()):
+            if entry.sent or unsent_too:
+                self._deliver(id, Failed(error))
+
+    def _detach(self) -> Engine | None:
+        """Whatever it still says is ignored. The caller must stop it."""
+        run, self._run, self.is_emptied = self._run, None, False
+        for id, entry in list(self._entries.items()):
+            entry.sent = False
+            if entry.is_control:
+                self._deliver(id, Answer(None))
+        return run.engine if run else None
+
+    def _live(self, run: _Run, previous: Engine | None) -> None:
+        try:
+            if previous:
+                previous.stop()
+            with self._turn(self, run.edition.loads) as neighbours:
+                engine = self._start_engine(run, neighbours)
+            for events in engine.events():
+                with self.lock:
+                    for id, event in events if self._run is run else ():
+                        self.is_emptied &= not (isinstance(event, Step) and id in self._entries)
+                        self._deliver(id, event)
+        except OutOfMemoryError as error:
+            self._end(run, ModelError(str(error)))
+        except Error as error:
+            self._end(run, error)
+        except Exception as error:  # such as no memory for a process; whoever waits must hear of it
+            _log.debug("The supervisor failed.", exc_info=True)
+            self._end(run, EngineError(f"{self.name} failed unexpectedly: {error!r}."))
+
+    def _start_engine(self, run: _Run, neighbours: Neighbours) -> Engine:
+        def attempt(engine: Engine) -> Ready:
+            with self.lock:
+                run.engine = engine
+                self._check_wanted(run)
+            return engine.wait_ready()
+
+        engine, ready = run.edition.loads.start(neighbours, attempt)
+        with self.lock:
+            self._check_wanted(run)
+            self.edition, self.last_ready, self.last_used = run.edition, ready, time.monotonic()
+            if self.pause:
+                engine.send(next(self._ids), self.pause)
+            run.ready.set_result(ready)
+            self.dispatch()
+        _log.info("%s is ready. %s.", self.name, ready.plan)
         return engine
 
-    def _relay(self, engine: _Engine) -> Error:
-        """Until the child ends, and then why it did."""
-        last_words = None
-        for message in engine.child.messages():
-            if isinstance(message, list):
-                for id, event in message:
-                    if (sink := engine.sinks.get(id)) and sink(event):
-                        engine.sinks.pop(id, None)
-            elif isinstance(message, Ready):
-                self.last_ready = message
-                engine.ready.set_result(message)
-                engine.early.clear()
-            else:
-                last_words = message
-        error = last_words or self._explain_death(engine)
-        engine.child.stop()
-        # A GPU's kernels take scratch memory in the first step, and abort or fail it where there is none.
-        if isinstance(error, EngineError) and not engine.ready.done() and OutOfMemoryError.SIGNS.search(str(error)):
-            return OutOfMemoryError(str(error), "")
-        return error
+    def _check_wanted(self, run: _Run) -> None:
+        if self._run is not run:
+            raise EngineError("The model was reloaded while it was loading.")
 
-    def _load_again(self, engine: _Engine, error: OutOfMemoryError) -> Error:
-        """With a new plan, until that child ends too."""
-        try:
-            self._load = self._replan(self._load, error)
-            with self._lock:
-                if self._closed:
-                    return EngineError("The model was closed while it was loading.")
-                engine.child = Child("llmrun.engine")
-                for message in (self._load, *((id, engine.early[id]) for id in list(engine.sinks))):
-                    engine.child.send(message)
-        except Error as failure:
-            return ModelError(str(failure)) if isinstance(failure, OutOfMemoryError) else failure
-        except Exception as failure:  # such as no memory for a process; whoever waits must hear of it
-            return EngineError(f"{error}\nPlanning again failed: {failure!r}.")
-        return self._relay(engine)
-
-    def _follow(self, engine: _Engine) -> None:
-        error = self._relay(engine)
-        # Only a first load is planned again. Later, that could shorten the context under a program's feet.
-        while isinstance(error, OutOfMemoryError) and not self.last_ready:
-            error = self._load_again(engine, error)
-        with self._lock:
-            engine.error = error
-        if not engine.ready.done():
-            engine.ready.set_exception(error)
-        elif not self._closed:
-            _log.info("%s", error)
-        for id in list(engine.sinks):
-            if sink := engine.sinks.pop(id, None):
-                sink(Failed(error))
-
-    def _explain_death(self, engine: _Engine) -> Error:
-        cause = engine.child.cause_of_death()
-        if self._closed:
-            return EngineError("The model was closed before this request had finished.")
-        if engine.child.was_killed():
-            return EngineKilledError(f"The engine {cause} The next request starts it again.")
-        # llama.cpp aborts when it loses a worker, and doesn't say which.
-        if lost := [
-            str(each) for each in probe_each(self._load.plan.recipe.options.params.rpc) if isinstance(each, WorkerError)
-        ]:
-            return EngineError(f"The engine lost a worker. {' '.join(lost)} The next request loads the model again.")
-        next_step = (
-            "The next request starts it again." if engine.ready.done() else "Check the load options and the file."
-        )
-        return EngineError(f"The engine {cause}\n{next_step}")
+    def _end(self, run: _Run, error: Error) -> None:
+        if run.engine:
+            run.engine.stop()
+        with self.lock:
+            if self._run is run:
+                self._run, self.is_emptied = None, False
+                if run.edition is self.edition:
+                    self.error = error
+                    self._fail(error, unsent_too=not run.ready.done())
+                self.dispatch()
+                _log.info("%s: %s", self.name, error)
+        if not run.ready.done():
+            run.ready.set_exception(EngineError("The model was closed while it was loading.") if self.closed else error)

@@ -7,30 +7,29 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from llmrun import Error, Model
-from llmrun.server import llama_server, openai
-from llmrun.server.wire import describe, error_body, json_response
+from llmrun import Error, Pool
+from llmrun.server import control, llama_server, openai
+from llmrun.server.wire import blocking, describe, error_body, json_response
 
 
-def create_app(model: Model, aliases: Sequence[str], api_keys: Sequence[str]) -> FastAPI:
-    names = aliases or [model.name]
+def create_app(pool: Pool, api_keys: Sequence[str]) -> FastAPI:
     app = FastAPI(title="llmrun", openapi_url=None)
 
     @app.get("/health")
     async def health() -> Response:
-        status = model.status()
-        if status["state"] == "ready":
+        if pool.ready:
             return json_response({"status": "ok"})
+        state = "stopped" if any(each["state"] == "stopped" for each in await blocking(pool.status)) else "loading"
         # It needs no key, so it leaves the reason, with its paths and addresses, to /status.
         stopped = "The engine has stopped; /status says why. The next request starts it again."
-        message = "Loading model" if status["state"] == "loading" else stopped
-        return json_response(error_body(message, "unavailable_error", status["state"]), 503)
+        message = "Loading model" if state == "loading" else stopped
+        return json_response(error_body(message, "unavailable_error", state), 503)
 
     ours = APIRouter()
 
     @ours.get("/status")
     async def status() -> Response:
-        return json_response({"models": [{**model.status(), "name": names[0]}]})
+        return json_response({"models": await blocking(pool.status)})
 
     async def check_key(request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
@@ -40,7 +39,7 @@ def create_app(model: Model, aliases: Sequence[str], api_keys: Sequence[str]) ->
         ):
             raise HTTPException(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
 
-    for router in (openai.routes(model, names), llama_server.routes(model), ours):
+    for router in (openai.routes(pool), llama_server.routes(pool), control.routes(pool, bool(api_keys)), ours):
         app.include_router(router, dependencies=[Depends(check_key)] if api_keys else [])
 
     @app.exception_handler(Error)

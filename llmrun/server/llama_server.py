@@ -1,12 +1,11 @@
 """llama-server's routes for tokens."""
 
-import asyncio
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
-from llmrun import Model
-from llmrun.server.wire import Body, json_response, read_body
+from llmrun import Pool
+from llmrun.server.wire import Body, blocking, json_response, read_body
 
 
 class TokenizeRequest(Body):
@@ -22,18 +21,18 @@ class DetokenizeRequest(Body):
     model: str | None = None
 
 
-def routes(model: Model) -> APIRouter:
+def routes(pool: Pool) -> APIRouter:
     router = APIRouter()
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body = await read_body(request, TokenizeRequest)
         flags = {"add_special": body.add_special, "parse_special": body.parse_special}
-        return json_response({"tokens": await asyncio.to_thread(model.tokenize, body.content, **flags)})
+        return json_response({"tokens": await blocking(lambda: pool.get(body.model).tokenize(body.content, **flags))})
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = await read_body(request, DetokenizeRequest)
-        return json_response({"content": await asyncio.to_thread(model.detokenize, body.tokens)})
+        return json_response({"content": await blocking(lambda: pool.get(body.model).detokenize(body.tokens))})
 
     return router

@@ -3,17 +3,22 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import pydantic
 from fastapi import Request, Response
 
-from llmrun import ArgumentError, ContextOverflowError, Error, Stream
+from llmrun import ArgumentError, ContextOverflowError, Error, Stream, UnknownModelError
 from llmrun.checks import brief
 
 Json = dict[str, Any]
 B = TypeVar("B", bound=pydantic.BaseModel)
+T = TypeVar("T")
+
+# Some calls wait for minutes, for a load or for requests to finish. asyncio's few threads would soon all be taken.
+_threads = ThreadPoolExecutor(512, "llmrun_server")
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -24,13 +29,21 @@ class Body(pydantic.BaseModel, strict=True, extra="forbid"):
 
 async def read_body(request: Request, shape: type[B]) -> B:
     """As JSON whatever the Content-Type says, since `curl -d` says otherwise."""
+    return parse_body(await request.body(), shape)
+
+
+def parse_body(data: bytes, shape: type[B]) -> B:
     try:
-        return shape.model_validate_json(await request.body())
+        return shape.model_validate_json(data)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"])) or "The request's body"
         shown = "" if first["type"] in ("missing", "json_invalid") else f" (got {brief(first['input'])})"
         raise ArgumentError(f"{field}: {first['msg']}{shown}.") from None
+
+
+async def blocking(function: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_threads, function)
 
 
 def json_response(content: Json, status: int = 200) -> Response:
@@ -42,6 +55,8 @@ def error_body(message: str, kind: str, code: str | None = None) -> Json:
 
 
 def describe(error: Error) -> tuple[Json, int]:
+    if isinstance(error, UnknownModelError):
+        return error_body(str(error), "invalid_request_error", "model_not_found"), 404
     if isinstance(error, ArgumentError):
         code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
         return error_body(str(error), "invalid_request_error", code), 400

@@ -4,6 +4,7 @@ import itertools
 import mmap
 import re
 import struct
+import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ class Header:
     tensor_bytes: dict[str, int]  # by name
     special_tokens: dict[str, str]  # such as "bos_token", for templates
     vocabulary_size: int
+    vocabulary_digest: int  # of its tokens' texts
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -116,19 +118,19 @@ class _Reader:
             raise ValueError(f"it has GGUF version {version}, and llama.cpp reads versions 2 and 3")
         tensors, keys = self._count(_MAX_ENTRIES), self._count(_MAX_ENTRIES)
         metadata: dict[str, Any] = {}
-        tokens_at, vocabulary_size = None, 0
+        tokens_at, vocabulary_size, digest = None, 0, 0
         for _ in range(keys):
             key, kind = self._string(), self._scalar("I")
             if kind == _ARRAY:
                 at, kind, count = self._at, self._scalar("I"), self._count(_MAX_ARRAY)
-                if key == _TOKENS:
-                    tokens_at, vocabulary_size = at, count
                 self._skip(kind, count)
+                if key == _TOKENS:
+                    tokens_at, vocabulary_size, digest = at, count, zlib.crc32(self._data[at : self._at])
             else:
                 metadata[key] = self._string() if kind == _STRING else self._scalar(self._format(kind))
         sizes = self._tensors(tensors)
         special_tokens = self._special_tokens(metadata, tokens_at) if tokens_at else {}
-        return Header(path, metadata, sizes, special_tokens, vocabulary_size)
+        return Header(path, metadata, sizes, special_tokens, vocabulary_size, digest)
 
     def _tensors(self, count: int) -> dict[str, int]:
         """Each takes the room up to the next, which spares a table of types and is right but for padding."""

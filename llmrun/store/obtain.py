@@ -38,6 +38,12 @@ def obtain(reference: str | os.PathLike[str]) -> Path:
     return Path(record.files[0])
 
 
+def is_at_hand(reference: str | os.PathLike[str]) -> bool:
+    """Whether `obtain` has nothing to fetch or convert."""
+    source = parse(reference)
+    return isinstance(source, Path) or bool(on_disk(source))
+
+
 def on_disk(source: Source) -> Record | None:
     record = source.stored()
     if not (record and record.is_whole):

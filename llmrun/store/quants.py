@@ -21,8 +21,12 @@ _COMPANION = re.compile(r"(^|[-_.])mmproj|^(mtp|eagle3?|dflash)[-_.]", re.IGNORE
 
 def quant_of(name: str) -> str:
     """From a file's name, or else its folder's. A file without one goes by its own name."""
+    return named_quant(name) or PurePosixPath(shard_names(name)[0]).stem.upper()
+
+
+def named_quant(name: str) -> str:
     found = _QUANT_IN_NAME.findall(name)
-    return str(found[-1]).upper() if found else PurePosixPath(shard_names(name)[0]).stem.upper()
+    return str(found[-1]).upper() if found else ""
 
 
 def gguf_models(files: Collection[str]) -> dict[str, list[str]]:

@@ -6,7 +6,6 @@ import random
 import shlex
 import statistics
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,8 @@ from llmrun.measure.devices import local_devices
 from llmrun.store.obtain import obtain
 from race import races, servers
 from race.client import Lap
+from race.emptying import measure_emptying
+from race.prefixes import race_shared, race_turns
 from race.reference import ensure_reference
 from race.split import SPLITS, race_split
 from race.sweep import CLUSTERS, sweep
@@ -25,13 +26,14 @@ from race.workers import cores_awake
 FORMAT_VERSION = 1
 _PENALTY_COST = "penalty-cost"
 _LOCAL = ("chat", "crowd", "long", _PENALTY_COST)
-_SWEEP = "sweep"
+_SWEEP, _EMPTY = "sweep", "empty"
+_PREFIXES = {"shared": race_shared, "turns": race_turns}
 _SHORT_LAPS_PER_LAP = 8  # an effect of 1% takes many laps to see
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    choices = [*_LOCAL, *SPLITS, _SWEEP]
+    choices = [*_LOCAL, *_PREFIXES, _EMPTY, *SPLITS, _SWEEP]
     parser.add_argument("models", nargs="*", metavar="MODEL")
     parser.add_argument(
         "--workload", action="append", choices=choices, help="may be repeated; by default the local ones"
@@ -48,9 +50,9 @@ def main() -> None:
     if args.laps < 1:
         parser.error("--laps must be at least 1")
     args.workload = args.workload or _LOCAL
-    args.models = args.models or (
-        ["smollm2:360m", "smollm2:1.7b"] if {*args.workload} & {*_LOCAL} else ["smollm2:135m"]
-    )
+    if not args.models:
+        args.models = ["smollm2:135m" if {*args.workload} <= {*SPLITS, _SWEEP} else "smollm2:360m"]
+        args.models += ["smollm2:1.7b"] * bool({*args.workload} & {*_LOCAL})
 
     programs = ensure_reference()
     with cores_awake() if args.awake else contextlib.nullcontext():
@@ -65,6 +67,10 @@ def _run(programs: Path, args: argparse.Namespace) -> None:
     for model in args.models:
         results[model] = _race_model(model, programs, flags, args) if {*args.workload} & {*_LOCAL} else {}
         rng = random.Random(args.seed)
+        for name in (each for each in args.workload if each in _PREFIXES):
+            results[model][name] = _PREFIXES[name](obtain(model), programs, flags, args.laps, rng)
+        if _EMPTY in args.workload:
+            results[model][_EMPTY] = measure_emptying(obtain(model), rng)
         for name in (each for each in args.workload if each in SPLITS):
             results[model][name] = race_split(name, obtain(model), programs, flags, args.laps, rng)
         if _SWEEP in args.workload:
@@ -93,7 +99,7 @@ def _race_model(model: str, programs: Path, flags: list[str], args: argparse.Nam
                 done.append(_show(races.against(ours, theirs, workload, penalties, args.laps, rng)))
         memory = {server.name: server.memory_bytes() for server in (ours, theirs)}
     print("\nResident memory: " + ", ".join(f"{name} {count / 1e6:.0f} MB" for name, count in memory.items()))
-    return {"races": [{**asdict(race), "ratio": race.ratio} for race in done], "memory_bytes": memory}
+    return {"races": [race.to_dict() for race in done], "memory_bytes": memory}
 
 
 def _show(race: races.Race) -> races.Race:

@@ -21,6 +21,7 @@ class Lap:
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    text: str  # the first client's
 
     @property
     def tokens_per_s(self) -> float:
@@ -39,6 +40,7 @@ def run_lap(port: int, bodies: Sequence[dict[str, Any]]) -> Lap:
         sum(lap.prompt_tokens for lap in laps),
         sum(lap.cached_tokens for lap in laps),
         sum(lap.output_tokens for lap in laps),
+        laps[0].text,
     )
 
 
@@ -56,12 +58,12 @@ def _stream(port: int, body: dict[str, Any]) -> Lap:
     ended, last = events[-1][0], json.loads(events[-1][1])
     if last.get("usage", {}).get("completion_tokens") != body["max_tokens"]:
         raise Error(f"The server on port {port} did not write {body['max_tokens']} tokens: {last}")
-    first = next(at for at, data in events if any(each["delta"].get("content") for each in json.loads(data)["choices"]))
+    texts = [(at, each["delta"].get("content") or "") for at, data in events for each in json.loads(data)["choices"]]
+    first, text = next(at for at, piece in texts if piece), "".join(piece for _, piece in texts)
     usage, tokens = last["usage"], body["max_tokens"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
-    return Lap(
-        ended - started, first - started, (ended - first) / max(1, tokens - 1), usage["prompt_tokens"], cached, tokens
-    )
+    per_token_s = (ended - first) / max(1, tokens - 1)
+    return Lap(ended - started, first - started, per_token_s, usage["prompt_tokens"], cached, tokens, text)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,8 @@ import functools
 import random
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from race.client import Lap, count_tokens, run_lap
 from race.servers import Server
@@ -25,6 +26,9 @@ class Race:
     @property
     def ratio(self) -> float:
         return statistics.median(self.ratios)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "ratio": self.ratio}
 
 
 Runners = tuple[Callable[[], Lap], Callable[[], Lap]]

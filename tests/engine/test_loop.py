@@ -1,69 +1,17 @@
 """The scheduler, the cache and the loop together, on a runner that checks llama.cpp's rules at every step."""
 
-import collections
-import itertools
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmrun.engine.cache import Cache
-from llmrun.engine.loop import Loop
-from llmrun.engine.outbox import Outbox
-from llmrun.engine.protocol import Failed, Generate
+from llmrun.engine.protocol import EmptyDeviceCache, Failed, FlushCache, Generate, Pause, Resume
 from llmrun.engine.request import Request
-from llmrun.engine.scheduler import Scheduler
 from llmrun.sampling import Sampling
-from tests.support.fakes import FakeRunner, FakeVocabulary, fake_logits
+from tests.support.fake_engine import VOCABULARY, Engine
+from tests.support.fakes import fake_logits
 
-VOCABULARY = FakeVocabulary()
 PENALTIES = {"repetition_penalty": 1.3, "repeat_penalty": 1.2, "frequency_penalty": 0.2, "dry_multiplier": 0.8}
-
-
-class Engine:
-    def __init__(self, sequences=4, capacity=256, budget=16, recurrent=False, step_s=1):
-        self.capacity = capacity
-        self.runner = FakeRunner(sequences, capacity, budget, recurrent)
-        self.cache = Cache(self.runner, sequences)
-        self.scheduler = Scheduler(self.cache, capacity, budget)
-        self.events = collections.defaultdict(list)
-        outbox = Outbox(self._record, itertools.count(step_s, step_s).__next__)  # slow steps hold nothing back
-        self.loop = Loop(self.runner, self.scheduler, outbox)
-
-    def _record(self, events):
-        for id, event in events:
-            self.events[id].append(event)
-
-    def request(self, id, prompt, **options):
-        command = Generate("", Sampling(ignore_eos=True).updated(options), seed=id)
-        return Request(id, 0, command, prompt, VOCABULARY, self.capacity)
-
-    def submit(self, id, prompt, **options):
-        self.loop.submit([self.request(id, prompt, **options)])
-
-    def step(self):
-        self.loop.take_messages()
-        if not self.scheduler.idle:
-            self.loop.step()
-        assert [slot.tokens for slot in self.cache.slots] == self.runner.cells
-        assert {slot for slot in self.cache.slots if slot.in_use} == set(self.scheduler.running.values())
-
-    def finish(self):
-        for _ in range(20000):
-            self.step()
-            if self.scheduler.idle:
-                return
-        raise AssertionError("the requests never finished")
-
-    def tokens(self, id):
-        return [step.token for step in self.events[id]]
-
-    def alone(self, id, prompt, **options):
-        request, tokens = self.request(id, prompt, **options), []
-        while True:
-            step = request.advance(fake_logits(request.tokens))
-            tokens.append(step.token)
-            if step.finish:
-                return tokens
 
 
 arrivals = st.tuples(
@@ -73,14 +21,18 @@ arrivals = st.tuples(
     st.booleans(),  # penalties
     st.integers(0, 12),  # steps until the next arrival
     st.none() | st.integers(0, 9),  # a request to cancel
+    st.lists(st.sampled_from([FlushCache(), EmptyDeviceCache(), Pause(False), Pause(True), Resume()]), max_size=2),
 )
 
 
-@settings(max_examples=120, deadline=None, derandomize=True)
-@given(st.integers(1, 5), st.integers(60, 160), st.integers(1, 40), st.booleans(), st.lists(arrivals, max_size=10))
-def test_in_any_crowd_each_request_gets_what_it_would_alone(sequences, capacity, budget, recurrent, script):
-    engine, expected, cancelled = Engine(sequences, capacity, budget, recurrent), {}, set()
-    for id, (shared, rest, max_tokens, penalised, pause, victim) in enumerate(script):
+shapes = st.tuples(st.integers(1, 5), st.integers(0, 5), st.integers(60, 160), st.integers(1, 40), st.booleans())
+
+
+@settings(max_examples=250, deadline=None, derandomize=True)
+@given(shapes, st.lists(arrivals, max_size=10))
+def test_in_any_crowd_each_request_gets_what_it_would_alone(shape, script):
+    engine, expected, cancelled = Engine(*shape), {}, set()
+    for id, (shared, rest, max_tokens, penalised, pause, victim, controls) in enumerate(script):
         prompt, options = [ord("s")] * shared + rest, {"max_tokens": max_tokens, **(PENALTIES if penalised else {})}
         engine.submit(id, prompt, **options)
         expected[id] = engine.alone(id, prompt, **options)
@@ -89,6 +41,10 @@ def test_in_any_crowd_each_request_gets_what_it_would_alone(sequences, capacity,
         if victim in expected:
             engine.loop.cancel(victim)
             cancelled.add(victim)
+        engine.runner.save_s = id % 2  # too slow to be worth it, every other time
+        for control in controls:
+            engine.control(control)
+    engine.control(Resume())
     engine.finish()
     for id, tokens in expected.items():
         assert engine.tokens(id) == (tokens[: len(engine.tokens(id))] if id in cancelled else tokens)
@@ -115,8 +71,37 @@ def test_a_long_prompt_goes_in_chunks_beside_a_running_stream():
     assert [[len(span.tokens) for span in step] for step in engine.runner.steps] == [[1, 15]] * 4
 
 
+def test_a_prompt_is_not_starved_by_more_streams_than_a_step_holds():
+    engine = Engine(parallel=7, capacity=2000, budget=4)
+    for id in range(6):
+        engine.submit(id, [id], max_tokens=200)
+    engine.submit(6, [9] * 40, max_tokens=1)
+    for _ in range(20):
+        engine.step()
+    assert len(engine.tokens(6)) == 1
+
+
+def test_short_prompts_pass_a_long_one_which_keeps_half_of_each_step():
+    engine = Engine(capacity=1000, budget=16)
+    engine.submit(0, [0] * 160, max_tokens=1)
+    for id in range(1, 20):
+        engine.submit(id, [id] * 8, max_tokens=1)
+        engine.step()
+        assert len(engine.tokens(id)) == (id < 19)  # by then the long one has little left
+    assert len(engine.tokens(0)) == 1
+
+
+def test_a_step_with_company_is_as_small_as_the_pace_says():
+    engine = Engine(capacity=1000, budget=512)
+    engine.submit(0, [1], max_tokens=50)
+    engine.submit(1, [2] * 600, max_tokens=1)
+    engine.loop.pace.tokens = 64
+    engine.step()
+    assert engine.runner.computed == 64
+
+
 def test_cancelling_stops_the_work_before_the_next_step():
-    engine = Engine(sequences=2)
+    engine = Engine(parallel=2)
     engine.submit(0, [1])  # decoding
     engine.submit(1, [2] * 200)  # in its prompt
     engine.submit(2, [3])  # queued
@@ -134,7 +119,7 @@ def test_interleaved_conversations_each_keep_their_cache():
         history = histories[id % 3]
         engine.submit(id, history, max_tokens=5)
         engine.finish()
-        cached = engine.events[id][-1].finish.cached_tokens
+        cached = engine.cached(id)
         assert cached == (0 if id == 0 else 20 if id < 3 else len(history) - 4)
         history += [*engine.tokens(id), 7, 7, 7]
 
@@ -163,3 +148,18 @@ def test_a_lone_prompts_odd_piece_comes_first():
         engine.step()
         computed.append(max(map(len, engine.runner.cells)))
     assert computed == [5, 21, 37]
+
+
+def test_a_request_goes_on_from_any_point_with_the_same_steps():
+    def steps(command):
+        request, made = Request(0, 0, command, [1, 2], VOCABULARY, 256), []
+        while not (made and made[-1].finish):
+            made.append(request.advance(fake_logits(request.tokens)))
+        return [step._replace(finish=None) for step in made]
+
+    options = {"max_tokens": 60, "ignore_eos": True, "logprobs": True, "stop": ["abz", "cz", "ddz"], **PENALTIES}
+    whole = steps(command := Generate("", Sampling().updated(options), seed=1))
+    assert any(not step.logprobs for step in whole)  # some were held back, with what might have become a stop
+    for count in range(1, 60):
+        made = tuple((step.token, step.logprob) for step in whole[:count])
+        assert steps(replace(command, made=(made,))) == whole[count:]

@@ -1,6 +1,8 @@
 """The cache and the scheduler against each kind of memory that llama.cpp has."""
 
+import contextlib
 import random
+import time
 
 import pytest
 
@@ -60,3 +62,66 @@ def test_branching_conversations_in_a_churning_pool_match_cold_runs(small_pool):
             histories.append([*prompt, *stream.reply().tokens])
     for prompt, reply in done:
         assert_same(reply, cold(small_pool, prompt, len(reply.tokens)), tolerance=0.05)
+
+
+@pytest.mark.parametrize("dropped", [3, 74], ids=["the reply's end", "the reply and the prompt's end"])
+def test_a_next_turn_that_differs_reuses_nearly_all_that_is_the_same(small_pool, dropped):
+    small_pool.flush_cache()
+    start = list(random.Random(2).randbytes(60))
+    same = [*start, *small_pool.complete(start, max_tokens=70, **OPTIONS).tokens][:-dropped]
+    small_pool.complete([7] * 100, max_tokens=2)  # it may take the cells that have left the window
+    second = small_pool.complete([*same, *b"and then"], max_tokens=10, **OPTIONS)
+    assert second.usage.cached_tokens >= len(same) - 8
+    assert_same(second, cold(small_pool, [*same, *b"and then"], 10), tolerance=0.05)
+
+
+def test_requests_at_once_share_a_start_that_none_has_computed_yet(small_pool):
+    small_pool.pause()
+    prompts = [[*random.Random(3).randbytes(140), end, end] for end in range(4)]
+    streams = [small_pool.stream_completion(prompt, max_tokens=10, **OPTIONS) for prompt in prompts]
+    small_pool.resume()
+    replies = [stream.reply() for stream in streams]
+    assert [reply.usage.cached_tokens for reply in replies[1:]] == [140] * 3
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_same(reply, cold(small_pool, prompt, 10), tolerance=0.05)
+
+
+def test_an_emptied_cache_comes_back_from_the_disk(small_pool):
+    prompts = [[*random.Random(4).randbytes(50), *[end] * 20] for end in range(2)]
+    before = [small_pool.complete(prompt, max_tokens=10, **OPTIONS) for prompt in prompts]
+    assert small_pool.empty_device_cache()
+    for prompt, reference in zip(prompts[::-1], before[::-1], strict=True):
+        reply = small_pool.complete(prompt, max_tokens=10, **OPTIONS)
+        assert reply.usage.cached_tokens >= 62
+        assert_same(reply, reference, tolerance=0.05)
+
+
+def test_a_random_mix_of_requests_and_controls_hangs_none_and_leaks_no_cell(small_pool):
+    rng, start, opened = random.Random(5), list(random.Random(6).randbytes(120)), []
+
+    def submit():
+        prompt = start[: rng.randrange(120)] + list(rng.randbytes(rng.randint(1, 20)))
+        opened.append((prompt, small_pool.stream_completion(prompt, max_tokens=100, n=rng.randint(1, 2), **OPTIONS)))
+
+    actions = [
+        *[submit] * 6,
+        lambda: opened and rng.choice(opened[-6:])[1].cancel(),
+        lambda: small_pool.flush_cache(timeout=rng.choice([0, 0.05])),
+        lambda: small_pool.empty_device_cache(timeout=rng.choice([0, 0.05])),
+        lambda: small_pool.pause(rng.choice(["in_place", "retract"]), empty_device_cache=rng.random() < 0.5),
+        *[small_pool.resume] * 2,
+    ]
+    for turn in range(120):
+        with contextlib.suppress(llmrun.BusyError):
+            rng.choice(actions)()
+        time.sleep(rng.choice([0, 0.01]))
+        if turn % 60 == 30:
+            small_pool.pause() if turn < 60 else small_pool.resume()
+            small_pool.reload()
+    small_pool.resume()
+    for prompt, reply in [(prompt, stream.reply()) for prompt, stream in opened]:
+        if reply.finish_reason != "cancelled":
+            assert len(reply.tokens) == len(reply.logprobs) == 100
+            assert_same(reply, cold(small_pool, prompt, 100), tolerance=0.05)
+    assert small_pool.status()["requests"] == 0
+    assert cold(small_pool, [9] * 250, 6).usage.total_tokens == 256  # it needs every cell but one

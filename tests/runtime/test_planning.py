@@ -14,8 +14,8 @@ from race.workers import workers as workers_behind
 import llmrun
 from llmrun.measure.job import run
 from llmrun.rpc import probe
-from llmrun.runtime import planning
-from llmrun.runtime.loading import loading
+from llmrun.runtime import loads
+from llmrun.runtime.loading import unloaded
 from llmrun.store.skeleton import LlamaShape, write_llama
 from llmrun.units import GIB, MIB
 from tests.support import tiny
@@ -187,7 +187,7 @@ def test_a_load_that_runs_out_of_memory_is_planned_again(tmp_path, caplog):
         child = worker.child()
         limit = child.memory_info().vms + int(0.6 * first.devices[1].kv_bytes)
         child.rlimit(psutil.RLIMIT_AS, (limit, limit))
-        with loading(path, None, options) as (model, _), model:
+        with unloaded(path, **options) as model:
             assert reply(model).tokens  # sent before the first load failed
             assert model.context < first.context == 32768
         assert f"{worker.address} had less memory than planned" in caplog.text
@@ -202,7 +202,7 @@ def test_the_engine_checks_a_plan_against_the_real_worker(tiny_path, rpc, monkey
         smaller = replace(worker, kv_bytes=worker.kv_bytes - 20 * MIB, budget_bytes=worker.used_bytes - 15 * MIB)
         return plan if job.learned else replace(plan, devices=(host, smaller))
 
-    monkeypatch.setattr(planning, "run", underestimate)
+    monkeypatch.setattr(loads, "run", underestimate)
     with llmrun.load(tiny_path, rpc=rpc[0], gpu_layers=-1) as model:
         assert model.context < 32768 and "less memory than planned" in caplog.text
 
@@ -260,7 +260,7 @@ def test_a_load_ends_with_an_error_if_planning_again_fails(tiny_path, monkeypatc
         plan = run(job)
         return replace(plan, devices=(replace(plan.devices[0], kv_bytes=0, compute_bytes=0, budget_bytes=2 * MIB),))
 
-    monkeypatch.setattr(planning, "run", too_small_then_broken)
+    monkeypatch.setattr(loads, "run", too_small_then_broken)
     with pytest.raises(llmrun.EngineError, match=r"(?s)its budget is 2\.0 MiB.*no memory for a process"):
         llmrun.load(tiny_path, devices=[])
 

@@ -8,7 +8,7 @@ def test_laps_alternate_and_ratios_are_paired():
     order, seconds = [], iter([1, 2, 8, 4, 3, 3])
 
     def runner(name):
-        return lambda: order.append(name) or Lap(next(seconds), 0, 0, 0, 0, 10)
+        return lambda: order.append(name) or Lap(next(seconds), 0, 0, 0, 0, 10, "")
 
     race = races._alternate("", 3, lambda: (runner("ours"), runner("theirs")))
     assert order == ["ours", "theirs", "theirs", "ours", "ours", "theirs"]

@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
 from llmrun.rpc import split_endpoint
@@ -22,7 +23,17 @@ def complete(server, **body):
 
 
 @pytest.mark.parametrize(
-    "route", ["GET /status", "GET /v1/models", "POST /tokenize", "POST /detokenize", "POST /v1/completions"]
+    "route",
+    [
+        "GET /status",
+        "GET /memory",
+        "POST /flush_cache",
+        "POST /update_weights_from_disk",
+        "GET /v1/models",
+        "POST /tokenize",
+        "POST /detokenize",
+        "POST /v1/completions",
+    ],
 )
 def test_all_but_health_needs_the_key(server, route):
     method, path = route.split()
@@ -93,7 +104,7 @@ def test_an_engine_killed_in_its_load_or_in_a_stream_leaves_the_server_truthful(
         return httpx.get(f"{server.url}/health").status_code
 
     with running_server(tiny_path, wait=False) as server, ThreadPoolExecutor(1) as pool:
-        (engine := server.child()).suspend()
+        (engine := psutil.Process(wait_until(lambda: status(server)["pid"]))).suspend()
         waiting = pool.submit(complete, server)
         wait_until(lambda: status(server)["requests"] == 1)
         assert (health(), status(server)["state"]) == (503, "loading")

@@ -91,7 +91,7 @@ def test_another_programs_download_is_used_offline_and_never_deleted(cli, tmp_pa
     path = Path(cli("pull", "me/tiny").stdout.strip())
     shutil.rmtree(tmp_path / "home")
     assert cli("pull", "me/tiny", online=False).stdout.strip() == str(path)
-    assert "another program" in cli("rm", "me/tiny").stderr
+    assert "not llmrun's to delete" in cli("rm", "me/tiny", status=1).stderr
     assert "Nothing was deleted" in cli("rm", tiny_path, status=1).stderr
     assert path.exists() and tiny_path.exists()
 

@@ -1,8 +1,12 @@
 """A model without weights, which fails wherever llama.cpp would, and a vocabulary in which a token is a byte."""
 
+import itertools
+import pickle
 import zlib
 
 import numpy as np
+
+from llmrun.errors import ModelError
 
 
 class FakeVocabulary:
@@ -19,29 +23,46 @@ class FakeVocabulary:
 
 def fake_logits(tokens):
     """Depends on every token, so that any wrong cell in a cache shows. Few tokens are likely, so that they repeat."""
-    logits = np.random.default_rng(zlib.crc32(bytes(tokens))).normal(size=FakeVocabulary.size).astype(np.float32)
+    logits = np.random.default_rng(zlib.crc32(bytes(list(tokens)))).normal(size=FakeVocabulary.size).astype(np.float32)
     logits[ord("a") : ord("f")] += 5
     return logits
 
 
 class FakeRunner:
+    """It is the Stash's memory too. A cell is its number and its token, and forked sequences share cells."""
+
     def __init__(self, sequences, capacity, budget, recurrent=False):
         self.cells = [[] for _ in range(sequences)]
         self.capacity, self.budget, self.recurrent = capacity, budget, recurrent
         self.steps = []
+        self.is_open = self.has_room = True
+        self.save_s = 0
+        self._numbers = itertools.count()
+
+    @property
+    def tokens(self):
+        return [[token for _, token in cells] for cells in self.cells]
+
+    @property
+    def used(self):
+        return len(set().union(*self.cells))
+
+    @property
+    def computed(self):
+        return sum(len(span.tokens) for step in self.steps for span in step)
 
     def decode(self, spans):
-        assert 0 < sum(len(span.tokens) for span in spans) <= self.budget
+        assert self.is_open and 0 < sum(len(span.tokens) for span in spans) <= self.budget
         assert len({span.sequence for span in spans}) == len(spans)
         self.steps.append(spans)
         for span in spans:
             assert span.tokens and span.start == len(self.cells[span.sequence])
-            self.cells[span.sequence] += span.tokens
-        assert sum(map(len, self.cells)) <= self.capacity
-        return [fake_logits(self.cells[span.sequence]) for span in spans if span.wants_logits]
+            self.cells[span.sequence] += [(next(self._numbers), token) for token in span.tokens]
+        assert self.used <= self.capacity
+        return [fake_logits(token for _, token in self.cells[span.sequence]) for span in spans if span.wants_logits]
 
     def can_rewind(self, sequence, length, to):
-        assert length == len(self.cells[sequence])
+        assert self.is_open and length == len(self.cells[sequence])
         return not self.recurrent or to in (0, length)
 
     def rewind(self, sequence, to):
@@ -50,5 +71,32 @@ class FakeRunner:
         return True
 
     def fork(self, source, target):
-        assert not self.cells[target]
+        assert self.is_open and not self.cells[target]
         self.cells[target] = self.cells[source].copy()
+
+    def clear(self):
+        self.cells = [[] for _ in self.cells]
+
+    def release(self):
+        self.clear()
+        self.is_open = False
+
+    def take(self):
+        if not self.has_room:
+            raise ModelError("no room")
+        self.is_open = True
+
+    def content_bytes(self):
+        return self.used
+
+    def saving_s(self, size_bytes, ranges):
+        return self.save_s
+
+    def save(self, file):
+        pickle.dump(self.cells, file)
+        return True
+
+    def restore(self, file):
+        file.seek(0)
+        self.cells = pickle.load(file)
+        return True

@@ -55,8 +55,8 @@ KINDS = {
 KINDS["hybrid-sliding"] = ("lfm2", {**KINDS["hybrid"][1], "attention.sliding_window": 16}, KINDS["hybrid"][2])
 
 
-def write(kind, path, template=TEMPLATE, shards=1, metadata=None):
-    """Returns the path, or with several shards that of the first."""
+def write(kind, path, template=TEMPLATE, shards=1, metadata=None, seed=0, pair="qq"):
+    """Returns the path, or with several shards that of the first. `pair` is the one token of two letters."""
     architecture, settings, blocks = KINDS[kind]
     final_norm = "token_embd_norm.weight" if architecture == "lfm2" else "output_norm.weight"
     shapes = {"token_embd.weight": (259, WIDTH), "output.weight": (259, WIDTH), final_norm: (WIDTH,)}
@@ -78,10 +78,10 @@ def write(kind, path, template=TEMPLATE, shards=1, metadata=None):
         **(metadata or {}),
     }.items():
         {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)](key, value)
-    _write_vocabulary(writer)
+    _write_vocabulary(writer, pair)
     if template:
         writer.add_chat_template(template)
-    _write_tensors(writer, shapes)
+    _write_tensors(writer, shapes, seed)
     return path if shards == 1 else path.with_name(f"{path.stem}-00001-of-{shards:05}.gguf")
 
 
@@ -94,22 +94,22 @@ def write_lora(path):
     return path
 
 
-def _write_vocabulary(writer):
+def _write_vocabulary(writer, pair):
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [byte for byte in range(256) if byte not in visible]
     letters = [chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in range(256)]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*letters, "<s>", "</s>", "qq"])
+    writer.add_token_list([*letters, "<s>", "</s>", pair])
     writer.add_token_types([1] * 256 + [3, 3, 1])
-    writer.add_token_merges(["q q"])
+    writer.add_token_merges([" ".join(pair)])
     writer.add_bos_token_id(BOS)
     writer.add_eos_token_id(EOS)
     writer.add_add_bos_token(True)
 
 
-def _write_tensors(writer, shapes):
-    rng = np.random.default_rng(0)
+def _write_tensors(writer, shapes, seed=0):
+    rng = np.random.default_rng(seed)
     for name, shape in shapes.items():
         values = rng.normal(size=shape) / shape[-1] ** 0.5
         values = 1 + values if "norm" in name else -abs(values) / 10 if name.endswith("ssm_a") else values

@@ -1,0 +1,29 @@
+"""How large a step may be while several requests share it, so that a prompt doesn't stall the streams."""
+
+_LEAST_TOKENS = 32  # below which kernels get slow per token
+_STALL_S = 0.3
+# Where even the least step takes longer, as when weights are uploaded for each, a somewhat longer one does far more.
+_STALL_IN_LEAST_STEPS = 2.2
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.tokens = _LEAST_TOKENS  # a power of two, since each new size of step costs a worker round trips
+        self._least_step_s = 0.0
+        self._prompt_tokens, self._prompt_s = 0, 0.0
+
+    @property
+    def prompt_token_s(self) -> float:
+        return self._prompt_s / max(1, self._prompt_tokens)
+
+    def observe(self, tokens: int, seconds: float, was_awaited: bool) -> None:
+        """A step with a prompt in it. One without logits may return while the devices still work on it."""
+        self._prompt_tokens += tokens
+        self._prompt_s += seconds
+        if not was_awaited or tokens < _LEAST_TOKENS:
+            return
+        if tokens < 2 * _LEAST_TOKENS:
+            self._least_step_s = seconds * _LEAST_TOKENS / tokens
+        limit_s = max(_STALL_S, _STALL_IN_LEAST_STEPS * self._least_step_s)
+        affordable = max(_LEAST_TOKENS, int(tokens * limit_s / max(seconds, 1e-6)))
+        self.tokens = 1 << (affordable.bit_length() - 1)

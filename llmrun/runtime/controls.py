@@ -1,0 +1,156 @@
+"""The cache controls: when each may run, and what it does on the parent's side."""
+
+import contextlib
+import copy
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from llmrun.devices import CPU
+from llmrun.engine.protocol import (
+    Answer,
+    Command,
+    EmptyDeviceCache,
+    Event,
+    Failed,
+    FlushCache,
+    Pause,
+    ReportMemory,
+    Resume,
+)
+from llmrun.errors import BusyError, Error, ModelError
+from llmrun.measure.host import free_ram_bytes
+from llmrun.plans import DeviceMemory
+from llmrun.runtime.edition import Edition
+from llmrun.runtime.supervisor import Supervisor
+from llmrun.units import size
+
+_POLL_S = 0.01  # a cancellation can't take a lock, and so can't notify
+_PAUSE_FIRST = "pause it first"
+
+_log = logging.getLogger("llmrun")
+
+
+def ask(supervisor: Supervisor, command: Command) -> Callable[[], Any]:
+    """Sends a command at once. The function that it returns waits for the answer."""
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    supervisor.submit(lambda _: command, events.put)
+
+    def wait() -> Any:
+        if isinstance(event := events.get(), Failed):
+            raise copy.copy(event.error)
+        assert isinstance(event, Answer)
+        return event.value
+
+    return wait
+
+
+class Controls:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._reloading = threading.Lock()
+
+    def flush_cache(self, timeout_s: float) -> None:
+        with self._quiet(timeout_s, 'pause it first in the mode "retract"', retracted=True):
+            ask(self._supervisor, FlushCache())()
+
+    def empty_device_cache(self, timeout_s: float) -> int:
+        with self._quiet(timeout_s, _PAUSE_FIRST):
+            freed = ask(self._supervisor, EmptyDeviceCache())()
+            self._supervisor.is_emptied = freed is not None
+            return int(freed or 0)
+
+    def pause(self, mode: str) -> None:
+        self._set_pause(Pause(retract=mode == "retract"))
+        if mode == "abort":
+            self._supervisor.abort()
+
+    def resume(self) -> None:
+        ask(self._supervisor, Resume())()  # which raises if the cache's memory can't be had back
+        self._set_pause(None)
+
+    def memory(self) -> dict[str, DeviceMemory]:
+        devices: dict[str, DeviceMemory] = ask(self._supervisor, ReportMemory())() or {}
+        if host := devices.get(CPU):
+            devices[CPU] = replace(host, available_bytes=min(host.available_bytes, free_ram_bytes()))
+        return devices
+
+    def unload(self, timeout_s: float) -> None:
+        with self._quiet(timeout_s, _PAUSE_FIRST):
+            if self._supervisor.state == "loading":
+                raise BusyError(f"{self._supervisor.name} is still loading. Try again when it is ready.")
+            self._supervisor.unload()
+
+    def reload(self, renew: Callable[[Edition], Edition], timeout_s: float, abort: bool) -> None:
+        """The new weights get a new engine, which is how no old KV can meet them."""
+        supervisor = self._supervisor
+        with self._reloading:
+            edition = renew(supervisor.edition)
+            edition.loads.check()
+            with supervisor.holding():
+                if abort:
+                    supervisor.abort()
+                with self._quiet(timeout_s, _PAUSE_FIRST):
+                    self._swap(edition)
+
+    def _swap(self, edition: Edition) -> None:
+        supervisor = self._supervisor
+        if not edition.has_tokens_of(supervisor.edition) and any(each.has_begun for each in supervisor.requests):
+            raise BusyError(
+                "Paused replies can't go on in a model with another vocabulary. Resume them first, or abort them."
+            )
+        if supervisor.state == "loading":  # two loads at once would get in each other's way at the workers
+            supervisor.load().exception()
+        was_loaded = supervisor.state == "ready"
+        try:
+            supervisor.load(edition).result()
+        except Error as error:
+            if was_loaded and not supervisor.closed and (also := supervisor.load().exception()):
+                raise ModelError(f"{error}\nThe previous model can't be loaded again either. {also}") from None
+            raise
+
+    def _set_pause(self, pause: Pause | None) -> None:
+        supervisor = self._supervisor
+        with supervisor.lock:
+            supervisor.pause = pause
+            wait = ask(supervisor, pause or Resume())
+            supervisor.dispatch()
+        wait()
+
+    @contextlib.contextmanager
+    def _quiet(self, timeout_s: float, advice: str, retracted: bool = False) -> Iterator[None]:
+        """Once no request runs. New ones wait from the start, or a busy server would never fall quiet."""
+        supervisor, deadline = self._supervisor, time.monotonic() + timeout_s
+        supervisor.check_open()
+        with supervisor.holding():
+            while count := sum(each.generates and each.sent for each in supervisor.requests):
+                if (pause := supervisor.pause) and (pause.retract or not retracted):
+                    break
+                if time.monotonic() >= deadline:
+                    raise BusyError(
+                        f"{supervisor.name} is busy with {count} request{'s' * (count > 1)}. Try again later, give "
+                        f"a {'longer ' * (timeout_s > 0)}timeout, or {advice}."
+                    )
+                time.sleep(_POLL_S)
+            yield
+
+    def watch_idleness(self, empty_s: float | None, unload_s: float | None) -> None:
+        """Until the model is closed."""
+        supervisor, never = self._supervisor, math.inf
+        empty_s, unload_s = (never if each is None else each for each in (empty_s, unload_s))
+        while not supervisor.closed:
+            time.sleep(min(1, max(0.05, min(empty_s, unload_s) / 10)))
+            if supervisor.state != "ready" or supervisor.requests:
+                continue
+            idle_s = time.monotonic() - supervisor.last_used
+            with contextlib.suppress(Error):  # a request has just come, or the engine has just ended
+                if idle_s >= unload_s:
+                    self.unload(0)
+                    _log.info("%s was idle, and is unloaded.", supervisor.name)
+                elif idle_s >= empty_s and not supervisor.is_emptied:
+                    _log.info("%s was idle, and gave back %s.", supervisor.name, size(self.empty_device_cache(0)))

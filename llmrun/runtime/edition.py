@@ -1,0 +1,53 @@
+"""All that a reload replaces: a model's weights, its template and its defaults."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from llmrun.chat.template import ChatTemplate
+from llmrun.errors import ArgumentError
+from llmrun.options import LoadOptions
+from llmrun.plans import Plan
+from llmrun.runtime.loads import Loads
+from llmrun.sampling import Sampling
+from llmrun.store.header import Header
+from llmrun.store.obtain import obtain
+
+_RECOMMENDED = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+
+
+@dataclass(frozen=True, eq=False)
+class Edition:
+    reference: str | os.PathLike[str]
+    options: LoadOptions
+    settings: Mapping[str, object]  # a preset's, on top of the publisher's
+    loads: Loads
+    template: ChatTemplate
+    defaults: Sampling
+
+    def has_tokens_of(self, other: "Edition") -> bool:
+        return self.loads.header.vocabulary_digest == other.loads.header.vocabulary_digest
+
+
+def edition_of(
+    reference: str | os.PathLike[str], options: LoadOptions, settings: Mapping[str, object], settled: Plan | None = None
+) -> Edition:
+    """Fetches the model if need be."""
+    loads = Loads(obtain(reference), options, settled)
+    header = loads.header
+    if options.chat_template_file:
+        template = ChatTemplate.from_file(options.chat_template_file, header.special_tokens)
+    else:
+        template = ChatTemplate(header.metadata.get("tokenizer.chat_template"), header.special_tokens)
+    # A relative path must outlive a change of the working folder.
+    lasting = os.path.abspath(reference) if os.path.exists(reference) else reference  # noqa: PTH100, PTH110
+    return Edition(lasting, options, settings, loads, template, _recommended_sampling(header).updated(settings))
+
+
+def _recommended_sampling(header: Header) -> Sampling:
+    sampling = Sampling()
+    for name, key in _RECOMMENDED.items():
+        with contextlib.suppress(ArgumentError):  # a publisher's slip shouldn't make the model unusable
+            sampling = sampling.updated({name: header.metadata.get(f"general.sampling.{key}")})
+    return sampling

@@ -1,0 +1,69 @@
+"""The parent's record of an open request, from which another engine can go on with it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from llmrun.engine.protocol import Accepted, Command, Control, Detokenize, Drawn, Event, Finish, Generate, Step
+from llmrun.errors import EngineError
+from llmrun.runtime.edition import Edition
+
+Sink = Callable[[Event], None]
+"""Takes a request's next event, without blocking."""
+
+Order = Callable[[Edition], Command]
+"""Writes a request for a model. One that waits through a reload is written again, with the new template."""
+
+CANCELLED = Finish("cancelled", 0, 0.0, 0.0)
+
+
+class Entry:
+    def __init__(self, order: Order, edition: Edition, sink: Sink) -> None:
+        self._order, self._edition, self._sink = order, edition, sink
+        self.command = order(edition)
+        self.generates = isinstance(self.command, Generate)
+        self.is_control = isinstance(self.command, Control)
+        self.sent = self._accepted = False
+        choices = self.command.sampling.n if isinstance(self.command, Generate) else 0
+        self._made: list[list[Drawn] | None] = [[] for _ in range(choices)]
+
+    @property
+    def has_begun(self) -> bool:
+        return any(drawn != [] for drawn in self._made)
+
+    @property
+    def has_token_ids(self) -> bool:
+        """Which mean something only in its own model's vocabulary."""
+        command = self.command
+        if isinstance(command, Generate):
+            return self.has_begun or not isinstance(command.prompt, str) or bool(command.sampling.logit_bias)
+        return isinstance(command, Detokenize)
+
+    def command_for(self, edition: Edition) -> Command:
+        if edition is not self._edition:
+            if self.has_token_ids and not edition.has_tokens_of(self._edition):
+                raise EngineError("The model was replaced by one with other token ids. Send the request again.")
+            self.command, self._edition = self.command if self.has_begun else self._order(edition), edition
+        if isinstance(self.command, Generate) and self.has_begun:
+            return replace(self.command, made=tuple(None if each is None else tuple(each) for each in self._made))
+        return self.command
+
+    def deliver(self, event: Event) -> bool:
+        """Says whether that was the last."""
+        self._sink(event)
+        if isinstance(event, Step):
+            if event.finish or event.token is None:
+                self._made[event.choice] = None
+                return all(drawn is None for drawn in self._made)
+            if (drawn := self._made[event.choice]) is not None:
+                drawn.append((event.token, event.logprob))
+            return False
+        self._accepted = True
+        return not isinstance(event, Accepted)
+
+    def abort(self) -> None:
+        """Ends the reply with what has been made."""
+        if not self._accepted:
+            self._sink(Accepted(0))
+        for choice, drawn in enumerate(self._made):
+            if drawn is not None:
+                self._sink(Step(choice, None, "", (), CANCELLED))

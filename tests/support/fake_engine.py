@@ -1,0 +1,79 @@
+"""The engine's parts around a fake runner, with their books checked after every step."""
+
+import collections
+import itertools
+
+from llmrun.engine.cache import Cache
+from llmrun.engine.controls import Controls
+from llmrun.engine.loop import Loop
+from llmrun.engine.outbox import Outbox
+from llmrun.engine.protocol import Generate
+from llmrun.engine.request import Request
+from llmrun.engine.scheduler import Scheduler
+from llmrun.engine.stash import Stash
+from llmrun.folders import cache_folder
+from llmrun.sampling import Sampling
+from tests.support.fakes import FakeRunner, FakeVocabulary, fake_logits
+
+VOCABULARY = FakeVocabulary()
+
+
+class Engine:
+    def __init__(self, parallel=4, spare=8, capacity=256, budget=16, recurrent=False, step_s=1):
+        self.capacity = capacity
+        self.runner = FakeRunner(parallel + spare, capacity, budget, recurrent)
+        self.cache = Cache(self.runner, parallel + spare, capacity)
+        self.scheduler = Scheduler(self.cache, parallel, budget, checkpoints=recurrent)
+        self.stash = Stash(self.runner, self.cache, self.scheduler, cache_folder())
+        self.events = collections.defaultdict(list)
+        outbox = Outbox(self._record, itertools.count(step_s, step_s).__next__)  # slow steps hold nothing back
+        self.loop = Loop(self.runner, self.scheduler, self.stash, outbox)
+        self.control = Controls(self.loop, self.scheduler, self.stash, (), len).carry_out
+
+    def _record(self, events):
+        for id, event in events:
+            self.events[id].append(event)
+
+    def request(self, id, prompt, **options):
+        command = Generate("", Sampling(ignore_eos=True).updated(options), seed=id)
+        return Request(id, 0, command, prompt, VOCABULARY, self.capacity)
+
+    def submit(self, id, prompt, **options):
+        self.loop.submit([self.request(id, prompt, **options)])
+
+    def step(self):
+        self.loop.take_messages()
+        if self.loop.has_work:
+            self.loop.step()
+        if self.runner.is_open:
+            assert [list(slot.tokens) for slot in self.cache.slots] == self.runner.tokens
+            assert self.cache.used == self.runner.used
+        assert {slot for slot in self.cache.slots if slot.in_use} == set(self.scheduler.running.values())
+
+    def finish(self):
+        for _ in range(20000):
+            self.step()
+            if self.scheduler.idle:
+                return
+        raise AssertionError("the requests never finished")
+
+    def tokens(self, id):
+        return [step.token for step in self.events[id]]
+
+    def cached(self, id):
+        return self.events[id][-1].finish.cached_tokens
+
+    def ask(self, prompt, max_tokens=5):
+        """How much of the prompt was cached, and the prompt with its reply."""
+        self.submit(id := len(self.events), prompt, max_tokens=max_tokens)
+        self.finish()
+        assert self.tokens(id) == self.alone(id, prompt, max_tokens=max_tokens)
+        return self.cached(id), [*prompt, *self.tokens(id)]
+
+    def alone(self, id, prompt, **options):
+        request, tokens = self.request(id, prompt, **options), []
+        while True:
+            step = request.advance(fake_logits(request.tokens))
+            tokens.append(step.token)
+            if step.finish:
+                return tokens
