@@ -52,7 +52,7 @@ def chat(
         for text in stream:
             print(printable(text) if on_terminal else text, end="", flush=True)
         print()
-        if stream.reply().finish_reason == "length" and "max_tokens" not in conversation.settings:
+        if stream.reply().finish_reason == "length" and stream.reply().usage.total_tokens >= loaded.context:
             say(f"The reply was cut off: with the prompt, it fills the context of {loaded.context} tokens (-c).")
 
 

@@ -4,7 +4,7 @@ A finished request's sequence stays. A checkpoint is just another sequence, fork
 is, so no state ever leaves its device.
 """
 
-import itertools
+import enum
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,12 +19,26 @@ Tokens: TypeAlias = "array[int]"
 _EXPENDABLE_TOKENS = 16  # a request takes an idle slot over, if that cuts no more than these off it
 
 
+class Kind(enum.Enum):
+    """What a slot holds. Those that aren't running or finished are checkpoints."""
+
+    REQUEST = enum.auto()
+    PROMPT = enum.auto()  # near a prompt's end
+    BRANCH = enum.auto()  # where prompts part
+    SPARE = enum.auto()  # that would only save a little more than another
+
+
+# Where sequences are few, a conversation should keep the one from which any next turn can go on.
+_AGEING = {Kind.REQUEST: 3, Kind.PROMPT: 1, Kind.BRANCH: 1, Kind.SPARE: 8}
+_AGE_AT_FIRST = 4
+
+
 @dataclass(eq=False)
 class Slot:
     sequence: int
     tokens: Tokens = field(default_factory=lambda: array("i"))  # those whose KV is in the pool
     in_use: bool = False
-    is_checkpoint: bool = False
+    kind: Kind = Kind.REQUEST
     last_used: int = 0
     pieces: int = 0  # into which other slots' cells have cut its own
 
@@ -38,7 +52,7 @@ class Match(NamedTuple):
 class Cache:
     def __init__(self, runner: Runner, sequences: int, capacity: int) -> None:
         self._runner, self.capacity = runner, capacity
-        self._clock = itertools.count(1)
+        self._now = 0
         self.slots = [Slot(sequence) for sequence in range(sequences)]
         self._shared = [[0] * sequences for _ in self.slots]  # the leading cells that two sequences have in common
         self.used = 0  # cells
@@ -65,10 +79,10 @@ class Cache:
             slot = source
         else:
             slot = next((each for each in self._idle_by_age() if each is not source), source)
-            source.last_used = next(self._clock)
+            self._touch(source)
             self._copy(source, slot)
         self._cut(slot, length)
-        slot.in_use, slot.is_checkpoint = True, False
+        slot.in_use, slot.kind = True, Kind.REQUEST
         return slot
 
     def extend(self, slot: Slot, tokens: Sequence[int]) -> None:
@@ -79,20 +93,28 @@ class Cache:
         self.used += len(tokens)
         self._most_used = max(self._most_used, self.used)
 
-    def checkpoint(self, slot: Slot, instead_of: Slot | None = None) -> Slot | None:
+    def checkpoint(self, slot: Slot, kind: Kind, instead_of: Slot | None = None) -> Slot | None:
         """Keeps a running slot's present state, if there is an idle slot to keep it in."""
-        if not (idle := self._idle_by_age()):
-            return None
-        length, shared = len(slot.tokens), self._shared[slot.sequence]
-        kept = next((each for each in idle if len(each.tokens) == length == shared[each.sequence]), None)
+        earlier = [each for each in self._checkpoints_in(slot, *Kind) if not each.in_use]
+        if kept := next((each for each in earlier if len(each.tokens) == len(slot.tokens)), None):
+            kind = kept.kind if kind is Kind.SPARE or kept.kind is Kind.BRANCH else kind
+        if kind is Kind.PROMPT:
+            for each in self._checkpoints_in(slot, Kind.PROMPT):  # of the conversation's earlier turns
+                each.kind, each.last_used = Kind.SPARE, -self._now
         if not kept:
-            self._copy(slot, kept := instead_of or idle[0])
-        kept.is_checkpoint, kept.last_used = True, next(self._clock)
+            above_it = (Kind.PROMPT, Kind.BRANCH) if kind is Kind.SPARE else ()
+            idle = (each for each in self._idle_by_age() if not (each.tokens and each.kind in above_it))
+            if not (kept := instead_of or next(idle, None)):
+                return None
+            self._copy(slot, kept)
+        kept.kind = kind
+        self._touch(kept)
         return kept
 
     def release(self, slot: Slot) -> None:
         slot.in_use = False
-        slot.last_used = next(self._clock)
+        for each in (*self._checkpoints_in(slot, Kind.PROMPT), slot):
+            self._touch(each)
 
     def cells_of(self, slots: Sequence[Slot]) -> int:
         return sum(len(slot.tokens) - self._shared_with(slot, slots[:at]) for at, slot in enumerate(slots))
@@ -125,10 +147,23 @@ class Cache:
         self._freed_pieces, self._most_used = 0, self.used
 
     def _idle_by_age(self) -> list[Slot]:
-        return sorted((s for s in self.slots if not s.in_use), key=lambda slot: (bool(slot.tokens), slot.last_used))
+        idle = (slot for slot in self.slots if not slot.in_use)
+        return sorted(idle, key=lambda slot: (bool(slot.tokens), -self._age(slot)))
+
+    def _age(self, slot: Slot) -> int:
+        return (self._now - slot.last_used + _AGE_AT_FIRST) * _AGEING[slot.kind]
+
+    def _touch(self, slot: Slot) -> None:
+        self._now += 1
+        slot.last_used = self._now
+
+    def _checkpoints_in(self, slot: Slot, *kinds: Kind) -> list[Slot]:
+        """Those that are a start of it."""
+        shared = self._shared[slot.sequence]
+        return [each for each in self.slots if each.kind in kinds and 0 < len(each.tokens) == shared[each.sequence]]
 
     def _is_expendable(self, slot: Slot, length: int) -> bool:
-        return not (slot.in_use or slot.is_checkpoint) and len(slot.tokens) - length <= _EXPENDABLE_TOKENS
+        return not slot.in_use and slot.kind is Kind.REQUEST and len(slot.tokens) - length <= _EXPENDABLE_TOKENS
 
     def _shared_with(self, slot: Slot, others: Iterable[Slot]) -> int:
         shared = self._shared[slot.sequence]

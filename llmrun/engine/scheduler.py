@@ -116,7 +116,7 @@ class Scheduler(Generic[R]):
             common = common_prefix(leader.tokens, wanted)
             if common >= worthwhile and common > len(slot.tokens):
                 if leader in self._checkpoints:
-                    self._checkpoints[leader].add(common)
+                    self._checkpoints[leader].add_branch(common)
                 return True
         return False
 

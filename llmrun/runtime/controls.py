@@ -31,7 +31,6 @@ from llmrun.runtime.supervisor import Supervisor
 from llmrun.units import size
 
 _POLL_S = 0.01  # a cancellation can't take a lock, and so can't notify
-_PAUSE_FIRST = "pause it first"
 
 _log = logging.getLogger("llmrun")
 
@@ -56,11 +55,11 @@ class Controls:
         self._reloading = threading.Lock()
 
     def flush_cache(self, timeout_s: float) -> None:
-        with self._quiet(timeout_s, 'pause it first in the mode "retract"', retracted=True):
+        with self.quiet(timeout_s, 'pause it first in the mode "retract"', retracted=True):
             ask(self._supervisor, FlushCache())()
 
     def empty_device_cache(self, timeout_s: float) -> int:
-        with self._quiet(timeout_s, _PAUSE_FIRST):
+        with self.quiet(timeout_s):
             freed = ask(self._supervisor, EmptyDeviceCache())()
             self._supervisor.is_emptied = freed is not None
             return int(freed or 0)
@@ -81,7 +80,7 @@ class Controls:
         return devices
 
     def unload(self, timeout_s: float) -> None:
-        with self._quiet(timeout_s, _PAUSE_FIRST):
+        with self.quiet(timeout_s):
             if self._supervisor.state == "loading":
                 raise BusyError(f"{self._supervisor.name} is still loading. Try again when it is ready.")
             self._supervisor.unload()
@@ -95,7 +94,7 @@ class Controls:
             with supervisor.holding():
                 if abort:
                     supervisor.abort()
-                with self._quiet(timeout_s, _PAUSE_FIRST):
+                with self.quiet(timeout_s):
                     self._swap(edition)
 
     def _swap(self, edition: Edition) -> None:
@@ -118,12 +117,13 @@ class Controls:
         supervisor = self._supervisor
         with supervisor.lock:
             supervisor.pause = pause
+            supervisor.is_emptied &= bool(pause) or not any(each.generates for each in supervisor.requests)
             wait = ask(supervisor, pause or Resume())
             supervisor.dispatch()
         wait()
 
     @contextlib.contextmanager
-    def _quiet(self, timeout_s: float, advice: str, retracted: bool = False) -> Iterator[None]:
+    def quiet(self, timeout_s: float, advice: str = "pause it first", retracted: bool = False) -> Iterator[None]:
         """Once no request runs. New ones wait from the start, or a busy server would never fall quiet."""
         supervisor, deadline = self._supervisor, time.monotonic() + timeout_s
         supervisor.check_open()

@@ -49,7 +49,8 @@ class Entry:
 
     def deliver(self, event: Event) -> bool:
         """Says whether that was the last."""
-        self._sink(event)
+        if not (isinstance(event, Accepted) and self.has_begun):
+            self._sink(event)
         if isinstance(event, Step):
             if event.finish or event.token is None:
                 self._made[event.choice] = None

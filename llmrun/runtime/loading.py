@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from llmrun.errors import ArgumentError
-from llmrun.options import load_options
 from llmrun.params import ModelParams
 from llmrun.plans import Plan
 from llmrun.rpc import probe
@@ -54,7 +53,7 @@ def unloaded(
         name, edition = recipe.name, edition_of(recipe.model, recipe.options, dict(recipe.settings), model)
     else:
         preset = library.resolve(model)
-        options = load_options(params, preset.with_options(keywords))
+        options = preset.options(params, keywords)
         probe(options.params.rpc)  # planning probes too, but a download would come first
         name, edition = preset.name, edition_of(preset.model, options, preset.sampling)
     return Model(Supervisor(name, edition), library)

@@ -11,6 +11,7 @@ from typing import Any, Self
 from llmrun import checks
 from llmrun.chat.messages import Conversation, normalise
 from llmrun.engine.protocol import Detokenize, Generate, Tokenize
+from llmrun.errors import ArgumentError
 from llmrun.options import lora_files
 from llmrun.plans import DeviceMemory, Plan
 from llmrun.reply import Reply
@@ -112,11 +113,16 @@ class Model:
         """
         timeout_s, abort = _seconds(timeout), checks.flag("abort", abort)
         adapters = None if lora is None else lora_files(lora)
-        reference = None if model is None else self._library.resolve(model).model
+        preset = None if model is None else self._library.resolve(model)
+        if preset and (preset.load or preset.sampling):
+            raise ArgumentError(f"A reload keeps the options, and {preset.name} has its own. Give {preset.model}.")
 
         def renew(old: Edition) -> Edition:
             options = old.options if adapters is None else replace(old.options, lora=adapters)
-            return edition_of(reference or old.reference, options, old.settings)
+            if not preset and (ready := self._supervisor.last_ready):  # the same model keeps its context
+                options = replace(options, context=ready.plan.context)
+            edition = edition_of(preset.model if preset else old.reference, options, old.settings)
+            return replace(edition, options=replace(options, context=old.options.context))
 
         self._controls.reload(renew, timeout_s, abort)
 

@@ -10,7 +10,7 @@ from llmrun import checks
 from llmrun.errors import SilentWorkerError, WorkerError
 from llmrun.measure.job import Job, run
 from llmrun.measure.remembered import recall_worker, remember_worker
-from llmrun.options import LoadOptions, load_options
+from llmrun.options import LoadOptions
 from llmrun.params import ModelParams
 from llmrun.plans import Plan
 from llmrun.rpc import DEADLINE_S, Worker, probe_each
@@ -35,7 +35,7 @@ def plan(
     The options are `load`'s. With `retime`, devices are timed again although their speed is remembered.
     """
     preset = Library(presets, models_dir).resolve(model)
-    checked = load_options(params, preset.with_options(options))
+    checked = preset.options(params, options)
     workers, silent = _workers_even_if_busy(checked)
     with tempfile.TemporaryDirectory(prefix="llmrun-") as folder:
         seen = preview(preset.model, Path(folder))

@@ -127,10 +127,7 @@ class Pool:
         return self._offers
 
     def _options_of(self, preset: Preset) -> LoadOptions:
-        try:
-            options = load_options(self._params, preset.with_options(self._keywords))
-        except ArgumentError as error:
-            raise ArgumentError(f"{preset.where}{error}") from None
+        options = preset.options(self._params, self._keywords)
         return replace(options, idle_unload=None) if preset.pinned else options
 
     def _model_of(self, preset: Preset, may_fetch: bool) -> Model:

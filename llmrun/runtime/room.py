@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Iterator
 
-from llmrun.errors import Error
+from llmrun.errors import BusyError
 from llmrun.placement.eviction import Resident, resident, victims
 from llmrun.runtime.controls import Controls
 from llmrun.runtime.loads import Loads, Neighbours
@@ -26,20 +26,36 @@ class Room:
     @contextlib.contextmanager
     def turn(self, newcomer: Supervisor, loads: Loads) -> Iterator[Neighbours]:
         """The newcomer is placed as well as it would be with only the pinned models there."""
-        with self._lock:
-            newcomer.check_open()
-            present = self._present()
-            if movable := [each for each, owner in present.items() if not self._is_pinned[owner]]:
-                plan = loads.plan(Neighbours([each for each in present if each not in movable], movable))
-                for victim in victims(plan, movable):
-                    with contextlib.suppress(Error):  # it has been closed or reloaded meanwhile
-                        Controls(present[victim]).unload(math.inf)
-                    _log.info("%s is unloaded, to make room for %s.", present[victim].name, newcomer.name)
-            yield Neighbours(list(self._present()))
+        with contextlib.ExitStack() as held:
+            while True:
+                with self._lock:
+                    if not (busy := self._make_room(newcomer, loads)):
+                        held.close()
+                        yield Neighbours(list(self._present()))
+                        return
+                for each in busy:  # meanwhile, models that need no room can load
+                    held.enter_context(Controls(each).quiet(math.inf))
+
+    def _make_room(self, newcomer: Supervisor, loads: Loads) -> list[Supervisor]:
+        """Returns those that must go but are busy."""
+        newcomer.check_open()
+        present, busy = self._present(), []
+        if movable := [each for each, owner in present.items() if not self._is_pinned[owner]]:
+            plan = loads.plan(Neighbours([each for each in present if each not in movable], movable))
+            for victim in map(present.__getitem__, victims(plan, movable)):
+                try:
+                    Controls(victim).unload(0)
+                    _log.info("%s is unloaded, to make room for %s.", victim.name, newcomer.name)
+                except BusyError:
+                    busy.append(victim)
+        return busy
 
     def _present(self) -> dict[Resident, Supervisor]:
-        return {
+        present = {
             resident(ready.plan, each.is_emptied, bool(each.requests), each.last_used): each
             for each in list(self._is_pinned)
             if each.state == "ready" and (ready := each.last_ready)
         }
+        for each in list(self._is_pinned):
+            each.stop_detached()
+        return present

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from llmrun.engine.protocol import Answer, Cancel, Event, Failed, Pause, Ready, Step
+from llmrun.engine.protocol import Answer, Cancel, Event, Failed, Pause, Ready
 from llmrun.errors import EngineError, Error, ModelError, OutOfMemoryError
 from llmrun.runtime.edition import Edition
 from llmrun.runtime.engine import Engine
@@ -42,6 +42,7 @@ class Supervisor:
         self._ids, self._owner = itertools.count(), os.getpid()
         self._entries: dict[int, Entry] = {}
         self._run: _Run | None = None
+        self._detached: Engine | None = None
         self._holds = 0
         self.closed = self.is_emptied = False
         self.pause: Pause | None = None
@@ -82,17 +83,21 @@ class Supervisor:
         with self.lock:
             self.check_open()
             if edition or not self._run:
-                previous = self._detach()
+                self._detach()
                 self._run, self.error = _Run(edition or self.edition), None
-                arguments = (self._run, previous)
-                threading.Thread(target=self._live, args=arguments, name="llmrun_supervisor", daemon=True).start()
+                threading.Thread(target=self._live, args=(self._run,), name="llmrun_supervisor", daemon=True).start()
             return self._run.ready
 
     def unload(self) -> None:
         """Open requests stay open, and go on in the next engine."""
         with self.lock:
-            engine = self._detach() if self.closed or self.state == "ready" else None
-        if engine:
+            if self.closed or self.state == "ready":
+                self._detach()
+        self.stop_detached()
+
+    def stop_detached(self) -> None:
+        """Returns when no earlier engine holds memory or a worker any more."""
+        if engine := self._detached:
             engine.stop()
 
     @contextlib.contextmanager
@@ -151,6 +156,7 @@ class Supervisor:
             except Error as error:
                 self._deliver(id, Failed(error))
             entry.sent = True
+            self.is_emptied &= bool(self.pause) or not entry.generates
             if id not in self._entries:  # its cancellation may have overtaken it
                 run.engine.send(id, Cancel())
 
@@ -164,25 +170,23 @@ class Supervisor:
             if entry.sent or unsent_too:
                 self._deliver(id, Failed(error))
 
-    def _detach(self) -> Engine | None:
-        """Whatever it still says is ignored. The caller must stop it."""
+    def _detach(self) -> None:
+        """Whatever the engine still says is ignored."""
         run, self._run, self.is_emptied = self._run, None, False
         for id, entry in list(self._entries.items()):
             entry.sent = False
             if entry.is_control:
                 self._deliver(id, Answer(None))
-        return run.engine if run else None
+        self._detached = run.engine if run and run.engine else self._detached
 
-    def _live(self, run: _Run, previous: Engine | None) -> None:
+    def _live(self, run: _Run) -> None:
         try:
-            if previous:
-                previous.stop()
+            self.stop_detached()
             with self._turn(self, run.edition.loads) as neighbours:
                 engine = self._start_engine(run, neighbours)
             for events in engine.events():
                 with self.lock:
                     for id, event in events if self._run is run else ():
-                        self.is_emptied &= not (isinstance(event, Step) and id in self._entries)
                         self._deliver(id, event)
         except OutOfMemoryError as error:
             self._end(run, ModelError(str(error)))

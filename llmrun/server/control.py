@@ -42,7 +42,7 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
         origin = request.headers.get("origin")
         if origin is not None and origin.partition("://")[2] != request.headers.get("host"):
             raise HTTPException(403, "A page on another site can't control this server.")
-        if not (has_keys or (request.client and ipaddress.ip_address(request.client.host).is_loopback)):
+        if not (has_keys or (_is_local(request))):
             raise HTTPException(403, "From another machine, this route needs a server with --api-key.")
 
     router = APIRouter(dependencies=[Depends(check_client)])
@@ -55,7 +55,7 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
             async def route(request: Request) -> Response:
                 try:
                     body = await _read(request, shape)
-                    result = await blocking(lambda: act(pool.get(body.model), body))
+                    result = await blocking(lambda: act(_exactly(pool, body.model), body))
                 except Error as error:
                     content, status = describe(error)
                     refused = isinstance(error, refusal) and not isinstance(error, UnknownModelError)
@@ -99,10 +99,25 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
     @router.get("/memory")
     async def memory(request: Request) -> Response:
         body = await _read(request, Addressed)
-        devices = await blocking(lambda: pool.get(body.model).memory())
+        devices = await blocking(lambda: _exactly(pool, body.model).memory())
         return json_response({"devices": [{"name": name, **asdict(each)} for name, each in devices.items()]})
 
     return router
+
+
+def _is_local(request: Request) -> bool:
+    try:
+        return ipaddress.ip_address(request.client.host if request.client else "").is_loopback
+    except ValueError:  # a proxy may forward anything
+        return False
+
+
+def _exactly(pool: Pool, name: str | None) -> Model:
+    """Among several, a misspelt name must not reach the default."""
+    model = pool.get(name)
+    if name not in (None, model.name, model.name.removesuffix(":latest"), *model.aliases) and pool.status()[1:]:
+        raise UnknownModelError(f"There is no model {brief(name)} here. There are: {', '.join(pool.names())}.")
+    return model
 
 
 async def _read(request: Request, shape: type[A]) -> A:

@@ -5,7 +5,7 @@ from typing import Any
 import pydantic
 
 from llmrun import ArgumentError
-from llmrun.checks import brief, known_names
+from llmrun.checks import INT32_MAX, brief, known_names
 from llmrun.sampling import MAX_CHOICES, MAX_TOP_LOGPROBS, SETTINGS
 from llmrun.server.wire import Body, Json
 
@@ -54,11 +54,11 @@ class _Generation(Body, extra="allow"):
             if name in given and (value := given.pop(name)) not in neutral:
                 raise ArgumentError(f"llmrun doesn't support {name} (got {brief(value)}). Leave it out.")
         limits = {name: given.pop(name) for name in _MAX_TOKENS if name in given}
-        limit = next(iter(limits.values()), -1)  # llama-server's "no limit"
+        limit = next(iter(limits.values()), None)
         if any(other != limit for other in limits.values()):
             raise ArgumentError(f"The limits {brief(limits)} disagree. Give one.")
         known_names("known field", given, SETTINGS)
-        return given if limit == -1 else {**given, "max_tokens": limit}
+        return {**given, "max_tokens": INT32_MAX if limit == -1 else limit}  # llama-server's "no limit"
 
 
 class ChatRequest(_Generation):

@@ -12,7 +12,7 @@ from typing import Any
 from llmrun.store.quants import gguf_models, named_quant
 
 OLLAMA = "Ollama"
-_ODD_JSON = (OSError, ValueError, KeyError, TypeError, RecursionError)
+_ODD_JSON = (OSError, ValueError, KeyError, TypeError, RuntimeError)
 
 
 @dataclass(frozen=True)

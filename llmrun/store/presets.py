@@ -11,7 +11,8 @@ from typing import Any
 
 from llmrun import checks
 from llmrun.errors import ArgumentError
-from llmrun.options import OPTION_NAMES
+from llmrun.options import OPTION_NAMES, LoadOptions, load_options
+from llmrun.params import ModelParams
 from llmrun.sampling import SETTINGS, Sampling
 
 FORMAT_VERSION = 1
@@ -32,12 +33,15 @@ class Preset:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     where: str = ""  # the start of a message about it
 
-    def with_options(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that the caller gives win."""
-        return {
-            **self.load,
-            **{name: value for name, value in keywords.items() if value is not None or name not in self.load},
-        }
+    def options(self, params: ModelParams | None, keywords: Mapping[str, Any]) -> LoadOptions:
+        """What the caller gives wins."""
+        plain = ModelParams()
+        own = {name: value for name, value in self.load.items() if keywords.get(name) is None}
+        own = {name: own[name] for name in own if getattr(params or plain, name, None) == getattr(plain, name, None)}
+        try:
+            return load_options(params, {**keywords, **own})
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.where}{error}") from None
 
 
 def index_by_name(presets: Iterable[Preset]) -> dict[str, Preset]:
@@ -56,11 +60,12 @@ def index_by_name(presets: Iterable[Preset]) -> dict[str, Preset]:
 def read_presets(path: Path) -> tuple[dict[str, Preset], str | None]:
     """By name, and the name of the one that answers unknown names."""
     try:
-        return _File(path).read()
+        file = _File(path)
     except OSError as error:
         raise ArgumentError(f"The presets in {path} can't be read: {error.strerror}. Check the path.") from None
-    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ArgumentError(f"{path} is not valid TOML in UTF-8: {error}. Correct it.") from None
+    return file.read()
 
 
 class _File:

@@ -66,8 +66,7 @@ def name_of(record: Record) -> str:
 
 def short_name(reference: str | os.PathLike[str]) -> str:
     """What to call a model in an API, where a path would tell clients about this machine's folders."""
-    text = os.fspath(reference)
-    source = parse(reference)
+    source, text = parse(reference), os.fspath(reference)
     if isinstance(source, Path):
         return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", source.name)
     return Path(source.location).name if source.is_folder else text

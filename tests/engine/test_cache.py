@@ -1,5 +1,7 @@
 """What is reused, by which the fake runner counts as computed."""
 
+import itertools
+
 import pytest
 
 from tests.support.fake_engine import Engine
@@ -82,3 +84,22 @@ def test_a_recurrent_model_comes_back_to_where_turns_usually_part():
     assert engine.ask([*prompt[:-3], 7, 7])[0] == len(prompt) - 8  # the reasoning was dropped, with its opening
     assert engine.ask([*prompt[:-100], 7, 7])[0] == len(prompt) - 256  # another question about the document
     assert [engine.ask([*prompt[:50], *[end] * 20])[0] for end in (7, 8, 9)] == [0, 50, 50]  # a system prompt shows
+
+
+@pytest.mark.parametrize("keeps_replies", [True, False])
+@pytest.mark.parametrize(
+    ("parallel", "spare", "chats", "at_once"), [(8, 8, 7, 1), (8, 8, 8, 8), (2, 3, 2, 2), (1, 3, 2, 1)]
+)
+def test_a_recurrent_models_few_sequences_go_to_what_each_next_turn_needs(
+    parallel, spare, chats, at_once, keeps_replies
+):
+    engine = Engine(parallel, spare, capacity=20000, budget=256, recurrent=True)
+    histories, ids = [[] for _ in range(chats)], itertools.count()
+    for turn, first in itertools.product(range(4), range(0, chats, at_once)):
+        asked = {next(ids): chat for chat in range(first, first + at_once)}
+        for id, chat in asked.items():
+            engine.submit(id, [*histories[chat], *[chat] * (30 if turn else 520), 200, 201], max_tokens=70)
+        engine.finish()
+        for id, chat in asked.items():
+            assert engine.cached(id) >= len(histories[chat]) - (80 if keeps_replies else 8)
+            histories[chat] += [chat] * (30 if turn else 520) + [200, 201, *engine.tokens(id)] * keeps_replies

@@ -103,6 +103,12 @@ def test_memory_follows_the_device_cache(tiny_model):
     assert [each.used_bytes for each in tiny_model.memory().values()] == [each.used_bytes for each in before]
 
 
+def test_a_request_that_never_got_a_token_has_still_taken_the_memory_back(tiny_model):
+    tiny_model.empty_device_cache()
+    tiny_model.stream_completion([1] * 20000).cancel()
+    assert not tiny_model.status()["emptied"]
+
+
 @pytest.mark.parametrize("where", ["host", "worker"])
 def test_emptying_gives_the_kv_back_to_the_system(model_path, where):
     with running_worker() as worker:

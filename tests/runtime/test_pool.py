@@ -50,6 +50,17 @@ def test_a_request_in_flight_is_never_dropped_for_another_load(folder):
         assert third.reply().tokens
 
 
+def test_a_load_that_waits_for_room_holds_up_no_other(folder, tmp_path):
+    (presets := tmp_path / "presets.toml").write_text('[presets.small]\nmodel = "c"\nload.context = 256')
+    with llmrun.Pool(presets=presets, models_dir=folder, devices=[], ubatch_size=32, memory={"CPU": "70M"}) as pool:
+        with pool.get("a").stream_completion("Hello", ignore_eos=True) as first:
+            next(first)
+            second = pool.get("b").stream_completion("Hello", max_tokens=1)
+            wait_until(lambda: pool.get("a")._supervisor._holds)
+            assert use(pool, "small") and loaded(pool) == "asmall"
+        assert second.reply().tokens
+
+
 def test_requests_that_keep_displacing_each_other_all_finish(folder):
     with llmrun.Pool(models_dir=folder, **{**ROOM_FOR_TWO, "memory": {"CPU": "70M"}}) as pool:
         streams = [pool.get(name).stream_completion("Hello", max_tokens=50, ignore_eos=True) for name in "abcabc"]

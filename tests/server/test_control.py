@@ -35,6 +35,15 @@ def endless(client):
     )
 
 
+def post_in_process(pool, path, client="127.0.0.1", headers=None, keys=()):
+    async def post():
+        transport = httpx.ASGITransport(create_app(pool, keys), client=(client, 1))
+        async with httpx.AsyncClient(transport=transport) as in_process:
+            return await in_process.post(f"http://localhost{path}", headers=headers)
+
+    return asyncio.run(post())
+
+
 def test_a_requests_model_chooses(two):
     assert [each["id"] for each in two.get("/v1/models").json()["data"]] == ["a", "b"]
     a, b = complete(two, "a"), complete(two, "b")
@@ -121,13 +130,17 @@ def test_ps_says_what_is_missing(server):
         ("127.0.0.1", {"Origin": "http://localhost"}, [], 200),
         ("127.0.0.1", {"Origin": "https://example.org"}, [], 403),
         ("192.0.2.1", {}, [], 403),
+        ("unknown", {}, [], 403),
         ("192.0.2.1", {"X-Api-Key": "k"}, ["k"], 200),
     ],
 )
 def test_controls_are_for_this_machine_or_for_a_key(tiny_path, client, headers, keys, status):
-    async def flush(app):
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(client, 1))) as in_process:
-            return await in_process.post("http://localhost/flush_cache", headers=headers)
-
     with llmrun.Pool(tiny_path) as pool:
-        assert asyncio.run(flush(create_app(pool, keys))).status_code == status
+        assert post_in_process(pool, "/flush_cache", client, headers, keys).status_code == status
+
+
+def test_a_misspelt_name_does_not_reach_the_default(tiny_path, tmp_path):
+    text = "".join(f"[presets.{name}]\nmodel = '{tiny_path}'\n" for name in "ab")
+    (tmp_path / "presets.toml").write_text(f'default = "a"\n{text}')
+    with llmrun.Pool(presets=tmp_path / "presets.toml") as pool:
+        assert [post_in_process(pool, f"/unload?model={name}").status_code for name in ("a", "typo")] == [200, 404]
