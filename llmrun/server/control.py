@@ -57,11 +57,9 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
                     body = await _read(request, shape)
                     result = await blocking(lambda: act(_exactly(pool, body.model), body))
                 except Error as error:
-                    content, status = describe(error)
-                    refused = isinstance(error, refusal) and not isinstance(error, UnknownModelError)
-                    return json_response(
-                        {"success": False, "message": str(error), **content}, 400 if refused else status
-                    )
+                    refused = isinstance(error, refusal) and not isinstance(error, ArgumentError)
+                    content, status = describe(ArgumentError(str(error)) if refused else error)
+                    return json_response({"success": False, "message": str(error), **content}, status)
                 return json_response({"success": True, **result})
 
         return register

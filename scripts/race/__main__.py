@@ -1,7 +1,6 @@
 """Races llmrun against llama-server over HTTP, in alternating laps."""
 
 import argparse
-import contextlib
 import random
 import shlex
 import statistics
@@ -21,7 +20,6 @@ from race.prefixes import race_shared, race_turns
 from race.reference import ensure_reference
 from race.split import SPLITS, race_split
 from race.sweep import CLUSTERS, sweep
-from race.workers import cores_awake
 
 FORMAT_VERSION = 1
 _PENALTY_COST = "penalty-cost"
@@ -44,7 +42,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--flags", default="", help="more for both servers, such as --flags='-fa off'")
     parser.add_argument("--seed", type=int, default=random.randrange(2**31), help="of the prompts; by default new")
-    parser.add_argument("--awake", action="store_true", help="keep idle cores spinning, on a Linux virtual machine")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every lap here")
     args = parser.parse_args()
     if args.laps < 1:
@@ -54,9 +51,7 @@ def main() -> None:
         args.models = ["smollm2:135m" if {*args.workload} <= {*SPLITS, _SWEEP} else "smollm2:360m"]
         args.models += ["smollm2:1.7b"] * bool({*args.workload} & {*_LOCAL})
 
-    programs = ensure_reference()
-    with cores_awake() if args.awake else contextlib.nullcontext():
-        _run(programs, args)
+    _run(ensure_reference(), args)
 
 
 def _run(programs: Path, args: argparse.Namespace) -> None:

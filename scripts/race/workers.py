@@ -1,7 +1,6 @@
 """One-thread CPU workers behind slow links, which stand in for other machines."""
 
 import contextlib
-import os
 import re
 import subprocess
 import sys
@@ -29,18 +28,3 @@ def workers(links: Sequence[Link]) -> Iterator[list[str]]:
                 raise Error(f"A worker did not start: {line}")
             addresses.append(f"127.0.0.1:{stack.enter_context(relay(int(match[1]), link))}")
         yield addresses
-
-
-@contextlib.contextmanager
-def cores_awake() -> Iterator[None]:
-    """Spins on every core at the lowest priority. A virtual core that idles while it waits is slow to come back."""
-    spin = (
-        "import os\n"
-        "os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))\n"
-        "parent = os.getppid()\n"
-        "while os.getppid() == parent: pass"
-    )
-    with contextlib.ExitStack() as stack:
-        for _ in os.sched_getaffinity(0):
-            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", spin])).kill)
-        yield
