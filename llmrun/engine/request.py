@@ -39,6 +39,11 @@ class Request:
     def has_output(self) -> bool:
         return bool(self._first_token_at)
 
+    @property
+    def is_streaming(self) -> bool:
+        """Beyond its first token."""
+        return len(self.tokens) > self._prompt_length + 1
+
     def start(self, cached_tokens: int) -> None:
         """Called again after a preemption."""
         if not self._started_at:

@@ -20,6 +20,8 @@ class Schedulable(Protocol):
     tokens: Tokens
     may_reuse: bool
 
+    @property
+    def is_streaming(self) -> bool: ...
     def start(self, cached_tokens: int) -> None: ...
 
 
@@ -130,6 +132,10 @@ class Scheduler(Generic[R]):
             # A lone prompt has its odd-sized piece first. Over RPC, a step of a new size waits for every worker to
             # answer questions about it, which in any later piece would keep the workers from overlapping.
             return {request: (gap - 1) % self._budget + 1 for request, gap in gaps.items()}
+
+        # Requests that came together start together. Spread out, they would end so too, in many part-filled steps.
+        if sum(gaps.values()) + len(streams) <= self._budget and not any(each.is_streaming for each in streams):
+            return dict.fromkeys(streams, 1) | gaps
 
         # Streams go first, but leave prompts half the step. The oldest prompt is sure of half of that, and yields the
         # rest to those that are far shorter.

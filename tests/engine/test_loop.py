@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -163,3 +164,15 @@ def test_a_request_goes_on_from_any_point_with_the_same_steps():
     for count in range(1, 60):
         made = tuple((step.token, step.logprob) for step in whole[:count])
         assert steps(replace(command, made=(made,))) == whole[count:]
+
+
+@pytest.mark.parametrize(("head_start", "step_tokens"), [(1, 1 + 3 * 50), (2, 32)])
+def test_a_burst_starts_in_one_step_unless_that_would_stall_a_stream(head_start, step_tokens):
+    engine = Engine(capacity=1000, budget=512)
+    engine.submit(0, [0], max_tokens=50)
+    for _ in range(head_start):
+        engine.step()
+    for id in range(1, 4):
+        engine.submit(id, [id] * 50)
+    engine.step()
+    assert engine.runner.computed == head_start + step_tokens
