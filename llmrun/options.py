@@ -37,6 +37,7 @@ LIMITS = {
     "parallel": (1, 256),  # LLAMA_MAX_SEQ
     "batch_size": (1, 2**20),
     "ubatch_size": (1, 2**20),
+    "draft_tokens": (0, 255),
 }
 
 
@@ -56,8 +57,15 @@ class LoadOptions:
     memory: tuple[tuple[str, int], ...] = ()  # caps in bytes, by device
     lora: tuple[Path, ...] = ()
     chat_template_file: Path | None = None
+    spec: str = "auto"
+    draft_tokens: int | None = None
+    draft_model: str | None = None  # a model's name, and once that has been fetched, its file
     idle_empty: float | None = None  # seconds
     idle_unload: float | None = None
+
+    @property
+    def speculates(self) -> bool:
+        return self.spec != "off" and self.draft_tokens != 0
 
 
 _PLACEMENT = [field.name for field in fields(ModelParams)]
@@ -88,6 +96,9 @@ def load_options(params: ModelParams | None, keywords: dict[str, Any]) -> LoadOp
             f"ubatch_size {options.ubatch_size} is larger than batch_size {options.batch_size}, of which it is a part. "
             "Raise the batch size (-b), or leave it out."
         )
+    if not options.speculates and (options.draft_tokens or options.draft_model):
+        given_too = "draft_tokens" if options.draft_tokens else "draft_model (-md)"
+        raise ArgumentError(f"{given_too} has no effect with speculation off. Leave one of them out.")
     return options
 
 
@@ -96,6 +107,10 @@ def _checked(name: str, value: object) -> Any:
         return checks.integer(name, value, *LIMITS[name])
     if name == "flash_attention":
         return checks.one_of(name, ("off", "on")[value] if isinstance(value, bool) else value, FLASH_ATTENTION)
+    if name == "spec":
+        return checks.one_of(name, ("off", "auto")[value] if isinstance(value, bool) else value, ("auto", "off"))
+    if name == "draft_model":
+        return checks.c_text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
     if name == "memory":
         return tuple(
             (checks.c_text("A device name", device), parse_size(f"memory for {device}", cap))

@@ -1,6 +1,7 @@
 """Where a model sits, why, and how fast it should be there."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from llmrun.errors import ArgumentError
@@ -76,6 +77,29 @@ class Quant:
 
 
 @dataclass(frozen=True)
+class Draft:
+    """Where a draft model sits."""
+
+    device: str
+    options: LoadOptions  # its own
+    devices: tuple[DevicePlan, ...]
+
+    def added_to(self, devices: Sequence[DevicePlan]) -> tuple[DevicePlan, ...]:
+        """Its bytes, also to the budgets, out of which they were taken beforehand."""
+        merged = {each.name: each for each in devices}
+        for own in self.devices:
+            other = merged.get(own.name, DevicePlan(own.name, 0, False, 0, 0, 0))
+            merged[own.name] = replace(
+                other,
+                weights_bytes=other.weights_bytes + own.weights_bytes,
+                kv_bytes=other.kv_bytes + own.kv_bytes,
+                compute_bytes=other.compute_bytes + own.compute_bytes,
+                budget_bytes=other.budget_bytes + own.used_bytes,
+            )
+        return tuple(merged.values())
+
+
+@dataclass(frozen=True)
 class Recipe:
     """What makes a load land as planned: options with nothing left to choose."""
 
@@ -84,6 +108,7 @@ class Recipe:
     model: str = ""
     name: str = ""
     settings: tuple[tuple[str, object], ...] = ()  # a preset's sampling defaults
+    draft: Draft | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +124,7 @@ class Plan:
     notes: tuple[str, ...] = ()
     llama_server_flags: tuple[str, ...] = ()
     quants: tuple[Quant, ...] = ()
+    draft_device: str | None = None  # whose bytes include the draft model's
     _recipe: Recipe | None = field(default=None, repr=False)
 
     @property
@@ -115,7 +141,8 @@ class Plan:
     def __str__(self) -> str:
         parts = [str(device) for device in self.devices if device.blocks or device.output]
         experts = f"; experts of {self.cpu_experts} blocks in RAM" if self.cpu_experts else ""
-        return f"{', '.join(parts)}{experts}; context {self.context}"
+        draft = f"; the draft model on {self.draft_device}" if self.draft_device else ""
+        return f"{', '.join(parts)}{experts}{draft}; context {self.context}"
 
 
 def _json_object(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -54,6 +54,8 @@ class Timings:
     decode_s: float  # from the first token to the last
     prefill_tokens_per_s: float
     decode_tokens_per_s: float
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ DEFAULT_UBATCH = 512
 # it costs a whole state, which may be 100 MB.
 _SPARE_SEQUENCES = 24
 _LEAST_SPARE_STATES = 3
+_DRAFT_OUTPUTS = 64
 
 
 class Traits(Protocol):
@@ -25,6 +26,7 @@ class ContextShape:
     context: int
     parallel: int
     sequences: int
+    outputs: int  # rows of logits in a step
     batch_size: int
     ubatch_size: int
     threads: int
@@ -45,10 +47,13 @@ def context_shape(options: LoadOptions, context: int, model: Traits | None = Non
     batch_size = ubatch_size if model and model.window else options.batch_size or ubatch_size
     parallel = options.parallel or DEFAULT_PARALLEL
     spare = max(_LEAST_SPARE_STATES, min(parallel, DEFAULT_PARALLEL)) if model and model.recurrent else _SPARE_SEQUENCES
+    sequences = min(parallel + spare, LIMITS["parallel"][1])
+    wanted = parallel * (options.draft_tokens + 1) if options.draft_tokens else _DRAFT_OUTPUTS * options.speculates
     return ContextShape(
         context=context,
         parallel=parallel,
-        sequences=min(parallel + spare, LIMITS["parallel"][1]),
+        sequences=sequences,
+        outputs=max(sequences, min(wanted, batch_size, context)),
         batch_size=min(batch_size, context),
         ubatch_size=ubatch_size,
         threads=options.threads or default_threads(),

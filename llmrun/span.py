@@ -10,4 +10,4 @@ class Span(NamedTuple):
     sequence: int
     start: int
     tokens: Sequence[int]
-    wants_logits: bool
+    outputs: int  # how many of its last tokens get a row of logits

@@ -79,6 +79,14 @@ def load_keywords(
     chat_template_file: Annotated[
         str | None, option("--chat-template-file", metavar="FILE", help="A jinja template in place of the model's.")
     ] = None,
+    spec: Annotated[str | None, option("--spec", metavar="auto|off", help="Speculation; by default auto.")] = None,
+    draft_tokens: Annotated[
+        int | None, option("--draft-tokens", help="A fixed draft length, in place of the adaptive one.")
+    ] = None,
+    draft_model: Annotated[
+        str | None,
+        option("-md", "--model-draft", "--spec-draft-model", metavar="MODEL", help="A small model that drafts too."),
+    ] = None,
     idle_empty: Annotated[
         float | None, option("--idle-empty", metavar="SECONDS", help="Empty the device cache when idle that long.")
     ] = None,
@@ -114,6 +122,9 @@ def load_keywords(
         "cpu_experts": cpu_moe or n_cpu_moe,
         "lora": split_commas(lora) or None,
         "chat_template_file": chat_template_file,
+        "spec": spec,
+        "draft_tokens": draft_tokens,
+        "draft_model": draft_model,
         "idle_empty": idle_empty,
         "idle_unload": idle_unload,
         "presets": presets,

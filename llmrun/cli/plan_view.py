@@ -30,7 +30,7 @@ def lines(plan: Plan, plain: bool = False) -> Iterator[Text | str]:
     yield f"Context {plan.context}, ubatch {plan.ubatch_size}{experts}"
     for device in plan.devices:
         yield ""
-        yield Text(printable(str(device)), "bold")
+        yield Text(printable(str(device) + ", with the draft model" * (device.name == plan.draft_device)), "bold")
         yield from _bar(device, plain)
     if plan.unused:
         yield ""

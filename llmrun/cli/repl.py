@@ -175,5 +175,7 @@ def _summary(reply: Reply) -> str:
     return (
         f"{usage.completion_tokens} tokens at {timings.decode_tokens_per_s:.1f} tok/s; first after "
         f"{timings.prefill_s:.2f} s, with {usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached"
+        + f"; {timings.draft_tokens_accepted} of {timings.draft_tokens} drafted tokens accepted"
+        * bool(timings.draft_tokens)
         + ("; cut off by the length limit." if reply.finish_reason == "length" else ".")
     )

@@ -58,6 +58,7 @@ class Cache:
         self.used = 0  # cells
         self._last_extended: Slot | None = None
         self._freed_pieces = self._most_used = 0
+        self._marks: dict[Slot, Slot] = {}
 
     @property
     def holes(self) -> int:
@@ -111,6 +112,23 @@ class Cache:
         self._touch(kept)
         return kept
 
+    def mark(self, slot: Slot) -> bool:
+        """Before a draft, on a model that may not be able to undo it. False if there is no idle slot to do that in."""
+        if slot not in self._marks and (idle := self._idle_by_age()):
+            self._copy(slot, mark := idle[0])
+            mark.in_use, mark.kind, self._marks[slot] = True, Kind.REQUEST, mark
+        return slot in self._marks
+
+    def settle(self, slot: Slot, length: int) -> None:
+        """After a draft: keeps that many tokens, or else those up to the mark."""
+        mark = self._marks.pop(slot, None)
+        self._cut(slot, length)
+        if mark:
+            if not slot.tokens:
+                self._copy(mark, slot)
+            self._cut(mark, 0)
+            mark.in_use = False
+
     def release(self, slot: Slot) -> None:
         slot.in_use = False
         for each in (*self._checkpoints_in(slot, Kind.PROMPT), slot):
@@ -136,11 +154,11 @@ class Cache:
                 self._cut(slot, length if length >= max(self._shared[slot.sequence]) else 0)
 
     def clear(self) -> None:
-        """No slot may be in use."""
+        """Slots that are in use become void."""
         self._runner.clear()
         self.slots = [Slot(slot.sequence) for slot in self.slots]
         self._shared = [[0] * len(self.slots) for _ in self.slots]
-        self.used = 0
+        self.used, self._marks = 0, {}
         self.compacted()
 
     def compacted(self) -> None:

@@ -9,17 +9,24 @@ from llmrun.engine.outbox import Outbox
 from llmrun.engine.pace import Pace
 from llmrun.engine.protocol import Answer, Event, Failed, Step
 from llmrun.engine.request import Request
-from llmrun.engine.runner import Runner
+from llmrun.engine.runner import Logits, Runner
 from llmrun.engine.scheduler import Scheduler
+from llmrun.engine.speculation import Speculation
 from llmrun.engine.stash import Stash
 from llmrun.errors import Error
+from llmrun.span import Span
+
+_QUICK_DRAFT_TOKENS = 8
 
 
 class Loop:
     """`submit`, `cancel` and `call` are for any thread, and take effect before the next step."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler[Request], stash: Stash, outbox: Outbox) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler[Request], speculation: Speculation, stash: Stash, outbox: Outbox
+    ) -> None:
         self._runner, self._scheduler, self._stash, self._outbox = runner, scheduler, stash, outbox
+        self._speculation = speculation
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.pace = Pace()
         self.paused = False
@@ -65,27 +72,46 @@ class Loop:
         except Error as error:
             self._report([(id, Failed(error)) for id in {request.id for request in self._scheduler.requests}], True)
             return
-        scheduled = self._scheduler.schedule(self.pace.tokens)
+        self._speculation.follow(self._scheduler.running)
+        scheduled = self._scheduler.schedule(self.pace.tokens, self._speculation.propose)
         spans = [span for _, span in scheduled]
-        has_prompt = any(len(span.tokens) > 1 or not request.has_output for request, span in scheduled)
-        if has_prompt:  # which may take far longer than the steps before it
+        has_prompt = any(len(span.tokens) > span.outputs or not request.has_output for request, span in scheduled)
+        draft_tokens = sum(span.outputs - 1 for span in spans if span.outputs)
+        if has_prompt or draft_tokens > _QUICK_DRAFT_TOKENS:  # which may take far longer than the steps before it
             self._outbox.flush()
         started = time.perf_counter()
         rows = self._runner.decode(spans)
+        seconds = time.perf_counter() - started
+        self._speculation.observe(draft_tokens, seconds)
         if has_prompt:
-            self.pace.observe(sum(len(span.tokens) for span in spans), time.perf_counter() - started, len(rows) > 0)
+            self.pace.observe(sum(len(span.tokens) for span in spans), seconds, len(rows) > 0)
         events: list[tuple[int, Event]] = []
-        for request, logits in zip((request for request, span in scheduled if span.wants_logits), rows, strict=True):
-            try:
-                step = request.advance(logits)
-            except Error as error:
-                events.append((request.id, Failed(error)))
-                continue
-            events.append((request.id, step))
-            if step.finish:
-                self._scheduler.remove(request)
+        end = 0
+        for request, span in scheduled:
+            if span.outputs:
+                start, end = end, end + span.outputs
+                events += ((request.id, event) for event in self._advance(request, span, rows[start:end]))
         # A first token and a last one never wait.
         self._report(events, has_prompt or any(not isinstance(event, Step) or event.finish for _, event in events))
+
+    def _advance(self, request: Request, span: Span, rows: Logits) -> list[Event]:
+        """A row is good for as long as the request draws what was drafted."""
+        draft, events = span.tokens[len(span.tokens) - span.outputs + 1 :], list[Event]()
+        request.draft_tokens += len(draft)
+        finished = False
+        for logits, drafted in zip(rows, (*draft, None), strict=True):
+            try:
+                events.append(step := request.advance(logits, drafted))
+            except Error as error:
+                events.append(Failed(error))
+                break
+            if (finished := bool(step.finish)) or step.token != drafted:
+                break
+        if draft:
+            self._scheduler.settle(request)
+        if finished:
+            self._scheduler.remove(request)
+        return events
 
     def _report(self, events: list[tuple[int, Event]], at_once: bool) -> None:
         for id, event in events:

@@ -16,6 +16,7 @@ class Load:
 
     header: Header
     plan: Plan
+    draft: Header | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Finish(NamedTuple):
     cached_tokens: int
     prefill_s: float
     decode_s: float
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
 
 
 class Step(NamedTuple):

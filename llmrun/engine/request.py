@@ -30,7 +30,7 @@ class Request:
         self._max_length = max_length if max_tokens is None else min(max_length, len(prompt) + max_tokens)
         self._penalties = penalties(self._sampling, prompt, vocabulary)
         self._text = TextStream(self._sampling.stop)
-        self._cached_tokens = 0
+        self._cached_tokens = self.draft_tokens = self._accepted_tokens = 0
         self._started_at = self._first_token_at = 0.0
         for token, logprob in (command.made[choice] if command.made else None) or ():
             self._accept(token, logprob)
@@ -44,21 +44,31 @@ class Request:
         """Beyond its first token."""
         return len(self.tokens) > self._prompt_length + 1
 
+    @property
+    def room(self) -> int:
+        """For draft tokens, before the last token that it may draw."""
+        return max(0, self._max_length - len(self.tokens) - 1)
+
+    def guess(self, logits: Logits, ahead: int) -> int:
+        """What it would draw from these logits, that many tokens after the next."""
+        return draw(logits, self._sampling, (self._seed, self._choice, len(self.tokens) + ahead))
+
     def start(self, cached_tokens: int) -> None:
         """Called again after a preemption."""
         if not self._started_at:
             self._started_at, self._cached_tokens = time.perf_counter(), min(cached_tokens, self._prompt_length)
         self.may_reuse = True
 
-    def advance(self, logits: Logits) -> Step:
-        """Draws the next token. It changes the logits."""
+    def advance(self, logits: Logits, drafted: int | None = None) -> Step:
+        """Draws the next token, whatever was `drafted` for it. It changes the logits."""
         self._first_token_at = self._first_token_at or time.perf_counter()
         if len(self.tokens) >= self._max_length:
             return Step(self._choice, None, "", (), self._finish("length"))
         raw = logits.copy() if self._sampling.logprobs else None
         for penalty in self._penalties:
             penalty.apply(logits)
-        token = draw(logits, self._sampling, (self._seed, self._choice, len(self.tokens)))
+        token = self.guess(logits, 0)
+        self._accepted_tokens += token == drafted
         return self._accept(token, None if raw is None else self._logprob(raw, token))
 
     def _accept(self, token: int, logprob: Logprob | None) -> Step:
@@ -88,4 +98,4 @@ class Request:
 
     def _finish(self, reason: str) -> Finish:
         prefill_s, decode_s = self._first_token_at - self._started_at, time.perf_counter() - self._first_token_at
-        return Finish(reason, self._cached_tokens, prefill_s, decode_s)
+        return Finish(reason, self._cached_tokens, prefill_s, decode_s, self.draft_tokens, self._accepted_tokens)

@@ -5,6 +5,7 @@ a budget on closing the gaps. A preempted request just loses its slot, and finds
 """
 
 import collections
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from llmrun.engine.cache import Cache, Slot, Tokens, common_prefix
@@ -26,6 +27,8 @@ class Schedulable(Protocol):
 
 
 R = TypeVar("R", bound=Schedulable)
+Propose = Callable[[Sequence[R], int], Mapping[R, Sequence[int]]]
+"""Gives drafts for a step's requests, of at most that many tokens in all."""
 
 
 class Scheduler(Generic[R]):
@@ -57,8 +60,8 @@ class Scheduler(Generic[R]):
         while self.running:
             self._preempt_youngest()
 
-    def schedule(self, shared_budget: int) -> list[tuple[R, Span]]:
-        """The next step, already entered in the cache. The caller must run it.
+    def schedule(self, shared_budget: int, propose: Propose[R]) -> list[tuple[R, Span]]:
+        """The next step, already entered in the cache. The caller must run it, and `settle` those with drafts.
 
         `shared_budget` limits a step in which a prompt has company.
         """
@@ -69,14 +72,39 @@ class Scheduler(Generic[R]):
             self._preempt_youngest()
         self._admit()
         counts = self._share_out(min(self._budget, shared_budget))
-        self._cache.make_room(sum(counts.values()))
+        drafts = self._drafts(list(counts), propose)
+        self._cache.make_room(sum(counts.values()) + sum(map(len, drafts.values())))
         step = []
         for request, count in counts.items():
             slot = self.running[request]
-            start = len(slot.tokens)
-            self._cache.extend(slot, tokens := request.tokens[start : start + count])
-            step.append((request, Span(slot.sequence, start, tokens, start + count == len(request.tokens))))
+            start, draft = len(slot.tokens), drafts.get(request, ())
+            tokens = request.tokens[start : start + count]
+            tokens.extend(draft)
+            self._cache.extend(slot, tokens)
+            outputs = (start + count == len(request.tokens)) + len(draft)
+            step.append((request, Span(slot.sequence, start, tokens, outputs)))
         return step
+
+    def settle(self, request: R) -> None:
+        """Drops what it has not accepted of its draft."""
+        self._cache.settle(self.running[request], len(request.tokens) - 1)
+
+    def _drafts(self, requests: list[R], propose: Propose[R]) -> dict[R, Sequence[int]]:
+        """None beside a prompt, which keeps the devices busy as it is."""
+        if any(self._gap(request) > 1 for request in self.running):
+            return {}
+        capacity, room = self._cache.capacity, self._budget - len(requests)
+        if sum(len(request.tokens) for request in self.running) + room > capacity:
+            room = min(room, capacity - self._committed())
+        return {
+            request: draft for request, draft in propose(requests, room).items() if draft and self._can_undo(request)
+        }
+
+    def _can_undo(self, request: R) -> bool:
+        if not (checkpoints := self._checkpoints.get(request)):
+            return True
+        end = len(request.tokens) + 1
+        return checkpoints.next_stop(end) == end and self._cache.mark(self.running[request])
 
     def _gap(self, request: R) -> int:
         return len(request.tokens) - len(self.running[request].tokens)

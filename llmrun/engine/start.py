@@ -3,16 +3,21 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from llmrun.devices import CPU, Device, find
 from llmrun.engine.cache import Cache
 from llmrun.engine.controls import Controls
+from llmrun.engine.draft_model import DraftModel
+from llmrun.engine.drafter import Drafter
 from llmrun.engine.intake import Intake
+from llmrun.engine.lookup import Lookup
 from llmrun.engine.loop import Loop
 from llmrun.engine.outbox import Emit, Outbox
 from llmrun.engine.protocol import Load, Ready
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
+from llmrun.engine.speculation import Speculation
 from llmrun.engine.stash import Stash
 from llmrun.errors import OutOfMemoryError
 from llmrun.folders import cache_folder
@@ -24,7 +29,7 @@ from llmrun.native.log import recording
 from llmrun.native.memory import CacheMemory
 from llmrun.native.model import NativeModel
 from llmrun.native.report import Report
-from llmrun.plans import DevicePlan, Plan, Predicted
+from llmrun.plans import DevicePlan, Draft, Plan, Predicted
 from llmrun.rpc import probe
 from llmrun.shape import context_shape
 from llmrun.span import Span
@@ -45,11 +50,13 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
     model = NativeModel(load.header.path, options.params, layout, options.lora)
     shape = context_shape(options, plan.context, model)
     context = Context(model, shape)
+    draft = _load_draft(load, found)
 
     # The first step pages the weights in and compiles kernels, and shows whether this placement computes at all.
     _step_s(context, 1)
     budgets = {device.name: device.budget_bytes for device in plan.devices}
-    real = Report(model.log + context.log, layout, find(CPU, found)).devices()
+    real = Report(model.log + context.log, layout, find(CPU, found), shape).devices()
+    real = draft.placed.added_to(real) if draft else real
     _check_budgets(plan, real)
     devices = tuple(replace(each, budget_bytes=budgets.get(each.name, 0)) for each in real)
     plan = replace(plan, devices=devices, predicted=plan.predicted or _rough_speed(context, shape.batch_size))
@@ -57,11 +64,35 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
     max_length = min(shape.context, model.trained_context or shape.context)
     cache = Cache(context, shape.sequences, shape.context)
     scheduler = Scheduler[Request](cache, shape.parallel, shape.batch_size, bool(model.window or model.recurrent))
-    memory = CacheMemory(context, {find(each.name, found): each for each in devices})
-    stash = Stash(memory, cache, scheduler, cache_folder())
-    loop = Loop(context, scheduler, stash, Outbox(emit))
+    drafters: list[Drafter] = [Lookup(hopeless_too=bool(options.draft_tokens))] if options.speculates else []
+    drafters += [draft.drafter] if draft else []
+    speculation = Speculation(drafters, shape.outputs, options.draft_tokens, recomputes=model.recurrent)
+    memory = CacheMemory(context, {find(each.name, found): each for each in devices}, draft.context if draft else None)
+    stash = Stash(memory, cache, scheduler, speculation, cache_folder())
+    loop = Loop(context, scheduler, speculation, stash, Outbox(emit))
     controls = Controls(loop, scheduler, stash, devices, lambda name: free_bytes(find(name, found)))
     return loop, Intake(loop, controls, model.vocabulary, max_length, emit), Ready(plan, max_length)
+
+
+class _LoadedDraft(NamedTuple):
+    drafter: DraftModel
+    context: Context
+    placed: Draft  # with its real sizes
+
+
+def _load_draft(load: Load, found: Sequence[Device]) -> _LoadedDraft | None:
+    if not (load.draft and (draft := load.plan.recipe.draft)):
+        return None
+    layout = resolve(draft.options.params, found, None, load.draft.is_tied)
+    model = NativeModel(load.draft.path, draft.options.params, layout)
+    shape = context_shape(draft.options, draft.options.context or 0, model)
+    context = Context(model, shape)
+    _step_s(context, 1)
+    cache = Cache(context, shape.sequences, shape.context)
+    vocabulary_size = min(model.vocabulary_size, load.header.vocabulary_size)
+    drafter = DraftModel(context, cache, shape.batch_size, vocabulary_size, bool(model.window or model.recurrent))
+    devices = Report(model.log + context.log, layout, find(CPU, found), shape).devices()
+    return _LoadedDraft(drafter, context, replace(draft, devices=devices))
 
 
 def _check_on_real_devices(load: Load, layout: Layout, found: Sequence[Device]) -> None:

@@ -11,6 +11,7 @@ from typing import IO, Protocol
 from llmrun.engine.cache import Cache, common_prefix
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
+from llmrun.engine.speculation import Speculation
 from llmrun.units import GIB
 
 MOST_BYTES, _MOST_OF_FREE_DISK = 8 * GIB, 0.25
@@ -29,8 +30,11 @@ class Memory(Protocol):
 
 
 class Stash:
-    def __init__(self, memory: Memory, cache: Cache, scheduler: Scheduler[Request], folder: Path) -> None:
+    def __init__(
+        self, memory: Memory, cache: Cache, scheduler: Scheduler[Request], speculation: Speculation, folder: Path
+    ) -> None:
         self._memory, self._cache, self._scheduler, self._folder = memory, cache, scheduler, folder
+        self._speculation = speculation
         self.is_released = False
         self._file: IO[bytes] | None = None  # it has no name, so it goes with the process
         self._save_s = self._token_s = 0.0
@@ -44,6 +48,7 @@ class Stash:
             self._save()
         if not self._file:
             self.flush()
+        self._speculation.flush()  # a draft model's cache is quick to compute again
         self._memory.release()
         self.is_released = True
 
@@ -65,6 +70,7 @@ class Stash:
         """Forgets all that is cached, wherever it is. Open requests compute their tokens again."""
         self._scheduler.retract()
         self._cache.clear()
+        self._speculation.flush()
         self._close_file()
 
     def _save(self) -> None:

@@ -19,6 +19,7 @@ class Job:
     header: Header
     options: LoadOptions
     workers: tuple[Worker, ...]
+    draft: Header | None
     silent: tuple[str, ...] = ()  # workers that are known from memory alone
     settled: bool = False  # the options are an earlier plan's, and need only be weighed
     output: str | None = None  # that plan's

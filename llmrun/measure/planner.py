@@ -19,6 +19,7 @@ from llmrun.placement.cost import Placement, Setup
 from llmrun.placement.flags import llama_server_flags
 from llmrun.plans import DevicePlan, Plan, Quant, Recipe, Unused
 from llmrun.shape import context_shape, ubatch_of
+from llmrun.units import size
 
 _CORRECTIONS = 8
 
@@ -34,6 +35,22 @@ class Planner:
         self._notes: list[str] = []
 
     def plan(self) -> Plan:
+        if not (draft := self._scales.draft):
+            return self._target_plan()
+        try:
+            plan = self._target_plan()
+        except ModelError as error:
+            taken = ", ".join(f"{size(each.used_bytes)} of {each.name}" for each in draft.devices)
+            raise ModelError(f"{error}\nThe draft model (-md) takes {taken} besides.") from None
+        return replace(
+            plan,
+            devices=draft.added_to(plan.devices),
+            unused=tuple(each for each in plan.unused if each.name != draft.device),
+            draft_device=draft.device,
+            _recipe=replace(plan.recipe, draft=draft),
+        )
+
+    def _target_plan(self) -> Plan:
         remote = any(device.worker for device in self._offered)
         if self._job.settled or is_by_hand(self._params) or (self._params.layers and not remote):
             return self._as_given(self._given, *self._weigh_by_hand())
@@ -124,9 +141,8 @@ class Planner:
             )
         cpu_experts = _blocks_with_cpu_experts(options.params.cpu_experts, sum(each.blocks for each in devices))
         flags = llama_server_flags(options, layout, self._found)
-        return Plan(
-            context, devices, unused, None, ubatch_of(options), cpu_experts, tuple(self._notes), flags, (), recipe
-        )
+        notes = tuple(self._notes)
+        return Plan(context, devices, unused, None, ubatch_of(options), cpu_experts, notes, flags, _recipe=recipe)
 
     def _why_not_offered(self, device: Device) -> str:
         named = self._params.devices is not None or self._params.layers or device.default

@@ -1,5 +1,6 @@
 """Weighs one model's placements against this moment's budgets."""
 
+import collections
 import functools
 import math
 from collections.abc import Iterable, Iterator
@@ -7,6 +8,7 @@ from dataclasses import replace
 
 from llmrun.devices import CPU, Device, find
 from llmrun.layout import Layout, resolve
+from llmrun.measure.draft import place_draft
 from llmrun.measure.host import free_ram_bytes, machine_at
 from llmrun.measure.job import Job
 from llmrun.measure.sizing import survey
@@ -16,6 +18,7 @@ from llmrun.native.dry import DryModel
 from llmrun.native.log import recording
 from llmrun.placement import budgets
 from llmrun.placement.choice import contexts
+from llmrun.placement.cluster import Node
 from llmrun.placement.sizes import Sizes
 from llmrun.plans import DevicePlan, Recipe
 from llmrun.shape import context_shape
@@ -32,14 +35,15 @@ class Scales:
             found = all_devices(job.workers)
         found = [replace(each, free_bytes=free_ram_bytes()) if each.kind == "cpu" else each for each in found]
         self.found = budgets.with_more_free(found, job.freeable)
-        self._stand_in = StandIn(self.found)
         self.caps = budgets.caps_by_name(job.options.memory, self.found)
-        self.nodes = {
-            each.name: budgets.node_for(
-                each, self.found, machine_at(each.worker.address) if each.worker else budgets.HERE, self._cap(each)
-            )
-            for each in self.found
-        }
+        self._held = collections.Counter(job.held)
+        self._machines = {each.name: machine_at(each.worker.address) for each in found if each.worker}
+        self.draft = place_draft(job.draft, job.options, self.found, self._nodes()) if job.draft else None
+        for each in self.draft.devices if self.draft else ():
+            self._held[each.name] += each.used_bytes
+            self.found = budgets.with_more_free(self.found, {each.name: -each.used_bytes})
+        self._stand_in = StandIn(self.found)
+        self.nodes = self._nodes()
 
     @functools.cached_property
     def survey(self) -> tuple[Sizes, int]:
@@ -71,6 +75,12 @@ class Scales:
                 return False
         return True
 
+    def _nodes(self) -> dict[str, Node]:
+        return {
+            each.name: budgets.node_for(each, self.found, self._machines.get(each.name, budgets.HERE), self._cap(each))
+            for each in self.found
+        }
+
     def _cap(self, device: Device) -> float:
-        left = max(0, self.caps.get(device.name, math.inf) - self._job.held.get(device.name, 0))
+        left = max(0, self.caps.get(device.name, math.inf) - self._held[device.name])
         return min(left, self._job.learned.get(device.name, math.inf))

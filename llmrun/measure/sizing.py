@@ -63,9 +63,9 @@ def survey(header: Header, options: LoadOptions, found: Sequence[Device]) -> tup
         tied_bytes=sum(embeddings[1:]),
         activation_bytes=4 * model.width,
         logits_bytes=logits_bytes,
-        sequences=sequences,
+        outputs=shapes[0].outputs,
         device_compute=compute(1),
-        host_compute=compute(0, less=logits_bytes * sequences),
+        host_compute=compute(0, less=logits_bytes * shapes[0].outputs),
         trained_context=model.trained_context,
         experts_used=int(header.of_architecture("expert_used_count") or 1) if has_experts else 0,
     )

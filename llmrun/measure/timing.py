@@ -162,7 +162,9 @@ def _runs(trial: Trial, path: Path, stack: contextlib.ExitStack, alive: Alive) -
 
     def run(model: NativeModel, depth: int) -> _Run:
         tokens = trial.tokens
-        shape = replace(trial.shape, context=depth + tokens, sequences=1, batch_size=tokens, ubatch_size=tokens)
+        shape = replace(
+            trial.shape, context=depth + tokens, sequences=1, outputs=1, batch_size=tokens, ubatch_size=tokens
+        )
         return _Run(trial, stack.enter_context(contextlib.closing(Context(model, shape))), depth, alive)
 
     weights, size_bytes = gguf.GGML_QUANT_SIZES[kind]

@@ -23,7 +23,7 @@ def new_context(model: NativeModel, shape: ContextShape) -> tuple[int, str]:
     params.n_ctx = max(shape.context, shape.sequences)
     params.n_batch = max(shape.batch_size, shape.sequences)
     params.n_ubatch = shape.ubatch_size
-    params.n_seq_max = params.n_outputs_max = shape.sequences
+    params.n_seq_max, params.n_outputs_max = shape.sequences, shape.outputs
     params.n_threads = params.n_threads_batch = shape.threads
     params.flash_attn_type = FLASH_ATTENTION[shape.flash_attention]
     params.type_k, params.type_v = CACHE_TYPES[shape.cache_type_k].number, CACHE_TYPES[shape.cache_type_v].number
@@ -45,7 +45,7 @@ class Context:
 
     def __init__(self, model: NativeModel, shape: ContextShape) -> None:
         self._model, self.shape = model, shape
-        self._batch = _Batch(shape.batch_size, shape.sequences)
+        self._batch = _Batch(shape.batch_size, shape.sequences, shape.outputs)
         self.open()
 
     def open(self) -> None:
@@ -64,7 +64,18 @@ class Context:
         self._logits_view: tuple[int, NDArray[np.float32]] = (0, np.empty((0, 0), np.float32))
 
     def decode(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        """One row of logits for each span that wants them. The rows may be changed, and last until the next call."""
+        """The spans' rows of logits, in order. The rows may be changed, and last until the next call."""
+        if not (self._model.window and self._model.recurrent):
+            return self._decode(spans)
+        # With a window, a call must be one ubatch (see shape.py). With a state, that holds only spans of one length.
+        rows: dict[int, NDArray[np.float32]] = {}
+        for length in {len(span.tokens) for span in spans}:
+            alike = [span for span in spans if len(span.tokens) == length]
+            parts = np.split(self._decode(alike).copy(), np.cumsum([span.outputs for span in alike]))
+            rows |= {span.sequence: part for span, part in zip(alike, parts, strict=False) if span.outputs}
+        return np.concatenate([rows[span.sequence] for span in spans if span.outputs] or [self._logits_view[1][:0]])
+
+    def _decode(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         outputs = self._batch.fill(spans)
         if status := llama.llama_decode(self.pointer, self._batch.struct):
             causes = {1: "the KV pool is full", -2: "memory ran out", -3: "a device failed to compute"}
@@ -74,7 +85,7 @@ class Context:
         pointer = llama.llama_get_logits(self.pointer)
         address = ctypes.addressof(pointer.contents)
         if address != self._logits_view[0]:  # making a view costs more than sampling from it
-            shape = (self.shape.sequences, self._model.vocabulary_size)
+            shape = (self.shape.outputs, self._model.vocabulary_size)
             self._logits_view = (address, np.ctypeslib.as_array(pointer, shape))
         return self._logits_view[1][:outputs]
 
@@ -109,8 +120,8 @@ class Context:
 class _Batch:
     """A llama_batch over numpy arrays, so that filling it takes no call per token."""
 
-    def __init__(self, size: int, sequences: int) -> None:
-        self._size, self._sequences = size, sequences
+    def __init__(self, size: int, sequences: int, outputs: int) -> None:
+        self._size, self._sequences, self._outputs = size, sequences, outputs
         self._tokens, self._positions, self._sequence_ids = (np.zeros(size, np.int32) for _ in range(3))
         self._wanted = np.zeros(size, np.int8)
         self._ones = np.ones(size, np.int32)
@@ -130,13 +141,13 @@ class _Batch:
         end = outputs = 0
         for span in spans:
             begin, end = end, end + len(span.tokens)
-            outputs += span.wants_logits
-            if not (begin < end <= self._size and outputs <= self._sequences and 0 <= span.sequence < self._sequences):
+            outputs += span.outputs
+            if not (begin < end <= self._size and outputs <= self._outputs and 0 <= span.sequence < self._sequences):
                 raise EngineError("A step is larger than its context allows. This is a bug in llmrun.")
             self._tokens[begin:end] = span.tokens
             self._positions[begin:end] = range(span.start, span.start + end - begin)
             self._sequence_ids[begin:end] = span.sequence
             self._wanted[begin:end] = 0
-            self._wanted[end - 1] = span.wants_logits
+            self._wanted[end - span.outputs : end] = 1
         self.struct.n_tokens = end
         return outputs

@@ -56,7 +56,7 @@ class DryModel:
         finally:
             llama.llama_free(context)
         # The log has the compute buffers, and 0 for all else.
-        report = Report(self.model.log + log, self._layout, self._cpu)
+        report = Report(self.model.log + log, self._layout, self._cpu, shape)
         for tensor in graph.stored.values():
             report.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
 
@@ -81,7 +81,7 @@ class DryModel:
             return {}
         asked_bytes.clear()
         tokens = min(llama.llama_n_ctx(context), llama.llama_n_ubatch(context))
-        steps = ((tokens, shape.sequences, min(tokens, shape.sequences)), (shape.sequences,) * 3)
+        steps = ((tokens, shape.sequences, min(tokens, shape.outputs)), (shape.sequences,) * 3)
         return dict(asked_bytes) if all(ggml.llama_graph_reserve(context, *each) for each in steps) else {}
 
     def __enter__(self) -> Self:

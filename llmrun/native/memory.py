@@ -21,11 +21,14 @@ _PROBE_BYTES = 2**19  # a worker's allocator keeps several times as much afterwa
 
 
 class CacheMemory:
-    def __init__(self, context: Context, holders: Mapping[Device, DevicePlan]) -> None:
-        self._context, self._holders = context, holders
+    def __init__(self, context: Context, holders: Mapping[Device, DevicePlan], draft: Context | None) -> None:
+        """A draft model's memory comes and goes too, but its content is not saved."""
+        self._context, self._holders, self._all = context, holders, [context, *([draft] if draft else [])]
 
     def release(self) -> None:
-        self._context.close()
+        for context in self._all:
+            if context.pointer:
+                context.close()
         for device in self._holders:  # a worker frees buffers in its own time, but before it answers this
             free_bytes(device)
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):  # glibc's alone
@@ -33,8 +36,10 @@ class CacheMemory:
 
     def take(self) -> None:
         try:
-            self._context.open()
+            for context in self._all:
+                context.open()
         except OutOfMemoryError as error:
+            self.release()
             raise ModelError(
                 f"{error.device} no longer has room for the cache that was emptied. Free some of its memory and try "
                 "again, or reload the model to place it anew."

@@ -8,6 +8,7 @@ from llmrun.devices import Device
 from llmrun.layout import Layout
 from llmrun.native.devices import names_in_log
 from llmrun.plans import DevicePlan
+from llmrun.shape import ContextShape
 
 _LAYER = re.compile(r"layer +(\d+) assigned to device (.+?), ")
 _BUFFER = re.compile(r": +(\S+) +(model|LoRA|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
@@ -16,13 +17,14 @@ _CLASSES = {"model": "weights", "LoRA": "weights", "KV": "kv", "RS": "kv", "comp
 
 
 class Report:
-    def __init__(self, log: str, layout: Layout, cpu: Device) -> None:
+    def __init__(self, log: str, layout: Layout, cpu: Device, shape: ContextShape) -> None:
         self._layout, self._cpu = layout, cpu
         self._by_name = {name: device for device in layout.devices for name in names_in_log(device)}
         self._layers = list(dict(_LAYER.findall(log)).values())  # the blocks, then the output layer
         self._sizes: dict[tuple[Device, str], int] = collections.defaultdict(int)
         for name, kind, mebibytes in _BUFFER.findall(log):
-            self.add(name, _CLASSES[kind], round(float(mebibytes) * 2**20))
+            growth = shape.outputs / shape.sequences if kind == "output" else 1  # it starts at a row a sequence
+            self.add(name, _CLASSES[kind], round(float(mebibytes) * 2**20 * growth))
         # A huge table of embeddings stays on the disk, and only the rows in use are read.
         self._sizes[cpu, "weights"] -= sum(int(mebibytes) * 2**20 for mebibytes in _LAZY.findall(log))
 

@@ -127,7 +127,7 @@ class Costs:
         own = blocks.weights_bytes + blocks.expert_bytes * ~self._in_ram + blocks.state_bytes
         cells = -(-setup.context // _CELL_PADDING) * _CELL_PADDING
         total = _between(_running(own + blocks.kv_bytes_per_token * cells), start, end)
-        logits_bytes = sizes.logits_bytes * sizes.sequences
+        logits_bytes = sizes.logits_bytes * sizes.outputs
         shape = (cells, min(setup.ubatch_size, cells), logits_bytes * has_output)
         compute = sizes.device_compute.bytes_for(*shape)
         total = total + sizes.output.weights_bytes * has_output + node.extra_bytes

@@ -42,7 +42,7 @@ class Sizes:
     tied_bytes: float  # of the output layer's weights, those that are the embeddings again
     activation_bytes: int  # what a token carries from block to block
     logits_bytes: int  # of one token
-    sequences: int
+    outputs: int  # rows of logits
     device_compute: Compute
     host_compute: Compute  # of a host without blocks
     trained_context: int

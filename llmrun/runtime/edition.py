@@ -34,7 +34,7 @@ def edition_of(
     reference: str | os.PathLike[str], options: LoadOptions, settings: Mapping[str, object], settled: Plan | None = None
 ) -> Edition:
     """Fetches the model if need be."""
-    loads = Loads(obtain(reference), options, settled)
+    loads = Loads(obtain(reference), obtain(options.draft_model) if options.draft_model else None, options, settled)
     header = loads.header
     if options.chat_template_file:
         template = ChatTemplate.from_file(options.chat_template_file, header.special_tokens)

@@ -2,7 +2,6 @@
 
 import collections
 import logging
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,16 +9,15 @@ from pathlib import Path
 from llmrun import child
 from llmrun.devices import remote_devices
 from llmrun.engine.protocol import Load, Ready
-from llmrun.errors import ArgumentError, EngineError, ModelError, OutOfMemoryError, WorkerError
+from llmrun.errors import EngineError, ModelError, OutOfMemoryError, WorkerError
 from llmrun.measure.job import Job, run
 from llmrun.measure.remembered import recall_worker, remember_worker
 from llmrun.options import LoadOptions
-from llmrun.params import EXPERT_TENSORS
 from llmrun.placement.eviction import Resident
 from llmrun.plans import Plan
 from llmrun.rpc import probe
 from llmrun.runtime.engine import Engine
-from llmrun.store.header import Header, read_header
+from llmrun.runtime.headers import checked_header, draft_header
 
 _REPLANS = 4
 
@@ -35,8 +33,9 @@ class Neighbours:
 
 
 class Loads:
-    def __init__(self, path: Path, options: LoadOptions, settled: Plan | None) -> None:
+    def __init__(self, path: Path, draft: Path | None, options: LoadOptions, settled: Plan | None) -> None:
         self.header = checked_header(path, options)
+        self._draft = draft_header(draft, self.header) if draft else None
         self._options, self._settled = options, settled
 
     def check(self) -> None:
@@ -52,7 +51,7 @@ class Loads:
         while True:
             for note in plan.notes:
                 _log.warning("%s", note)
-            engine = Engine(Load(self.header, plan))
+            engine = Engine(Load(self.header, plan, self._draft))
             try:
                 ready = attempt(engine)
             except OutOfMemoryError as error:
@@ -95,6 +94,7 @@ class Loads:
             self.header,
             self._options,
             tuple(workers[name] for name in names),
+            self._draft,
             silent=tuple(taken.intersection(names)),
             learned=learned | {device.name: 0 for device in remote_devices(kept)},
             held=held,
@@ -115,28 +115,3 @@ class Loads:
             raise EngineError(f"{error}\nPlanning again failed: {failure!r}.") from None
         _log.warning("%s had less memory than planned. The new plan: %s.", device.name, plan)
         return plan
-
-
-def checked_header(path: Path, options: LoadOptions) -> Header:
-    """With the adapters' tensors too, which go where their blocks go."""
-    header, params = read_header(path), options.params
-    blocks = header.of_architecture("block_count")
-    if header.metadata.get("general.type") in ("adapter", "mmproj", "imatrix") or not header.tensor_names:
-        kind = header.metadata.get("general.type", "file") if header.tensor_names else "vocabulary"
-        raise ModelError(f"{header.path} is a GGUF {kind}, not a model. Give the model itself; adapters go in --lora.")
-    if params.layers and (placed := sum(count for _, count in params.layers)) != blocks:
-        raise ArgumentError(
-            f"layers {dict(params.layers)} places {placed} blocks, but the model has {blocks}. "
-            f"Make them add up to {blocks}; CPU=N keeps some on this machine's processor."
-        )
-    # Where the output layer is tied to the embeddings, llama.cpp matches it by their name.
-    for pattern, _ in params.tensor_overrides:
-        if not any(map(re.compile(pattern).search, header.tensor_names)):
-            raise ArgumentError(
-                f"The tensor override {pattern!r} matches none of the model's tensors. Their names look like "
-                f"{', '.join(header.tensor_names[:4])}. Correct it, or leave it out."
-            )
-    if params.cpu_experts and not any(map(re.compile(EXPERT_TENSORS).search, header.tensor_names)):
-        raise ArgumentError("This model has no experts to keep on the CPU. Leave out cpu_experts (--cpu-moe).")
-    adapters = {name: size for each in options.lora for name, size in read_header(each).tensor_bytes.items()}
-    return replace(header, tensor_bytes=adapters | header.tensor_bytes)

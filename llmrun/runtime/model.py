@@ -149,6 +149,8 @@ class Model:
             "requests": len(supervisor.requests),
             "paused": bool(supervisor.pause),
             "emptied": supervisor.is_emptied,
+            "draft_tokens": supervisor.draft_tokens,
+            "draft_tokens_accepted": supervisor.draft_tokens_accepted,
             "plan": ready.plan.to_dict() if ready else None,
         }
 
@@ -180,7 +182,7 @@ class Model:
 
 def unloaded_status(name: str) -> dict[str, Any]:
     nothing = {"error": None, "pid": None, "requests": 0, "paused": False, "emptied": False, "plan": None}
-    return {"name": name, "state": "unloaded", **nothing}
+    return {"name": name, "state": "unloaded", "draft_tokens": 0, "draft_tokens_accepted": 0, **nothing}
 
 
 def _seconds(timeout: object) -> float:

@@ -14,7 +14,7 @@ from llmrun.options import LoadOptions
 from llmrun.params import ModelParams
 from llmrun.plans import Plan
 from llmrun.rpc import DEADLINE_S, Worker, probe_each
-from llmrun.runtime.loads import checked_header
+from llmrun.runtime.headers import checked_header, draft_header
 from llmrun.store.library import Library, PathName
 from llmrun.store.preview import preview
 
@@ -39,10 +39,16 @@ def plan(
     workers, silent = _workers_even_if_busy(checked)
     with tempfile.TemporaryDirectory(prefix="llmrun-") as folder:
         seen = preview(preset.model, Path(folder))
+        header, draft = checked_header(seen.path, checked), None
+        if checked.draft_model:
+            (scratch := Path(folder, "draft")).mkdir()
+            draft_seen = preview(checked.draft_model, scratch)
+            draft, checked = draft_header(draft_seen.path, header), replace(checked, draft_model=draft_seen.reference)
         job = Job(
-            checked_header(seen.path, checked),
+            header,
             checked,
             workers,
+            draft,
             silent,
             predict=True,
             afresh=checks.flag("retime", retime),

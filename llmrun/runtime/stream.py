@@ -163,5 +163,6 @@ class Stream:
         prefill_s, decode_s = finishes[0].prefill_s, max(finish.decode_s for finish in finishes)
         decoded = sum(max(0, len(choice.tokens) - 1) for choice in choices)  # the first token comes with the prompt
         prefill_speed = (usage.prompt_tokens - usage.cached_tokens) / prefill_s if prefill_s else 0.0
-        timings = Timings(prefill_s, decode_s, prefill_speed, decoded / decode_s if decode_s else 0.0)
+        drafts = sum(each.draft_tokens for each in finishes), sum(each.draft_tokens_accepted for each in finishes)
+        timings = Timings(prefill_s, decode_s, prefill_speed, decoded / decode_s if decode_s else 0.0, *drafts)
         return Reply(choices, usage, timings, self._seed)

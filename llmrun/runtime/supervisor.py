@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from llmrun.engine.protocol import Answer, Cancel, Event, Failed, Pause, Ready
+from llmrun.engine.protocol import Answer, Cancel, Event, Failed, Pause, Ready, Step
 from llmrun.errors import EngineError, Error, ModelError, OutOfMemoryError
 from llmrun.runtime.edition import Edition
 from llmrun.runtime.engine import Engine
@@ -49,6 +49,7 @@ class Supervisor:
         self.error: Error | None = None  # that ended the last engine, until there is another
         self.last_ready: Ready | None = None
         self.last_used = 0.0
+        self.draft_tokens = self.draft_tokens_accepted = 0  # of finished replies
 
     @property
     def state(self) -> str:
@@ -161,6 +162,9 @@ class Supervisor:
                 run.engine.send(id, Cancel())
 
     def _deliver(self, id: int, event: Event) -> None:
+        if isinstance(event, Step) and event.finish:
+            self.draft_tokens += event.finish.draft_tokens
+            self.draft_tokens_accepted += event.finish.draft_tokens_accepted
         if (entry := self._entries.get(id)) and entry.deliver(event):
             self.last_used = self.last_used if entry.is_control else time.monotonic()
             self._entries.pop(id, None)

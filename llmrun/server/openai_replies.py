@@ -132,7 +132,11 @@ def _usage(replies: Sequence[Reply]) -> Json:
 def _timings(replies: Sequence[Reply]) -> Json:
     """llama-server's object. With several prompts, it is about the last."""
     usage, timings = replies[-1].usage, replies[-1].timings
-    result: Json = {"cache_n": usage.cached_tokens, "draft_n": 0, "draft_n_accepted": 0}
+    result: Json = {
+        "cache_n": usage.cached_tokens,
+        "draft_n": timings.draft_tokens,
+        "draft_n_accepted": timings.draft_tokens_accepted,
+    }
     for phase, tokens, seconds, speed in (
         ("prompt", usage.prompt_tokens - usage.cached_tokens, timings.prefill_s, timings.prefill_tokens_per_s),
         ("predicted", usage.completion_tokens, timings.decode_s, timings.decode_tokens_per_s),

@@ -29,6 +29,7 @@ class Header:
     special_tokens: dict[str, str]  # such as "bos_token", for templates
     vocabulary_size: int
     vocabulary_digest: int  # of its tokens' texts
+    tokens_at: int | None  # in the file
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -62,6 +63,14 @@ def read_header(path: Path) -> Header:
     return replace(
         first, tensor_bytes={name: size for each in (first, *rest) for name, size in each.tensor_bytes.items()}
     )
+
+
+def read_tokens(header: Header) -> list[str]:
+    """The text of each."""
+    if not header.tokens_at:
+        return []
+    with header.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return _Reader(data, len(data)).strings(header.tokens_at)
 
 
 def holds_header(start: bytes, file_bytes: int) -> bool:
@@ -130,7 +139,12 @@ class _Reader:
                 metadata[key] = self._string() if kind == _STRING else self._scalar(self._format(kind))
         sizes = self._tensors(tensors)
         special_tokens = self._special_tokens(metadata, tokens_at) if tokens_at else {}
-        return Header(path, metadata, sizes, special_tokens, vocabulary_size, digest)
+        return Header(path, metadata, sizes, special_tokens, vocabulary_size, digest, tokens_at)
+
+    def strings(self, at: int) -> list[str]:
+        self._at = at
+        kind, count = self._scalar("I"), self._count(_MAX_ARRAY)
+        return [self._string() for _ in range(count)] if kind == _STRING else []
 
     def _tensors(self, count: int) -> dict[str, int]:
         """Each takes the room up to the next, which spares a table of types and is right but for padding."""

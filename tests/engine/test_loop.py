@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from llmrun.engine.protocol import EmptyDeviceCache, Failed, FlushCache, Generate, Pause, Resume
 from llmrun.engine.request import Request
 from llmrun.sampling import Sampling
 from tests.support.fake_engine import VOCABULARY, Engine
-from tests.support.fakes import fake_logits
+from tests.support.fakes import erring, fake_logits
 
 PENALTIES = {"repetition_penalty": 1.3, "repeat_penalty": 1.2, "frequency_penalty": 0.2, "dry_multiplier": 0.8}
 
@@ -26,13 +26,20 @@ arrivals = st.tuples(
 )
 
 
+drafting = st.fixed_dictionaries(
+    {
+        "lookup": st.booleans(),
+        "draft_logits": st.sampled_from([None, erring(fake_logits, 0.3)]),
+        "fixed": st.integers(1, 9),
+    }
+)
 shapes = st.tuples(st.integers(1, 5), st.integers(0, 5), st.integers(60, 160), st.integers(1, 40), st.booleans())
 
 
-@settings(max_examples=250, deadline=None, derandomize=True)
-@given(shapes, st.lists(arrivals, max_size=10))
-def test_in_any_crowd_each_request_gets_what_it_would_alone(shape, script):
-    engine, expected, cancelled = Engine(*shape), {}, set()
+@settings(max_examples=300, deadline=None, derandomize=True, phases=[Phase.generate])
+@given(shapes, drafting, st.lists(arrivals, max_size=10))
+def test_in_any_crowd_each_request_gets_what_it_would_alone(shape, drafters, script):
+    engine, expected, cancelled = Engine(*shape, **drafters), {}, set()
     for id, (shared, rest, max_tokens, penalised, pause, victim, controls) in enumerate(script):
         prompt, options = [ord("s")] * shared + rest, {"max_tokens": max_tokens, **(PENALTIES if penalised else {})}
         engine.submit(id, prompt, **options)

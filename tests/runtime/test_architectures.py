@@ -1,6 +1,7 @@
 """The cache and the scheduler against each kind of memory that llama.cpp has."""
 
 import contextlib
+import functools
 import random
 import time
 
@@ -14,11 +15,16 @@ OPTIONS = {"ignore_eos": True, **GREEDY}
 
 
 @pytest.fixture(scope="module", params=tiny.KINDS)
-def small_pool(request, tmp_path_factory):
+def load(request, tmp_path_factory):
     path = tiny.write(request.param, tmp_path_factory.mktemp("kind") / "m.gguf")
     # On a GPU, rounding sends a token to another of the random experts now and then, which no tolerance covers.
     devices = [] if request.param == "moe" else None
-    with llmrun.load(path, devices=devices, context=256, parallel=4, batch_size=64, ubatch_size=8) as model:
+    return functools.partial(llmrun.load, path, devices=devices, context=256, parallel=4, batch_size=64, ubatch_size=8)
+
+
+@pytest.fixture(scope="module")
+def small_pool(load):
+    with load(spec="off") as model:
         yield model
 
 
@@ -125,3 +131,20 @@ def test_a_random_mix_of_requests_and_controls_hangs_none_and_leaks_no_cell(smal
             assert_same(reply, cold(small_pool, prompt, 100), tolerance=0.05)
     assert small_pool.status()["requests"] == 0
     assert cold(small_pool, [9] * 250, 6).usage.total_tokens == 256  # it needs every cell but one
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
+def test_speculation_changes_no_reply(small_pool, load, drafter):
+    rng = random.Random(7)
+    prompts = [list(rng.randbytes(rng.randint(5, 60))) for _ in range(6)]
+    # The model drafts for itself, but without the penalty, and so is wrong now and then. Lookup needs repetition.
+    skew = {"frequency_penalty": 0.1} if drafter == "model" else {"logit_bias": dict.fromkeys(b"abcd", 50)}
+    options = {"max_tokens": 100, **skew, **OPTIONS, "top_logprobs": 100}
+    with load(draft_tokens=3, draft_model=load.args[0] if drafter == "model" else None) as model:
+        replies = [model.complete(prompts[0], **options)]
+        model.empty_device_cache()
+        replies += [stream.reply() for stream in [model.stream_completion(each, **options) for each in prompts]]
+        status = model.status()
+    assert 0 < status["draft_tokens_accepted"] < status["draft_tokens"] == sum(r.timings.draft_tokens for r in replies)
+    for prompt, reply in zip([prompts[0], *prompts], replies, strict=True):
+        assert_same(reply, small_pool.complete(prompt, cache_prompt=False, **options), tolerance=0.05)

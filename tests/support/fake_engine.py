@@ -5,11 +5,14 @@ import itertools
 
 from llmrun.engine.cache import Cache
 from llmrun.engine.controls import Controls
+from llmrun.engine.draft_model import DraftModel
+from llmrun.engine.lookup import Lookup
 from llmrun.engine.loop import Loop
 from llmrun.engine.outbox import Outbox
 from llmrun.engine.protocol import Generate
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
+from llmrun.engine.speculation import Speculation
 from llmrun.engine.stash import Stash
 from llmrun.folders import cache_folder
 from llmrun.sampling import Sampling
@@ -19,15 +22,34 @@ VOCABULARY = FakeVocabulary()
 
 
 class Engine:
-    def __init__(self, parallel=4, spare=8, capacity=256, budget=16, recurrent=False, step_s=1):
+    def __init__(
+        self,
+        parallel=4,
+        spare=8,
+        capacity=256,
+        budget=16,
+        recurrent=False,
+        step_s=1,
+        *,
+        lookup=False,
+        draft_logits=None,
+        fixed=None,
+        logits=fake_logits,
+    ):
         self.capacity = capacity
-        self.runner = FakeRunner(parallel + spare, capacity, budget, recurrent)
+        self.runner = FakeRunner(parallel + spare, capacity, budget, recurrent, logits)
+        drafters = [Lookup(hopeless_too=bool(fixed))] * lookup
+        if draft_logits:
+            self.draft_runner = FakeRunner(parallel + spare, capacity, budget, recurrent, draft_logits)
+            draft_cache = Cache(self.draft_runner, parallel + spare, capacity)
+            drafters.append(DraftModel(self.draft_runner, draft_cache, budget, VOCABULARY.size, recurrent))
+        speculation = Speculation(drafters, 64, fixed, recomputes=recurrent)
         self.cache = Cache(self.runner, parallel + spare, capacity)
         self.scheduler = Scheduler(self.cache, parallel, budget, checkpoints=recurrent)
-        self.stash = Stash(self.runner, self.cache, self.scheduler, cache_folder())
+        self.stash = Stash(self.runner, self.cache, self.scheduler, speculation, cache_folder())
         self.events = collections.defaultdict(list)
         outbox = Outbox(self._record, itertools.count(step_s, step_s).__next__)  # slow steps hold nothing back
-        self.loop = Loop(self.runner, self.scheduler, self.stash, outbox)
+        self.loop = Loop(self.runner, self.scheduler, speculation, self.stash, outbox)
         self.control = Controls(self.loop, self.scheduler, self.stash, (), len).carry_out
 
     def _record(self, events):
@@ -73,7 +95,7 @@ class Engine:
     def alone(self, id, prompt, **options):
         request, tokens = self.request(id, prompt, **options), []
         while True:
-            step = request.advance(fake_logits(request.tokens))
+            step = request.advance(self.runner.logits(request.tokens))
             tokens.append(step.token)
             if step.finish:
                 return tokens

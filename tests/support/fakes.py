@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import zlib
+from array import array
 
 import numpy as np
 
@@ -23,15 +24,26 @@ class FakeVocabulary:
 
 def fake_logits(tokens):
     """Depends on every token, so that any wrong cell in a cache shows. Few tokens are likely, so that they repeat."""
-    logits = np.random.default_rng(zlib.crc32(bytes(list(tokens)))).normal(size=FakeVocabulary.size).astype(np.float32)
+    logits = np.random.default_rng(zlib.crc32(array("i", tokens))).normal(size=FakeVocabulary.size).astype(np.float32)
     logits[ord("a") : ord("f")] += 5
     return logits
+
+
+def erring(logits, share):
+    """A draft model, which disagrees after that share of all texts."""
+
+    def draft_logits(tokens):
+        row = logits(tokens)
+        return row if zlib.crc32(array("i", [*tokens, 0])) % 1000 >= 1000 * share else np.roll(row, 7)
+
+    return draft_logits
 
 
 class FakeRunner:
     """It is the Stash's memory too. A cell is its number and its token, and forked sequences share cells."""
 
-    def __init__(self, sequences, capacity, budget, recurrent=False):
+    def __init__(self, sequences, capacity, budget, recurrent=False, logits=fake_logits):
+        self.logits, self.on_step = logits, None
         self.cells = [[] for _ in range(sequences)]
         self.capacity, self.budget, self.recurrent = capacity, budget, recurrent
         self.steps = []
@@ -59,7 +71,14 @@ class FakeRunner:
             assert span.tokens and span.start == len(self.cells[span.sequence])
             self.cells[span.sequence] += [(next(self._numbers), token) for token in span.tokens]
         assert self.used <= self.capacity
-        return [fake_logits(token for _, token in self.cells[span.sequence]) for span in spans if span.wants_logits]
+        if self.on_step:
+            self.on_step(sum(len(span.tokens) for span in spans))
+        return [
+            self.logits([token for _, token in cells[: len(cells) - back]])
+            for span in spans
+            for cells in [self.cells[span.sequence]]
+            for back in reversed(range(span.outputs))
+        ]
 
     def can_rewind(self, sequence, length, to):
         assert self.is_open and length == len(self.cells[sequence])

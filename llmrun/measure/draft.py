@@ -1,0 +1,36 @@
+"""Places a draft model, before its target: all of it on this machine's best device that has room."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from llmrun.devices import CPU, Device, find
+from llmrun.errors import ModelError
+from llmrun.layout import resolve
+from llmrun.native.dry import DryModel
+from llmrun.options import LoadOptions
+from llmrun.params import ModelParams
+from llmrun.placement.cluster import Node
+from llmrun.plans import Draft
+from llmrun.shape import context_shape
+from llmrun.store.header import Header
+from llmrun.units import size
+
+# Unless -c is given. A small model's KV is nearly as large as a big one's, and longer requests still have lookup.
+_CONTEXT = 8192
+
+
+def place_draft(header: Header, options: LoadOptions, found: Sequence[Device], nodes: Mapping[str, Node]) -> Draft:
+    context = min(options.context or _CONTEXT, header.of_architecture("context_length") or _CONTEXT)
+    gpus = [each for each in found if each.default and each.kind in ("gpu", "igpu") and options.params.devices != ()]
+    cpu = find(CPU, found)
+    for device in (*sorted(gpus, key=lambda each: -nodes[each.name].limit_bytes), cpu):
+        params = ModelParams(devices=() if device is cpu else (device.name,))
+        own = replace(options, params=params, context=context, lora=(), draft_tokens=0, draft_model=None)
+        with DryModel(header, params, resolve(params, found, None, header.is_tied), cpu) as dry:
+            devices = dry.footprint(context_shape(own, context, dry.model)).devices
+        if all(each.used_bytes <= nodes[each.name].limit_bytes for each in devices):
+            return Draft(device.name, own, devices)
+    raise ModelError(
+        f"The draft model doesn't fit: it needs {size(devices[0].used_bytes)}, and {CPU} has "
+        f"{size(nodes[CPU].limit_bytes)}. Take a smaller one or a shorter context (-c), or leave out -md."
+    )

@@ -1,0 +1,51 @@
+"""Reads the headers of a load's files, and refuses options that don't suit them."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from llmrun.errors import ArgumentError, ModelError
+from llmrun.options import LoadOptions
+from llmrun.params import EXPERT_TENSORS, ModelParams
+from llmrun.store.header import Header, read_header, read_tokens
+
+# A family's sizes pad their vocabularies differently, and may rename a few special tokens.
+_ODD_TOKENS_SHARE = 0.002
+
+
+def draft_header(path: Path, target: Header) -> Header:
+    draft = checked_header(path, LoadOptions(ModelParams()))
+    if draft.vocabulary_digest != target.vocabulary_digest:
+        ours, theirs = read_tokens(draft), read_tokens(target)
+        odd = abs(len(ours) - len(theirs)) + sum(a != b for a, b in zip(ours, theirs, strict=False))
+        if odd > _ODD_TOKENS_SHARE * len(theirs):
+            raise ModelError(
+                f"{path.name} can't draft for {target.path.name}: their vocabularies, of {len(ours)} and "
+                f"{len(theirs)} tokens, differ in {odd}. Take a draft model of the same family, or leave out -md."
+            )
+    return draft
+
+
+def checked_header(path: Path, options: LoadOptions) -> Header:
+    """With the adapters' tensors too, which go where their blocks go."""
+    header, params = read_header(path), options.params
+    blocks = header.of_architecture("block_count")
+    if header.metadata.get("general.type") in ("adapter", "mmproj", "imatrix") or not header.tensor_names:
+        kind = header.metadata.get("general.type", "file") if header.tensor_names else "vocabulary"
+        raise ModelError(f"{header.path} is a GGUF {kind}, not a model. Give the model itself; adapters go in --lora.")
+    if params.layers and (placed := sum(count for _, count in params.layers)) != blocks:
+        raise ArgumentError(
+            f"layers {dict(params.layers)} places {placed} blocks, but the model has {blocks}. "
+            f"Make them add up to {blocks}; CPU=N keeps some on this machine's processor."
+        )
+    # Where the output layer is tied to the embeddings, llama.cpp matches it by their name.
+    for pattern, _ in params.tensor_overrides:
+        if not any(map(re.compile(pattern).search, header.tensor_names)):
+            raise ArgumentError(
+                f"The tensor override {pattern!r} matches none of the model's tensors. Their names look like "
+                f"{', '.join(header.tensor_names[:4])}. Correct it, or leave it out."
+            )
+    if params.cpu_experts and not any(map(re.compile(EXPERT_TENSORS).search, header.tensor_names)):
+        raise ArgumentError("This model has no experts to keep on the CPU. Leave out cpu_experts (--cpu-moe).")
+    adapters = {name: size for each in options.lora for name, size in read_header(each).tensor_bytes.items()}
+    return replace(header, tensor_bytes=adapters | header.tensor_bytes)
