@@ -13,8 +13,10 @@ from llmrun.errors import Error
 from llmrun.files import write_json
 from llmrun.measure.devices import local_devices
 from llmrun.store.obtain import obtain
-from race import races, servers
+from race import races, report, servers
 from race.client import Lap
+from race.contests import CONTESTS, run_contest
+from race.drafts import race_drafts
 from race.emptying import measure_emptying
 from race.prefixes import race_shared, race_turns
 from race.reference import ensure_reference
@@ -24,34 +26,56 @@ from race.sweep import CLUSTERS, sweep
 FORMAT_VERSION = 1
 _PENALTY_COST = "penalty-cost"
 _LOCAL = ("chat", "crowd", "long", _PENALTY_COST)
-_SWEEP, _EMPTY = "sweep", "empty"
+_SWEEP, _EMPTY, _DRAFTS = "sweep", "empty", "drafts"
 _PREFIXES = {"shared": race_shared, "turns": race_turns}
 _SHORT_LAPS_PER_LAP = 8  # an effect of 1% takes many laps to see
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    choices = [*_LOCAL, *_PREFIXES, _EMPTY, *SPLITS, _SWEEP]
+    choices = [*_LOCAL, *_PREFIXES, _EMPTY, _DRAFTS, *SPLITS, _SWEEP]
     parser.add_argument("models", nargs="*", metavar="MODEL")
     parser.add_argument(
-        "--workload", action="append", choices=choices, help="may be repeated; by default the local ones"
+        "--workload", action="append", choices=choices, help="may be repeated; by default the full race"
     )
+    parser.add_argument("--contest", action="append", choices=CONTESTS, help="of the full race; by default all")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the full race here, as SVG or PNG")
     parser.add_argument("--cluster", action="append", choices=CLUSTERS, help="of the sweep; by default all")
     parser.add_argument("--penalties", choices=("off", "on", "both"), default="both")
-    parser.add_argument("--laps", type=int, default=6, help="pairs of laps in each race (6)")
+    parser.add_argument("--laps", type=int, help="of each race; by default 6, or each contest's own number")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--flags", default="", help="more for both servers, such as --flags='-fa off'")
     parser.add_argument("--seed", type=int, default=random.randrange(2**31), help="of the prompts; by default new")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every lap here")
     args = parser.parse_args()
-    if args.laps < 1:
+    if args.laps is not None and args.laps < 1:
         parser.error("--laps must be at least 1")
-    args.workload = args.workload or _LOCAL
+    if not args.workload:
+        if args.models or args.flags or args.cluster or (args.threads, args.penalties) != (default_threads(), "both"):
+            parser.error("the full race has its own models and flags; choose a --workload to set them")
+        _run_contests(ensure_reference(), args)
+        return
+    if args.contest or args.plot:
+        parser.error("--contest and --plot are for the full race; leave out --workload")
+    args.laps = args.laps or 6
     if not args.models:
         args.models = ["smollm2:135m" if {*args.workload} <= {*SPLITS, _SWEEP} else "smollm2:360m"]
         args.models += ["smollm2:1.7b"] * bool({*args.workload} & {*_LOCAL})
 
     _run(ensure_reference(), args)
+
+
+def _run_contests(programs: Path, args: argparse.Namespace) -> None:
+    devices, rng = [device.description for device in local_devices()], random.Random(args.seed)
+    print(f"{', '.join(devices)}; seed {args.seed}\n\n{report.HEADING}")
+    results = {}
+    for name in args.contest or CONTESTS:
+        results[name] = run_contest(name, programs, args.laps, rng)
+        print(*report.table_rows({name: results[name]}), sep="\n", flush=True)
+        if args.json:
+            write_json(args.json, FORMAT_VERSION, {"devices": devices, "seed": args.seed, "contests": results})
+    if args.plot:
+        report.plot(results, args.plot)
 
 
 def _run(programs: Path, args: argparse.Namespace) -> None:
@@ -64,6 +88,8 @@ def _run(programs: Path, args: argparse.Namespace) -> None:
         rng = random.Random(args.seed)
         for name in (each for each in args.workload if each in _PREFIXES):
             results[model][name] = _PREFIXES[name](obtain(model), programs, flags, args.laps, rng)
+        if _DRAFTS in args.workload and model == args.models[0]:  # it has its own pair
+            results[model][_DRAFTS] = race_drafts(args.laps, rng)
         if _EMPTY in args.workload:
             results[model][_EMPTY] = measure_emptying(obtain(model), rng)
         for name in (each for each in args.workload if each in SPLITS):

@@ -56,14 +56,14 @@ def _stream(port: int, body: dict[str, Any]) -> Lap:
     ) as reply:
         events = [(time.perf_counter(), line[6:]) for line in reply if line.startswith(b"data: {")]
     ended, last = events[-1][0], json.loads(events[-1][1])
-    if last.get("usage", {}).get("completion_tokens") != body["max_tokens"]:
-        raise Error(f"The server on port {port} did not write {body['max_tokens']} tokens: {last}")
+    usage, tokens = last.get("usage") or {}, body["max_tokens"]  # llama-cpp-python streams none
+    if not (usage["completion_tokens"] == tokens if usage else last["choices"][0]["finish_reason"] == "length"):
+        raise Error(f"The server on port {port} did not write {tokens} tokens: {last}")
     texts = [(at, each["delta"].get("content") or "") for at, data in events for each in json.loads(data)["choices"]]
     first, text = next(at for at, piece in texts if piece), "".join(piece for _, piece in texts)
-    usage, tokens = last["usage"], body["max_tokens"]
-    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    cached = usage["prompt_tokens_details"]["cached_tokens"] if usage else 0
     per_token_s = (ended - first) / max(1, tokens - 1)
-    return Lap(ended - started, first - started, per_token_s, usage["prompt_tokens"], cached, tokens, text)
+    return Lap(ended - started, first - started, per_token_s, usage.get("prompt_tokens", 0), cached, tokens, text)
 
 
 @contextlib.contextmanager

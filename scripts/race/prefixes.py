@@ -9,9 +9,8 @@ from typing import Any
 
 from race import races, servers
 from race.client import Lap, count_tokens, run_lap
-from race.workloads import SAMPLING, document, question
+from race.workloads import body, message, question, shared_system_prompt
 
-_SYSTEM_TOKENS, _CLIENTS, _REPLY_TOKENS = 900, 8, 64
 _TURN_TOKENS = 24
 
 
@@ -26,11 +25,7 @@ def race_shared(model: Path, programs: Path, flags: Sequence[str], laps: int, rn
         for server in runs:
             races.warm_up(server)
         for lap in range(laps):
-            system = f"{rng.randrange(10**6)} is this chat's number. {document(_SYSTEM_TOKENS - 10, rng, count)}"
-            bodies = [
-                _body([_message("system", system), _message("user", question(rng, count))], _REPLY_TOKENS, rng)
-                for _ in range(_CLIENTS)
-            ]
+            bodies = shared_system_prompt(rng, count)
             for server in reversed(runs) if lap % 2 else runs:
                 runs[server].append(run_lap(server.port, bodies))
     done = [races.Race("eight slots", runs[ours], runs[eight]), races.Race("one slot", runs[ours], runs[one])]
@@ -66,23 +61,15 @@ def _converse(
     ours: servers.Server, theirs: servers.Server, chats: int, turns: int, rng: random.Random
 ) -> Iterator[tuple[Lap, Lap]]:
     """Both get the same questions, and each its own replies back."""
-    openings = [_message("system", f"{rng.randrange(10**4)} is this chat's number. Be helpful.") for _ in range(chats)]
+    openings = [message("system", f"{rng.randrange(10**4)} is this chat's number. Be helpful.") for _ in range(chats)]
     histories = {(server, chat): [openings[chat]] for server in (ours, theirs) for chat in range(chats)}
     for chat in [*range(chats)] * turns:
-        asked, laps = _message("user", question(rng, len)), {}
+        asked, laps = message("user", question(rng, len)), {}
         for server in rng.sample((ours, theirs), 2):
             history = histories[server, chat]
-            laps[server] = run_lap(server.port, [_body([*history, asked], _TURN_TOKENS, rng)])
-            history += [asked, _message("assistant", laps[server].text)]
+            laps[server] = run_lap(server.port, [body([*history, asked], _TURN_TOKENS, rng)])
+            history += [asked, message("assistant", laps[server].text)]
         yield laps[ours], laps[theirs]
-
-
-def _message(role: str, content: str) -> dict[str, str]:
-    return {"role": role, "content": content}
-
-
-def _body(messages: list[dict[str, str]], max_tokens: int, rng: random.Random) -> dict[str, Any]:
-    return {"messages": messages, "max_tokens": max_tokens, "seed": rng.randrange(2**31), **SAMPLING}
 
 
 def _spread(ratios: list[float]) -> str:

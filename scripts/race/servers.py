@@ -1,4 +1,4 @@
-"""Starts the two servers with the same model, threads, slots and context."""
+"""Starts the servers that race."""
 
 import contextlib
 import http.client
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from llmrun.devices import default_threads
 from llmrun.errors import Error
 
 _START_TIMEOUT_S = 600
@@ -33,10 +34,18 @@ def llmrun(model: Path, flags: Sequence[str]) -> contextlib.AbstractContextManag
     return _running("llmrun", [sys.executable, "-m", "llmrun", "serve", str(model), *flags])
 
 
-def llama_server(programs: Path, model: Path, flags: Sequence[str]) -> contextlib.AbstractContextManager[Server]:
+def llama_server(
+    programs: Path, model: Path, flags: Sequence[str], fair: bool = True
+) -> contextlib.AbstractContextManager[Server]:
     # Unified KV is its default until -np is given. Its copy of old prompts in RAM would cost it time and memory here.
-    fair = ["--kv-unified", "--cache-ram", "0"]
-    return _running("llama-server", [str(programs / "llama-server"), "-m", str(model), *fair, *flags])
+    more = ["--kv-unified", "--cache-ram", "0"] * fair
+    return _running("llama-server", [str(programs / "llama-server"), "-m", str(model), *more, *flags])
+
+
+def bindings_server(model: Path) -> contextlib.AbstractContextManager[Server]:
+    # By default it takes half the cores, is too short for the long prompt, and cuts a stream off for the next request.
+    flags = f"--n_threads {default_threads()} --n_ctx 8192 --interrupt_requests false --verbose false".split()
+    return _running("llama-cpp-python", [sys.executable, "-m", "llama_cpp.server", "--model", str(model), *flags])
 
 
 @contextlib.contextmanager
@@ -62,5 +71,8 @@ def _running(name: str, command: list[str]) -> Iterator[Server]:
 def _is_healthy(port: int) -> bool:
     with contextlib.suppress(OSError), contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("GET", "/health")
-        return connection.getresponse().status == 200
+        return connection.getresponse().status in (
+            200,
+            404,
+        )  # llama-cpp-python lacks the route, and listens once loaded
     return False

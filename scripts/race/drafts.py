@@ -1,0 +1,48 @@
+"""Races llmrun against itself on prose: with no drafts, and with a draft model at adaptive and fixed lengths."""
+
+import contextlib
+import random
+import statistics
+from dataclasses import asdict, replace
+from typing import Any
+
+from llmrun.store.obtain import obtain
+from race import races, servers
+from race.client import Lap, run_lap
+from race.contests import in_halves
+from race.link import Link
+from race.workers import workers
+from race.workloads import WORKLOADS
+
+_PLACES = {"local": [], "two workers at 20 ms": [Link(20, 1000)] * 2}
+
+
+def race_drafts(laps: int, rng: random.Random) -> dict[str, Any]:
+    target, draft = obtain("smollm2:1.7b"), ["-md", str(obtain("smollm2:135m"))]
+    modes = {"adaptive": draft, "off": ["--spec", "off"], "K = 7": [*draft, "--draft-tokens", "7"]}
+    print(
+        "\n1.7B with 135M as draft\n\n| Target | Drafts | Per token, ms | Speed over off | Range |\n" + "|---" * 5 + "|"
+    )
+    results = {}
+    for place, links in _PLACES.items():
+        with contextlib.ExitStack() as stack:
+            runs: dict[servers.Server, list[Lap]] = {}
+            for flags in modes.values():
+                rpc = ["--rpc", ",".join(stack.enter_context(workers(links)))] if links else []
+                server = stack.enter_context(servers.llmrun(target, ["-c", "2048", *in_halves(target, rpc), *flags]))
+                races.warm_up(server)
+                runs[server] = []
+            for lap in range(laps):
+                bodies = replace(WORKLOADS["chat"], output_tokens=48).bodies(rng, len, penalties=False)
+                for server in reversed(runs) if lap % 2 else runs:
+                    runs[server].append(run_lap(server.port, bodies))
+        by_mode = dict(zip(modes, runs.values(), strict=True))
+        for mode, own in by_mode.items():
+            ratios = [b.per_token_s / a.per_token_s for a, b in zip(own, by_mode["off"], strict=True)]
+            per_token_ms, spread = (
+                1000 * statistics.median(lap.per_token_s for lap in own),
+                f"{min(ratios):.2f}-{max(ratios):.2f}",
+            )
+            print(f"| {place} | {mode} | {per_token_ms:.0f} | {statistics.median(ratios):.2f} | {spread} |", flush=True)
+        results[place] = {mode: list(map(asdict, own)) for mode, own in by_mode.items()}
+    return results
