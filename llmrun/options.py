@@ -38,6 +38,7 @@ LIMITS = {
     "batch_size": (1, 2**20),
     "ubatch_size": (1, 2**20),
     "draft_tokens": (0, 255),
+    "draft_context": (1, 2**24),
 }
 
 
@@ -59,7 +60,8 @@ class LoadOptions:
     chat_template_file: Path | None = None
     spec: str = "auto"
     draft_tokens: int | None = None
-    draft_model: str | None = None  # a model's name, and once that has been fetched, its file
+    draft_model: str | None = None  # a model's name
+    draft_context: int | None = None
     idle_empty: float | None = None  # seconds
     idle_unload: float | None = None
 
@@ -96,6 +98,8 @@ def load_options(params: ModelParams | None, keywords: dict[str, Any]) -> LoadOp
             f"ubatch_size {options.ubatch_size} is larger than batch_size {options.batch_size}, of which it is a part. "
             "Raise the batch size (-b), or leave it out."
         )
+    if options.draft_context and not options.draft_model:
+        raise ArgumentError("draft_context is for a draft model. Give one with draft_model (-md), or leave it out.")
     if not options.speculates and (options.draft_tokens or options.draft_model):
         given_too = "draft_tokens" if options.draft_tokens else "draft_model (-md)"
         raise ArgumentError(f"{given_too} has no effect with speculation off. Leave one of them out.")

@@ -87,6 +87,9 @@ def load_keywords(
         str | None,
         option("-md", "--model-draft", "--spec-draft-model", metavar="MODEL", help="A small model that drafts too."),
     ] = None,
+    draft_context: Annotated[
+        int | None, option("--draft-context", help="Tokens in the draft model's KV pool; by default 8192.")
+    ] = None,
     idle_empty: Annotated[
         float | None, option("--idle-empty", metavar="SECONDS", help="Empty the device cache when idle that long.")
     ] = None,
@@ -125,6 +128,7 @@ def load_keywords(
         "spec": spec,
         "draft_tokens": draft_tokens,
         "draft_model": draft_model,
+        "draft_context": draft_context,
         "idle_empty": idle_empty,
         "idle_unload": idle_unload,
         "presets": presets,

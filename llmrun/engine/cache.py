@@ -114,10 +114,16 @@ class Cache:
 
     def mark(self, slot: Slot) -> bool:
         """Before a draft, on a model that may not be able to undo it. False if there is no idle slot to do that in."""
-        if slot not in self._marks and (idle := self._idle_by_age()):
+        if slot not in self._marks and (idle := self.free_for_marks()):
             self._copy(slot, mark := idle[0])
             mark.in_use, mark.kind, self._marks[slot] = True, Kind.REQUEST, mark
         return slot in self._marks
+
+    def free_for_marks(self) -> list[Slot]:
+        """Not the checkpoints that the running requests' next turns will need."""
+        running = (slot for slot in self.slots if slot.in_use)
+        needed = {each for slot in running for each in self._checkpoints_in(slot, Kind.PROMPT, Kind.BRANCH)}
+        return [slot for slot in self._idle_by_age() if slot not in needed]
 
     def settle(self, slot: Slot, length: int) -> None:
         """After a draft: keeps that many tokens, or else those up to the mark."""

@@ -1,5 +1,7 @@
 """Drafts with a small model. It draws with the request's own noise, so it agrees wherever the two models nearly do."""
 
+import collections
+import statistics
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +29,20 @@ class _Tally:
         self.hits, self.tries = self.hits * _KEPT_AT_A_STEP, self.tries * _KEPT_AT_A_STEP
 
 
+class _Seconds:
+    """A typical time. It fades while it isn't measured, so that one slow step can't end drafting for good."""
+
+    def __init__(self) -> None:
+        self._samples, self.typical = collections.deque[float](maxlen=5), 0.0
+
+    def add(self, seconds: float) -> None:
+        self._samples.append(seconds)
+        self.typical = statistics.median_low(self._samples)
+
+    def fade(self) -> None:
+        self.typical *= _KEPT_AT_A_STEP
+
+
 @dataclass
 class _Seat:
     slot: Slot
@@ -42,10 +58,13 @@ class DraftModel:
         self._vocabulary_size, self._checkpoints = vocabulary_size, checkpoints
         self._seats: dict[Request, _Seat] = {}
         self._tally = _Tally()
-        self._step_s = self._token_s = 0.0
+        self._step_s, self._token_s = _Seconds(), _Seconds()
+        self._cached: dict[Request, int] = {}  # of those without a seat
 
     def chances(self, request: Request, most: int) -> list[float]:
-        if len(request.tokens) + most > self._cache.capacity:
+        if not self._has_room(request, most):
+            if seat := self._seats.pop(request, None):
+                self._cache.release(seat.slot)
             return []
         seat = self._seats.get(request)
         chance = (seat.tally if seat else _Tally()).chance(self._tally.chance(_FIRST_CHANCE))
@@ -53,7 +72,7 @@ class DraftModel:
 
     def seconds(self, counts: Mapping[Request, int]) -> float:
         unread = sum(self._unread(each) / max(1, min(_PAYBACK_STEPS, each.room / 2)) for each in counts)
-        return max(counts.values()) * self._step_s + unread * self._token_s
+        return max(counts.values()) * self._step_s.typical + unread * self._token_s.typical
 
     def draft(self, counts: Mapping[Request, int]) -> Mapping[Request, Sequence[int]]:
         """A request whose text it hasn't read yet gets nothing, and a step's worth of that text is read."""
@@ -76,7 +95,9 @@ class DraftModel:
         return {request: self._seats[request].draft for request in counts if request in self._seats}
 
     def follow(self, running: Collection[Request]) -> None:
-        self._tally.fade()
+        for each in (self._tally, self._step_s, self._token_s):
+            each.fade()
+        self._cached = {request: length for request, length in self._cached.items() if request in running}
         for request, seat in list(self._seats.items()):
             seat.tally.fade()
             if seat.draft:
@@ -90,12 +111,22 @@ class DraftModel:
                 self._cache.release(self._seats.pop(request).slot)
 
     def flush(self) -> None:
-        self._seats.clear()
+        self._seats, self._cached = {}, {}
         self._cache.clear()
 
     def _unread(self, request: Request) -> int:
-        seat = self._seats.get(request)
-        return len(request.tokens) - (len(seat.slot.tokens) if seat else self._cache.match(request.tokens).length)
+        if seat := self._seats.get(request):
+            return len(request.tokens) - len(seat.slot.tokens)
+        if request not in self._cached:
+            self._cached[request] = self._cache.match(request.tokens).length
+        return len(request.tokens) - self._cached[request]
+
+    def _has_room(self, request: Request, draft_tokens: int) -> bool:
+        free, all_of_them = self._cache.capacity - draft_tokens, {*self._seats, request}
+        if sum(len(each.tokens) for each in all_of_them) <= free:
+            return True
+        held = self._cache.cells_of([seat.slot for seat in self._seats.values()])
+        return len(request.tokens) <= free and held + sum(map(self._unread, all_of_them)) <= free
 
     def _seat(self, request: Request) -> _Seat | None:
         if request not in self._seats and not all(slot.in_use for slot in self._cache.slots):
@@ -118,7 +149,7 @@ class DraftModel:
         rows = self._runner.decode(list(spans.values()))
         seconds, count = time.perf_counter() - started, sum(len(span.tokens) for span in spans.values())
         if len(rows) and count <= 2 * len(spans):
-            self._step_s += (seconds - self._step_s) * (0.2 if self._step_s else 1)
+            self._step_s.add(seconds)
         elif len(rows) and count >= 16:
-            self._token_s = seconds / count
+            self._token_s.add(seconds / count)
         return dict(zip((request for request, span in spans.items() if span.outputs), rows, strict=True))

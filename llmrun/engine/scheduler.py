@@ -96,6 +96,8 @@ class Scheduler(Generic[R]):
         capacity, room = self._cache.capacity, self._budget - len(requests)
         if sum(len(request.tokens) for request in self.running) + room > capacity:
             room = min(room, capacity - self._committed())
+        if self._takes_checkpoints and len(self._cache.free_for_marks()) < len(requests):
+            room = 0
         return {
             request: draft for request, draft in propose(requests, room).items() if draft and self._can_undo(request)
         }

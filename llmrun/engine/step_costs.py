@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 _SAMPLES, _ENOUGH_SAMPLES = 7, 3
 _FRESH_STEPS = 6  # for which a plain step's time is trusted
+_STALE_STEPS = 128  # after which it is measured again, however well drafts are doing
 _FORGETTING_STEPS = 512  # after which a size that is out of use loses a sample, lest bad luck rule it out for good
+_MOST_RISE = 1.4  # of the plain steps' time, on one step's word
 _FIRST_EXTRA = 0.15  # of one draft token, before any has been tried
 _SHALLOW_TOKENS = 256
 
@@ -55,7 +57,9 @@ class StepCosts:
         self.return_extra = 0.0  # of the plain step after a draft, which over RPC sends its graph again
 
     def plain_s(self, crowd: Crowd) -> float | None:
-        return table.plain_s if (table := self._tables.get(crowd)) else None
+        """None if plain steps must be timed first."""
+        table = self._tables.get(crowd)
+        return table.plain_s if table and self._steps - table.plain_at < _STALE_STEPS else None
 
     def extra(self, crowd: Crowd, count: int) -> float:
         """Of that many draft tokens, in plain steps. The crowd must have a `plain_s`."""
@@ -78,7 +82,7 @@ class StepCosts:
             self._forget()
         if not (table := self._tables.get(crowd)):
             if not count:
-                self._tables[crowd] = _Table(seconds, -_FRESH_STEPS)
+                self._tables[crowd] = _Table(seconds, -_STALE_STEPS)
             return
         is_fresh = self._steps - table.plain_at <= _FRESH_STEPS
         if count:
@@ -90,9 +94,11 @@ class StepCosts:
             else:
                 table.plain_s += 0.3 * (seconds / (1 + self.extra(crowd, count)) - table.plain_s)
         elif last == self._last:
-            table.plain_s += (0.3 if is_fresh else 1) * (seconds - table.plain_s)
+            # Noise only ever adds time, and a plain step that seems slow would make every draft seem free.
+            usual = is_fresh and seconds * _MOST_RISE > table.plain_s
+            table.plain_s += (0.3 if usual else 1) * (min(seconds, table.plain_s * _MOST_RISE) - table.plain_s)
             table.plain_at = self._steps
-        elif last and last[1]:
+        elif last and last[1] and table.plain_at >= 0:
             self._returns.append(max(0, seconds / table.plain_s - 1))
             self.return_extra = statistics.median_low(self._returns)
         else:  # the first after a change of shape is slow, if anything
@@ -109,6 +115,8 @@ class StepCosts:
         return extra * table.plain_s / self._tables[crowd].plain_s
 
     def _forget(self) -> None:
+        self._returns.append(0)
+        self.return_extra = statistics.median_low(self._returns)
         for table in self._tables.values():
             for count in table.samples.keys() - table.used:
                 table.samples[count].popleft()

@@ -15,13 +15,18 @@ from llmrun.shape import context_shape
 from llmrun.store.header import Header
 from llmrun.units import size
 
-# Unless -c is given. A small model's KV is nearly as large as a big one's, and longer requests still have lookup.
+# A small model's KV is nearly as large as a big one's, and longer requests still have lookup.
 _CONTEXT = 8192
 
 
 def place_draft(header: Header, options: LoadOptions, found: Sequence[Device], nodes: Mapping[str, Node]) -> Draft:
-    context = min(options.context or _CONTEXT, header.of_architecture("context_length") or _CONTEXT)
-    gpus = [each for each in found if each.default and each.kind in ("gpu", "igpu") and options.params.devices != ()]
+    context = min(
+        filter(None, (options.draft_context or _CONTEXT, options.context, header.of_architecture("context_length")))
+    )
+    named = [find(name, found) for name in options.params.devices or dict(options.params.layers)]
+    # Naming workers alone says nothing about this machine's devices.
+    local = [each for each in named if not each.worker] or [each for each in found if each.default]
+    gpus = [each for each in local if each.kind in ("gpu", "igpu") and options.params.devices != ()]
     cpu = find(CPU, found)
     for device in (*sorted(gpus, key=lambda each: -nodes[each.name].limit_bytes), cpu):
         params = ModelParams(devices=() if device is cpu else (device.name,))
@@ -32,5 +37,5 @@ def place_draft(header: Header, options: LoadOptions, found: Sequence[Device], n
             return Draft(device.name, own, devices)
     raise ModelError(
         f"The draft model doesn't fit: it needs {size(devices[0].used_bytes)}, and {CPU} has "
-        f"{size(nodes[CPU].limit_bytes)}. Take a smaller one or a shorter context (-c), or leave out -md."
+        f"{size(nodes[CPU].limit_bytes)}. Take a smaller one or a shorter --draft-context, or leave out -md."
     )

@@ -158,6 +158,7 @@ class Planner:
             layers=placement.stages,
             cpu_experts=setup.cpu_experts,
         )
+        used |= {self._scales.draft.device} if self._scales.draft else set()
         memory = tuple((name, cap) for name, cap in self._scales.caps.items() if name in used)
         options = replace(
             self._options, params=params, context=setup.context, ubatch_size=setup.ubatch_size, memory=memory

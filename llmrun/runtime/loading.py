@@ -53,7 +53,7 @@ def unloaded(
         name, edition = recipe.name, edition_of(recipe.model, recipe.options, dict(recipe.settings), model)
     else:
         preset = library.resolve(model)
-        options = preset.options(params, keywords)
+        options = library.with_draft_resolved(preset.options(params, keywords))
         probe(options.params.rpc)  # planning probes too, but a download would come first
         name, edition = preset.name, edition_of(preset.model, options, preset.sampling)
     return Model(Supervisor(name, edition), library)

@@ -34,8 +34,9 @@ def plan(
 
     The options are `load`'s. With `retime`, devices are timed again although their speed is remembered.
     """
-    preset = Library(presets, models_dir).resolve(model)
-    checked = preset.options(params, options)
+    library = Library(presets, models_dir)
+    preset = library.resolve(model)
+    checked = library.with_draft_resolved(preset.options(params, options))
     workers, silent = _workers_even_if_busy(checked)
     with tempfile.TemporaryDirectory(prefix="llmrun-") as folder:
         seen = preview(preset.model, Path(folder))

@@ -133,9 +133,11 @@ class Pool:
     def _model_of(self, preset: Preset, may_fetch: bool) -> Model:
         if preset.name not in self._models:
             reference = self._library.in_place(preset.model)
-            if not (may_fetch or is_at_hand(reference)):
-                raise ModelError(f"{preset.name} is not on this machine yet. Fetch it with `llmrun pull {reference}`.")
-            edition = edition_of(reference, self._options_of(preset), preset.sampling)
+            options = self._library.with_draft_resolved(self._options_of(preset))
+            for each in filter(None, (reference, options.draft_model)):
+                if not (may_fetch or is_at_hand(each)):
+                    raise ModelError(f"{preset.name} is not on this machine yet. Fetch it with `llmrun pull {each}`.")
+            edition = edition_of(reference, options, preset.sampling)
             with self._lock:
                 if self._closed:
                     raise EngineError("This pool has been closed. Make another.")

@@ -11,6 +11,7 @@ from pathlib import Path
 from llmrun import checks
 from llmrun.errors import ArgumentError, ModelError
 from llmrun.folders import config_folder
+from llmrun.options import LoadOptions
 from llmrun.store.catalogue import catalogue
 from llmrun.store.elsewhere import Stored, stored_elsewhere
 from llmrun.store.obtain import on_disk
@@ -79,6 +80,12 @@ class Library:
             return replace(preset, model=self.in_place(preset.model))
         model = self.in_place(reference)
         return Preset(reference if isinstance(model, Path) else short_name(reference), model)
+
+    def with_draft_resolved(self, options: LoadOptions) -> LoadOptions:
+        if not options.draft_model:
+            return options
+        model = self.resolve(options.draft_model).model
+        return replace(options, draft_model=str(source if isinstance(source := parse(model), Path) else model))
 
     def in_place(self, reference: str | Path) -> str | Path:
         """The file, if another program has the model and llmrun hasn't."""

@@ -110,7 +110,7 @@ class _File:
             with self._blaming(*keys, "sampling", setting):
                 Sampling().updated({setting: value})
         load = dict(self._table((*keys, "load"), "load option", OPTION_NAMES))
-        for option in load.keys() & {"lora", "chat_template_file"}:
+        for option in load.keys() & {"lora", "chat_template_file", "draft_model"}:
             value = load[option]
             load[option] = [*map(self._beside, value)] if isinstance(value, list) else self._beside(value)
         return Preset(name, model, aliases, pinned, load, sampling, f"{self._path}, preset {name!r}: ")

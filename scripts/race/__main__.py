@@ -3,6 +3,7 @@
 import argparse
 import random
 import shlex
+import signal
 import statistics
 import sys
 from pathlib import Path
@@ -137,6 +138,7 @@ def _show(race: races.Race) -> races.Race:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that servers and workers are stopped
     try:
         main()
     except Error as error:

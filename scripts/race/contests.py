@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
+import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import llmrun
 from llmrun.store.header import read_header
 from llmrun.store.obtain import obtain
 from race import races, servers
 from race.client import Lap, count_tokens, run_lap
 from race.workers import WIFI, workers
-from race.workloads import WORKLOADS, CountTokens, code_edit, shared_system_prompt
+from race.workloads import WORKLOADS, CountTokens, code_edit, is_edit, shared_system_prompt
 
 OURS, DEFAULTS, HAND_SET, BINDINGS = "llmrun", "llama-server", "llama-server, hand-set", "llama-cpp-python"
 
@@ -34,7 +36,10 @@ class Contest:
     laps: int
     hand_set: tuple[str, ...]
     over_wifi: bool = False
-    defaults: tuple[str, ...] = ()
+
+    @property
+    def model(self) -> str:
+        return "smollm2:135m" if self.over_wifi else "smollm2:360m"
 
 
 CONTESTS = {
@@ -44,8 +49,7 @@ CONTESTS = {
     "Long prompt": Contest(_plain("long"), 3, _SLOTS),
     "Shared system prompt": Contest(shared_system_prompt, 2, (*_SLOTS, "-np", "1")),
     "Wi-Fi: prose": Contest(_plain("chat"), 6, _SPLIT, over_wifi=True),
-    # Its copy of old prompts in RAM would take minutes over these links.
-    "Wi-Fi: eight users": Contest(_plain("crowd"), 4, _SPLIT, over_wifi=True, defaults=("--cache-ram", "0")),
+    "Wi-Fi: eight users": Contest(_plain("crowd"), 4, _SPLIT, over_wifi=True),
     "Wi-Fi: code edit": Contest(code_edit, 6, (*_SPLIT, *_LOOKUP), over_wifi=True),
 }
 
@@ -58,24 +62,37 @@ def run_contest(name: str, programs: Path, laps: int | None, rng: random.Random)
         results: dict[str, list[Lap]] = {each: [] for each in field}
         for server in field.values():
             races.warm_up(server)
+        count = functools.partial(count_tokens, field[OURS].port)
+        prompts: Iterator[list[dict[str, Any]]] = (contest.bodies(rng, count) for _ in itertools.count())
+        if contest.bodies is code_edit:
+            prompts = filter(functools.partial(_gets_edited, stack.enter_context(llmrun.load(contest.model))), prompts)
         for lap in range(laps or contest.laps):
-            bodies = contest.bodies(rng, functools.partial(count_tokens, field[OURS].port))
+            bodies = next(prompts)
             for each in reversed(field) if lap % 2 else field:
                 results[each].append(run_lap(field[each].port, bodies))
     return {each: list(map(asdict, own)) for each, own in results.items()}
+
+
+def _gets_edited(trier: llmrun.Model, bodies: list[dict[str, Any]]) -> bool:
+    """Tried on a copy of the model that doesn't race, so that no server has seen the text."""
+    messages, max_tokens = bodies[0]["messages"], bodies[0]["max_tokens"]
+    return is_edit(messages[0]["content"], trier.chat(messages, max_tokens=max_tokens, temperature=0).text)
 
 
 def _field(
     contest: Contest, programs: Path, stack: contextlib.ExitStack
 ) -> dict[str, contextlib.AbstractContextManager[servers.Server]]:
     """In running order, in which llmrun is next to both llama-servers."""
-    model = obtain("smollm2:135m" if contest.over_wifi else "smollm2:360m")
+    model = obtain(contest.model)
 
     def rpc() -> list[str]:
         return ["--rpc", ",".join(stack.enter_context(workers([WIFI, WIFI])))] if contest.over_wifi else []
 
     field = {
-        DEFAULTS: servers.llama_server(programs, model, [*rpc(), *contest.defaults], fair=False),
+        # Its copies of old prompts take minutes over these links, which would swamp all else.
+        DEFAULTS: servers.llama_server(
+            programs, model, [*rpc(), *["--cache-ram", "0"] * contest.over_wifi], fair=False
+        ),
         OURS: servers.llmrun(model, in_halves(model, rpc())),
         HAND_SET: servers.llama_server(programs, model, [*rpc(), *contest.hand_set], fair=False),
     }

@@ -2,6 +2,7 @@
 
 import ast
 import bisect
+import difflib
 import functools
 import pydoc_data.topics
 import random
@@ -89,6 +90,11 @@ def code_edit(rng: random.Random, count_tokens: CountTokens) -> list[dict[str, A
             task = rng.choice(_EDITS).format(function.args.args[-1].arg)
             prompt = f"```python\n{code}\n```\n\n{task} Reply with the whole function, and change nothing else."
             return [body([message("user", prompt)], tokens, rng) | {"temperature": 0}]
+
+
+def is_edit(prompt: str, reply: str) -> bool:
+    """Small models often write something else, which is then prose, and differs from server to server."""
+    return difflib.SequenceMatcher(None, prompt.split("```")[1].split(), reply.split(), autojunk=False).ratio() > 0.8
 
 
 def message(role: str, content: str) -> dict[str, str]:

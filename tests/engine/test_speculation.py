@@ -1,5 +1,6 @@
 """The choice of draft lengths, on fake devices whose steps take what real ones' do."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -30,14 +31,15 @@ def copying(tokens):
 
 @pytest.fixture
 def race(monkeypatch):
-    def run(cost, prompts, draft_share=0.1, **options):
+    def run(cost, prompts, draft_share=0.1, first_steps=(1, 1), **options):
         """How many times as fast as without drafts the replies came, and the engine."""
         clock, noise = SimpleNamespace(now=0.0), random.Random(1)
         for module in (loop, draft_model):
             monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
-        def timed(share):
-            return lambda tokens: setattr(clock, "now", clock.now + share * cost(tokens) * noise.uniform(0.8, 1.2))
+        def timed(share, first):
+            shares = itertools.chain([share * first], itertools.repeat(share))
+            return lambda count: setattr(clock, "now", clock.now + next(shares) * cost(count) * noise.uniform(0.8, 1.2))
 
         engine = Engine(parallel=8, capacity=8192, budget=512, **options)
         for id, prompt in enumerate(prompts):
@@ -45,9 +47,9 @@ def race(monkeypatch):
         while not all(engine.events[id] for id in range(len(prompts))):
             engine.step()
         left = 400 - min(len(engine.events[id]) for id in range(len(prompts)))
-        engine.runner.on_step = timed(1)
+        engine.runner.on_step = timed(1, first_steps[0])
         if "draft_logits" in options:
-            engine.draft_runner.on_step = timed(draft_share)
+            engine.draft_runner.on_step = timed(draft_share, first_steps[1])
         engine.finish()
         assert engine.tokens(0) == engine.alone(0, prompts[0], max_tokens=400, temperature=0)
         return left * cost(len(prompts)) / clock.now, engine
@@ -74,20 +76,33 @@ def test_a_copy_gets_long_drafts_although_short_ones_lose(race):
 
 def test_a_draft_model_is_dropped_where_checking_is_dear(race):
     draft_logits = erring(fake_logits, 0.4)
-    speed, engine = race(on_a_cpu, [[1]], draft_logits=draft_logits)
+    speed, engine = race(on_a_cpu, [[1, 2]], draft_logits=draft_logits)
     assert speed > 0.95 and sorted(last_drafts(engine))[-3] == 0
-    assert race(on_a_cpu, [[1]], draft_logits=draft_logits, fixed=7)[0] < 0.7
+    assert race(on_a_cpu, [[1, 2]], draft_logits=draft_logits, fixed=7)[0] < 0.7
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_where_checking_is_cheap_drafts_grow_with_their_acceptance(race, recurrent):
     runs = [
-        race(on_a_gpu, [[1]], 0.05, draft_logits=erring(fake_logits, share), recurrent=recurrent)
+        race(on_a_gpu, [[1, 2]], 0.05, draft_logits=erring(fake_logits, share), recurrent=recurrent)
         for share in (0.9, 0.3, 0.05)
     ]
     poor, fair, good = (max(last_drafts(engine)) for _, engine in runs)
     assert poor < fair < good and good >= 11
     assert [speed > least for (speed, _), least in zip(runs, (0.95, 1.3, 3), strict=True)] == [True] * 3
+
+
+def test_one_slow_step_misleads_it_only_for_a_while(race):
+    assert race(on_a_cpu, [[1, 2]], first_steps=(5, 1), draft_logits=erring(fake_logits, 0.4))[0] > 0.92
+    assert race(on_a_gpu, [[1, 2]], 0.05, first_steps=(1, 15), draft_logits=erring(fake_logits, 0.05))[0] > 2
+
+
+def test_drafts_cost_a_recurrent_model_no_conversations_checkpoint():
+    engine = Engine(parallel=3, spare=3, capacity=2000, budget=128, recurrent=True, lookup=True, fixed=4)
+    for id in range(3):
+        engine.submit(id, [id] * 40, max_tokens=50)
+    engine.finish()
+    assert [engine.ask([id] * 36 + [9] * 4)[0] for id in range(3)] == [32] * 3
 
 
 def test_each_request_of_a_batch_gets_its_own_length(race):
