@@ -28,7 +28,7 @@ class Lookup:
         if not (trail := self._trails.get(request)):
             trail = self._trails[request] = _Trail(_text(request.tokens[:-1]))
         for token in request.tokens[len(trail.text) :]:
-            trail.append(chr(token), self._recent)
+            trail.append(chr(token), self._recent if request.uses_others else "")
         return trail.chances(most, self._least_chance)
 
     def seconds(self, counts: Mapping[Request, int]) -> float:

@@ -24,7 +24,7 @@ class Request:
         self.tokens = array("i", prompt)
         self._prompt_length = len(prompt)
         self._sampling, self._seed = command.sampling, command.seed
-        self.may_reuse = self._sampling.cache_prompt
+        self.uses_others = self.may_reuse = self._sampling.cache_prompt
         self._vocabulary = vocabulary
         max_tokens = self._sampling.max_tokens
         self._max_length = max_length if max_tokens is None else min(max_length, len(prompt) + max_tokens)

@@ -109,10 +109,14 @@ def test_a_session(terminal, model_path, tmp_path):
     ):  # history, then three ways to break a line
         chat.enter(keys)
     assert [message["content"] for message in saved()["messages"][::2]] == [FRANCE] * 2 + ["one\ntwo"] * 3
+    assert re.search(r"WEIGHTS +KV.*CPU +[\d.]+ MiB", chat.enter("/memory"), re.DOTALL)
     assert (saved()["system"], saved()["settings"]) == ("Be brief.", {"temperature": 0, "max_tokens": 8})
 
     chat.enter("/clear")
     assert "Loaded 10 messages" in chat.enter(f"/load {tmp_path}/chat.json")
+    chat.enter("/clear")
+    chat.enter("/flush")
+    assert re.search(r"with\s+0\s+of", chat.enter(FRANCE))
     chat.enter("/clear")
     chat.enter("/set max_tokens default")
     chat.enter("/set ignore_eos true")

@@ -115,12 +115,12 @@ def test_each_request_of_a_batch_gets_its_own_length(race):
     assert copier > 4 * writer
 
 
-def test_lookup_finds_a_recent_request_until_the_cache_is_flushed():
+def test_lookup_finds_a_recent_request_unless_the_cache_is_flushed_or_declined():
     engine, accepted = Engine(capacity=2000, budget=64, lookup=True, logits=copying, fixed=7), []
-    for id in range(3):
-        engine.submit(id, [id] * 500, max_tokens=50)
+    for id in range(4):
+        engine.submit(id, [id] * 500, max_tokens=50, cache_prompt=id < 3)
         engine.finish()
         accepted.append(engine.events[id][-1].finish.draft_tokens_accepted)
         if id == 1:
             engine.stash.flush()
-    assert accepted[0] == accepted[2] == 0 and accepted[1] > 35
+    assert accepted[0] == accepted[2] == accepted[3] == 0 and accepted[1] > 35
