@@ -14,9 +14,10 @@ _KINDS = {0: "cpu", 1: "gpu", 2: "igpu"}  # the others, such as BLAS, hold no la
 
 def prepare_for(workers: Sequence[Worker]) -> None:
     """Before any context is made in this process."""
-    if workers:
+    if not all(device.is_processor for device in remote_devices(workers)):
         # RPC claims that every worker can do every operation, but Vulkan, SYCL and older GPUs lack row-list attention.
         os.environ.setdefault("LLAMA_KV_ROWS_DISABLE", "1")
+    if workers:
         # In split mode "tensor", a worker would open a second port on all interfaces, whatever it was told.
         os.environ.setdefault("GGML_RPC_NO_COMM", "1")
 
