@@ -94,7 +94,7 @@ def test_a_shortfall_is_refused_with_numbers_and_more_memory_cures_it(model_path
 
 def test_a_context_that_was_set_is_never_shrunk(model_path):
     assert llmrun.plan(model_path, memory={"CPU": "270M"}).context == 4096
-    with pytest.raises(llmrun.ModelError, match=r"(?s)context of 8192 it is short.*-c 5\d\d\d"):
+    with pytest.raises(llmrun.ModelError, match=r"(?s)context of 8192 it is short.*-c 4\d\d\d"):
         llmrun.load(model_path, memory={"CPU": "270M"}, context=8192)
 
 

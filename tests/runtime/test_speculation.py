@@ -55,7 +55,7 @@ def test_a_draft_model_takes_its_share_of_a_cap(tiny_path):
     options = {"devices": [], "context": 16384, "ubatch_size": 32, "memory": {"CPU": "45M"}}
     assert llmrun.plan(tiny_path, **options).context == 16384
     with pytest.raises(llmrun.ModelError, match=r"The draft model \(-md\) takes"):
-        llmrun.plan(tiny_path, draft_model=tiny_path, **options)
+        llmrun.plan(tiny_path, draft_model=tiny_path, draft_context=16384, **options)
 
 
 def test_what_cannot_work_is_refused(tiny_path, tmp_path):
