@@ -61,7 +61,7 @@ def test_asyncio_overlaps_streams_and_awaits_replies(model):
         return await stream
 
     async def main():
-        return await asyncio.gather(read("a"), read("b"), model.stream("c", max_tokens=3))
+        return await asyncio.gather(read("a"), read("b"), model.stream("c", max_tokens=3, ignore_eos=True))
 
     assert [reply.usage.completion_tokens for reply in asyncio.run(main())] == [24, 24, 3]
     assert order not in (sorted(order), sorted(order, reverse=True))
