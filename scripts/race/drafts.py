@@ -25,18 +25,19 @@ def race_drafts(laps: int, rng: random.Random) -> dict[str, Any]:
     )
     results = {}
     for place, links in _PLACES.items():
-        with contextlib.ExitStack() as stack:
-            runs: dict[servers.Server, list[Lap]] = {}
-            for flags in modes.values():
-                rpc = ["--rpc", ",".join(stack.enter_context(workers(links)))] if links else []
-                server = stack.enter_context(servers.llmrun(target, ["-c", "2048", *in_halves(target, rpc), *flags]))
-                races.warm_up(server)
-                runs[server] = []
-            for lap in range(laps):
-                bodies = replace(WORKLOADS["chat"], output_tokens=48).bodies(rng, len, penalties=False)
-                for server in reversed(runs) if lap % 2 else runs:
-                    runs[server].append(run_lap(server.port, bodies))
-        by_mode = dict(zip(modes, runs.values(), strict=True))
+        by_mode: dict[str, list[Lap]] = {mode: [] for mode in modes}
+        for lap in range(laps):
+            bodies = replace(WORKLOADS["chat"], output_tokens=48).bodies(rng, len, penalties=False)
+            # New processes in every lap, or the few percent by which two alike differ would stand in every ratio.
+            with contextlib.ExitStack() as stack:
+                ports = {}
+                for mode, flags in reversed(modes.items()) if lap % 2 else modes.items():
+                    rpc = ["--rpc", ",".join(stack.enter_context(workers(links)))] if links else []
+                    flags = ["-c", "2048", *in_halves(target, rpc), *flags]
+                    races.warm_up(server := stack.enter_context(servers.llmrun(target, flags)))
+                    ports[mode] = server.port
+                for mode, port in ports.items():
+                    by_mode[mode].append(run_lap(port, bodies))
         for mode, own in by_mode.items():
             ratios = [b.per_token_s / a.per_token_s for a, b in zip(own, by_mode["off"], strict=True)]
             per_token_ms, spread = (
