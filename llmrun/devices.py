@@ -1,8 +1,9 @@
 """Devices as plain values, and their names."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmrun.errors import ArgumentError, did_you_mean
 from llmrun.rpc import Worker
@@ -21,11 +22,21 @@ class Device:
     index: int = 0  # among its worker's devices
     aliases: tuple[str, ...] = ()
     default: bool = True  # takes layers when the user names no devices
+    cap_bytes: float = math.inf  # what its owner lends of it
 
     @property
     def is_processor(self) -> bool:
         """A CPU, here or on a worker."""
         return self.index in self.worker.cpus if self.worker else self.kind == "cpu"
+
+    @property
+    def is_unified(self) -> bool:
+        """One of this machine's, whose memory is its RAM."""
+        return not self.worker and (self.kind in ("cpu", "igpu") or self.name.startswith("MTL"))
+
+    @property
+    def is_paired(self) -> bool:
+        return bool(self.worker and self.worker.paired)
 
 
 def remote_devices(workers: Iterable[Worker]) -> list[Device]:
@@ -36,7 +47,11 @@ def remote_devices(workers: Iterable[Worker]) -> list[Device]:
             name = worker.name if len(worker.memory_bytes) == 1 else indexed
             # llama.cpp's names for the device and, in -ot, for its buffer type.
             aliases = (indexed, f"RPC{len(devices)}", f"RPC{index}[{worker.name}]")
-            devices.append(Device(name, "remote", "plain RPC worker", free, total, worker, index, aliases))
+            device = Device(name, "remote", "plain RPC worker", free, total, worker, index, aliases)
+            if paired := worker.paired:
+                description, cap_bytes = paired.descriptions[index], paired.lendable_bytes[index]
+                device = replace(device, description=description, aliases=(indexed,), cap_bytes=cap_bytes)
+            devices.append(device)
     return devices
 
 

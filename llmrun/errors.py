@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class Error(Exception):
@@ -66,12 +66,32 @@ class SilentWorkerError(WorkerError):
     """A worker didn't answer in time, as happens while it serves another client."""
 
 
+class AbsentWorkerError(WorkerError):
+    """The model fits only with a worker that is away. `absent` says why each is."""
+
+    def __init__(self, message: str, absent: Mapping[str, WorkerError] | None = None) -> None:
+        super().__init__(message)
+        self.absent = absent or {}
+
+
+class LostWorkerError(WorkerError):
+    """The tunnel lost this worker, which may be back already."""
+
+    def __init__(self, message: str, worker: str = "") -> None:
+        super().__init__(message)
+        self.worker = worker
+
+
 class EngineError(Error):
     """The process that runs llama.cpp failed, died or was closed."""
 
 
 class KilledError(EngineError):
     """From outside, so nothing suggests that another try would fail too."""
+
+
+class StalledError(EngineError):
+    """The engine waited too long for a worker, and can't tell which."""
 
 
 class BusyError(Error):

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 
-def write_json(path: Path, version: int, content: Mapping[str, object]) -> None:
+def write_json(path: Path, version: int, content: Mapping[str, object], private: bool = False) -> None:
+    """A `private` file is its owner's alone from its first byte on."""
     path = path.resolve()
     unfinished = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
+        unfinished.touch(0o600 if private else 0o666, exist_ok=False)
         with unfinished.open("w", encoding="utf-8", errors="backslashreplace") as file:
             json.dump({"version": version, **content}, file, indent=2, ensure_ascii=False)
             file.write("\n")

@@ -86,12 +86,15 @@ def resolve(params: ModelParams, found: Sequence[Device], output: str | None = N
 
 def _by_shares(params: ModelParams, found: Sequence[Device], cpu: Device) -> Layout:
     named = params.devices is not None
-    devices = _each_once(params.devices or (), found) if named else [device for device in found if device.default]
+    usual = [device for device in found if device.default and not (device.is_paired and is_by_hand(params))]
+    devices = _each_once(params.devices or (), found) if named else usual
     shares = params.tensor_split
     # As in llama.cpp, local GPUs beyond the last share get none. A device that the user named must have one.
     fewest = len(devices) if named else sum(device.kind == "remote" for device in devices)
     if shares and not fewest <= len(shares) <= len(devices):
-        fix = "Give one share per device" if devices else "Add workers with --rpc, or leave the split out"
+        fix = (
+            "Give one share per device" if devices else "Add workers with --rpc, name paired ones with -dev, or drop it"
+        )
         raise ArgumentError(
             f"tensor_split {list(shares)} has {len(shares)} share(s), but there are {len(devices)} device(s) to "
             f"split over: {_names(devices)}. {fix}."
@@ -107,7 +110,7 @@ def _by_shares(params: ModelParams, found: Sequence[Device], cpu: Device) -> Lay
             if value not in neutral:
                 raise ArgumentError(
                     f"{name} {value!r} needs a GPU or a worker, and there is none to use. Leave it out to run on the "
-                    "CPU, or add a worker with --rpc. `llmrun devices` lists what this build sees."
+                    "CPU, add a worker with --rpc, or name a paired one with -dev. `llmrun devices` lists them."
                 )
     elif params.split_mode == "none":
         devices = [_main_device(params.main_gpu or 0, devices, found)]

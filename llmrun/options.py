@@ -64,6 +64,8 @@ class LoadOptions:
     draft_context: int | None = None
     idle_empty: float | None = None  # seconds
     idle_unload: float | None = None
+    local: bool = False  # without paired workers
+    worker_wait: float | None = None  # seconds
 
     @property
     def speculates(self) -> bool:
@@ -120,8 +122,10 @@ def _checked(name: str, value: object) -> Any:
             (checks.c_text("A device name", device), parse_size(f"memory for {device}", cap))
             for device, cap in checks.pairs(name, value)
         )
-    if name in ("idle_empty", "idle_unload"):
+    if name in ("idle_empty", "idle_unload", "worker_wait"):
         return checks.number(name, value, 0, 1e9)
+    if name == "local":
+        return checks.flag(name, value)
     if name == "lora":
         return lora_files(value)
     if name == "chat_template_file":

@@ -6,6 +6,7 @@ from typing import Any
 
 from llmrun.errors import ArgumentError
 from llmrun.options import LoadOptions
+from llmrun.rpc import Worker
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,11 @@ class Recipe:
     name: str = ""
     settings: tuple[tuple[str, object], ...] = ()  # a preset's sampling defaults
     draft: Draft | None = None
+    paired: tuple[Worker, ...] = ()  # that the options name
+
+    @property
+    def workers(self) -> tuple[str, ...]:
+        return (*self.options.params.rpc, *(each.name for each in self.paired))
 
 
 @dataclass(frozen=True)

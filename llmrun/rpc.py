@@ -1,24 +1,30 @@
 """Asks plain workers who they are, with a deadline. llama.cpp's own client has none, and aborts on a bad answer."""
 
 import enum
+import hashlib
 import re
 import socket
 import struct
 import threading
 import time
+import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from llmrun.errors import ArgumentError, SilentWorkerError, WorkerError
 
 PROTOCOL = (10, 0, 2)  # of the pinned llama.cpp
-DEADLINE_S = 3.0
+DEADLINE_S = 5.0  # a worker whose client has just left first finishes its step and frees its memory
 
 # Only the CPU answers with both of these. RPC has no word for the kind of a device.
 CPU_ALIGNMENT, NO_SIZE_LIMIT = 32, 2**64 - 1
 
-_CAPABILITY_BYTES = 24
-_MAX_DEVICES = 64
+CAPABILITY_BYTES = 24
+MAX_WORKER_DEVICES = 64
+
+# An answer to HELLO that offers neither RDMA nor ggml's own cache of tensors.
+BARE_HELLO = bytes(PROTOCOL) + bytes(1 + CAPABILITY_BYTES)
 
 
 class Command(enum.IntEnum):
@@ -26,10 +32,32 @@ class Command(enum.IntEnum):
     GET_ALIGNMENT = 1
     GET_MAX_SIZE = 2
     BUFFER_GET_BASE = 3
+    FREE_BUFFER = 4
+    BUFFER_CLEAR = 5
+    SET_TENSOR = 6
+    GET_TENSOR = 8
+    COPY_TENSOR = 9
+    GRAPH_COMPUTE = 10
     GET_DEVICE_MEMORY = 11
+    INIT_TENSOR = 12
     GET_ALLOC_SIZE = 13
     HELLO = 14
     DEVICE_COUNT = 15
+    GRAPH_RECOMPUTE = 16
+    MEMSET_TENSOR = 17
+    SET_TENSOR_2D = 18
+    GET_TENSOR_2D = 19
+
+
+@dataclass(frozen=True)
+class Paired:
+    """What a paired worker says of itself, beyond what RPC has words for."""
+
+    endpoint: str  # where it answered
+    fingerprint: str
+    machine: str
+    descriptions: tuple[str, ...]  # per device
+    lendable_bytes: tuple[int, ...]  # per device, what is left inside its --memory
 
 
 @dataclass(frozen=True)
@@ -38,6 +66,17 @@ class Worker:
     address: str  # numeric, so that llama.cpp reaches the machine that was probed
     memory_bytes: tuple[tuple[int, int], ...]  # free and total, per device
     cpus: tuple[int, ...] = ()  # the indexes of the devices that are its CPU
+    paired: Paired | None = None  # if so, `address` is a tunnel's, and empty until there is one
+    round_trip_s: float | None = field(default=None, compare=False)  # of one exchange, so only to show
+
+
+def machine_id() -> str:
+    """The same for all that share this machine's memory, containers included."""
+    try:
+        mark = Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        mark = f"{socket.gethostname()} {uuid.getnode()}"
+    return hashlib.sha256(mark.encode()).hexdigest()[:16]
 
 
 def split_endpoint(endpoint: str, lowest_port: int = 1) -> tuple[str, int]:
@@ -127,15 +166,17 @@ class _Probe(threading.Thread):
 
     def _interview(self) -> Worker:
         try:
-            version = tuple(self._ask(Command.HELLO, bytes(_CAPABILITY_BYTES), range(3, 256))[:3])
+            version = tuple(self._ask(Command.HELLO, bytes(CAPABILITY_BYTES), range(3, 256))[:3])
             # llama.cpp ignores the patch number, although it is all that changes with the table of operations.
             if version != PROTOCOL:
                 theirs, ours = (".".join(map(str, each)) for each in (version, PROTOCOL))
                 raise self._error(
                     f"speaks RPC version {theirs}, and this build {ours}. Run the same llmrun on both machines"
                 )
+            started = time.perf_counter()
             (count,) = struct.unpack("<I", self._ask(Command.DEVICE_COUNT, b"", [4]))
-            if not 1 <= count <= _MAX_DEVICES:
+            round_trip_s = time.perf_counter() - started
+            if not 1 <= count <= MAX_WORKER_DEVICES:
                 raise self._error(f"reports {count} devices. Restart it with a device to lend")
             devices = [self._describe(index) for index in range(count)]
         except TimeoutError:
@@ -150,7 +191,9 @@ class _Probe(threading.Thread):
                 "Run the same llmrun on both machines"
             ) from None
         cpus = tuple(index for index, each in enumerate(devices) if each[2:] == (CPU_ALIGNMENT, NO_SIZE_LIMIT))
-        return Worker(self.endpoint, self.address, tuple((each[0], each[1]) for each in devices), cpus)
+        return Worker(
+            self.endpoint, self.address, tuple((each[0], each[1]) for each in devices), cpus, None, round_trip_s
+        )
 
     def _describe(self, index: int) -> tuple[int, ...]:
         """Free and total memory, alignment and largest buffer, in one round trip."""

@@ -14,8 +14,16 @@ def home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("home")
         patch.setenv("LLMRUN_HOME", str(folder))
+        patch.setenv("LLMRUN_NO_MDNS", "1")  # but for tests in network namespaces of their own
         patch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
         yield folder
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    """For a test that pairs, since every later load would consider those workers."""
+    monkeypatch.setenv("LLMRUN_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
 
 
 @pytest.fixture(scope="session")

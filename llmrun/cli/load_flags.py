@@ -46,6 +46,11 @@ def load_keywords(
         str | None, option("-ctv", "--cache-type-v", metavar="TYPE", help="Type of cached values.")
     ] = None,
     rpc: Rpc = None,
+    local: Annotated[bool, typer.Option("--local", help="Ignore paired workers.")] = False,
+    worker_wait: Annotated[
+        float | None,
+        option("--worker-wait", metavar="SECONDS", help="How long to wait for a lost worker; by default 60."),
+    ] = None,
     devices: Annotated[
         list[str] | None, option("-dev", "--device", metavar="NAME,...", help="Devices that take layers, or `none`.")
     ] = None,
@@ -113,6 +118,8 @@ def load_keywords(
         "cache_type_k": cache_type_k,
         "cache_type_v": cache_type_v,
         "rpc": split_commas(rpc) or None,
+        "local": local or None,
+        "worker_wait": worker_wait,
         "devices": [] if device_names == ["none"] else device_names or None,
         "tensor_split": None if tensor_split is None else [_number(each) for each in re.split("[,/]", tensor_split)],
         "layers": [(name, _number(count)) for name, count in _assignments("--layers", layers, "CPU=10,CUDA0=22")]

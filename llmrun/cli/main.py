@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from llmrun.cli import chat, devices, models, plan, running, serve, worker
+from llmrun.cli import chat, devices, models, pairing, plan, running, serve, worker
 from llmrun.cli.output import say
 from llmrun.errors import ArgumentError, Error
 
@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 for command in (
     *(chat.chat, serve.serve, plan.plan, running.ps, running.unload),
-    *(models.pull, models.ls, models.rm, devices.devices, worker.worker),
+    *(models.pull, models.ls, models.rm, devices.devices, worker.worker, pairing.pair, pairing.unpair),
 ):
     app.command()(command)
 

@@ -40,7 +40,7 @@ def unload(
     if model is not None and not chosen:  # which the server might take for its default
         raise ArgumentError(f"The server has no model {model!r}. `llmrun ps` lists those that are loaded.")
     failures = []
-    for each in (loaded := [each for each in chosen if each["state"] in ("ready", "loading")]):
+    for each in (loaded := [each for each in chosen if each["state"] not in ("unloaded", "stopped", "closed")]):
         try:
             say(_call(host, port, api_key, "/unload", {"model": each["name"], "timeout": timeout})["message"])
         except Error as error:

@@ -10,12 +10,22 @@ from llmrun.errors import ArgumentError
 
 
 def worker(
-    plain: Annotated[bool, typer.Option("--plain", help="Speak bare ggml RPC, with no authentication.")] = False,
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 takes any free one.")] = "127.0.0.1:50052",
+    listen: Annotated[
+        str | None,
+        option("--listen", metavar="HOST:PORT", help="By default 0.0.0.0:50060, or for --plain 127.0.0.1:50052."),
+    ] = None,
+    name: Annotated[str | None, option("--name", metavar="NAME", help="By default this machine's.")] = None,
     device: Annotated[
-        list[str] | None, option("--device", metavar="NAME,...", help="What to lend; by default the GPUs, or the CPU.")
+        list[str] | None, option("--device", metavar="NAME,...", help="What to lend; by default the GPUs and the RAM.")
+    ] = None,
+    memory: Annotated[
+        str | None, option("--memory", metavar="SIZE", help="The most to lend, to all clients together, such as 6G.")
+    ] = None,
+    cache: Annotated[
+        str | None, option("--cache", metavar="SIZE", help="Disk space for weights; by default 32G, and 0 is none.")
     ] = None,
     threads: Annotated[int | None, option("-t", "--threads", help="CPU threads; by default one per core.")] = None,
+    plain: Annotated[bool, typer.Option("--plain", help="Speak bare ggml RPC, with no authentication.")] = False,
     insecure: Annotated[bool, typer.Option("--insecure", help="Let --plain listen beyond loopback.")] = False,
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Show llama.cpp's log.")] = False,
 ) -> None:
@@ -25,8 +35,41 @@ def worker(
     from llmrun.devices import default_threads
     from llmrun.options import LIMITS
 
-    if not plain:
-        raise ArgumentError("Only plain workers exist in this version, and they have no authentication. Add --plain.")
     show_log(verbose)
     threads = default_threads() if threads is None else checks.integer("--threads", threads, *LIMITS["threads"])
-    plain_worker.run(listen, split_commas(device), threads, insecure, say)
+    if not plain:
+        if insecure:
+            raise ArgumentError("--insecure is for --plain. Without that, only paired machines get in; leave it out.")
+        _run_paired(listen, name, split_commas(device), threads, memory, "32G" if cache is None else cache)
+    for flag, value in (("--name", name), ("--memory", memory), ("--cache", cache)):
+        if value is not None:
+            raise ArgumentError(
+                f"A plain worker has no {flag}. Leave out --plain and pair with it, or leave out {flag}."
+            )
+    plain_worker.run("127.0.0.1:50052" if listen is None else listen, split_commas(device), threads, insecure, say)
+
+
+def _run_paired(
+    listen: str | None, name: str | None, devices: list[str], threads: int, memory: str | None, cache: str
+) -> None:
+    import math
+
+    from llmrun.cli.pairing import show_code
+    from llmrun.cluster.lender import Lender
+    from llmrun.cluster.paired_worker import PairedWorker, listener_for
+    from llmrun.cluster.station import Station
+    from llmrun.units import parse_size, size
+
+    cap_bytes = math.inf if memory is None else parse_size("--memory", memory)
+    cache_bytes = 0 if cache == "0" else parse_size("--cache", cache)
+    with Station.claimed(name) as station, listener_for(station, listen) as listener:
+        lender = Lender(devices, threads, cap_bytes)
+        served = PairedWorker(station, lender, cache_bytes, say)
+        lent = ", ".join(f"{each.name} ({lender.describe(index)})" for index, each in enumerate(lender.devices))
+        ip, port = listener.getsockname()
+        part = "" if memory is None else f"{size(cap_bytes)} of "
+        say(f"Listening on {ip}:{port} as {station.name}, lending {part}{lent}.")
+        if clients := station.clients.all():
+            say(f"Paired with {', '.join(each.name for each in clients)}.")
+        show_code(station, (ip, port))
+        served.run(listener)

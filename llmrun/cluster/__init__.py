@@ -1,1 +1,1 @@
-"""Lending this machine's devices to others."""
+"""Lending this machine's devices to others, and reaching theirs."""

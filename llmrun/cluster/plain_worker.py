@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from llmrun import child
+from llmrun.cluster.offer import Offer
 from llmrun.devices import Device
 from llmrun.errors import ArgumentError, EngineError
 from llmrun.listening import bind, is_loopback
@@ -41,7 +42,7 @@ def run(listen: str, devices: Sequence[str], threads: int, insecure: bool, say: 
             child.call(
                 "llmrun.cluster.rpc_server",
                 "serves RPC",
-                (f"{ip}:{port}", list(devices), threads),
+                Offer(tuple(devices), threads, address=f"{ip}:{port}"),
                 lambda lent: threading.Thread(target=announce, args=(lent,), daemon=True).start(),
             )
         except EngineError as error:

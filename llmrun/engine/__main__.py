@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from llmrun.child import Parent, leave
+from llmrun.engine.duty import Duty
+from llmrun.engine.watchdog import read_signs, watch
 from llmrun.errors import Error
 from llmrun.toolchain import aligned_new
 
@@ -15,7 +17,13 @@ def main(parent: Parent) -> NoReturn:
     aligned_new.preload()
     from llmrun.engine.start import start  # raises SetupError if llama.cpp can't be loaded
 
-    loop, intake, ready = start(parent.receive(), parent.send)
+    def watch_workers() -> NoReturn:
+        raise watch(duty, load.patience, read_signs)
+
+    load, duty = parent.receive(), Duty()
+    if load.plan.recipe.workers:
+        threading.Thread(target=run_to_the_end, args=(parent, watch_workers), daemon=True).start()
+    loop, intake, ready = start(load, parent.send, duty)
     parent.on_arrival = lambda message: intake.hurry(*message)
     parent.send(ready)
 
@@ -30,7 +38,7 @@ def main(parent: Parent) -> NoReturn:
 
 
 def run_to_the_end(parent: Parent, function: Callable[[], NoReturn]) -> NoReturn:
-    """A fault in either thread ends the process, so that the parent fails the open requests and none hangs."""
+    """A fault in any thread ends the process, so that the parent starts another and no request hangs."""
     try:
         function()
     except Error as error:

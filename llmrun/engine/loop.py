@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from llmrun.engine.duty import Duty
 from llmrun.engine.outbox import Outbox
 from llmrun.engine.pace import Pace
 from llmrun.engine.protocol import Answer, Event, Failed, Step
@@ -23,10 +24,16 @@ class Loop:
     """`submit`, `cancel` and `call` are for any thread, and take effect before the next step."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler[Request], speculation: Speculation, stash: Stash, outbox: Outbox
+        self,
+        runner: Runner,
+        scheduler: Scheduler[Request],
+        speculation: Speculation,
+        stash: Stash,
+        outbox: Outbox,
+        duty: Duty,
     ) -> None:
         self._runner, self._scheduler, self._stash, self._outbox = runner, scheduler, stash, outbox
-        self._speculation = speculation
+        self._speculation, self._duty = speculation, duty
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.pace = Pace()
         self.paused = False
@@ -57,7 +64,10 @@ class Loop:
         while True:
             if not self.has_work:
                 self._outbox.flush()
-                self._inbox.get()()
+                self._duty.rest()
+                message = self._inbox.get()
+                self._duty.work()
+                message()
             self.take_messages()
             if self.has_work:
                 self.step()
@@ -79,9 +89,11 @@ class Loop:
         draft_tokens = sum(span.outputs - 1 for span in spans if span.outputs)
         if has_prompt or draft_tokens > _QUICK_DRAFT_TOKENS:  # which may take far longer than the steps before it
             self._outbox.flush()
+        self._duty.begin_step(spans)
         started = time.perf_counter()
         rows = self._runner.decode(spans)
         seconds = time.perf_counter() - started
+        self._duty.end_step(seconds)
         self._speculation.observe(draft_tokens, seconds)
         if has_prompt:
             self.pace.observe(sum(len(span.tokens) for span in spans), seconds, len(rows) > 0)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from llmrun.errors import Error
 from llmrun.plans import Plan
 from llmrun.reply import Logprob
+from llmrun.rpc import Worker
 from llmrun.sampling import Sampling
 from llmrun.store.header import Header
 
@@ -17,6 +18,8 @@ class Load:
     header: Header
     plan: Plan
     draft: Header | None = None
+    patience: float = 1  # times the usual deadlines for workers
+    paired: tuple[Worker, ...] = ()  # the plan's, each at its end of the tunnel
 
 
 @dataclass(frozen=True)

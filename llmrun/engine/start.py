@@ -10,6 +10,7 @@ from llmrun.engine.cache import Cache
 from llmrun.engine.controls import Controls
 from llmrun.engine.draft_model import DraftModel
 from llmrun.engine.drafter import Drafter
+from llmrun.engine.duty import OTHER_WORK_S, Duty
 from llmrun.engine.intake import Intake
 from llmrun.engine.lookup import Lookup
 from llmrun.engine.loop import Loop
@@ -36,11 +37,15 @@ from llmrun.span import Span
 from llmrun.units import size
 
 _DRY_ERROR = 0.25  # of a compute buffer; the check after the load has the exact size
+_FIRST_STEP_S, _LEAST_BYTES_PER_S = 60, 100e6
+_SHORT_STEP = [Span(0, 0, [0], True)]
 
 
-def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
+def start(load: Load, emit: Emit, duty: Duty) -> tuple[Loop, Intake, Ready]:
     plan, options = load.plan, load.plan.recipe.options
-    workers = probe(options.params.rpc)
+    # A worker says nothing while it clears a large buffer.
+    duty.work(OTHER_WORK_S + max(each.used_bytes for each in plan.devices) / _LEAST_BYTES_PER_S)
+    workers = [*probe(options.params.rpc), *load.paired]
     prepare_for(workers)
     with recording():
         found = all_devices(workers)
@@ -53,7 +58,10 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
     draft = _load_draft(load, found)
 
     # The first step pages the weights in and compiles kernels, and shows whether this placement computes at all.
+    duty.work(_FIRST_STEP_S + max(each.used_bytes for each in plan.devices) / _LEAST_BYTES_PER_S)
     _step_s(context, 1)
+    if workers:  # so that the first request has a deadline too
+        duty.observe(_SHORT_STEP, _step_s(context, 1))
     budgets = {device.name: device.budget_bytes for device in plan.devices}
     real = Report(model.log + context.log, layout, find(CPU, found), shape).devices()
     real = draft.placed.added_to(real) if draft else real
@@ -69,7 +77,7 @@ def start(load: Load, emit: Emit) -> tuple[Loop, Intake, Ready]:
     speculation = Speculation(drafters, shape.outputs, options.draft_tokens, recomputes=model.recurrent)
     memory = CacheMemory(context, {find(each.name, found): each for each in devices}, draft.context if draft else None)
     stash = Stash(memory, cache, scheduler, speculation, cache_folder())
-    loop = Loop(context, scheduler, speculation, stash, Outbox(emit))
+    loop = Loop(context, scheduler, speculation, stash, Outbox(emit), duty)
     controls = Controls(loop, scheduler, stash, devices, lambda name: free_bytes(find(name, found)))
     return loop, Intake(loop, controls, model.vocabulary, max_length, emit), Ready(plan, max_length)
 

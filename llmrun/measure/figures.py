@@ -28,7 +28,7 @@ class Stopwatch:
 
     def timed(self, cluster: Cluster, afresh: bool) -> tuple[Cluster, list[str]]:
         """And the names of the nodes whose speed is a guess."""
-        cluster = cluster.with_nodes(*(replace(node, link=self._link(node)) for node in cluster.others))
+        cluster = cluster.with_nodes(*(replace(node, link=self._link(node, afresh)) for node in cluster.others))
         speeds = {node.name: self._recall(cluster, node) for node in cluster.nodes}
         wanted = [node for node in cluster.nodes if (afresh or not speeds[node.name]) and self._reachable(node)]
         trials = [trial for node in wanted if (trial := self._trial(cluster, node))]
@@ -51,12 +51,14 @@ class Stopwatch:
         worker = find(node.name, self.found).worker
         return not (worker and worker.name in self.silent)
 
-    def _link(self, node: Node) -> Link:
+    def _link(self, node: Node, afresh: bool) -> Link:
+        known = recall_figures(self._link_key(node), Link)
         if not self._reachable(node):
-            return recall_figures(self._link_key(node), Link) or _ASSUMED_LINK
+            return known or _ASSUMED_LINK
         self.alive(device := find(node.name, self.found))
         try:
-            link = Link(*time_transfers(device, node.limit_bytes))
+            rates = (known.up_bytes_per_s, known.down_bytes_per_s) if known and device.worker and not afresh else None
+            link = Link(*time_transfers(device, node.limit_bytes, rates))
         except OutOfMemoryError:
             return _ASSUMED_LINK
         remember(self._link_key(node), link)

@@ -27,7 +27,7 @@ class Job:
     afresh: bool = False  # whatever is remembered
     learned: dict[str, int] = field(default_factory=dict)  # caps from loads that ran out of memory
     held: Mapping[str, int] = field(default_factory=dict)  # by a pool's other models, which counts against the caps
-    freeable: Mapping[str, int] = field(default_factory=dict)  # to be counted as free on this machine's devices
+    freeable: Mapping[str, int] = field(default_factory=dict)  # to be counted as free on all but plain workers
     quant_bytes: dict[str, int] = field(default_factory=dict)  # files to say of whether they would fit too
 
 
@@ -41,7 +41,7 @@ def run(job: Job) -> Plan:
         plan: Plan = child.call("llmrun.measure.planning", "plans the placement", job, follow)
     except EngineError as error:
         # llama.cpp aborts when it loses a worker, and doesn't say which.
-        answers = probe_each([worker.name for worker in job.workers if worker.name not in job.silent])
+        answers = probe_each([each.name for each in job.workers if not each.paired and each.name not in job.silent])
         if lost := [str(each) for each in answers if isinstance(each, WorkerError)]:
             raise WorkerError(f"A worker was lost while it was being timed. {' '.join(lost)}") from error
         raise

@@ -80,7 +80,8 @@ class Planner:
         raise ModelError(shortfall.explain_by_hand(_over(tried[-1][1]), tried[-1][0], fitting, self._q8_share))
 
     def _as_given(self, recipe: Recipe, context: int, devices: tuple[DevicePlan, ...]) -> Plan:
-        recipe = replace(recipe, options=replace(recipe.options, context=context))
+        paired = tuple(each for each in self._job.workers if each.paired)
+        recipe = replace(recipe, options=replace(recipe.options, context=context), paired=paired)
         plan = self._plan_of(recipe, devices, lambda _: "gets no layer from this placement")
         if not self._job.predict:
             return plan
@@ -163,7 +164,8 @@ class Planner:
         options = replace(
             self._options, params=params, context=setup.context, ubatch_size=setup.ubatch_size, memory=memory
         )
-        return Recipe(options, placement.output)
+        paired = tuple(each for each in self._job.workers if each.paired and each.name in workers)
+        return Recipe(options, placement.output, paired=paired)
 
     def _cluster(self, devices: Iterable[Device]) -> Cluster:
         others, named = tuple(self._scales.nodes[each.name] for each in devices), self._params.devices

@@ -9,7 +9,7 @@ from dataclasses import replace
 from llmrun.devices import CPU, Device, find
 from llmrun.layout import Layout, resolve
 from llmrun.measure.draft import place_draft
-from llmrun.measure.host import free_ram_bytes, machine_at
+from llmrun.measure.host import machine_of
 from llmrun.measure.job import Job
 from llmrun.measure.sizing import survey
 from llmrun.measure.stand_in import StandIn
@@ -21,6 +21,7 @@ from llmrun.placement.choice import contexts
 from llmrun.placement.cluster import Node
 from llmrun.placement.sizes import Sizes
 from llmrun.plans import DevicePlan, Recipe
+from llmrun.ram import free_ram_bytes
 from llmrun.shape import context_shape
 
 Weighed = tuple[int, tuple[DevicePlan, ...]]
@@ -37,7 +38,7 @@ class Scales:
         self.found = budgets.with_more_free(found, job.freeable)
         self.caps = budgets.caps_by_name(job.options.memory, self.found)
         self._held = collections.Counter(job.held)
-        self._machines = {each.name: machine_at(each.worker.address) for each in found if each.worker}
+        self._machines = {each.name: machine_of(each.worker) for each in found if each.worker}
         self.draft = place_draft(job.draft, job.options, self.found, self._nodes()) if job.draft else None
         for each in self.draft.devices if self.draft else ():
             self._held[each.name] += each.used_bytes
@@ -83,4 +84,4 @@ class Scales:
 
     def _cap(self, device: Device) -> float:
         left = max(0, self.caps.get(device.name, math.inf) - self._held[device.name])
-        return min(left, self._job.learned.get(device.name, math.inf))
+        return min(left, device.cap_bytes, self._job.learned.get(device.name, math.inf))

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llmrun.devices import Device
-from llmrun.rpc import CPU_ALIGNMENT, NO_SIZE_LIMIT, PROTOCOL, Command, Worker
+from llmrun.rpc import BARE_HELLO, CPU_ALIGNMENT, NO_SIZE_LIMIT, Command, Worker
 
 _ADDRESS = 2**40  # of every buffer; the client only adds to it
 _LONGEST_REQUEST = 2**26
 _ANSWERS: dict[int, bytes] = {
-    Command.HELLO: bytes(PROTOCOL) + bytes(25),
+    Command.HELLO: BARE_HELLO,
     Command.GET_ALIGNMENT: struct.pack("<Q", CPU_ALIGNMENT),
     Command.GET_MAX_SIZE: struct.pack("<Q", NO_SIZE_LIMIT),
     Command.BUFFER_GET_BASE: struct.pack("<Q", _ADDRESS),

@@ -2,11 +2,12 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llmrun.devices import Device, remote_devices
 from llmrun.errors import WorkerError
 from llmrun.native.library import DeviceProps, ggml, initialise
+from llmrun.native.log import listening
 from llmrun.rpc import Worker
 
 _KINDS = {0: "cpu", 1: "gpu", 2: "igpu"}  # the others, such as BLAS, hold no layers
@@ -84,7 +85,11 @@ def names_in_log(device: Device) -> tuple[str, str]:
     ).decode()
 
 
-def serve_rpc(address: str, devices: Sequence[Device], threads: int) -> None:
-    """Lends the devices over bare RPC. It can't be stopped, and returns only if it fails."""
+def serve_rpc(address: str, devices: Sequence[Device], threads: int, on_accept: Callable[[], None]) -> None:
+    """Lends the devices over bare RPC. It can't be stopped, and returns only if it fails.
+
+    ggml has no hook for a new client, but it logs one before it reads a byte.
+    """
     handles = (ctypes.c_void_p * len(devices))(*map(handle, devices))
-    ggml.ggml_backend_rpc_start_server(address.encode(), None, threads, len(devices), handles)
+    with listening(lambda text: on_accept() if text.startswith("Accepted client connection") else None):
+        ggml.ggml_backend_rpc_start_server(address.encode(), None, threads, len(devices), handles)

@@ -14,7 +14,6 @@ _WARNING, _ERROR, _CONTINUED = 3, 4, 5
 
 @dataclass
 class Transcript:
-    listener: Callable[[str], None] | None = None
     parts: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
@@ -29,6 +28,7 @@ class Transcript:
 
 
 _transcripts: list[Transcript] = []
+_listeners: list[Callable[[str], None]] = []
 _verbose = VERBOSE_VARIABLE in os.environ
 _level = 0
 
@@ -37,10 +37,10 @@ def _receive(level: int, raw: bytes, _: object) -> None:
     global _level
     _level = _level if level == _CONTINUED else level
     text = raw.decode(errors="replace")
+    for listener in _listeners:
+        listener(text)
     for transcript in _transcripts:
         transcript.parts.append(text)
-        if transcript.listener:
-            transcript.listener(text)
         if _level == _ERROR:
             transcript.errors.append(text)
     if _verbose or _level in (_WARNING, _ERROR):
@@ -51,12 +51,23 @@ _callback = llama.llama_log_callback(_receive)
 
 
 @contextlib.contextmanager
-def recording(listener: Callable[[str], None] | None = None) -> Iterator[Transcript]:
+def recording() -> Iterator[Transcript]:
     """Also replaces the bindings' callback for good, since that one takes errors for debug lines."""
     llama.llama_log_set(_callback, None)
-    transcript = Transcript(listener)
+    transcript = Transcript()
     _transcripts.append(transcript)
     try:
         yield transcript
     finally:
         _transcripts.pop()
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[str], None]) -> Iterator[None]:
+    """Unlike `recording` it keeps nothing, so it suits a call that lasts for months."""
+    llama.llama_log_set(_callback, None)
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()

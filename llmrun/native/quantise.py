@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llmrun.errors import ModelError
 from llmrun.native.library import initialise, llama
-from llmrun.native.log import recording
+from llmrun.native.log import listening, recording
 
 
 def quantise(source: Path, target: Path, quant: str, on_progress: Callable[[float], None]) -> None:
@@ -18,7 +18,7 @@ def quantise(source: Path, target: Path, quant: str, on_progress: Callable[[floa
 
     params = llama.llama_model_quantize_default_params()
     params.ftype = llama.LLAMA_FTYPE_ALL_F32 if quant == "F32" else getattr(llama, f"LLAMA_FTYPE_MOSTLY_{quant}")
-    with recording(read_progress) as log:
+    with listening(read_progress), recording() as log:
         initialise()
         failed = llama.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(params))
     if failed:

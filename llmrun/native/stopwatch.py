@@ -17,6 +17,7 @@ from llmrun.native.model import NativeModel
 from llmrun.units import KIB, MIB
 
 _I8 = 24
+_JITTER_S = 0.0015
 
 
 class ZeroModel(NativeModel):
@@ -38,21 +39,31 @@ class ZeroModel(NativeModel):
         return llama.llama_model_init_from_user(header, llama.llama_model_set_tensor_data_t(fill), None, struct) or 0
 
 
-def time_transfers(device: Device, limit_bytes: float) -> tuple[float, float, float]:
-    """The round trip in seconds, then the bytes a second to the device and from it."""
+def time_transfers(
+    device: Device, limit_bytes: float, known: tuple[float, float] | None = None
+) -> tuple[float, float, float]:
+    """The round trip in seconds, then the bytes a second to the device and from it.
+
+    A `known` rate that a short transfer bears out is kept, which spares some megabytes at each load.
+    """
     most_bytes = int(max(4 * KIB, min(limit_bytes, (4 if device.worker else 32) * MIB)))
     with _transfers(device, most_bytes) as exchange:
         trips = 9 if exchange(4, 4) > 0.005 else 21
         round_trip_s = sorted(exchange(4, 4) for _ in range(trips))[trips // 2]
 
-        def bytes_per_s(transfer: Callable[[int], float]) -> float:
+        def bytes_per_s(transfer: Callable[[int], float], rate: float) -> float:
             count = min(most_bytes, 128 * KIB)
+            if rate:
+                seconds, expected_s = min(transfer(count) for _ in range(3)) - round_trip_s, count / rate
+                if abs(seconds - expected_s) < max(_JITTER_S, expected_s / 3):
+                    return rate
             while (seconds := transfer(count) - round_trip_s) < max(0.01, round_trip_s / 2) and count < most_bytes:
                 count = min(most_bytes, 4 * count)
             again = [transfer(count) - round_trip_s for _ in range(2)]  # TCP starts slowly
             return count / max(1e-5, min(seconds, *again))
 
-        return round_trip_s, bytes_per_s(lambda n: exchange(n, 4)), bytes_per_s(lambda n: exchange(4, n))
+        up, down = known or (0, 0)
+        return round_trip_s, bytes_per_s(lambda n: exchange(n, 4), up), bytes_per_s(lambda n: exchange(4, n), down)
 
 
 @contextlib.contextmanager

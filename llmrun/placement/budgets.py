@@ -27,14 +27,17 @@ def caps_by_name(memory: Sequence[tuple[str, int]], found: Sequence[Device]) -> 
 
 
 def with_more_free(found: Sequence[Device], more_bytes: Mapping[str, int]) -> list[Device]:
-    """On this machine's devices. What one with unified memory frees is free RAM too."""
-    more = {each.name: more_bytes.get(each.name, 0) for each in found if not each.worker}
-    more[CPU] = sum(more[each.name] for each in found if not each.worker and _is_unified(each))
-    return [replace(each, free_bytes=max(0, each.free_bytes + more.get(each.name, 0))) for each in found]
-
-
-def _is_unified(device: Device) -> bool:
-    return device.kind in ("cpu", "igpu") or device.name.startswith("MTL")
+    """On all but plain workers, which are asked while empty. What unified memory frees is free RAM too."""
+    more = {each.name: more_bytes.get(each.name, 0) * (each.is_paired or not each.worker) for each in found}
+    more[CPU] = sum(more[each.name] for each in found if each.is_unified)
+    return [
+        replace(
+            each,
+            free_bytes=max(0, each.free_bytes + more[each.name]),
+            cap_bytes=max(0, each.cap_bytes + more[each.name]),
+        )
+        for each in found
+    ]
 
 
 def _free_bytes(device: Device, found: Sequence[Device], machine: str) -> tuple[float, str | None]:
@@ -47,10 +50,10 @@ def _free_bytes(device: Device, found: Sequence[Device], machine: str) -> tuple[
         ]
         device = alike[0] if len(alike) == 1 else device
     if not device.worker:
-        return (find(CPU, found).free_bytes, HOST_POOL) if _is_unified(device) else (device.free_bytes, device.name)
+        return (find(CPU, found).free_bytes, HOST_POOL) if device.is_unified else (device.free_bytes, device.name)
     if not device.is_processor:
         return device.free_bytes, None
-    unseen = _UNSEEN_SHARE * (device.free_bytes == device.total_bytes)
+    unseen = _UNSEEN_SHARE * (device.free_bytes == device.total_bytes and not device.is_paired)
     return device.free_bytes * (1 - unseen), f"{machine} {device.total_bytes}"
 
 

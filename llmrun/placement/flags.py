@@ -9,8 +9,8 @@ from llmrun.shape import context_shape
 
 
 def llama_server_flags(options: LoadOptions, layout: Layout, found: Sequence[Device]) -> tuple[str, ...]:
-    """None where it can't: it refuses the CPU among its devices, so blocks there must come first."""
-    if any(device.kind == "cpu" for device in layout.devices):
+    """None where it can't: it has no paired workers, and refuses the CPU among its devices."""
+    if any(device.kind == "cpu" or device.is_paired for device in layout.devices):
         return ()
     workers = list(dict.fromkeys(device.worker for device in layout.devices if device.worker))
     remote = [device for worker in workers for device in found if device.worker == worker]

@@ -24,10 +24,10 @@ from llmrun.engine.protocol import (
     Resume,
 )
 from llmrun.errors import BusyError, Error, ModelError
-from llmrun.measure.host import free_ram_bytes
 from llmrun.plans import DeviceMemory
+from llmrun.ram import free_ram_bytes
 from llmrun.runtime.edition import Edition
-from llmrun.runtime.supervisor import Supervisor
+from llmrun.runtime.supervisor import STARTING, Supervisor
 from llmrun.units import size
 
 _POLL_S = 0.01  # a cancellation can't take a lock, and so can't notify
@@ -81,7 +81,7 @@ class Controls:
 
     def unload(self, timeout_s: float) -> None:
         with self.quiet(timeout_s):
-            if self._supervisor.state == "loading":
+            if self._supervisor.state in STARTING:
                 raise BusyError(f"{self._supervisor.name} is still loading. Try again when it is ready.")
             self._supervisor.unload()
 
@@ -103,7 +103,7 @@ class Controls:
             raise BusyError(
                 "Paused replies can't go on in a model with another vocabulary. Resume them first, or abort them."
             )
-        if supervisor.state == "loading":  # two loads at once would get in each other's way at the workers
+        if supervisor.state in STARTING:  # two loads at once would get in each other's way at the workers
             supervisor.load().exception()
         was_loaded = supervisor.state == "ready"
         try:

@@ -10,6 +10,7 @@ from llmrun.errors import ArgumentError
 from llmrun.options import LoadOptions
 from llmrun.plans import Plan
 from llmrun.runtime.loads import Loads
+from llmrun.runtime.roster import Roster
 from llmrun.sampling import Sampling
 from llmrun.store.header import Header
 from llmrun.store.obtain import obtain
@@ -31,10 +32,15 @@ class Edition:
 
 
 def edition_of(
-    reference: str | os.PathLike[str], options: LoadOptions, settings: Mapping[str, object], settled: Plan | None = None
+    reference: str | os.PathLike[str],
+    options: LoadOptions,
+    settings: Mapping[str, object],
+    settled: Plan | None = None,
+    roster: Roster | None = None,
 ) -> Edition:
     """Fetches the model if need be."""
-    loads = Loads(obtain(reference), obtain(options.draft_model) if options.draft_model else None, options, settled)
+    path, draft = obtain(reference), obtain(options.draft_model) if options.draft_model else None
+    loads = Loads(path, draft, options, settled, roster)
     header = loads.header
     if options.chat_template_file:
         template = ChatTemplate.from_file(options.chat_template_file, header.special_tokens)

@@ -1,5 +1,6 @@
 """The parent's record of an open request, from which another engine can go on with it."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -15,6 +16,8 @@ Order = Callable[[Edition], Command]
 
 CANCELLED = Finish("cancelled", 0, 0.0, 0.0)
 
+_ROOM_TO_FINISH = 512  # tokens, for a reply without a limit
+
 
 class Entry:
     def __init__(self, order: Order, edition: Edition, sink: Sink) -> None:
@@ -22,7 +25,9 @@ class Entry:
         self.command = order(edition)
         self.generates = isinstance(self.command, Generate)
         self.is_control = isinstance(self.command, Control)
-        self.sent = self._accepted = False
+        self.sent = self._accepted = self._is_replayed = False
+        self.crashes = 0  # of engines that had it, since its last token
+        self._prompt_tokens, self._made_at, self._first_token_at = 0, time.monotonic(), 0.0
         choices = self.command.sampling.n if isinstance(self.command, Generate) else 0
         self._made: list[list[Drawn] | None] = [[] for _ in range(choices)]
 
@@ -38,28 +43,49 @@ class Entry:
             return self.has_begun or not isinstance(command.prompt, str) or bool(command.sampling.logit_bias)
         return isinstance(command, Detokenize)
 
+    @property
+    def needed_tokens(self) -> int:
+        """Of context, to go on."""
+        if not isinstance(self.command, Generate):
+            return 0
+        made = max(map(len, filter(None, self._made)), default=0)
+        return self._prompt_tokens + (self.command.sampling.max_tokens or made + _ROOM_TO_FINISH)
+
     def command_for(self, edition: Edition) -> Command:
         if edition is not self._edition:
             if self.has_token_ids and not edition.has_tokens_of(self._edition):
                 raise EngineError("The model was replaced by one with other token ids. Send the request again.")
             self.command, self._edition = self.command if self.has_begun else self._order(edition), edition
         if isinstance(self.command, Generate) and self.has_begun:
+            self._is_replayed = True
             return replace(self.command, made=tuple(None if each is None else tuple(each) for each in self._made))
         return self.command
 
     def deliver(self, event: Event) -> bool:
         """Says whether that was the last."""
-        if not (isinstance(event, Accepted) and self.has_begun):
-            self._sink(event)
         if isinstance(event, Step):
+            self.crashes, self._first_token_at = 0, self._first_token_at or time.monotonic()
+            self._sink(event._replace(finish=self._whole(event.finish)) if event.finish else event)
             if event.finish or event.token is None:
                 self._made[event.choice] = None
                 return all(drawn is None for drawn in self._made)
             if (drawn := self._made[event.choice]) is not None:
                 drawn.append((event.token, event.logprob))
             return False
-        self._accepted = True
-        return not isinstance(event, Accepted)
+        if not isinstance(event, Accepted):
+            self._sink(event)
+            return True
+        if not self._accepted or (event.prompt_tokens != self._prompt_tokens and not self.has_begun):
+            self._sink(event)
+        self._accepted, self._prompt_tokens = True, event.prompt_tokens
+        return False
+
+    def _whole(self, finish: Finish) -> Finish:
+        """An engine that took over has timed only its own part."""
+        if not self._is_replayed:
+            return finish
+        first = self._first_token_at
+        return finish._replace(prefill_s=first - self._made_at, decode_s=time.monotonic() - first)
 
     def abort(self) -> None:
         """Ends the reply with what has been made."""

@@ -17,6 +17,7 @@ from llmrun.plans import DeviceMemory, Plan
 from llmrun.reply import Reply
 from llmrun.runtime.controls import Controls, ask
 from llmrun.runtime.edition import Edition, edition_of
+from llmrun.runtime.homecoming import Homecoming
 from llmrun.runtime.stream import Stream
 from llmrun.runtime.supervisor import Supervisor
 from llmrun.store.library import Library, PathName
@@ -37,6 +38,7 @@ class Model:
         timers = supervisor.edition.options.idle_empty, supervisor.edition.options.idle_unload
         if timers != (None, None):
             threading.Thread(target=self._controls.watch_idleness, args=timers, name="llmrun_idle", daemon=True).start()
+        threading.Thread(target=Homecoming(supervisor).watch, name="llmrun_homecoming", daemon=True).start()
 
     @property
     def context(self) -> int:
@@ -121,7 +123,9 @@ class Model:
             options = old.options if adapters is None else replace(old.options, lora=adapters)
             if not preset and (ready := self._supervisor.last_ready):  # the same model keeps its context
                 options = replace(options, context=ready.plan.context)
-            edition = edition_of(preset.model if preset else old.reference, options, old.settings)
+            edition = edition_of(
+                preset.model if preset else old.reference, options, old.settings, None, old.loads.roster
+            )
             return replace(edition, options=replace(options, context=old.options.context))
 
         self._controls.reload(renew, timeout_s, abort)
@@ -141,10 +145,14 @@ class Model:
     def status(self) -> dict[str, Any]:
         """This model's entry in the server's /status."""
         supervisor = self._supervisor
-        ready, error = supervisor.last_ready, supervisor.error
+        ready, error, state = supervisor.last_ready, supervisor.error, supervisor.state
+        used = ready.plan.recipe.workers if ready and state == "ready" else ()
         return unloaded_status(self.name) | {
-            "state": supervisor.state,
-            "error": str(error) if error and supervisor.state == "stopped" else None,
+            "state": state,
+            "error": str(error) if error and state != "ready" else None,
+            "recoveries": supervisor.recoveries,
+            "workers": supervisor.edition.loads.roster.last.status(used),
+            "progress": supervisor.progress,
             "pid": supervisor.pid,
             "requests": len(supervisor.requests),
             "paused": bool(supervisor.pause),
@@ -182,7 +190,8 @@ class Model:
 
 def unloaded_status(name: str) -> dict[str, Any]:
     nothing = {"error": None, "pid": None, "requests": 0, "paused": False, "emptied": False, "plan": None}
-    return {"name": name, "state": "unloaded", "draft_tokens": 0, "draft_tokens_accepted": 0, **nothing}
+    counts = {"recoveries": 0, "draft_tokens": 0, "draft_tokens_accepted": 0}
+    return {"name": name, "state": "unloaded", **counts, **nothing, "workers": [], "progress": {}}
 
 
 def _seconds(timeout: object) -> float:

@@ -8,13 +8,15 @@ from typing import Any
 
 from llmrun import checks
 from llmrun.errors import SilentWorkerError, WorkerError
-from llmrun.measure.job import Job, run
+from llmrun.measure.job import Job
 from llmrun.measure.remembered import recall_worker, remember_worker
 from llmrun.options import LoadOptions
 from llmrun.params import ModelParams
 from llmrun.plans import Plan
 from llmrun.rpc import DEADLINE_S, Worker, probe_each
 from llmrun.runtime.headers import checked_header, draft_header
+from llmrun.runtime.planner import make_plan
+from llmrun.runtime.roster import Roster
 from llmrun.store.library import Library, PathName
 from llmrun.store.preview import preview
 
@@ -38,6 +40,8 @@ def plan(
     preset = library.resolve(model)
     checked = library.with_draft_resolved(preset.options(params, options))
     workers, silent = _workers_even_if_busy(checked)
+    attendance = Roster(checked).attendance(checked, {each.name: each for each in workers})
+    checked = attendance.options
     with tempfile.TemporaryDirectory(prefix="llmrun-") as folder:
         seen = preview(preset.model, Path(folder))
         header, draft = checked_header(seen.path, checked), None
@@ -48,14 +52,14 @@ def plan(
         job = Job(
             header,
             checked,
-            workers,
+            attendance.present,
             draft,
             silent,
             predict=True,
             afresh=checks.flag("retime", retime),
             quant_bytes=seen.quant_bytes,
         )
-        result = run(job)
+        result = make_plan(job, attendance)
     busy = (f"Worker {name} is busy or off, so this plan goes by what is known of it from before." for name in silent)
     recipe = replace(result.recipe, model=seen.reference, name=preset.name, settings=tuple(preset.sampling.items()))
     return replace(result, notes=(*seen.notes, *busy, *result.notes), _recipe=recipe)

@@ -15,7 +15,7 @@ from llmrun.rpc import probe
 from llmrun.runtime.edition import edition_of
 from llmrun.runtime.model import Model, unloaded_status
 from llmrun.runtime.room import Room
-from llmrun.runtime.supervisor import Supervisor
+from llmrun.runtime.supervisor import STARTING, Supervisor
 from llmrun.store.library import Library, PathName
 from llmrun.store.obtain import is_at_hand
 from llmrun.store.presets import Preset, index_by_name
@@ -55,8 +55,9 @@ class Pool:
 
     @property
     def ready(self) -> bool:
-        """Whether the named and the pinned models have each been loaded, and none has failed since."""
-        return all(status["plan"] and status["state"] != "stopped" for status in map(Model.status, self._first))
+        """Whether the named and the pinned models have each been loaded, and none is failing or recovering."""
+        statuses = map(Model.status, self._first)
+        return all(each["plan"] and each["state"] not in ("stopped", "recovering", "waiting") for each in statuses)
 
     def preload(self) -> None:
         """Loads the pinned models, then the named ones. One that doesn't fit beside the earlier ones replaces them."""
@@ -108,7 +109,7 @@ class Pool:
     def _unnamed(self) -> Model:
         if self._default:
             return self.get(self._default)
-        loaded = [name for name, model in list(self._models.items()) if model.status()["state"] in ("ready", "loading")]
+        loaded = [name for name, model in list(self._models.items()) if model.status()["state"] in ("ready", *STARTING)]
         if len(names := loaded or list({each.name for each in self._rescan().values()})) != 1:
             raise ArgumentError(f"Say which model is meant. {self._choices()}")
         return self.get(names[0])

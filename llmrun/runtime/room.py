@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from llmrun.errors import BusyError
 from llmrun.placement.eviction import Resident, resident, victims
 from llmrun.runtime.controls import Controls
-from llmrun.runtime.loads import Loads, Neighbours
+from llmrun.runtime.loads import Loads
+from llmrun.runtime.planner import Neighbours
 from llmrun.runtime.supervisor import Supervisor
 
 _log = logging.getLogger("llmrun")

@@ -1,6 +1,7 @@
-"""Keeps a model's requests, and an engine for them while one is wanted. They outlive an engine that it stops."""
+"""Keeps a model's requests, and an engine for them while one is wanted. They outlive an engine, however it ends."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -8,28 +9,23 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 
 from llmrun.engine.protocol import Answer, Cancel, Event, Failed, Pause, Ready, Step
 from llmrun.errors import EngineError, Error, ModelError, OutOfMemoryError
+from llmrun.runtime.blame import GUILTY, Blame
 from llmrun.runtime.edition import Edition
 from llmrun.runtime.engine import Engine
 from llmrun.runtime.ledger import Entry, Order, Sink
-from llmrun.runtime.loads import Loads, Neighbours
+from llmrun.runtime.loads import Loads
+from llmrun.runtime.planner import Neighbours
+from llmrun.runtime.run import Run
 
 Turn = Callable[["Supervisor", Loads], contextlib.AbstractContextManager[Neighbours]]
 """Waits until a model may load, and says beside what. The turn lasts until the load has ended."""
 
+STARTING = ("loading", "recovering", "waiting")  # the states in which an engine is on its way
+
 _log = logging.getLogger("llmrun")
-
-
-@dataclass(eq=False)
-class _Run:
-    """One engine's life, from its planning on."""
-
-    edition: Edition
-    ready: Future[Ready] = field(default_factory=Future)
-    engine: Engine | None = None
 
 
 class Supervisor:
@@ -41,12 +37,14 @@ class Supervisor:
         self.lock = threading.RLock()  # a finaliser may close the model on a thread that has it
         self._ids, self._owner = itertools.count(), os.getpid()
         self._entries: dict[int, Entry] = {}
-        self._run: _Run | None = None
+        self._run: Run | None = None
         self._detached: Engine | None = None
         self._holds = 0
         self.closed = self.is_emptied = False
         self.pause: Pause | None = None
-        self.error: Error | None = None  # that ended the last engine, until there is another
+        self._error: Error | None = None
+        self._blame = Blame(self._entries)
+        self.recoveries = self._vain_engines = 0  # the latter have ended since the last whole reply
         self.last_ready: Ready | None = None
         self.last_used = 0.0
         self.draft_tokens = self.draft_tokens_accepted = 0  # of finished replies
@@ -54,13 +52,23 @@ class Supervisor:
     @property
     def state(self) -> str:
         if run := self._run:
-            return "ready" if run.ready.done() else "loading"
-        return "closed" if self.closed else "stopped" if self.error else "unloaded"
+            return run.state
+        return "closed" if self.closed else "stopped" if self._error else "unloaded"
+
+    @property
+    def error(self) -> Error | None:
+        """That ended the last engine, or keeps the next from starting."""
+        return run.cause if (run := self._run) else self._error
+
+    @property
+    def progress(self) -> dict[str, float]:
+        run = self._run
+        return dict(engine.loaded) if run and not run.ready.done() and (engine := run.engine) else {}
 
     @property
     def pid(self) -> int | None:
         run = self._run
-        return run.engine.pid if run and run.engine else None
+        return engine.pid if run and (engine := run.engine) else None
 
     @property
     def requests(self) -> list[Entry]:
@@ -84,10 +92,12 @@ class Supervisor:
         with self.lock:
             self.check_open()
             if edition or not self._run:
-                self._detach()
-                self._run, self.error = _Run(edition or self.edition), None
-                threading.Thread(target=self._live, args=(self._run,), name="llmrun_supervisor", daemon=True).start()
+                self._begin(Run(edition or self.edition))
+            assert self._run
             return self._run.ready
+
+    def restart(self) -> None:
+        self.load(self.edition)
 
     def unload(self) -> None:
         """Open requests stay open, and go on in the next engine."""
@@ -130,7 +140,7 @@ class Supervisor:
         if os.getpid() == self._owner:  # a fork's exit must leave its parent's engine alone
             with self.lock:
                 self.closed = True
-                self._fail(EngineError("The model was closed before this request had finished."), unsent_too=True)
+                self._fail(EngineError("The model was closed before this request had finished."))
             self.unload()
 
     def check_open(self) -> None:
@@ -141,9 +151,9 @@ class Supervisor:
 
     def _cancel(self, id: int) -> None:
         """Takes no lock, so that it is safe in a finaliser or a signal handler."""
-        if self._entries.pop(id, None) and (run := self._run) and run.engine:
+        if self._entries.pop(id, None) and (run := self._run) and (engine := run.engine):
             self.last_used = time.monotonic()
-            run.engine.send(id, Cancel())
+            engine.send(id, Cancel())
 
     def _dispatch(self, id: int) -> None:
         entry, run = self._entries.get(id), self._run
@@ -151,7 +161,7 @@ class Supervisor:
             return
         if not (run or (entry.generates and self.pause)):
             self.load()
-        elif run and run.engine and run.ready.done():
+        elif run and run.engine and run.ready.done() and (entry.is_control or self._blame.on_trial in (None, id)):
             try:
                 run.engine.send(id, entry.command_for(run.edition))
             except Error as error:
@@ -163,16 +173,16 @@ class Supervisor:
 
     def _deliver(self, id: int, event: Event) -> None:
         if isinstance(event, Step) and event.finish:
+            self._vain_engines = 0
             self.draft_tokens += event.finish.draft_tokens
             self.draft_tokens_accepted += event.finish.draft_tokens_accepted
         if (entry := self._entries.get(id)) and entry.deliver(event):
             self.last_used = self.last_used if entry.is_control else time.monotonic()
             self._entries.pop(id, None)
 
-    def _fail(self, error: Error, unsent_too: bool) -> None:
-        for id, entry in list(self._entries.items()):
-            if entry.sent or unsent_too:
-                self._deliver(id, Failed(error))
+    def _fail(self, error: Error) -> None:
+        for id in list(self._entries):
+            self._deliver(id, Failed(error))
 
     def _detach(self) -> None:
         """Whatever the engine still says is ignored."""
@@ -183,12 +193,19 @@ class Supervisor:
                 self._deliver(id, Answer(None))
         self._detached = run.engine if run and run.engine else self._detached
 
-    def _live(self, run: _Run) -> None:
+    def _begin(self, run: Run, first: Callable[[], None] = lambda: None) -> None:
+        self._detach()
+        self._run, self._error = run, None
+        threading.Thread(target=self._live, args=(run, first), name="llmrun_supervisor", daemon=True).start()
+
+    def _live(self, run: Run, first: Callable[[], None]) -> None:
         try:
             self.stop_detached()
-            with self._turn(self, run.edition.loads) as neighbours:
-                engine = self._start_engine(run, neighbours)
-            for events in engine.events():
+            first()
+            loads = run.edition.loads
+            loads.least_context = max((each.needed_tokens for each in self.requests), default=0)
+            adopt, on_ready = functools.partial(self._adopt, run), functools.partial(self._on_ready, run)
+            for events in run.start(self.name, lambda: self._turn(self, loads), adopt, on_ready).events():
                 with self.lock:
                     for id, event in events if self._run is run else ():
                         self._deliver(id, event)
@@ -200,38 +217,58 @@ class Supervisor:
             _log.debug("The supervisor failed.", exc_info=True)
             self._end(run, EngineError(f"{self.name} failed unexpectedly: {error!r}."))
 
-    def _start_engine(self, run: _Run, neighbours: Neighbours) -> Engine:
-        def attempt(engine: Engine) -> Ready:
-            with self.lock:
-                run.engine = engine
-                self._check_wanted(run)
-            return engine.wait_ready()
-
-        engine, ready = run.edition.loads.start(neighbours, attempt)
+    def _adopt(self, run: Run, engine: Engine | None) -> None:
         with self.lock:
-            self._check_wanted(run)
+            run.engine = engine
+            if self._run is not run:
+                raise EngineError("The model was reloaded while it was loading.")
+
+    def _on_ready(self, run: Run, engine: Engine, ready: Ready) -> None:
+        with self.lock:
+            self._adopt(run, engine)
             self.edition, self.last_ready, self.last_used = run.edition, ready, time.monotonic()
             if self.pause:
                 engine.send(next(self._ids), self.pause)
             run.ready.set_result(ready)
             self.dispatch()
-        _log.info("%s is ready. %s.", self.name, ready.plan)
-        return engine
+        _log.log(logging.WARNING if run.cause else logging.INFO, "%s is ready. %s.", self.name, ready.plan)
+        if self._blame.on_trial is not None:
+            threading.Thread(target=self._hold_trials, args=(run,), name="llmrun_trials", daemon=True).start()
 
-    def _check_wanted(self, run: _Run) -> None:
-        if self._run is not run:
-            raise EngineError("The model was reloaded while it was loading.")
+    def _hold_trials(self, run: Run) -> None:
+        """It polls, since a cancellation can't take a lock."""
+        while self._run is run:
+            time.sleep(0.02)
+            with self.lock:
+                is_over = self._blame.on_trial is None
+                self.dispatch()
+            if is_over:
+                return
 
-    def _end(self, run: _Run, error: Error) -> None:
+    def _end(self, run: Run, error: Error) -> None:
         if run.engine:
             run.engine.stop()
         with self.lock:
             if self._run is run:
-                self._run, self.is_emptied = None, False
+                self._vain_engines += 1
+                if run.ready.done() and (self.requests or self._vain_engines < GUILTY):
+                    sent = [id for id, entry in list(self._entries.items()) if entry.sent and not entry.is_control]
+                    self.recoveries += 1
+                    self._begin(heir := Run(run.edition, error), lambda: self._inquire(run, heir, error, sent))
+                    return
+                self._detach()
                 if run.edition is self.edition:
-                    self.error = error
-                    self._fail(error, unsent_too=not run.ready.done())
+                    self._error = error
+                    self._fail(error)
                 self.dispatch()
                 _log.info("%s: %s", self.name, error)
         if not run.ready.done():
             run.ready.set_exception(EngineError("The model was closed while it was loading.") if self.closed else error)
+
+    def _inquire(self, ended: Run, heir: Run, error: Error, sent: list[int]) -> None:
+        heir.cause, is_explained = ended.edition.loads.diagnose(error, ended.ready.result().plan)
+        _log.warning("%s\nLoading %s again. Open requests will go on.", heir.cause, self.name)
+        with self.lock:
+            if not is_explained and (guilty := self._blame.crashed_with(sent)) is not None:
+                message = f"This request ended the engine {GUILTY} times in a row, so it is given up. {error}"
+                self._deliver(guilty, Failed(EngineError(message)))

@@ -11,6 +11,13 @@ from llmrun import Error, Pool
 from llmrun.server import control, llama_server, openai
 from llmrun.server.wire import blocking, describe, error_body, json_response
 
+# /health needs no key, so it leaves the reason, with its paths and addresses, to /status.
+_TROUBLES = {
+    "stopped": "The engine has stopped; /status says why. The next request starts it again.",
+    "waiting": "The model is waiting for a worker to come back; /status says which. Requests wait too.",
+    "recovering": "The model is being loaded again; /status says why. Requests wait, and then go on.",
+}
+
 
 def create_app(pool: Pool, api_keys: Sequence[str]) -> FastAPI:
     app = FastAPI(title="llmrun", openapi_url=None)
@@ -19,11 +26,9 @@ def create_app(pool: Pool, api_keys: Sequence[str]) -> FastAPI:
     async def health() -> Response:
         if pool.ready:
             return json_response({"status": "ok"})
-        state = "stopped" if any(each["state"] == "stopped" for each in await blocking(pool.status)) else "loading"
-        # It needs no key, so it leaves the reason, with its paths and addresses, to /status.
-        stopped = "The engine has stopped; /status says why. The next request starts it again."
-        message = "Loading model" if state == "loading" else stopped
-        return json_response(error_body(message, "unavailable_error", state), 503)
+        states = {each["state"] for each in await blocking(pool.status)}
+        state = next((each for each in _TROUBLES if each in states), "loading")
+        return json_response(error_body(_TROUBLES.get(state, "Loading model"), "unavailable_error", state), 503)
 
     ours = APIRouter()
 

@@ -7,7 +7,9 @@ from tests.support.processes import is_gone, run_cli, running_worker, wait_until
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "--plain"),
+        (["--insecure", "--listen", "127.0.0.1:0"], "--insecure is for --plain"),
+        (["--plain", "--memory", "1G", "--listen", "127.0.0.1:0"], "has no --memory"),
+        (["--name", "../up", "--listen", "127.0.0.1:0"], "can't name a machine"),
         (["--plain", "--listen", "0.0.0.0:0"], "--insecure"),
         (["--plain", "--listen", "50052"], "HOST:PORT"),
         (["--plain", "--listen", "127.0.0.1:0", "--device", "CUDA9"], "no device 'CUDA9'"),

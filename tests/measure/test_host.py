@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from llmrun.measure.host import free_ram_bytes, machine_at
+from llmrun.measure.host import machine_at
 from llmrun.placement.budgets import HERE
+from llmrun.ram import free_ram_bytes
 from llmrun.units import MIB
 
 V1 = {

@@ -14,7 +14,7 @@ from race.workers import workers as workers_behind
 import llmrun
 from llmrun.measure.job import run
 from llmrun.rpc import probe
-from llmrun.runtime import loads
+from llmrun.runtime import planner
 from llmrun.runtime.loading import unloaded
 from llmrun.store.skeleton import LlamaShape, write_llama
 from llmrun.units import GIB, MIB
@@ -166,7 +166,7 @@ def test_a_busy_worker_that_was_never_seen_needs_a_cap(tiny_path):
     assert plan.devices[1].budget_bytes == GIB and any("guess" in note for note in plan.notes)
 
 
-def test_a_worker_that_dies_while_it_is_timed_is_named(tiny_path):
+def test_a_worker_that_dies_while_it_is_timed_is_named_and_left_out(tiny_path, caplog):
     with running_worker() as worker:
         idle_bytes = worker.child().memory_info().rss
 
@@ -175,8 +175,8 @@ def test_a_worker_that_dies_while_it_is_timed_is_named(tiny_path):
             worker.kill()
 
         threading.Thread(target=kill_once_in_use).start()
-        with pytest.raises(llmrun.WorkerError, match=worker.address):
-            llmrun.load(tiny_path, rpc=worker.address)
+        with llmrun.load(tiny_path, rpc=worker.address) as model:
+            assert blocks(model.status()["plan"]) == {"CPU": 6} and f"Worker {worker.address} refused" in caplog.text
 
 
 def test_a_load_that_runs_out_of_memory_is_planned_again(tmp_path, caplog):
@@ -202,7 +202,7 @@ def test_the_engine_checks_a_plan_against_the_real_worker(tiny_path, rpc, monkey
         smaller = replace(worker, kv_bytes=worker.kv_bytes - 20 * MIB, budget_bytes=worker.used_bytes - 15 * MIB)
         return plan if job.learned else replace(plan, devices=(host, smaller))
 
-    monkeypatch.setattr(loads, "run", underestimate)
+    monkeypatch.setattr(planner, "run", underestimate)
     with llmrun.load(tiny_path, rpc=rpc[0], gpu_layers=-1) as model:
         assert model.context < 32768 and "less memory than planned" in caplog.text
 
@@ -260,7 +260,7 @@ def test_a_load_ends_with_an_error_if_planning_again_fails(tiny_path, monkeypatc
         plan = run(job)
         return replace(plan, devices=(replace(plan.devices[0], kv_bytes=0, compute_bytes=0, budget_bytes=2 * MIB),))
 
-    monkeypatch.setattr(loads, "run", too_small_then_broken)
+    monkeypatch.setattr(planner, "run", too_small_then_broken)
     with pytest.raises(llmrun.EngineError, match=r"(?s)its budget is 2\.0 MiB.*no memory for a process"):
         llmrun.load(tiny_path, devices=[])
 

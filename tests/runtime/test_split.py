@@ -80,17 +80,3 @@ def test_a_bad_worker_stops_the_load_before_any_download(rpc):
         for bad in (old, closed_port()):
             with pytest.raises(llmrun.WorkerError, match=bad):
                 llmrun.load("smollm2:1.7b", rpc=[rpc[0], bad])
-
-
-def test_a_lost_worker_is_named_and_the_model_recovers_with_it(tiny_path, rpc):
-    with running_worker() as doomed, llmrun.load(tiny_path, rpc=[rpc[0], doomed.address], tensor_split=[1, 1]) as model:
-        stream = model.stream_completion("a", ignore_eos=True)
-        for _ in range(10):
-            next(stream)
-        doomed.kill()
-        with pytest.raises(llmrun.EngineError, match=f"lost a worker. Worker {doomed.address} refused"):
-            stream.reply()
-        with pytest.raises(llmrun.WorkerError, match=doomed.address):
-            model.complete("a")
-        with running_worker(doomed.address):
-            assert model.complete("a", max_tokens=2).tokens

@@ -6,23 +6,41 @@ import sys
 import pytest
 
 import llmrun
+from llmrun.runtime.engine import Engine
 from tests.support.processes import is_gone, wait_until
+from tests.support.replies import GREEDY, assert_same
 
 
-@pytest.mark.parametrize(
-    ("how", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGABRT, r"crashed \(Abort")]
-)
-def test_a_death_fails_open_requests_and_the_next_starts_the_engine(tiny_path, how, cause):
+@pytest.mark.parametrize(("how", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGABRT, "crashed (Abort")])
+def test_open_requests_go_on_after_a_death(tiny_path, caplog, how, cause):
+    settings = {"max_tokens": 3000, "ignore_eos": True, **GREEDY}
     with llmrun.load(tiny_path, parallel=1) as model:
-        running, queued = (model.stream_completion("a", ignore_eos=True) for _ in range(2))
-        next(running)
+        running, queued = (model.stream_completion("a", **settings) for _ in range(2))
+        text = next(running)
         os.kill(first := model.status()["pid"], how)
-        for stream in (running, queued):
-            with pytest.raises(llmrun.EngineError, match=cause):
-                stream.reply()
-        assert model.status()["state"] == "stopped"
-        assert model.complete("a", max_tokens=2).tokens
-        assert model.status()["state"] == "ready" and model.status()["pid"] != first
+        assert text + "".join(running) == running.reply().text
+        assert len(running.reply().tokens) == len(queued.reply().tokens) == 3000
+        assert_same(running.reply(), queued.reply(), tolerance=0.05)
+        status = model.status()
+    assert (status["state"], status["recoveries"]) == ("ready", 1) and status["pid"] != first and cause in caplog.text
+
+
+def test_a_request_that_keeps_crashing_the_engine_fails_alone(tiny_path, monkeypatch):
+    def send_and_crash(engine, id, command):
+        if getattr(command, "prompt", None) == "poison":
+            os.kill(engine.pid, signal.SIGABRT)
+        else:
+            send(engine, id, command)
+
+    send = Engine.send
+    monkeypatch.setattr(Engine, "send", send_and_crash)
+    with llmrun.load(tiny_path, context=2048) as model:
+        before, poison, after = (
+            model.stream_completion(prompt, max_tokens=500, ignore_eos=True) for prompt in ("a", "poison", "b")
+        )
+        with pytest.raises(llmrun.EngineError, match=r"(?s)3 times in a row.*Abort"):
+            poison.reply()
+        assert len(before.reply().tokens) == len(after.reply().tokens) == 500
 
 
 def test_closing_ends_the_engine_and_its_requests(tiny_path):

@@ -109,15 +109,19 @@ def test_an_engine_killed_in_its_load_or_in_a_stream_leaves_the_server_truthful(
         wait_until(lambda: status(server)["requests"] == 1)
         assert (health(), status(server)["state"]) == (503, "loading")
         engine.kill()
-        assert (waiting.result().status_code, health()) == (503, 503)
-        assert "SIGKILL" in waiting.result().json()["error"]["message"] == status(server)["error"]
-        assert (complete(server).status_code, health()) == (200, 200)
+        assert (waiting.result().status_code, health()) == (200, 200)
 
-        body = {"prompt": "a", "stream": True, "ignore_eos": True}
-        with httpx.stream("POST", f"{server.url}/v1/completions", json=body) as response:
-            os.kill(status(server)["pid"], signal.SIGKILL)
-            *_, error, done = filter(None, response.iter_lines())
-        assert "SIGKILL" in json.loads(error.removeprefix("data: "))["error"]["message"] and done == "data: [DONE]"
+        body = {"prompt": "a", "stream": True, "ignore_eos": True, "max_tokens": 3000}
+        with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=20) as response:
+            os.kill(first := status(server)["pid"], signal.SIGKILL)
+            (engine := psutil.Process(wait_until(lambda: (pid := status(server)["pid"]) != first and pid))).suspend()
+            assert (health(), status(server)["state"]) == (503, "recovering") and "SIGKILL" in status(server)["error"]
+            lines = response.iter_lines()
+            assert ": keep-alive" in lines
+            engine.resume()
+            *_, last, done = filter(None, lines)
+        assert json.loads(last.removeprefix("data: "))["timings"]["predicted_n"] == 3000 and done == "data: [DONE]"
+        assert (health(), status(server)["error"], status(server)["recoveries"]) == (200, None, 1)
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])

@@ -6,6 +6,7 @@ import itertools
 from llmrun.engine.cache import Cache
 from llmrun.engine.controls import Controls
 from llmrun.engine.draft_model import DraftModel
+from llmrun.engine.duty import Duty
 from llmrun.engine.lookup import Lookup
 from llmrun.engine.loop import Loop
 from llmrun.engine.outbox import Outbox
@@ -49,7 +50,7 @@ class Engine:
         self.stash = Stash(self.runner, self.cache, self.scheduler, speculation, cache_folder())
         self.events = collections.defaultdict(list)
         outbox = Outbox(self._record, itertools.count(step_s, step_s).__next__)  # slow steps hold nothing back
-        self.loop = Loop(self.runner, self.scheduler, speculation, self.stash, outbox)
+        self.loop = Loop(self.runner, self.scheduler, speculation, self.stash, outbox, Duty())
         self.control = Controls(self.loop, self.scheduler, self.stash, (), len).carry_out
 
     def _record(self, events):

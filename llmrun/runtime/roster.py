@@ -1,0 +1,144 @@
+"""The workers that a model may use, which of them answer, and what that leaves of its options."""
+
+import collections
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+from llmrun.cluster.peers import Peer, paired_workers
+from llmrun.cluster.roll_call import roll_call
+from llmrun.errors import AbsentWorkerError, Error, LostWorkerError, WorkerError
+from llmrun.layout import is_by_hand
+from llmrun.measure.remembered import recall_worker, remember_worker
+from llmrun.options import LoadOptions
+from llmrun.placement import fallback
+from llmrun.plans import Plan, Unused
+from llmrun.rpc import Worker, probe_each
+
+Answers = dict[str, Worker | WorkerError]
+
+_FRESH_S = 2.0
+_REMEMBERED_LOSS_S = 3600
+
+
+@dataclass(frozen=True)
+class Attendance:
+    options: LoadOptions  # for those present
+    present: tuple[Worker, ...] = ()  # the plain ones first
+    absent: Mapping[str, WorkerError] = field(default_factory=dict)
+    fell_back: bool = False  # from a placement by hand
+
+    @property
+    def excuses(self) -> str:
+        return "\n".join(map(str, self.absent.values()))
+
+    def status(self, used: Collection[str]) -> list[dict[str, str | None]]:
+        states = {each.name: "in use" if each.name in used else "spare" for each in self.present}
+        states |= dict.fromkeys(self.absent, "away")
+        errors = {name: str(error) for name, error in self.absent.items()}
+        return [{"name": name, "state": state, "error": errors.get(name)} for name, state in states.items()]
+
+    def noted_in(self, plan: Plan) -> Plan:
+        notes = [f"{error} The plan does without it." for error in self.absent.values()]
+        notes += ["The placement that was set by hand needs that, so llmrun has chosen another."] * self.fell_back
+        away = (
+            Unused(name, str(error).removeprefix(f"Worker {name} ").rstrip(".")) for name, error in self.absent.items()
+        )
+        return replace(plan, notes=(*notes, *plan.notes), unused=(*plan.unused, *away))
+
+
+class Roster:
+    """A plain worker must answer once, since the user asked for it. After that it may be away, like a paired one."""
+
+    def __init__(self, options: LoadOptions) -> None:
+        self._rpc, self._local = options.params.rpc, options.local
+        self._plain: dict[str, Worker] = {}  # as each last answered
+        self._fresh: tuple[float, Answers] = (0, {})
+        self._losses: dict[str, list[float]] = collections.defaultdict(list)
+        self.last = Attendance(options)  # that a load went by
+
+    def call(self, options: LoadOptions, taken: Collection[str] = ()) -> Attendance:
+        """The `taken` plain workers hold other models of this process, and answer nobody else."""
+        (asked_at, answers), self._fresh = self._fresh, (0, {})
+        answers = answers if time.monotonic() - asked_at < _FRESH_S else {}
+        for name in set(taken).intersection(self._rpc):
+            if not (known := recall_worker(name)):
+                raise WorkerError(f"Worker {name} holds another model. Unload that one first.")
+            answers[name] = known
+        return self.attendance(options, answers)
+
+    def attendance(self, options: LoadOptions, answers: Answers) -> Attendance:
+        """It asks those whose answers aren't given."""
+        peers = self._peers()
+        answers = self._ask([*self._rpc, *_wanted(peers, options)], peers, answers)
+        self._plain |= {name: each for name in self._rpc if isinstance(each := answers[name], Worker)}
+        if strangers := [str(answers[name]) for name in self._rpc if name not in self._plain]:
+            raise WorkerError("\n".join(strangers))
+        fell_back = False
+        if absent := _absent(answers):
+            options = fallback.with_lasting_names(options, [self._plain[name] for name in self._rpc])
+            fell_back = fallback.is_spoilt(options.params, absent)
+            if not (left := fallback.without(options, absent)):
+                excuses = Attendance(options, (), absent).excuses
+                raise AbsentWorkerError(f"{excuses}\nNo other device is among those asked for (-dev).", absent)
+            options, answers = left, self._ask([*answers, *_wanted(peers, left)], peers, answers)
+        present = tuple(each for each in answers.values() if isinstance(each, Worker))
+        unheard = {peer.name for peer in paired_workers().all()} - {each.name for each in present}
+        return Attendance(fallback.without_caps(options, unheard), present, _absent(answers), fell_back)
+
+    def missing(self, options: LoadOptions) -> list[str]:
+        """Those that were away at the last load, or have been paired since."""
+        present = {each.name for each in self.last.present}
+        return [name for name in (*self._rpc, *_wanted(self._peers(), options)) if name not in present]
+
+    def answering(self, names: Collection[str]) -> list[str]:
+        answers = self._ask(names, self._peers(), {}, briefly=True)
+        return [name for name, each in answers.items() if isinstance(each, Worker)]
+
+    def wait_for_any(self, names: Collection[str], deadline: float, check: Callable[[], None]) -> bool:
+        while time.monotonic() < deadline:
+            check()
+            time.sleep(0.5)
+            if self.answering(names):
+                return True
+        return False
+
+    def diagnose(self, error: Error, used: Iterable[str]) -> dict[str, WorkerError]:
+        """Those of an engine's workers that are gone. llama.cpp aborts when it loses one, and doesn't say which."""
+        answers = self._ask(list(used), self._peers(), {})
+        self._fresh, lost = (time.monotonic(), answers), _absent(answers)
+        for name in {*lost, *([error.worker] if isinstance(error, LostWorkerError) else ())}:
+            self._losses[name].append(time.monotonic())
+        present = tuple(each for each in self.last.present if each.name not in lost)
+        self.last = replace(self.last, present=present, absent={**self.last.absent, **lost})
+        return lost
+
+    def losses(self, name: str, within_s: float = _REMEMBERED_LOSS_S) -> int:
+        return sum(time.monotonic() - each < within_s for each in self._losses[name])
+
+    def _peers(self) -> dict[str, Peer]:
+        return {} if self._local else {peer.name: peer for peer in paired_workers().all()}
+
+    def _ask(self, names: Collection[str], peers: Mapping[str, Peer], known: Answers, briefly: bool = False) -> Answers:
+        plain = [name for name in names if name in self._rpc and name not in known]
+        paired = [name for name in dict.fromkeys(names) if name in peers and name not in known]
+        with ThreadPoolExecutor(1, "llmrun_roster") as thread:
+            called = thread.submit(roll_call, [peers[name] for name in paired], briefly)
+            answers = known | dict(zip((*plain, *paired), (*probe_each(plain), *called.result()), strict=True))
+        for name in plain:
+            if isinstance(worker := answers[name], Worker):
+                remember_worker(worker)
+        return {name: answers.get(name) or WorkerError(f"Worker {name} is no longer paired.") for name in names}
+
+
+def _wanted(peers: Iterable[str], options: LoadOptions) -> list[str]:
+    """A placement by hand means what it does in llama.cpp, so it takes a paired worker only by name."""
+    params = options.params
+    if params.devices is None and not (params.layers or is_by_hand(params)):
+        return list(peers)
+    return [name for name in peers if any(fallback.is_of(each, [name]) for each in fallback.named_devices(params))]
+
+
+def _absent(answers: Answers) -> dict[str, WorkerError]:
+    return {name: each for name, each in answers.items() if isinstance(each, WorkerError)}

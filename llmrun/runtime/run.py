@@ -1,0 +1,61 @@
+"""One engine's life, from its planning on."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from llmrun.engine.protocol import Ready
+from llmrun.errors import AbsentWorkerError, Error
+from llmrun.runtime.edition import Edition
+from llmrun.runtime.engine import Engine
+from llmrun.runtime.planner import Neighbours
+
+DEFAULT_WORKER_WAIT_S = 60.0
+
+_log = logging.getLogger("llmrun")
+
+
+@dataclass(eq=False)
+class Run:
+    edition: Edition
+    cause: Error | None = None  # of the last engine's end, if this one takes over from it
+    ready: Future[Ready] = field(default_factory=Future)
+    engine: Engine | None = None
+    is_waiting: bool = False
+
+    @property
+    def state(self) -> str:
+        if self.ready.done():
+            return "ready"
+        return "waiting" if self.is_waiting else "recovering" if self.cause else "loading"
+
+    def start(
+        self,
+        name: str,
+        turn: Callable[[], contextlib.AbstractContextManager[Neighbours]],
+        adopt: Callable[[Engine | None], None],
+        on_ready: Callable[[Engine, Ready], None],
+    ) -> Engine:
+        """If a model that has run fits only with a worker that is away, it waits for that, and others may load."""
+        loads, wait_s, deadline = self.edition.loads, self.edition.options.worker_wait, None
+        wait_s = DEFAULT_WORKER_WAIT_S if wait_s is None else wait_s
+        while True:
+            try:
+                with turn() as neighbours:
+                    engine, ready = loads.start(neighbours, adopt, name)
+                    on_ready(engine, ready)
+                    return engine
+            except AbsentWorkerError as error:
+                if not (loads.has_begun and wait_s):
+                    raise
+                names, self.cause, self.is_waiting = " or ".join(error.absent), error, True
+                if not deadline:
+                    deadline = time.monotonic() + wait_s
+                    _log.warning("%s doesn't fit without %s, and waits for up to %g seconds.", name, names, wait_s)
+                if not loads.roster.wait_for_any(error.absent, deadline, lambda: adopt(None)):
+                    waited = f"{name} waited {wait_s:g} seconds for {names} (--worker-wait)."
+                    raise AbsentWorkerError(f"{waited} {error}", error.absent) from None
+                self.is_waiting = False

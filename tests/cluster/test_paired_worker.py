@@ -1,0 +1,44 @@
+import logging
+
+import pytest
+from race.machines import machine
+
+import llmrun
+from llmrun.cluster.peers import paired_workers
+from llmrun.cluster.roll_call import roll_call
+from llmrun.units import MIB
+from tests.support.processes import wait_until
+from tests.support.replies import GREEDY, assert_same
+
+
+def reply(model):
+    return model.complete("The three largest cities are", max_tokens=12, ignore_eos=True, **GREEDY)
+
+
+def lendable_bytes():
+    return roll_call(paired_workers().all())[0].paired.lendable_bytes[0]
+
+
+def test_several_models_share_the_cap_and_a_second_load_sends_almost_nothing(
+    model_path, model, tiny_path, own_home, caplog
+):
+    caplog.set_level(logging.INFO, "llmrun.progress")
+    options = {"layers": {"attic": 30}, "context": 256}
+    with machine("attic", "--memory", "200M") as attic:
+        with llmrun.load(model_path, **options) as first:
+            cold_bytes, left_bytes = attic.cable.carried_bytes, lendable_bytes()
+            assert left_bytes == pytest.approx(200 * MIB - first.load().devices[1].used_bytes, abs=2 * MIB)
+            with pytest.raises(llmrun.ModelError, match="attic is short by"):
+                llmrun.load(model_path, **options)
+            with llmrun.load(tiny_path, layers={"attic": 6}, context=256) as second:
+                assert len(attic.servers()) == 2 and reply(second).tokens
+                wait_until(lambda: f"Holding {first.name} for " in attic.log)
+                attic.servers()[1].kill()
+                assert reply(second).tokens and reply(first).tokens
+                assert (first.status()["recoveries"], second.status()["recoveries"]) == (0, 1)
+        wait_until(lambda: lendable_bytes() == 200 * MIB)
+        before = attic.cable.carried_bytes
+        with llmrun.load(model_path, **options) as again:
+            assert attic.cable.carried_bytes - before < 0.05 * cold_bytes and cold_bytes > 100 * MIB
+            assert_same(reply(again), reply(model))
+    assert "Loading attic: " in caplog.text

@@ -1,0 +1,58 @@
+import itertools
+
+import pytest
+
+from llmrun.engine.duty import Duty
+from llmrun.engine.watchdog import Signs, watch
+from llmrun.span import Span
+
+
+def span(tokens, start=0, outputs=1):
+    return Span(sequence=0, start=start, tokens=[1] * tokens, outputs=outputs)
+
+
+def stepping(step, seen_s=0.1):
+    duty = Duty()
+    duty.observe([span(1)], seen_s)
+    duty.begin_step([step])
+    return duty
+
+
+def waited_s(duty, signs=lambda _: Signs(0, 0, 0)):
+    """Until the watchdog gives up, or ten hours."""
+    ticks = itertools.count()
+    slept = [0]
+
+    def sleep(seconds):
+        slept[0] += seconds
+        if slept[0] >= 36000:
+            raise TimeoutError
+
+    try:
+        watch(duty, 1, lambda: signs(next(ticks)), sleep)
+    except TimeoutError:
+        return None
+    return slept[0]
+
+
+def test_a_stalled_token_is_noticed_soon_and_a_long_prefill_gets_its_time():
+    assert 8 < waited_s(stepping(span(1))) < 10
+    assert waited_s(stepping(span(512))) > 512 * 0.1
+    assert waited_s(stepping(span(1, start=30000))) > 0.1 * 30000 / 512
+
+
+def test_a_step_waits_for_those_that_the_workers_have_not_finished():
+    duty = stepping(span(512, outputs=0))
+    duty.end_step(0.001)
+    duty.begin_step([span(1, start=512)])
+    assert waited_s(duty) > 512 * 0.1
+
+
+@pytest.mark.parametrize("signs", [lambda n: Signs(n, 0, 0), lambda n: Signs(0, n, 0), lambda n: Signs(0, 0, n)])
+def test_computing_reading_or_sending_is_never_a_stall(signs):
+    assert waited_s(stepping(span(1)), signs) is None
+
+
+def test_an_idle_engine_waits_for_ever_unless_a_connection_has_closed():
+    assert waited_s(Duty()) is None
+    assert waited_s(Duty(), lambda _: Signs(0, 0, 0, True)) < 2

@@ -1,0 +1,54 @@
+"""Workers that go and come back. scripts/faults does far more of this."""
+
+import pytest
+from drill.faults import Fault, drill
+from race.machines import machine
+
+import llmrun
+from llmrun.runtime import homecoming
+from tests.support.processes import wait_until
+from tests.support.replies import GREEDY, assert_same
+
+SETTINGS = {"max_tokens": 400, "ignore_eos": True, **GREEDY}
+
+
+def holders(model):
+    return [each["name"] for each in model.status()["plan"]["devices"] if each["blocks"]]
+
+
+def test_a_few_faults_under_load(model_path):
+    faults = [("freeze", "decode", "plain"), ("cut", "prefill", "paired"), ("restart", "load", "paired")]
+    with drill(model_path) as cluster:
+        assert [cluster.run(Fault(*each, seed=1)).problems for each in faults] == [[], [], []]
+
+
+def test_a_split_by_hand_falls_back_inside_its_list_and_returns(tiny_path, own_home, monkeypatch, caplog):
+    for name in ("POLL_S", "IDLE_S", "STEADY_S"):
+        monkeypatch.setattr(homecoming, name, 0.2)
+    with machine(None) as a, machine(None) as b:
+        rpc = [a.name, b.name]
+        with llmrun.load(tiny_path, rpc=rpc, devices=["RPC0", "RPC1"], tensor_split=[1, 1], context=512) as model:
+            reference, stream = model.complete("a", **SETTINGS), model.stream_completion("a", **SETTINGS)
+            text = next(stream)
+            a.kill()
+            assert text + "".join(stream) == stream.reply().text
+            assert_same(stream.reply(), reference, tolerance=0.05)
+            assert (holders(model), model.context) == ([b.name], 512)
+            assert [each["state"] for each in model.status()["workers"]] == ["in use", "away"]
+            assert f"Worker {a.name} " in caplog.text and "set by hand" in caplog.text
+            a.start()
+            wait_until(lambda: holders(model) == rpc)
+
+
+def test_where_nothing_fits_it_waits_for_the_worker_and_then_names_it(tiny_path, own_home, caplog):
+    with machine("attic") as attic, llmrun.load(tiny_path, devices=["attic"], gpu_layers=-1, worker_wait=4) as model:
+        next(stream := model.stream_completion("a", **SETTINGS))
+        attic.kill()
+        wait_until(lambda: model.status()["state"] == "waiting")
+        attic.start()
+        assert len(stream.reply().tokens) == 400 and "waits for up to 4 seconds" in caplog.text
+        next(stream := model.stream_completion("b", **SETTINGS))
+        attic.kill()
+        with pytest.raises(llmrun.WorkerError, match="waited 4 seconds for attic"):
+            stream.reply()
+        assert model.status()["state"] == "stopped"
