@@ -23,18 +23,19 @@ from race.prefixes import race_shared, race_turns
 from race.reference import ensure_reference
 from race.split import SPLITS, race_split
 from race.sweep import CLUSTERS, sweep
+from race.tunnel import race_tunnel
 
 FORMAT_VERSION = 1
 _PENALTY_COST = "penalty-cost"
 _LOCAL = ("chat", "crowd", "long", _PENALTY_COST)
-_SWEEP, _EMPTY, _DRAFTS = "sweep", "empty", "drafts"
+_SWEEP, _EMPTY, _DRAFTS, _TUNNEL = "sweep", "empty", "drafts", "tunnel"
 _PREFIXES = {"shared": race_shared, "turns": race_turns}
 _SHORT_LAPS_PER_LAP = 8  # an effect of 1% takes many laps to see
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    choices = [*_LOCAL, *_PREFIXES, _EMPTY, _DRAFTS, *SPLITS, _SWEEP]
+    choices = [*_LOCAL, *_PREFIXES, _EMPTY, _DRAFTS, _TUNNEL, *SPLITS, _SWEEP]
     parser.add_argument("models", nargs="*", metavar="MODEL")
     parser.add_argument(
         "--workload", action="append", choices=choices, help="may be repeated; by default the full race"
@@ -91,6 +92,8 @@ def _run(programs: Path, args: argparse.Namespace) -> None:
             results[model][name] = _PREFIXES[name](obtain(model), programs, flags, args.laps, rng)
         if _DRAFTS in args.workload and model == args.models[0]:  # it has its own pair
             results[model][_DRAFTS] = race_drafts(args.laps, rng)
+        if _TUNNEL in args.workload:
+            results[model][_TUNNEL] = race_tunnel(obtain(model), args.laps, rng)
         if _EMPTY in args.workload:
             results[model][_EMPTY] = measure_emptying(obtain(model), rng)
         for name in (each for each in args.workload if each in SPLITS):

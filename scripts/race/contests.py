@@ -65,7 +65,8 @@ def run_contest(name: str, programs: Path, laps: int | None, rng: random.Random)
         count = functools.partial(count_tokens, field[OURS].port)
         prompts: Iterator[list[dict[str, Any]]] = (contest.bodies(rng, count) for _ in itertools.count())
         if contest.bodies is code_edit:
-            prompts = filter(functools.partial(_gets_edited, stack.enter_context(llmrun.load(contest.model))), prompts)
+            judge = stack.enter_context(llmrun.load(contest.model, local=True))
+            prompts = filter(functools.partial(_gets_edited, judge), prompts)
         for lap in range(laps or contest.laps):
             bodies = next(prompts)
             for each in reversed(field) if lap % 2 else field:

@@ -24,7 +24,7 @@ def measure_emptying(model: Path, rng: random.Random) -> dict[str, Any]:
     for place, links in _PLACES.items():
         with workers(links) as addresses:
             options: dict[str, Any] = {"rpc": addresses, "gpu_layers": -1} if addresses else {"devices": []}
-            with llmrun.load(model, context=_CONTEXT, **options) as loaded:
+            with llmrun.load(model, context=_CONTEXT, local=True, **options) as loaded:
                 for pool, prompts in (("a quarter full", 1), ("full", 4)):
                     results[f"{place}, {pool}"] = row = _empty_after(loaded, prompts, rng)
                     print(f"| {place} | {pool} | {' | '.join(f'{each:.2f}' for each in row.values())} |", flush=True)

@@ -31,7 +31,7 @@ class Server:
 
 
 def llmrun(model: Path, flags: Sequence[str]) -> contextlib.AbstractContextManager[Server]:
-    return _running("llmrun", [sys.executable, "-m", "llmrun", "serve", str(model), *flags])
+    return _running("llmrun", [sys.executable, "-m", "llmrun", "serve", str(model), "--local", *flags])
 
 
 def llama_server(
@@ -71,8 +71,6 @@ def _running(name: str, command: list[str]) -> Iterator[Server]:
 def _is_healthy(port: int) -> bool:
     with contextlib.suppress(OSError), contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("GET", "/health")
-        return connection.getresponse().status in (
-            200,
-            404,
-        )  # llama-cpp-python lacks the route, and listens once loaded
+        # llama-cpp-python lacks the route, and listens once loaded.
+        return connection.getresponse().status in (200, 404)
     return False

@@ -128,8 +128,8 @@ def _loaded(model: Path, cluster: Cluster, by_hand: ByHand | None) -> Iterator[t
         memory = {names[name]: int(share * model.stat().st_size) for name, share in cluster.caps.items()}
         options: dict[str, Any] = {"rpc": addresses, "memory": memory, "context": _CONTEXT, "threads": 1}
         options |= by_hand.options(names) if by_hand else {"devices": [*["CPU"] * cluster.host, *addresses]}
-        plan = None if by_hand else llmrun.plan(model, retime=True, **options)
-        with llmrun.load(plan) if plan else llmrun.load(model, **options) as loaded:
+        plan = None if by_hand else llmrun.plan(model, retime=True, local=True, **options)
+        with llmrun.load(plan) if plan else llmrun.load(model, local=True, **options) as loaded:
             loaded.complete([1] * 200, max_tokens=2)
             yield loaded, plan
 

@@ -1,0 +1,1 @@
+"""Seeded faults under load, behind scripts/faults."""
