@@ -40,7 +40,7 @@ def model_path(home):
 
 @pytest.fixture(scope="session")
 def model(model_path):
-    with llmrun.load(model_path, context=1024) as loaded:
+    with llmrun.load(model_path, context=1024, local=True) as loaded:  # or it would time the workers that tests pair
         yield loaded
 
 
