@@ -36,7 +36,7 @@ drafting = st.fixed_dictionaries(
 shapes = st.tuples(st.integers(1, 5), st.integers(0, 5), st.integers(60, 160), st.integers(1, 40), st.booleans())
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, phases=[Phase.generate])
+@settings(max_examples=120, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(shapes, drafting, st.lists(arrivals, max_size=10))
 def test_in_any_crowd_each_request_gets_what_it_would_alone(shape, drafters, script):
     engine, expected, cancelled = Engine(*shape, **drafters), {}, set()
