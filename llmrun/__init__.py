@@ -9,6 +9,7 @@ from llmrun.errors import (
     ContextOverflowError,
     EngineError,
     Error,
+    IncompleteError,
     ModelError,
     SetupError,
     TemplateError,
@@ -19,7 +20,7 @@ from llmrun.errors import (
 if TYPE_CHECKING:
     from llmrun.params import ModelParams
     from llmrun.plans import Plan
-    from llmrun.reply import Chunk, Reply
+    from llmrun.reply import Chunk, Reply, ToolCall
     from llmrun.runtime.loading import load
     from llmrun.runtime.model import Model
     from llmrun.runtime.planning import plan
@@ -33,6 +34,7 @@ __all__ = [
     "ContextOverflowError",
     "EngineError",
     "Error",
+    "IncompleteError",
     "Model",
     "ModelError",
     "ModelParams",
@@ -42,6 +44,7 @@ __all__ = [
     "SetupError",
     "Stream",
     "TemplateError",
+    "ToolCall",
     "UnknownModelError",
     "WorkerError",
     "load",
@@ -57,6 +60,7 @@ _HOMES = {
     "Pool": "runtime.pool",
     "Reply": "reply",
     "Stream": "runtime.stream",
+    "ToolCall": "reply",
     "load": "runtime.loading",
     "plan": "runtime.planning",
 }

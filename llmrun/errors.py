@@ -16,17 +16,27 @@ class ArgumentError(Error, ValueError):
 class ContextOverflowError(ArgumentError):
     """A prompt leaves no room for a reply."""
 
-    def __init__(self, prompt_tokens: int, context: int) -> None:
-        super().__init__(prompt_tokens, context)
+    def __init__(self, prompt_tokens: int, context: int, text: int | None = None) -> None:
+        super().__init__(prompt_tokens, context, text)
+        self._text = text  # of those to embed
         self.prompt_tokens = prompt_tokens
         self.context = context
 
     def __str__(self) -> str:
+        if self._text is not None:
+            return (
+                f"This model's maximum context length is {self.context} tokens. However, text {self._text} has "
+                f"{self.prompt_tokens} tokens. Split it, or ask to truncate it."
+            )
         return (
             f"This model's maximum context length is {self.context} tokens. However, the prompt has "
             f"{self.prompt_tokens} tokens, which leaves no room for a reply. Shorten it, or raise the context "
             "(-c), which helps up to the length that the model was trained for."
         )
+
+
+class IncompleteError(Error):
+    """A value or a tool call was cut off."""
 
 
 class UnknownModelError(ArgumentError):

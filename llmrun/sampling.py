@@ -53,6 +53,7 @@ class Sampling:
     cache_prompt: bool = _option(True, checks.flag)
     logprobs: bool = _option(False, checks.flag)
     top_logprobs: int = _option(0, checks.integer, low=0, high=MAX_TOP_LOGPROBS)
+    prompt_logprobs: bool = _option(False, checks.flag)
 
     logit_bias: tuple[tuple[int, float], ...] = _option((), _biases)
     repetition_penalty: float = _option(1.0, checks.number, low=0.001, high=1000)

@@ -8,6 +8,8 @@ from llmrun.options import LIMITS, LoadOptions
 
 DEFAULT_PARALLEL = 8
 DEFAULT_UBATCH = 512
+LONGEST_CHOSEN_CONTEXT = 32768
+MEAN, CLS, LAST, RANK = 1, 2, 3, 4  # llama.cpp's kinds of pooling
 
 # Sequences beyond those that run, for cached prefixes and checkpoints. Each costs a row of logits; on a recurrent model
 # it costs a whole state, which may be 100 MB.
@@ -19,6 +21,7 @@ _DRAFT_OUTPUTS = 64
 class Traits(Protocol):
     window: int
     recurrent: bool
+    pooling: int
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def context_shape(options: LoadOptions, context: int, model: Traits | None = Non
         context=context,
         parallel=parallel,
         sequences=sequences,
-        outputs=max(sequences, min(wanted, batch_size, context)),
+        outputs=max(sequences, batch_size if model and model.pooling else min(wanted, batch_size, context)),
         batch_size=min(batch_size, context),
         ubatch_size=ubatch_size,
         threads=options.threads or default_threads(),

@@ -1,1 +1,1 @@
-"""Conversations as text: messages and chat templates."""
+"""Conversations as text: messages, chat templates, and the tool calls and reasoning in replies."""

@@ -16,6 +16,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from llmrun import checks
 from llmrun.chat.messages import Message
+from llmrun.chat.tools import Tool
 from llmrun.errors import ArgumentError, TemplateError
 
 _REPLACE_IT = "Give a working one with --chat-template-file (chat_template_file= in Python)."
@@ -26,7 +27,11 @@ class ChatTemplate:
         self, source: object, special_tokens: Mapping[str, str], origin: str = "The model's chat template"
     ) -> None:
         """A missing or broken source fails only when it is rendered, since plain completion needs none."""
-        self._source, self._special_tokens, self._origin = source, special_tokens, origin
+        self.source, self._special_tokens, self._origin = (
+            source if isinstance(source, str) else "",
+            special_tokens,
+            origin,
+        )
 
     @classmethod
     def from_file(cls, path: Path, special_tokens: Mapping[str, str]) -> "ChatTemplate":
@@ -37,12 +42,12 @@ class ChatTemplate:
             raise ArgumentError(f"The chat template {path} can't be read: {error}. Save it as UTF-8.") from None
         return cls(source, special_tokens, f"The chat template {path}")
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **variables: object) -> str:
+        given = {"messages": messages, **({"tools": [each.for_template() for each in tools]} if tools else {})}
+        variables = {"add_generation_prompt": True, **self._special_tokens, **variables}
         try:
             # A copy, because some templates change the lists that they are given.
-            text = self._compiled.render(
-                messages=copy.deepcopy(messages), add_generation_prompt=True, **self._special_tokens
-            )
+            text = self._compiled.render(copy.deepcopy(given) | variables)
         except TemplateError:
             raise
         except Exception as error:
@@ -52,14 +57,14 @@ class ChatTemplate:
 
     @functools.cached_property
     def _compiled(self) -> jinja2.Template:
-        if not isinstance(self._source, str) or not self._source.strip():
+        if not self.source.strip():
             raise TemplateError(f"{self._origin} is missing, so it can only complete text. {_REPLACE_IT}")
         environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_reject, strftime_now=_strftime_now)
-        return environment.from_string(self._source)
+        return environment.from_string(self.source)
 
 
 class _GenerationTag(Extension):
@@ -74,7 +79,7 @@ class _GenerationTag(Extension):
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """jinja's own escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
 def _reject(reason: object) -> NoReturn:

@@ -13,7 +13,7 @@ from llmrun.sampling import SETTINGS
 
 FORMAT_VERSION = 1
 
-SETTABLE = [name for name in SETTINGS if name not in ("n", "logprobs", "top_logprobs")]  # a chat shows one plain reply
+SETTABLE = [name for name in SETTINGS if name != "n" and "logprobs" not in name]  # a chat shows one plain reply
 _TEXT_SETTINGS = ("stop", "dry_sequence_breakers")
 
 

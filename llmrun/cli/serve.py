@@ -33,7 +33,7 @@ def serve(
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without a key.")] = False,
 ) -> None:
-    """Serve models over OpenAI's HTTP API."""
+    """Serve models over the HTTP APIs of OpenAI, Anthropic and Ollama."""
     import logging
     from dataclasses import replace
 

@@ -108,6 +108,11 @@ class Loop:
 
     def _advance(self, request: Request, span: Span, rows: Logits) -> list[Event]:
         """A row is good for as long as the request draws what was drafted."""
+        if request.is_scoring:
+            request.score(span.start, rows)
+            if span.start + len(rows) < len(request.tokens):
+                return []
+            span, rows = span._replace(outputs=1), rows[-1:]
         draft, events = span.tokens[len(span.tokens) - span.outputs + 1 :], list[Event]()
         request.draft_tokens += len(draft)
         finished = False

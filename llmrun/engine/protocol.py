@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from llmrun.constraint import Constraint
 from llmrun.errors import Error
 from llmrun.plans import Plan
 from llmrun.reply import Logprob
@@ -40,6 +41,18 @@ class Generate:
     seed: int
     # By choice, what an earlier engine drew, to go on from. None is a choice that has finished.
     made: tuple[tuple[Drawn, ...] | None, ...] = ()
+    constraint: Constraint | None = None
+    markers: tuple[str, ...] = ()  # the control tokens in these count as text
+
+
+@dataclass(frozen=True)
+class Embed:
+    """Answered by the number of tokens read, and each text's floats as bytes. With a query, those are scores."""
+
+    texts: tuple[str | tuple[int, ...], ...]
+    query: str | None
+    truncate: bool
+    normalize: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,7 +100,7 @@ class ReportMemory:
 
 Control = FlushCache | EmptyDeviceCache | Pause | Resume | ReportMemory
 # Commands travel as (request id, command), and events as lists of (request id, event).
-Command = Generate | Tokenize | Detokenize | Cancel | Control
+Command = Generate | Embed | Tokenize | Detokenize | Cancel | Control
 
 
 class Accepted(NamedTuple):
@@ -101,6 +114,8 @@ class Finish(NamedTuple):
     decode_s: float
     draft_tokens: int = 0
     draft_tokens_accepted: int = 0
+    stop: str | None = None
+    prompt_logprobs: tuple[Logprob, ...] = ()
 
 
 class Step(NamedTuple):

@@ -23,6 +23,8 @@ class Schedulable(Protocol):
 
     @property
     def is_streaming(self) -> bool: ...
+    @property
+    def is_scoring(self) -> bool: ...
     def start(self, cached_tokens: int) -> None: ...
 
 
@@ -32,9 +34,10 @@ Propose = Callable[[Sequence[R], int], Mapping[R, Sequence[int]]]
 
 
 class Scheduler(Generic[R]):
-    def __init__(self, cache: Cache, parallel: int, budget: int, checkpoints: bool) -> None:
+    def __init__(self, cache: Cache, parallel: int, budget: int, checkpoints: bool, outputs: int = 0) -> None:
         """No request may have more tokens than the cache has cells. Then the oldest can always run, and all finish."""
         self._cache, self._parallel, self._budget, self._takes_checkpoints = cache, parallel, budget, checkpoints
+        self._outputs = outputs  # rows of logits in a step, if that is more than one for each request
         self.waiting: collections.deque[R] = collections.deque()
         self.running: dict[R, Slot] = {}  # oldest first
         self._checkpoints: dict[R, Checkpoints] = {}
@@ -72,6 +75,9 @@ class Scheduler(Generic[R]):
             self._preempt_youngest()
         self._admit()
         counts = self._share_out(min(self._budget, shared_budget))
+        spare_rows = max(0, self._outputs - len(counts))
+        if scoring := [request for request in counts if request.is_scoring]:
+            counts |= {request: min(counts[request], 1 + spare_rows // len(scoring)) for request in scoring}
         drafts = self._drafts(list(counts), propose)
         self._cache.make_room(sum(counts.values()) + sum(map(len, drafts.values())))
         step = []
@@ -81,7 +87,7 @@ class Scheduler(Generic[R]):
             tokens = request.tokens[start : start + count]
             tokens.extend(draft)
             self._cache.extend(slot, tokens)
-            outputs = (start + count == len(request.tokens)) + len(draft)
+            outputs = count if request.is_scoring else (start + count == len(request.tokens)) + len(draft)
             step.append((request, Span(slot.sequence, start, tokens, outputs)))
         return step
 

@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 from llmrun.devices import CPU, Device, find
 from llmrun.engine.cache import Cache
-from llmrun.engine.controls import Controls
+from llmrun.engine.controls import Controls, Gauge
 from llmrun.engine.draft_model import DraftModel
 from llmrun.engine.drafter import Drafter
 from llmrun.engine.duty import OTHER_WORK_S, Duty
+from llmrun.engine.embedding import EmbeddingLoop
+from llmrun.engine.forced import Forced
 from llmrun.engine.intake import Intake
 from llmrun.engine.lookup import Lookup
 from llmrun.engine.loop import Loop
 from llmrun.engine.outbox import Emit, Outbox
+from llmrun.engine.passages import Passages
 from llmrun.engine.protocol import Load, Ready
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
@@ -29,6 +32,7 @@ from llmrun.native.dry import DryModel
 from llmrun.native.log import recording
 from llmrun.native.memory import CacheMemory
 from llmrun.native.model import NativeModel
+from llmrun.native.pooler import Pooler
 from llmrun.native.report import Report
 from llmrun.plans import DevicePlan, Draft, Plan, Predicted
 from llmrun.rpc import probe
@@ -38,10 +42,11 @@ from llmrun.units import size
 
 _DRY_ERROR = 0.25  # of a compute buffer; the check after the load has the exact size
 _FIRST_STEP_S, _LEAST_BYTES_PER_S = 60, 100e6
+_CPU_STEP = 128  # tokens of short texts to embed together; each attends to all, if only to be masked
 _SHORT_STEP = [Span(0, 0, [0], True)]
 
 
-def start(load: Load, emit: Emit, duty: Duty) -> tuple[Loop, Intake, Ready]:
+def start(load: Load, emit: Emit, duty: Duty) -> tuple[Loop | EmbeddingLoop, Intake | EmbeddingLoop, Ready]:
     plan, options = load.plan, load.plan.recipe.options
     # A worker says nothing while it clears a large buffer.
     duty.work(OTHER_WORK_S + max(each.used_bytes for each in plan.devices) / _LEAST_BYTES_PER_S)
@@ -52,9 +57,9 @@ def start(load: Load, emit: Emit, duty: Duty) -> tuple[Loop, Intake, Ready]:
     layout = resolve(options.params, found, plan.recipe.output, load.header.is_tied)
     if workers:
         _check_on_real_devices(load, layout, found)
-    model = NativeModel(load.header.path, options.params, layout, options.lora)
+    model = NativeModel(load.header.path, options.params, layout, options.lora, pooling=load.header.pooling)
     shape = context_shape(options, plan.context, model)
-    context = Context(model, shape)
+    context = Pooler(model, shape) if model.pooling else Context(model, shape)
     draft = _load_draft(load, found)
 
     # The first step pages the weights in and compiles kernels, and shows whether this placement computes at all.
@@ -70,15 +75,22 @@ def start(load: Load, emit: Emit, duty: Duty) -> tuple[Loop, Intake, Ready]:
     plan = replace(plan, devices=devices, predicted=plan.predicted or _rough_speed(context, shape.batch_size))
 
     max_length = min(shape.context, model.trained_context or shape.context)
-    cache = Cache(context, shape.sequences, shape.context)
-    scheduler = Scheduler[Request](cache, shape.parallel, shape.batch_size, bool(model.window or model.recurrent))
-    drafters: list[Drafter] = [Lookup(hopeless_too=bool(options.draft_tokens))] if options.speculates else []
+    memory = CacheMemory(context, {find(each.name, found): each for each in devices}, draft.context if draft else None)
+    gauge = Gauge(devices, lambda name: free_bytes(find(name, found)))
+    if isinstance(context, Pooler):
+        step_tokens = shape.batch_size if any(each.blocks for each in devices[1:]) else min(shape.batch_size, _CPU_STEP)
+        passages = Passages(model.vocabulary, load.header, max_length)
+        embedding = EmbeddingLoop(context, passages, memory, gauge, step_tokens, emit, duty)
+        return embedding, embedding, Ready(plan, max_length)
+
+    cache, checkpoints = Cache(context, shape.sequences, shape.context), bool(model.window or model.recurrent)
+    scheduler = Scheduler[Request](cache, shape.parallel, shape.batch_size, checkpoints, shape.outputs)
+    drafters: list[Drafter] = [Forced(), Lookup(hopeless_too=bool(options.draft_tokens))] if options.speculates else []
     drafters += [draft.drafter] if draft else []
     speculation = Speculation(drafters, shape.outputs, options.draft_tokens, recomputes=model.recurrent)
-    memory = CacheMemory(context, {find(each.name, found): each for each in devices}, draft.context if draft else None)
     stash = Stash(memory, cache, scheduler, speculation, cache_folder())
     loop = Loop(context, scheduler, speculation, stash, Outbox(emit), duty)
-    controls = Controls(loop, scheduler, stash, devices, lambda name: free_bytes(find(name, found)))
+    controls = Controls(loop, scheduler, stash, gauge)
     return loop, Intake(loop, controls, model.vocabulary, max_length, emit), Ready(plan, max_length)
 
 
@@ -134,6 +146,6 @@ def _rough_speed(context: Context, batch_size: int) -> Predicted:
 
 def _step_s(context: Context, tokens: int) -> float:
     started = time.perf_counter()
-    context.decode([Span(0, 0, [0] * tokens, True)])
-    context.rewind(0, 0)
+    context.decode([Span(0, 0, [0] * tokens, tokens if isinstance(context, Pooler) else 1)])
+    context.clear()
     return time.perf_counter() - started

@@ -14,23 +14,22 @@ class TextStream:
         self._held = ""
         self._released = 0  # characters
         self._logprobs: collections.deque[tuple[int, Logprob]] = collections.deque()  # by where their text starts
-        self.stopped = False
+        self.stop: str | None = None  # that has been found
 
     def feed(self, data: bytes, logprob: Logprob | None, last: bool) -> tuple[str, tuple[Logprob, ...]]:
         """What may be sent now. A character that is still incomplete after the `last` token is dropped."""
         if logprob:
             self._logprobs.append((self._released + len(self._held), logprob))
         text = self._held + self._decoder.decode(data)
-        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
-            self.stopped = True
-            end = min(found)
+        if found := [(place, stop) for stop in self._stops if (place := text.find(stop)) >= 0]:
+            end, self.stop = min(found)
         else:
             end = len(text) if last else self._safe_length(text)
         self._held = text[end:]
         self._released += end
 
         logprobs = []
-        everything = last and not self.stopped
+        everything = last and not self.stop
         while self._logprobs and (everything or self._logprobs[0][0] < self._released):
             logprobs.append(self._logprobs.popleft()[1])
         return text[:end], tuple(logprobs)

@@ -30,13 +30,15 @@ def new_context(model: NativeModel, shape: ContextShape) -> tuple[int, str]:
     params.kv_unified = True
     params.swa_full = True  # so that a sliding-window model can go back to the start of its last reply
     params.no_perf = True
+    if model.pooling:
+        params.embeddings, params.pooling_type = True, model.pooling
     with recording() as log:
         pointer = llama.llama_init_from_model(model.pointer, params)
     if not pointer:
         what = f"llama.cpp can't make a context of {shape.context} tokens"
         raise failure(what, log, model.layout, "Check -c, -ctk, -ctv and -fa against the model.")
-    if not llama.llama_get_memory(pointer):
-        raise ModelError("This is an embedding model, which writes no text. Pick a chat or completion model.")
+    if not (model.pooling or llama.llama_get_memory(pointer)):
+        raise ModelError("This model writes no text, and doesn't say how to pool its vectors. Take another GGUF of it.")
     return pointer, log.text
 
 
@@ -76,11 +78,7 @@ class Context:
         return np.concatenate([rows[span.sequence] for span in spans if span.outputs] or [self._logits_view[1][:0]])
 
     def _decode(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        outputs = self._batch.fill(spans)
-        if status := llama.llama_decode(self.pointer, self._batch.struct):
-            causes = {1: "the KV pool is full", -2: "memory ran out", -3: "a device failed to compute"}
-            raise EngineError(f"llama.cpp failed in a step: {causes.get(status, f'status {status}')}.")
-        if not outputs:
+        if not (outputs := self._run(spans)):
             return self._logits_view[1][:0]
         pointer = llama.llama_get_logits(self.pointer)
         address = ctypes.addressof(pointer.contents)
@@ -88,6 +86,13 @@ class Context:
             shape = (self.shape.outputs, self._model.vocabulary_size)
             self._logits_view = (address, np.ctypeslib.as_array(pointer, shape))
         return self._logits_view[1][:outputs]
+
+    def _run(self, spans: Sequence[Span]) -> int:
+        outputs = self._batch.fill(spans)
+        if status := (llama.llama_decode if self._memory else llama.llama_encode)(self.pointer, self._batch.struct):
+            causes = {1: "the KV pool is full", -2: "memory ran out", -3: "a device failed to compute"}
+            raise EngineError(f"llama.cpp failed in a step: {causes.get(status, f'status {status}')}.")
+        return outputs
 
     def can_rewind(self, sequence: int, length: int, to: int) -> bool:
         """Whether a sequence of `length` tokens could go on from its first `to`."""
@@ -108,7 +113,7 @@ class Context:
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
     def clear(self) -> None:
-        if self.pointer:
+        if self.pointer and self._memory:
             llama.llama_memory_clear(self._memory, False)
 
     def close(self) -> None:

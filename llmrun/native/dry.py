@@ -27,6 +27,8 @@ class ModelFile(Protocol):
     def tensor_bytes(self) -> Mapping[str, int]: ...
     @property
     def vocabulary_size(self) -> int: ...
+    @property
+    def pooling(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class DryModel:
             size_key = f"{file.metadata.get('general.architecture')}.vocab_size"
             overrides |= {"tokenizer.ggml.model": "none", size_key: file.vocabulary_size}
         params = replace(params, load_mode="none", metadata_overrides=tuple(overrides.items()))
-        self.model = NativeModel(file.path, params, layout, dry=True)
+        self.model = NativeModel(file.path, params, layout, dry=True, pooling=file.pooling)
 
     def footprint(self, shape: ContextShape, asked_bytes: dict[str, int] | None = None) -> Footprint:
         """`asked_bytes` is where stand-ins for the workers note the buffers that they are asked for."""

@@ -33,9 +33,15 @@ def failure(what: str, log: Transcript, layout: Layout, advice: str) -> ModelErr
 
 class NativeModel:
     def __init__(
-        self, path: Path, params: ModelParams, layout: Layout, lora: Sequence[Path] = (), dry: bool = False
+        self,
+        path: Path,
+        params: ModelParams,
+        layout: Layout,
+        lora: Sequence[Path] = (),
+        dry: bool = False,
+        pooling: int = 0,
     ) -> None:
-        self.layout = layout
+        self.layout, self.pooling = layout, pooling
         with recording() as log:
             initialise()
             c_params = owned(params, layout)

@@ -35,6 +35,18 @@ class Vocabulary:
         tokens = self.tokenize(text)
         return tokens if self._bos is None or tokens[:1] == [self._bos] else [self._bos, *tokens]
 
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the model wants before and after a text."""
+        framed, bare = (self.tokenize("a", add_special=each) for each in (True, False))
+        start = framed.index(bare[0])
+        return framed[:start], framed[start + len(bare) :]
+
+    @property
+    def between_texts(self) -> list[int]:
+        eos, sep = llama.llama_vocab_eos(self._vocab), llama.llama_vocab_sep(self._vocab)
+        ends: list[int] = [eos if eos >= 0 else sep] * llama.llama_vocab_get_add_eos(self._vocab)
+        return [each for each in (*ends, *[sep] * llama.llama_vocab_get_add_sep(self._vocab)) if each >= 0]
+
     def detokenize(self, tokens: Sequence[int]) -> str:
         # llama_detokenize would also "clean up" spaces before punctuation, and so not invert tokenize.
         text = b"".join(self.piece(token)[0] for token in tokens).decode(errors="replace")

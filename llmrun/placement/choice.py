@@ -10,9 +10,10 @@ from llmrun.placement.cost import Costs, Placement, Setup, Workload
 from llmrun.placement.search import Found, fastest
 from llmrun.placement.sizes import Sizes
 from llmrun.plans import DevicePlan
+from llmrun.shape import LONGEST_CHOSEN_CONTEXT
 
 USEFUL_CONTEXT = 4096  # a shorter one is chosen only where nothing else fits
-_CONTEXTS = (32768, 24576, 16384, 12288, 8192, 6144, USEFUL_CONTEXT, 3072, 2048, 1024, 512)
+_CONTEXTS = (LONGEST_CHOSEN_CONTEXT, 24576, 16384, 12288, 8192, 6144, USEFUL_CONTEXT, 3072, 2048, 1024, 512)
 _AFFORDABLE = 1.05  # how much longer a turn may take, for a context beyond the useful one
 # The share of a turn that a worker must save. It makes loads longer and failures likelier, and timings are rough.
 _WORKER_TOLL = 0.04

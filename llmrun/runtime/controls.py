@@ -38,10 +38,15 @@ _log = logging.getLogger("llmrun")
 def ask(supervisor: Supervisor, command: Command) -> Callable[[], Any]:
     """Sends a command at once. The function that it returns waits for the answer."""
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    supervisor.submit(lambda _: command, events.put)
+    cancel = supervisor.submit(lambda _: command, events.put)
 
     def wait() -> Any:
-        if isinstance(event := events.get(), Failed):
+        try:
+            event = events.get()
+        except BaseException:  # Ctrl-C
+            cancel()
+            raise
+        if isinstance(event, Failed):
             raise copy.copy(event.error)
         assert isinstance(event, Answer)
         return event.value
@@ -52,7 +57,8 @@ def ask(supervisor: Supervisor, command: Command) -> Callable[[], Any]:
 class Controls:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._reloading = threading.Lock()
+        self._reloading, self._watching = threading.Lock(), threading.Lock()
+        self._empty_s = self._unload_s = math.inf
 
     def flush_cache(self, timeout_s: float) -> None:
         with self.quiet(timeout_s, 'pause it first in the mode "retract"', retracted=True):
@@ -139,12 +145,17 @@ class Controls:
                 time.sleep(_POLL_S)
             yield
 
-    def watch_idleness(self, empty_s: float | None, unload_s: float | None) -> None:
+    def set_idle_timers(self, empty_s: float | None, unload_s: float | None) -> None:
+        self._empty_s, self._unload_s = (math.inf if each is None else each for each in (empty_s, unload_s))
+        if min(self._empty_s, self._unload_s) < math.inf and self._watching.acquire(blocking=False):
+            threading.Thread(target=self._watch_idleness, name="llmrun_idle", daemon=True).start()
+
+    def _watch_idleness(self) -> None:
         """Until the model is closed."""
-        supervisor, never = self._supervisor, math.inf
-        empty_s, unload_s = (never if each is None else each for each in (empty_s, unload_s))
+        supervisor = self._supervisor
         while not supervisor.closed:
-            time.sleep(min(1, max(0.05, min(empty_s, unload_s) / 10)))
+            time.sleep(min(1, max(0.05, min(self._empty_s, self._unload_s) / 10)))
+            empty_s, unload_s = self._empty_s, self._unload_s
             if supervisor.state != "ready" or supervisor.requests:
                 continue
             idle_s = time.monotonic() - supervisor.last_used

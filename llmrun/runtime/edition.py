@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from llmrun.chat.habits import Habits
 from llmrun.chat.template import ChatTemplate
 from llmrun.errors import ArgumentError
 from llmrun.options import LoadOptions
@@ -24,7 +25,7 @@ class Edition:
     options: LoadOptions
     settings: Mapping[str, object]  # a preset's, on top of the publisher's
     loads: Loads
-    template: ChatTemplate
+    habits: Habits
     defaults: Sampling
 
     def has_tokens_of(self, other: "Edition") -> bool:
@@ -48,7 +49,7 @@ def edition_of(
         template = ChatTemplate(header.metadata.get("tokenizer.chat_template"), header.special_tokens)
     # A relative path must outlive a change of the working folder.
     lasting = os.path.abspath(reference) if os.path.exists(reference) else reference  # noqa: PTH100, PTH110
-    return Edition(lasting, options, settings, loads, template, _recommended_sampling(header).updated(settings))
+    return Edition(lasting, options, settings, loads, Habits(template), _recommended_sampling(header).updated(settings))
 
 
 def _recommended_sampling(header: Header) -> Sampling:

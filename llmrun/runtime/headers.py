@@ -11,6 +11,7 @@ from llmrun.store.header import Header, read_header, read_tokens
 
 # A family's sizes pad their vocabularies differently, and may rename a few special tokens.
 _ODD_TOKENS_SHARE = 0.002
+_TEXT_TOKENS = 2048  # to embed, by default
 
 
 def draft_header(path: Path, target: Header) -> Header:
@@ -24,6 +25,19 @@ def draft_header(path: Path, target: Header) -> Header:
                 f"{len(theirs)} tokens, differ in {odd}. Take a draft model of the same family, or leave out -md."
             )
     return draft
+
+
+def suited(options: LoadOptions, header: Header) -> LoadOptions:
+    """An embedding or reranking model reads each text in one pass, so its ubatch is at least its context."""
+    if not header.pooling:
+        return options
+    if options.draft_model or options.draft_tokens or options.chat_template_file:
+        raise ArgumentError(f"{header.path.name} writes no text. Leave out the options for drafts and chat templates.")
+    trained, step = header.of_architecture("context_length") or _TEXT_TOKENS, options.ubatch_size or options.batch_size
+    context = min(trained, (step or _TEXT_TOKENS) if options.context is None else options.context or trained)
+    if step and step < context:
+        raise ArgumentError(f"This model reads a text in one pass, so -b and -ub can't be below -c ({context}).")
+    return replace(options, context=context, batch_size=step or context, ubatch_size=step or context, spec="off")
 
 
 def checked_header(path: Path, options: LoadOptions) -> Header:

@@ -2,9 +2,21 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from llmrun.engine.protocol import Accepted, Command, Control, Detokenize, Drawn, Event, Finish, Generate, Step
+from llmrun.engine.protocol import (
+    Accepted,
+    Command,
+    Control,
+    Detokenize,
+    Drawn,
+    Embed,
+    Event,
+    Failed,
+    Finish,
+    Generate,
+    Step,
+)
 from llmrun.errors import EngineError
 from llmrun.runtime.edition import Edition
 
@@ -19,11 +31,33 @@ CANCELLED = Finish("cancelled", 0, 0.0, 0.0)
 _ROOM_TO_FINISH = 512  # tokens, for a reply without a limit
 
 
+@dataclass
+class Totals:
+    """Of a model's replies. All but `completion_tokens` count when one finishes."""
+
+    replies: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
+    prefill_s: float = 0
+    decode_s: float = 0
+
+    def add(self, step: Step, prompt_tokens: int) -> None:
+        self.completion_tokens += step.token is not None
+        if finish := step.finish:
+            self.replies += 1
+            self.prompt_tokens += prompt_tokens
+            for name in ("cached_tokens", "draft_tokens", "draft_tokens_accepted", "prefill_s", "decode_s"):
+                setattr(self, name, getattr(self, name) + getattr(finish, name))
+
+
 class Entry:
-    def __init__(self, order: Order, edition: Edition, sink: Sink) -> None:
-        self._order, self._edition, self._sink = order, edition, sink
+    def __init__(self, order: Order, edition: Edition, sink: Sink, totals: Totals) -> None:
+        self._order, self._edition, self._sink, self._totals = order, edition, sink, totals
         self.command = order(edition)
-        self.generates = isinstance(self.command, Generate)
+        self.generates = isinstance(self.command, Generate | Embed)
         self.is_control = isinstance(self.command, Control)
         self.sent = self._accepted = self._is_replayed = False
         self.crashes = 0  # of engines that had it, since its last token
@@ -39,6 +73,8 @@ class Entry:
     def has_token_ids(self) -> bool:
         """Which mean something only in its own model's vocabulary."""
         command = self.command
+        if isinstance(command, Embed):
+            return not all(isinstance(each, str) for each in command.texts)
         if isinstance(command, Generate):
             return self.has_begun or not isinstance(command.prompt, str) or bool(command.sampling.logit_bias)
         return isinstance(command, Detokenize)
@@ -65,6 +101,7 @@ class Entry:
         """Says whether that was the last."""
         if isinstance(event, Step):
             self.crashes, self._first_token_at = 0, self._first_token_at or time.monotonic()
+            self._totals.add(event, self._prompt_tokens)
             self._sink(event._replace(finish=self._whole(event.finish)) if event.finish else event)
             if event.finish or event.token is None:
                 self._made[event.choice] = None
@@ -89,7 +126,9 @@ class Entry:
 
     def abort(self) -> None:
         """Ends the reply with what has been made."""
-        if not self._accepted:
+        if isinstance(self.command, Embed):
+            self._sink(Failed(EngineError("The request was aborted. Send it again.")))
+        elif not self._accepted:
             self._sink(Accepted(0))
         for choice, drawn in enumerate(self._made):
             if drawn is not None:

@@ -25,7 +25,7 @@ from llmrun.measure.job import Job
 from llmrun.options import LoadOptions
 from llmrun.plans import Plan
 from llmrun.runtime.engine import Engine
-from llmrun.runtime.headers import checked_header, draft_header
+from llmrun.runtime.headers import checked_header, draft_header, suited
 from llmrun.runtime.planner import Neighbours, make_plan
 from llmrun.runtime.roster import Attendance, Roster
 
@@ -41,7 +41,8 @@ class Loads:
     ) -> None:
         self.header = checked_header(path, options)
         self._draft = draft_header(draft, self.header) if draft else None
-        self._options, self._settled = options, settled
+        self.options = options = suited(options, self.header)
+        self._settled = settled
         self.roster = roster or Roster(options)
         self.has_begun = False  # so the model is known to fit when all its workers are there
         self.least_context = 0  # that the open requests need
@@ -52,7 +53,7 @@ class Loads:
     def check(self) -> None:
         """That llama.cpp can read the files, without loading them."""
         try:
-            child.call("llmrun.measure.check", "checks the file", (self.header.path, self._options))
+            child.call("llmrun.measure.check", "checks the file", (self.header, self.options))
         except EngineError as error:
             raise ModelError(f"llama.cpp can't load {self.header.path}. {error}") from None
 
@@ -80,7 +81,7 @@ class Loads:
                 ready = engine.wait_ready()
             except AbsentWorkerError:
                 raise
-            except ModelError as error:
+            except (ModelError, OSError) as error:
                 if not plan and shortage:
                     again = f"Planning again with less on {shortage.device} failed."
                     raise ModelError(f"{shortage}\n{again} {error}") from None
@@ -101,10 +102,10 @@ class Loads:
                 return engine, ready
 
     def plan(self, neighbours: Neighbours) -> Plan:
-        return self._plan(self.roster.call(self._options, neighbours.workers), neighbours, {})
+        return self._plan(self.roster.call(self.options, neighbours.workers), neighbours, {})
 
     def missing(self) -> list[str]:
-        return self.roster.missing(self._options)
+        return self.roster.missing(self.options)
 
     def diagnose(self, error: Error, plan: Plan | None, neighbours: Neighbours | None = None) -> tuple[Error, bool]:
         """Once an engine has ended: the best account of why, and whether a worker is gone."""
@@ -118,9 +119,9 @@ class Loads:
 
     def _attendance(self, neighbours: Neighbours) -> Attendance:
         try:
-            return self.roster.call(self._options, neighbours.workers)
+            return self.roster.call(self.options, neighbours.workers)
         except AbsentWorkerError as error:
-            self.roster.last = Attendance(self._options, (), error.absent)
+            self.roster.last = Attendance(self.options, (), error.absent)
             raise
 
     def _plan(self, attendance: Attendance, neighbours: Neighbours, learned: Mapping[str, int]) -> Plan:
@@ -132,8 +133,8 @@ class Loads:
             plan = make_plan(neighbours.counted_in(job, learned), attendance)
             return replace(plan, unused=settled.unused, predicted=settled.predicted) if settled else plan
 
-        if not self._context or self._options.context is not None:
-            return plan_with(self._options.context)
+        if not self._context or self.options.context is not None:
+            return plan_with(self.options.context)
         if self._context_is_makeshift:  # chosen while a worker was away
             with contextlib.suppress(AbsentWorkerError, ModelError):
                 if (plan := plan_with(None)).context >= self._context:

@@ -1,23 +1,26 @@
 """A model, loaded or not."""
 
 import math
-import secrets
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 from llmrun import checks
-from llmrun.chat.messages import Conversation, normalise
-from llmrun.engine.protocol import Detokenize, Generate, Tokenize
+from llmrun.chat.messages import Conversation
+from llmrun.chat.turn import Ask, Turn, bare_turn, chat_turn
+from llmrun.engine.protocol import Detokenize, Tokenize
 from llmrun.errors import ArgumentError
 from llmrun.options import lora_files
 from llmrun.plans import DeviceMemory, Plan
-from llmrun.reply import Reply
+from llmrun.reply import Reply, Results
 from llmrun.runtime.controls import Controls, ask
 from llmrun.runtime.edition import Edition, edition_of
 from llmrun.runtime.homecoming import Homecoming
+from llmrun.runtime.info import Info, info_of
+from llmrun.runtime.ledger import Totals
+from llmrun.runtime.requests import CHAT_OPTIONS, FORM_OPTIONS, ask_of, embed, form_of, generate, ids
 from llmrun.runtime.stream import Stream
 from llmrun.runtime.supervisor import Supervisor
 from llmrun.store.library import Library, PathName
@@ -35,9 +38,7 @@ class Model:
         self.name, self.aliases = supervisor.name, aliases
         self._supervisor, self._library, self._controls = supervisor, library, Controls(supervisor)
         self._close = weakref.finalize(self, supervisor.close)
-        timers = supervisor.edition.options.idle_empty, supervisor.edition.options.idle_unload
-        if timers != (None, None):
-            threading.Thread(target=self._controls.watch_idleness, args=timers, name="llmrun_idle", daemon=True).start()
+        self.keep_alive(supervisor.edition.options.idle_unload)
         threading.Thread(target=Homecoming(supervisor).watch, name="llmrun_homecoming", daemon=True).start()
 
     @property
@@ -45,23 +46,43 @@ class Model:
         """The most tokens that one request's prompt and reply can have together."""
         return (self._supervisor.last_ready or self._supervisor.load().result()).max_length
 
-    def chat(self, messages: Conversation, *, system: str | None = None, **settings: Any) -> Reply:
-        """Answers one user message, or a list of messages with `role` and `content`."""
-        return self.stream(messages, system=system, **settings).reply()
+    def info(self) -> Info:
+        """It loads nothing."""
+        ready = self._supervisor.last_ready
+        return info_of(self._supervisor.edition, ready.max_length if ready else None)
 
-    def stream(self, messages: Conversation, *, system: str | None = None, **settings: Any) -> Stream:
+    def chat(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Reply:
+        """Answers one user message, or a list of messages with `role` and `content`.
+
+        Besides the settings, it takes `tools`, `tool_choice`, `parallel_tool_calls`, `reasoning`,
+        `continue_final_message`, and one of `schema`, `regex` and `grammar`.
+        """
+        return self.stream(messages, system=system, **options).reply()
+
+    def stream(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Stream:
         """`chat`, as it is written."""
-        conversation = normalise(messages, system)
-        return self._generate(lambda edition: edition.template.render(conversation), settings)
+        asked = ask_of(messages, system, options)
+        return generate(self._supervisor, self, lambda edition: _chat_turn(edition, asked), options, CHAT_OPTIONS)
 
-    def complete(self, prompt: str | Iterable[int], **settings: Any) -> Reply:
-        """Continues a text, or exactly these tokens, without the chat template."""
-        return self.stream_completion(prompt, **settings).reply()
+    def complete(self, prompt: str | Iterable[int], **options: Any) -> Reply:
+        """Continues a text, or exactly these tokens, without the chat template. It takes `schema` and its like too."""
+        return self.stream_completion(prompt, **options).reply()
 
-    def stream_completion(self, prompt: str | Iterable[int], **settings: Any) -> Stream:
+    def stream_completion(self, prompt: str | Iterable[int], **options: Any) -> Stream:
         """`complete`, as it is written."""
-        checked = checks.text("prompt", prompt) if isinstance(prompt, str) else _ids("prompt", prompt)
-        return self._generate(lambda _: checked, settings)
+        checked = checks.text("prompt", prompt) if isinstance(prompt, str) else ids("prompt", prompt)
+        turn = bare_turn(checked, form_of(options))
+        return generate(self._supervisor, self, lambda _: turn, options, FORM_OPTIONS)
+
+    def embed(
+        self, texts: str | Iterable[str | Iterable[int]], *, normalize: bool = True, truncate: bool = False
+    ) -> Results:
+        """A list with a vector for each text or list of token ids, pooled as the model says."""
+        return embed(self._supervisor, texts, None, truncate, normalize)
+
+    def rerank(self, query: str, texts: str | Iterable[str], *, truncate: bool = False) -> Results:
+        """A list with a score for each text, in their order. A higher one is a better match."""
+        return embed(self._supervisor, texts, checks.text("query", query), truncate, False)
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
         """`add_special` adds BOS and EOS where the model does. `parse_special` reads control tokens in the text."""
@@ -69,11 +90,12 @@ class Model:
         return list(ask(self._supervisor, Tokenize(checks.text("text", text), *flags))())
 
     def detokenize(self, tokens: Iterable[int]) -> str:
-        return str(ask(self._supervisor, Detokenize(_ids("tokens", tokens)))())
+        return str(ask(self._supervisor, Detokenize(ids("tokens", tokens)))())
 
-    def count_tokens(self, messages: Conversation, *, system: str | None = None) -> int:
-        """The length of the prompt that `chat` would make."""
-        prompt = self._supervisor.edition.template.render(normalise(messages, system))
+    def count_tokens(self, messages: Conversation, *, system: str | None = None, **options: Any) -> int:
+        """The length of the prompt that `chat` would make. It takes `chat`'s options, but for the settings."""
+        checks.known_names("option of count_tokens", options, CHAT_OPTIONS)
+        prompt = str(_chat_turn(self._supervisor.edition, ask_of(messages, system, options)).prompt)
         return len(ask(self._supervisor, Tokenize(prompt, as_prompt=True))())
 
     def flush_cache(self, *, timeout: float | None = 0) -> None:
@@ -142,6 +164,10 @@ class Model:
         """Frees all its memory until the next request."""
         self._controls.unload(_seconds(timeout))
 
+    def keep_alive(self, seconds: float | None) -> None:
+        """Sets `idle_unload` anew. None is for ever."""
+        self._controls.set_idle_timers(self._supervisor.edition.options.idle_empty, _seconds(seconds, "seconds"))
+
     def status(self) -> dict[str, Any]:
         """This model's entry in the server's /status."""
         supervisor = self._supervisor
@@ -157,8 +183,7 @@ class Model:
             "requests": len(supervisor.requests),
             "paused": bool(supervisor.pause),
             "emptied": supervisor.is_emptied,
-            "draft_tokens": supervisor.draft_tokens,
-            "draft_tokens_accepted": supervisor.draft_tokens_accepted,
+            **asdict(supervisor.totals),
             "plan": ready.plan.to_dict() if ready else None,
         }
 
@@ -175,28 +200,18 @@ class Model:
     def __repr__(self) -> str:
         return f"<llmrun.Model {self.name!r}, {self._supervisor.state}>"
 
-    def _generate(self, write: Callable[[Edition], str | tuple[int, ...]], settings: Mapping[str, object]) -> Stream:
-        asked = self._supervisor.edition.defaults.updated(settings)
-        seed = secrets.randbits(31) if asked.seed is None or asked.seed == -1 else asked.seed  # llama.cpp's "any"
-        given = {name: getattr(asked, name) for name, value in settings.items() if value is not None}
-        if asked.top_logprobs:
-            given["logprobs"] = True
-
-        def order(edition: Edition) -> Generate:
-            return Generate(write(edition), replace(edition.defaults, **given), seed)
-
-        return Stream(asked.n, seed, lambda sink: self._supervisor.submit(order, sink))
-
 
 def unloaded_status(name: str) -> dict[str, Any]:
     nothing = {"error": None, "pid": None, "requests": 0, "paused": False, "emptied": False, "plan": None}
-    counts = {"recoveries": 0, "draft_tokens": 0, "draft_tokens_accepted": 0}
+    counts = {"recoveries": 0, **asdict(Totals())}
     return {"name": name, "state": "unloaded", **counts, **nothing, "workers": [], "progress": {}}
 
 
-def _seconds(timeout: object) -> float:
-    return math.inf if timeout is None else checks.number("timeout", timeout, 0, math.inf)
+def _chat_turn(edition: Edition, asked: Ask) -> Turn:
+    if edition.loads.header.pooling:
+        raise ArgumentError("This model makes vectors or scores, and writes no text. Load a chat model.")
+    return chat_turn(edition.habits, asked)
 
 
-def _ids(name: str, tokens: object) -> tuple[int, ...]:
-    return tuple(checks.integer(f"A token id in {name}", token, 0) for token in checks.items(name, tokens))
+def _seconds(timeout: object, name: str = "timeout") -> float:
+    return math.inf if timeout is None else checks.number(name, timeout, 0, math.inf)

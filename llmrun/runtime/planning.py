@@ -14,7 +14,7 @@ from llmrun.options import LoadOptions
 from llmrun.params import ModelParams
 from llmrun.plans import Plan
 from llmrun.rpc import DEADLINE_S, Worker, probe_each
-from llmrun.runtime.headers import checked_header, draft_header
+from llmrun.runtime.headers import checked_header, draft_header, suited
 from llmrun.runtime.planner import make_plan
 from llmrun.runtime.roster import Roster
 from llmrun.store.library import Library, PathName
@@ -51,7 +51,7 @@ def plan(
             draft, checked = draft_header(draft_seen.path, header), replace(checked, draft_model=draft_seen.reference)
         job = Job(
             header,
-            checked,
+            suited(checked, header),
             attendance.present,
             draft,
             silent,

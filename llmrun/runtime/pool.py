@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any, Self
 
 from llmrun import checks
-from llmrun.errors import ArgumentError, EngineError, KilledError, ModelError, UnknownModelError, did_you_mean
+from llmrun.errors import ArgumentError, EngineError, Error, KilledError, ModelError, UnknownModelError, did_you_mean
 from llmrun.options import LoadOptions, load_options
 from llmrun.params import ModelParams
 from llmrun.rpc import probe
 from llmrun.runtime.edition import edition_of
+from llmrun.runtime.info import Info, info_of
 from llmrun.runtime.model import Model, unloaded_status
 from llmrun.runtime.room import Room
 from llmrun.runtime.supervisor import STARTING, Supervisor
@@ -39,6 +40,7 @@ class Pool:
         self._library, self._params, self._keywords = Library(presets, models_dir), params, options
         self._room, self._lock, self._closed = Room(), threading.Lock(), False
         self._models: dict[str, Model] = {}
+        self._infos: dict[str, Info] = {}  # of models that were never asked for
         workers = load_options(params, options).params.rpc
         given = [models] if isinstance(models, str | os.PathLike) else checks.items("models", models)
         named = [each if isinstance(each, Preset) else self._library.resolve(each) for each in given]
@@ -91,6 +93,10 @@ class Pool:
             for name, preset in presets.items()
         ]
 
+    def infos(self) -> dict[str, Info | None]:
+        """By name and alias, without loading. None for a model that is not on disk or can't be read."""
+        return {name: self._info_of(preset) for name, preset in self._rescan().items()}
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -130,6 +136,18 @@ class Pool:
     def _options_of(self, preset: Preset) -> LoadOptions:
         options = preset.options(self._params, self._keywords)
         return replace(options, idle_unload=None) if preset.pinned else options
+
+    def _info_of(self, preset: Preset) -> Info | None:
+        if model := self._models.get(preset.name):
+            return model.info()
+        with contextlib.suppress(Error, OSError):
+            if (info := self._infos.get(preset.name)) and info.path.stat().st_mtime <= info.modified_at:
+                return info
+            if is_at_hand(reference := self._library.in_place(preset.model)):
+                options = replace(self._options_of(preset), draft_model=None)
+                self._infos[preset.name] = info_of(edition_of(reference, options, {}), None)
+                return self._infos[preset.name]
+        return None
 
     def _model_of(self, preset: Preset, may_fetch: bool) -> Model:
         if preset.name not in self._models:

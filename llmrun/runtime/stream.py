@@ -4,22 +4,14 @@ import contextlib
 import copy
 import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from dataclasses import dataclass, field
 from typing import Any, Self
 
-from llmrun.engine.protocol import Accepted, Event, Failed, Finish, Step
+from llmrun.engine.protocol import Accepted, Event, Failed, Step
 from llmrun.errors import ArgumentError, Error
-from llmrun.reply import Choice, Chunk, Logprob, Reply, Timings, Usage
-from llmrun.runtime.ledger import CANCELLED, Sink
+from llmrun.reply import Chunk, Reply
+from llmrun.runtime.ledger import Sink
 from llmrun.runtime.mailbox import Mailbox
-
-
-@dataclass
-class _Choice:
-    texts: list[str] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
-    finish: Finish | None = None
+from llmrun.runtime.record import Record
 
 
 class Stream:
@@ -29,16 +21,19 @@ class Stream:
     when a wait for it is interrupted, and when the Stream is dropped. One reader at a time; any thread may cancel.
     """
 
-    def __init__(self, choices: int, seed: int, submit: Callable[[Sink], Callable[[], None]]) -> None:
-        self._submit = submit  # keeps the model alive
-        self._seed = seed
-        self._choices = [_Choice() for _ in range(choices)]
-        self._unfinished = len(self._choices)
-        self._prompt_tokens = 0
+    def __init__(self, record: Record, submit: Callable[[Sink], Callable[[], None]], model: object) -> None:
+        self._model = model  # keeps it alive
+        self._record = record
+        self._unfinished = record.choices
         self._error: Error | None = None
         self._mailbox: Mailbox[Event | None] = Mailbox()
         # The sink holds no reference to the Stream, so that dropping that cancels the request.
         self._stop_work = weakref.finalize(self, submit(self._mailbox.put))
+
+    @property
+    def prompt_tokens(self) -> int:
+        """From the first chunk on."""
+        return self._record.prompt_tokens
 
     def cancel(self) -> None:
         """Stops the work within a step. The reply keeps what was made, with the finish reason "cancelled"."""
@@ -49,10 +44,10 @@ class Stream:
         """Waits for the end."""
         while self._next_chunk():
             pass
-        return self._reply()
+        return self._record.reply()
 
     def chunks(self) -> Iterator[Chunk]:
-        """Text, log probabilities and finish reasons of all `n` choices.
+        """Text, reasoning, tool calls, log probabilities and finish reasons of all `n` choices.
 
         The first is empty, and says that the prompt was accepted.
         """
@@ -94,7 +89,7 @@ class Stream:
         async def whole() -> Reply:
             while await self._next_chunk_async():
                 pass
-            return self._reply()
+            return self._record.reply()
 
         return whole().__await__()
 
@@ -111,8 +106,8 @@ class Stream:
         self.cancel()
 
     def _single_choice(self) -> Self:
-        if len(self._choices) > 1:
-            raise ArgumentError(f"The text of {len(self._choices)} choices can't be one stream. Iterate chunks().")
+        if self._record.choices > 1:
+            raise ArgumentError(f"The text of {self._record.choices} choices can't be one stream. Iterate chunks().")
         return self
 
     def _next_chunk(self) -> Chunk | None:
@@ -136,33 +131,12 @@ class Stream:
 
     def _absorb(self, event: Event | None) -> Chunk | None:
         if isinstance(event, Step):
-            choice = self._choices[event.choice]
-            choice.texts.append(event.text)
-            choice.logprobs += event.logprobs
-            if event.token is not None:
-                choice.tokens.append(event.token)
-            if event.finish:
-                choice.finish = event.finish
-                self._unfinished -= 1
-            return Chunk(event.choice, event.text, event.logprobs, event.finish.reason if event.finish else None)
+            self._unfinished -= bool(event.finish)
+            return self._record.add(event)
         if isinstance(event, Accepted):
-            self._prompt_tokens = event.prompt_tokens
+            self._record.prompt_tokens = event.prompt_tokens
             return Chunk(0, "")
         self._unfinished = 0
         self._error = event.error if isinstance(event, Failed) else None
         self._is_open()
         return None
-
-    def _reply(self) -> Reply:
-        finishes = [choice.finish or CANCELLED for choice in self._choices]
-        choices = tuple(
-            Choice("".join(choice.texts), finish.reason, tuple(choice.tokens), tuple(choice.logprobs))
-            for choice, finish in zip(self._choices, finishes, strict=True)
-        )
-        usage = Usage(self._prompt_tokens, sum(len(choice.tokens) for choice in choices), finishes[0].cached_tokens)
-        prefill_s, decode_s = finishes[0].prefill_s, max(finish.decode_s for finish in finishes)
-        decoded = sum(max(0, len(choice.tokens) - 1) for choice in choices)  # the first token comes with the prompt
-        prefill_speed = (usage.prompt_tokens - usage.cached_tokens) / prefill_s if prefill_s else 0.0
-        drafts = sum(each.draft_tokens for each in finishes), sum(each.draft_tokens_accepted for each in finishes)
-        timings = Timings(prefill_s, decode_s, prefill_speed, decoded / decode_s if decode_s else 0.0, *drafts)
-        return Reply(choices, usage, timings, self._seed)

@@ -15,7 +15,7 @@ from llmrun.errors import EngineError, Error, ModelError, OutOfMemoryError
 from llmrun.runtime.blame import GUILTY, Blame
 from llmrun.runtime.edition import Edition
 from llmrun.runtime.engine import Engine
-from llmrun.runtime.ledger import Entry, Order, Sink
+from llmrun.runtime.ledger import Entry, Order, Sink, Totals
 from llmrun.runtime.loads import Loads
 from llmrun.runtime.planner import Neighbours
 from llmrun.runtime.run import Run
@@ -47,7 +47,7 @@ class Supervisor:
         self.recoveries = self._vain_engines = 0  # the latter have ended since the last whole reply
         self.last_ready: Ready | None = None
         self.last_used = 0.0
-        self.draft_tokens = self.draft_tokens_accepted = 0  # of finished replies
+        self.totals = Totals()
 
     @property
     def state(self) -> str:
@@ -77,7 +77,7 @@ class Supervisor:
     def submit(self, order: Order, sink: Sink) -> Callable[[], None]:
         """Loads the model if need be; but a control is then answered with None. Returns a function that cancels."""
         self.check_open()
-        entry = Entry(order, self.edition, sink)
+        entry = Entry(order, self.edition, sink, self.totals)
         with self.lock:
             self.check_open()
             if entry.is_control and self.state != "ready":
@@ -174,8 +174,6 @@ class Supervisor:
     def _deliver(self, id: int, event: Event) -> None:
         if isinstance(event, Step) and event.finish:
             self._vain_engines = 0
-            self.draft_tokens += event.finish.draft_tokens
-            self.draft_tokens_accepted += event.finish.draft_tokens_accepted
         if (entry := self._entries.get(id)) and entry.deliver(event):
             self.last_used = self.last_used if entry.is_control else time.monotonic()
             self._entries.pop(id, None)

@@ -8,8 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from llmrun import Error, Pool
-from llmrun.server import control, llama_server, openai
-from llmrun.server.wire import blocking, describe, error_body, json_response
+from llmrun.server import anthropic, control, embeddings, llama_server, ollama, openai, responses
+from llmrun.server.dialects import dialect_of
+from llmrun.server.wire import blocking, json_response
 
 # /health needs no key, so it leaves the reason, with its paths and addresses, to /status.
 _TROUBLES = {
@@ -28,7 +29,8 @@ def create_app(pool: Pool, api_keys: Sequence[str]) -> FastAPI:
             return json_response({"status": "ok"})
         states = {each["state"] for each in await blocking(pool.status)}
         state = next((each for each in _TROUBLES if each in states), "loading")
-        return json_response(error_body(_TROUBLES.get(state, "Loading model"), "unavailable_error", state), 503)
+        error = {"message": _TROUBLES.get(state, "Loading model"), "type": "unavailable_error", "param": None}
+        return json_response({"error": error | {"code": state}}, 503)
 
     ours = APIRouter()
 
@@ -44,20 +46,22 @@ def create_app(pool: Pool, api_keys: Sequence[str]) -> FastAPI:
         ):
             raise HTTPException(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
 
-    for router in (openai.routes(pool), llama_server.routes(pool), control.routes(pool, bool(api_keys)), ours):
+    dialects = (openai, responses, embeddings, anthropic, ollama, llama_server)
+    for router in (*(each.routes(pool) for each in dialects), control.routes(pool, bool(api_keys)), ours):
         app.include_router(router, dependencies=[Depends(check_key)] if api_keys else [])
 
     @app.exception_handler(Error)
-    async def our_error(_: Request, error: Error) -> Response:
-        return json_response(*describe(error))
+    async def our_error(request: Request, error: Error) -> Response:
+        return json_response(*dialect_of(request.url.path).describe(error))
 
     @app.exception_handler(HTTPException)
     async def http_error(request: Request, error: HTTPException) -> Response:
+        dialect = dialect_of(request.url.path)
         if error.status_code == 401:
-            return json_response(error_body(error.detail, "authentication_error", "invalid_api_key"), 401)
+            return json_response(dialect.error(error.detail, 401, "invalid_api_key"), 401)
         detail = "llmrun has no such route." if error.detail == "Not Found" else error.detail
         message = f"{request.method} {request.url.path}: {detail}"
-        return json_response(error_body(message, "invalid_request_error"), error.status_code)
+        return json_response(dialect.error(message, error.status_code), error.status_code)
 
     @app.exception_handler(ClientDisconnect)
     async def client_left(*_: object) -> Response:

@@ -9,7 +9,8 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
 from llmrun import ArgumentError, BusyError, Error, Model, Pool, UnknownModelError
 from llmrun.checks import brief, known_names
-from llmrun.server.wire import Body, Json, blocking, describe, json_response, parse_body
+from llmrun.server.dialects import Dialect
+from llmrun.server.wire import Body, Json, blocking, json_response, parse_body
 
 
 class Addressed(Body):
@@ -58,7 +59,7 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
                     result = await blocking(lambda: act(_exactly(pool, body.model), body))
                 except Error as error:
                     refused = isinstance(error, refusal) and not isinstance(error, ArgumentError)
-                    content, status = describe(ArgumentError(str(error)) if refused else error)
+                    content, status = Dialect().describe(ArgumentError(str(error)) if refused else error)
                     return json_response({"success": False, "message": str(error), **content}, status)
                 return json_response({"success": True, **result})
 

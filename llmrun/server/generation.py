@@ -1,24 +1,40 @@
-"""Sends the streams of one HTTP request, whole or as server-sent events, in whichever format it is given."""
+"""Sends the streams of one HTTP request, whole or streamed, in whichever format it is given."""
 
 import asyncio
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Protocol
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from llmrun import Chunk, Error, Reply, Stream
-from llmrun.server.wire import Json, describe, encode, json_response, while_connected
+from llmrun.server.dialects import Dialect, dialect_of
+from llmrun.server.wire import Json, json_response, while_connected
 
 KEEP_ALIVE_S = 2.5
 
 
-class Format(Protocol):
+class Format(ABC):
+    @abstractmethod
     def whole(self, replies: Sequence[Reply]) -> Json: ...
-    def opening(self) -> Iterable[Json]: ...
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
     def events(self, prompt: int, chunk: Chunk) -> Iterable[Json]: ...
+
+    @abstractmethod
     def closing(self, replies: Sequence[Reply]) -> Iterable[Json]: ...
+
+    def failure(self, body: Json) -> Iterable[Json]:
+        """The last events of a stream that ends with this error."""
+        return [body]
+
+    def heartbeat(self) -> Json | None:
+        """None is a comment line."""
+        return None
 
 
 class GenerationResponse(Response):
@@ -27,7 +43,7 @@ class GenerationResponse(Response):
         self._streams, self._format, self._streamed = streams, format, streamed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = _Events(send)
+        events = _Events(send, dialect := dialect_of(scope["path"]), self._format)
         with contextlib.ExitStack() as cancel_all:
             for stream in self._streams:
                 cancel_all.enter_context(stream)
@@ -42,9 +58,9 @@ class GenerationResponse(Response):
                     response = json_response(self._format.whole([await stream for stream in self._streams]))
                 except Error as error:
                     if events.has_begun:
-                        await events.write([describe(error)[0]], last=True)
+                        await events.write(self._format.failure(dialect.describe(error)[0]), last=True)
                         return
-                    response = json_response(*describe(error))
+                    response = json_response(*dialect.describe(error))
         await response(scope, receive, send)
 
     async def _send_events(self, events: "_Events") -> None:
@@ -56,12 +72,12 @@ class GenerationResponse(Response):
 
 
 class _Events:
-    def __init__(self, send: Send) -> None:
-        self._send, self._turn = send, asyncio.Lock()
+    def __init__(self, send: Send, dialect: Dialect, format: Format) -> None:
+        self._dialect, self._format, self._send, self._turn = dialect, format, send, asyncio.Lock()
         self.has_begun = self._has_written = self._has_ended = False
 
     async def write(self, events: Iterable[Json], last: bool = False) -> None:
-        await self._write("".join([f"data: {encode(event)}\n\n" for event in events]) + "data: [DONE]\n\n" * last, last)
+        await self._write("".join(map(self._dialect.frame, events)) + self._dialect.last_line * last, last)
 
     @contextlib.asynccontextmanager
     async def kept_alive(self, wanted: bool) -> AsyncIterator[None]:
@@ -73,7 +89,8 @@ class _Events:
                 self._has_written = False
                 await asyncio.sleep(KEEP_ALIVE_S)
                 if not self._has_written:
-                    await self._write(": keep-alive\n\n")
+                    event = self._format.heartbeat()
+                    await self._write(self._dialect.frame(event) if event else ": keep-alive\n\n")
 
         beats = asyncio.create_task(beat())
         try:
@@ -85,8 +102,8 @@ class _Events:
         async with self._turn:
             if not self.has_begun:
                 self.has_begun = True
-                headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+                headers = [(b"content-type", self._dialect.content_type.encode()), (b"cache-control", b"no-cache")]
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-            if body and not self._has_ended:
+            if (body or last) and not self._has_ended:
                 self._has_written, self._has_ended = True, last
                 await self._send({"type": "http.response.body", "body": body.encode(), "more_body": not last})

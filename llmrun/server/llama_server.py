@@ -1,11 +1,12 @@
-"""llama-server's routes for tokens."""
+"""llama-server's routes for tokens, properties and metrics."""
 
 from typing import Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from llmrun import Pool
-from llmrun.server.wire import Body, blocking, json_response, read_body
+from llmrun.server.metrics import metrics_of
+from llmrun.server.wire import Body, json_response, posted
 
 
 class TokenizeRequest(Body):
@@ -24,15 +25,32 @@ class DetokenizeRequest(Body):
 def routes(pool: Pool) -> APIRouter:
     router = APIRouter()
 
-    @router.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        body = await read_body(request, TokenizeRequest)
+    @posted(router, "/tokenize", TokenizeRequest)
+    def tokenize(body: TokenizeRequest) -> Response:
         flags = {"add_special": body.add_special, "parse_special": body.parse_special}
-        return json_response({"tokens": await blocking(lambda: pool.get(body.model).tokenize(body.content, **flags))})
+        return json_response({"tokens": pool.get(body.model).tokenize(body.content, **flags)})
 
-    @router.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        body = await read_body(request, DetokenizeRequest)
-        return json_response({"content": await blocking(lambda: pool.get(body.model).detokenize(body.tokens))})
+    @posted(router, "/detokenize", DetokenizeRequest)
+    def detokenize(body: DetokenizeRequest) -> Response:
+        return json_response({"content": pool.get(body.model).detokenize(body.tokens)})
+
+    @router.get("/props")
+    def props(model: str | None = None) -> Response:
+        info = (chosen := pool.get(model)).info()
+        return json_response(
+            {
+                "default_generation_settings": {"n_ctx": info.context},
+                "model_alias": chosen.name,
+                "model_path": str(info.path),
+                "chat_template": info.chat_template,
+                "modalities": {"vision": False, "audio": False},
+                "capabilities": list(info.capabilities),
+                "is_sleeping": chosen.status()["state"] == "unloaded",
+            }
+        )
+
+    @router.get("/metrics")
+    def metrics() -> Response:
+        return Response(metrics_of(pool.status()), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     return router

@@ -1,37 +1,33 @@
-"""The bodies of OpenAI's requests. Sampling settings pass through by name, to be checked by the Python API."""
+"""The bodies of OpenAI's chat and completion requests. Settings pass by name, to be checked by the Python API."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import pydantic
 
 from llmrun import ArgumentError
-from llmrun.checks import INT32_MAX, brief, known_names
+from llmrun.checks import INT32_MAX
 from llmrun.sampling import MAX_CHOICES, MAX_TOP_LOGPROBS, SETTINGS
+from llmrun.server.fields import Neutral, agreed, an_object, honoured, schema_in
 from llmrun.server.wire import Body, Json
 
-# They change nothing in a reply.
-_METADATA = frozenset(
-    ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
+METADATA = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 )
-# What llmrun doesn't do, with the values that ask for nothing. Many clients send those by default.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
+_NEUTRAL: Neutral = {
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "reasoning_effort": (),
     "modalities": (["text"],),
-    "echo": (False,),
+    "verbosity": ("medium",),
     "suffix": ("",),
     "best_of": (1,),
-    "grammar": ("",),
-    "json_schema": (),
     "typical_p": (1,),
     "mirostat": (0,),
     "xtc_probability": (0,),
+    "prompt_logprobs": (),
 }
 _MAX_TOKENS = ("max_tokens", "max_completion_tokens", "n_predict")
+_FORMS = ("response_format", "json_schema", "grammar", "regex")
 
 
 class StreamOptions(Body):
@@ -40,6 +36,8 @@ class StreamOptions(Body):
 
 
 class _Generation(Body, extra="allow"):
+    own_fields: ClassVar[tuple[str, ...]] = ()
+
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -48,34 +46,50 @@ class _Generation(Body, extra="allow"):
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def settings(self) -> Json:
-        given = {k: v for k, v in (self.model_extra or {}).items() if v is not None and k not in _METADATA}
-        for name, neutral in _UNSUPPORTED.items():
-            if name in given and (value := given.pop(name)) not in neutral:
-                raise ArgumentError(f"llmrun doesn't support {name} (got {brief(value)}). Leave it out.")
-        limits = {name: given.pop(name) for name in _MAX_TOKENS if name in given}
-        limit = next(iter(limits.values()), None)
-        if any(other != limit for other in limits.values()):
-            raise ArgumentError(f"The limits {brief(limits)} disagree. Give one.")
-        known_names("known field", given, SETTINGS)
-        return {**given, "max_tokens": INT32_MAX if limit == -1 else limit}  # llama-server's "no limit"
+    def options(self) -> Json:
+        given = honoured(self.model_extra, [*SETTINGS, *_MAX_TOKENS[1:], *_FORMS, *self.own_fields], METADATA, _NEUTRAL)
+        limit = agreed("limits", {name: given.pop(name, None) for name in _MAX_TOKENS})
+        formatted = schema_in("response_format", given.pop("response_format", None))
+        schema = agreed("schemas", {"response_format": formatted, "json_schema": given.pop("json_schema", None)})
+        limit = INT32_MAX if limit == -1 else limit  # llama-server's "no limit"
+        return given | {"max_tokens": limit, "schema": schema, "grammar": given.get("grammar") or None}
 
 
 class ChatRequest(_Generation):
+    own_fields = (
+        *("tools", "tool_choice", "parallel_tool_calls", "continue_final_message"),
+        *("reasoning_effort", "chat_template_kwargs"),
+    )
+
     messages: list[Any]
+
+    def options(self) -> Json:
+        given = super().options()
+        for_template = an_object("chat_template_kwargs", given.pop("chat_template_kwargs", None))
+        switches = honoured(for_template, ("enable_thinking", "reasoning_effort"), (), {})
+        effort = given.pop("reasoning_effort", switches.get("reasoning_effort"))
+        is_on = switches.get("enable_thinking")
+        return given | {"reasoning": is_on if effort is None or is_on is False else effort}
 
 
 class CompletionRequest(_Generation):
     prompt: Any
     logprobs: int | None = pydantic.Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool | None = None
 
     def prompts(self) -> list[Any]:
-        """A prompt is a text or a list of token ids, and there may be a list of either."""
-        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        if several and len(self.prompt) > MAX_CHOICES:
-            raise ArgumentError(f"prompt lists {len(self.prompt)} prompts. Send {MAX_CHOICES} at most in one request.")
-        return self.prompt if several else [self.prompt]
+        return several("prompt", self.prompt, MAX_CHOICES)
 
-    def settings(self) -> Json:
-        logprobs = {} if self.logprobs is None else {"logprobs": True, "top_logprobs": self.logprobs}
-        return super().settings() | logprobs
+    def options(self) -> Json:
+        if self.echo and self.stream:
+            raise ArgumentError("llmrun doesn't support echo in a stream. Leave one of them out.")
+        scores = {"logprobs": True, "top_logprobs": self.logprobs, "prompt_logprobs": bool(self.echo)}
+        return super().options() | ({} if self.logprobs is None else scores)
+
+
+def several(name: str, value: object, most: int) -> list[Any]:
+    """Of a text, a list of token ids, or a list of either."""
+    texts = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+    if len(texts) > most:
+        raise ArgumentError(f"{name} lists {len(texts)} texts. Send {most} at most in one request.")
+    return texts

@@ -1,16 +1,17 @@
-"""What all routes share: reading a body, writing JSON, errors in OpenAI's shape, and noticing a client leave."""
+"""What all routes share: reading a body, writing JSON, and noticing a client leave."""
 
 import asyncio
 import contextlib
+import datetime
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import pydantic
-from fastapi import Request, Response
+from fastapi import APIRouter, Request, Response
 
-from llmrun import ArgumentError, ContextOverflowError, Error, Stream, UnknownModelError
+from llmrun import ArgumentError, Model, Reply, Stream
 from llmrun.checks import brief
 
 Json = dict[str, Any]
@@ -27,9 +28,16 @@ class Body(pydantic.BaseModel, strict=True, extra="forbid"):
     pass
 
 
-async def read_body(request: Request, shape: type[B]) -> B:
-    """As JSON whatever the Content-Type says, since `curl -d` says otherwise."""
-    return parse_body(await request.body(), shape)
+def posted(router: APIRouter, path: str, shape: type[B]) -> Callable[[Callable[[B], Response]], None]:
+    """Adds a route that may block. Its body is JSON whatever the Content-Type says, since `curl -d` says otherwise."""
+
+    def register(answer: Callable[[B], Response]) -> None:
+        @router.post(path)
+        async def route(request: Request) -> Response:
+            data = await request.body()
+            return await blocking(lambda: answer(parse_body(data, shape)))
+
+    return register
 
 
 def parse_body(data: bytes, shape: type[B]) -> B:
@@ -50,17 +58,33 @@ def json_response(content: Json, status: int = 200) -> Response:
     return Response(encode(content), status, media_type="application/json")
 
 
-def error_body(message: str, kind: str, code: str | None = None) -> Json:
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+def name_for(model: Model, asked: str | None) -> str:
+    return asked if asked and asked in model.aliases else model.name
 
 
-def describe(error: Error) -> tuple[Json, int]:
-    if isinstance(error, UnknownModelError):
-        return error_body(str(error), "invalid_request_error", "model_not_found"), 404
-    if isinstance(error, ArgumentError):
-        code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
-        return error_body(str(error), "invalid_request_error", code), 400
-    return error_body(str(error), "server_error"), 503
+def timestamp(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat().replace("+00:00", "Z")
+
+
+def timings_of(reply: Reply) -> Json:
+    """llama-server's object."""
+    usage, timings = reply.usage, reply.timings
+    result: Json = {
+        "cache_n": usage.cached_tokens,
+        "draft_n": timings.draft_tokens,
+        "draft_n_accepted": timings.draft_tokens_accepted,
+    }
+    for phase, tokens, seconds, speed in (
+        ("prompt", usage.prompt_tokens - usage.cached_tokens, timings.prefill_s, timings.prefill_tokens_per_s),
+        ("predicted", usage.completion_tokens, timings.decode_s, timings.decode_tokens_per_s),
+    ):
+        result |= {
+            f"{phase}_n": tokens,
+            f"{phase}_ms": seconds * 1000,
+            f"{phase}_per_token_ms": 1000 / speed if speed else 0.0,
+            f"{phase}_per_second": speed,
+        }
+    return result
 
 
 @contextlib.asynccontextmanager

@@ -1,4 +1,4 @@
-"""The child process that turns a safetensors model of the Llama family into a quantised GGUF, without torch."""
+"""The child process that turns the safetensors of a Llama or a BERT into a quantised GGUF, without torch."""
 
 import math
 import re
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from llmrun.child import answer
 from llmrun.errors import ModelError
 from llmrun.native.quantise import quantise
+from llmrun.store.convert_bert import describe_bert
 from llmrun.store.convert_tokenizer import write_tokenizer
 from llmrun.store.llama_config import read_config, read_object, unsupported, weight_files, with_sizes
 from llmrun.store.safetensors import read_tensors, to_float32
@@ -33,19 +34,14 @@ def convert(job: tuple[Path, str, str, Path, Path], on_progress: Callable[[float
 
 def write_gguf(folder: Path, name: str, path: Path, on_progress: Callable[[float], None]) -> None:
     """With the weights exactly as they are, one tensor in memory at a time."""
-    config = with_sizes(read_config(folder, name))
-    generation = read_object(folder / "generation_config.json", required=False)
-    config["eos_token_id"] = generation.get("eos_token_id", config.get("eos_token_id"))
-
-    writer = gguf.GGUFWriter(path, "llama")
+    config = read_config(folder, name)
+    files = weight_files(folder, [each.name for each in folder.iterdir()], name)
+    weights = {key: tensor for file in files for key, tensor in read_tensors(folder / file).items()}
+    is_bert = config.get("is_bert")
+    writer = gguf.GGUFWriter(path, "bert" if is_bert else "llama")
     writer.add_name(Path(name).name)
-    _write_shape(writer, config)
-    write_tokenizer(writer, folder, config, name)
-    for key, add in (("temperature", writer.add_sampling_temp), ("top_p", writer.add_sampling_top_p)):
-        if generation.get(key) is not None:
-            add(float(generation[key]))
-
-    tensors = dict(_tensors(folder, config, name))
+    config = config if is_bert else with_sizes(config)
+    tensors = (describe_bert if is_bert else _describe_llama)(writer, folder, config, weights, name)
     for key, tensor in tensors.items():
         raw_type = gguf.GGMLQuantizationType.BF16 if tensor.dtype == np.uint16 else None
         writer.add_tensor_info(key, tensor.shape, tensor.dtype, tensor.nbytes, raw_type)
@@ -53,10 +49,23 @@ def write_gguf(folder: Path, name: str, path: Path, on_progress: Callable[[float
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for index, (key, tensor) in enumerate(tensors.items()):
-        rotated = re.search(r"\.attn_[qk]\.", key)
+        rotated = not is_bert and re.search(r"\.attn_[qk]\.", key)
         writer.write_tensor_data(_interleave(tensor, config["head_dim"]) if rotated else tensor)
         on_progress(index / len(tensors))
     writer.close()
+
+
+def _describe_llama(
+    writer: Any, folder: Path, config: dict[str, Any], weights: dict[str, NDArray[Any]], name: str
+) -> dict[str, NDArray[Any]]:
+    generation = read_object(folder / "generation_config.json", required=False)
+    config["eos_token_id"] = generation.get("eos_token_id", config.get("eos_token_id"))
+    _write_shape(writer, config)
+    write_tokenizer(writer, folder, config, name)
+    for key, add in (("temperature", writer.add_sampling_temp), ("top_p", writer.add_sampling_top_p)):
+        if generation.get(key) is not None:
+            add(float(generation[key]))
+    return dict(_tensors(weights, config, name))
 
 
 def _write_shape(writer: Any, config: dict[str, Any]) -> None:
@@ -77,15 +86,14 @@ def _write_shape(writer: Any, config: dict[str, Any]) -> None:
         writer.add_rope_scaling_factor(float(config["rope"]["factor"]))
 
 
-def _tensors(folder: Path, config: dict[str, Any], name: str) -> Iterator[tuple[str, NDArray[Any]]]:
+def _tensors(weights: dict[str, NDArray[Any]], config: dict[str, Any], name: str) -> Iterator[tuple[str, NDArray[Any]]]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for file in weight_files(folder, [path.name for path in folder.iterdir()], name):
-        for key, tensor in read_tensors(folder / file).items():
-            if key.endswith("rotary_emb.inv_freq") or (key == "lm_head.weight" and config.get("tie_word_embeddings")):
-                continue
-            if not (mapped := names.get_name(key, try_suffixes=(".weight", ".bias"))):
-                raise unsupported(name, f"Llama has no tensor {key}")
-            yield mapped, to_float32(tensor) if tensor.ndim == 1 else tensor
+    for key, tensor in weights.items():
+        if key.endswith("rotary_emb.inv_freq") or (key == "lm_head.weight" and config.get("tie_word_embeddings")):
+            continue
+        if not (mapped := names.get_name(key, try_suffixes=(".weight", ".bias"))):
+            raise unsupported(name, f"Llama has no tensor {key}")
+        yield mapped, to_float32(tensor) if tensor.ndim == 1 else tensor
     if config["rope"]["rope_type"] == "llama3":
         yield "rope_freqs.weight", _llama3_divisors(config["rope"], config["head_dim"])
 

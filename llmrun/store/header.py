@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from llmrun.errors import ModelError
+from llmrun.shape import CLS, LAST, MEAN, RANK
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
+SECOND_SEGMENT = "llmrun.second_segment_offset"  # added to the ids of the text that a reranker scores
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
@@ -39,6 +41,13 @@ class Header:
     def is_tied(self) -> bool:
         """Whether the embeddings serve as the output layer too."""
         return "output.weight" not in self.tensor_bytes
+
+    @property
+    def pooling(self) -> int:
+        """0 for a model that writes text. Many rerankers don't name theirs, but have a classifier."""
+        if (pooling := self.of_architecture("pooling_type")) in (MEAN, CLS, LAST, RANK):
+            return int(pooling)
+        return RANK if {"cls.weight", "cls.output.weight"} & self.tensor_bytes.keys() else 0
 
     def of_architecture(self, key: str) -> Any:
         return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")

@@ -8,11 +8,12 @@ from typing import Any
 from llmrun.errors import ModelError
 
 _ARCHITECTURES = ("LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM")
+_BERTS = ("BertModel", "BertForSequenceClassification")
 
 
 def unsupported(name: str, what: str) -> ModelError:
     return ModelError(
-        f"llmrun can't convert {name}: {what}. It converts the Llama family only, but runs any GGUF. To find one, "
+        f"llmrun can't convert {name}: {what}. It converts the Llama family and BERT, but runs any GGUF. To find one, "
         f"search huggingface.co for '{Path(name).name} GGUF' and give llmrun that OWNER/REPO. To make one, run "
         "convert_hf_to_gguf.py from llama.cpp's source."
     )
@@ -36,6 +37,8 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     """With the position settings under "rope", whichever version of transformers wrote them."""
     config = read_object(folder / "config.json")
     architecture = (config.get("architectures") or [config.get("model_type", "not named")])[0]
+    if architecture in _BERTS:
+        return {**config, "is_bert": True}
     if architecture not in _ARCHITECTURES:
         raise unsupported(name, f"its architecture is {architecture}")
     if "quantization_config" in config:

@@ -8,6 +8,7 @@ from pathlib import Path
 from llmrun import child
 from llmrun.errors import ModelError
 from llmrun.store import downloads
+from llmrun.store.bert_config import MODULES, POOLING, wordpiece_options
 from llmrun.store.llama_config import read_config, read_object, weight_files
 from llmrun.store.progress import progress
 from llmrun.store.quants import best_quant, conversion_quant, gguf_models, quant_sizes
@@ -16,7 +17,15 @@ from llmrun.store.references import Source, parse
 from llmrun.store.tokenizer_kind import tokenizer_kind
 
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", _INDEX)
+_SMALL_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    _INDEX,
+    MODULES,
+    POOLING,
+)
 
 
 def obtain(reference: str | os.PathLike[str]) -> Path:
@@ -77,9 +86,11 @@ def _from_hub(source: Source) -> Record:
             files = fetch(models[quant])
             return Record(source.location, quant, quant == best_quant(quant_sizes(sizes)), files, files)
         inputs = fetch(["config.json"])
-        read_config(snapshot.folder, source.location)  # refuses another architecture before the large download
+        config = read_config(snapshot.folder, source.location)  # refuses another kind before the large download
         inputs += fetch([name for name in _SMALL_FILES if name in sizes])
-        tokenizer_kind(read_object(snapshot.folder / "tokenizer.json"), source.location)
+        (wordpiece_options if config.get("is_bert") else tokenizer_kind)(
+            read_object(snapshot.folder / "tokenizer.json"), source.location
+        )
         weights = weight_files(snapshot.folder, sizes, source.location)
         weights_bytes = sum(sizes[name] for name in weights)
         conversion_quant(source.quant, weights_bytes)
@@ -115,7 +126,9 @@ def gguf_choice(source: Source, sizes: Mapping[str, int]) -> str | None:
 
 
 def _convert(source: Source, folder: Path, weights_bytes: int, inputs: list[str], fingerprint: str = "") -> Record:
-    quant = conversion_quant(source.quant, weights_bytes)
+    # Vectors are stored and compared later, so they should be the reference's.
+    usual = "F16" if read_config(folder, source.location).get("is_bert") else conversion_quant(None, weights_bytes)
+    quant = conversion_quant(source.quant or usual, weights_bytes)
     target = own_path(f"{source.location}:{quant}", ".gguf")
     scratch = [target.with_suffix(suffix) for suffix in (".unquantised", ".unfinished")]
     try:
@@ -125,8 +138,7 @@ def _convert(source: Source, folder: Path, weights_bytes: int, inputs: list[str]
     finally:
         for path in scratch:
             path.unlink(missing_ok=True)
-    default = quant == conversion_quant(None, weights_bytes)
-    return Record(source.location, quant, default, [str(target)], inputs, fingerprint)
+    return Record(source.location, quant, quant == usual, [str(target)], inputs, fingerprint)
 
 
 def _fingerprint(folder: Path) -> str:

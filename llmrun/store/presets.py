@@ -18,7 +18,7 @@ from llmrun.sampling import SETTINGS, Sampling
 FORMAT_VERSION = 1
 
 # The others change the shape of a reply, which is for each client to ask for.
-_DEFAULTABLE = [name for name in SETTINGS if name not in ("n", "logprobs", "top_logprobs")]
+_DEFAULTABLE = [name for name in SETTINGS if name != "n" and "logprobs" not in name]
 
 
 @dataclass(frozen=True)

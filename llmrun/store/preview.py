@@ -69,8 +69,10 @@ def _from_config(source: Source, folder: Path, name: str, scratch: Path) -> Prev
     """For safetensors. The quantiser's mix of types is not copied in full, so the sizes are estimates."""
     import gguf
 
+    if (config := read_config(folder, source.location)).get("is_bert"):
+        raise ModelError(f"A BERT can be planned once it is converted. Run `llmrun pull {name}` first.")
     try:
-        shape = _shape(with_sizes(read_config(folder, source.location)))
+        shape = _shape(with_sizes(config))
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise unsupported(source.location, f"its configuration is incomplete ({error!r})") from None
     per_block = shape.width * (3 * shape.hidden + 2 * (shape.heads + shape.kv_heads) * shape.head_size)

@@ -22,7 +22,7 @@ def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
         if start > len(data):
             raise ValueError("it has no safetensors header")
         for name, entry in json.loads(data[8:start].tobytes()).items():
-            if name == "__metadata__":
+            if name == "__metadata__" or name.endswith(".position_ids"):  # a counter that older BERTs saved
                 continue
             if entry["dtype"] not in _TYPES:
                 raise ModelError(f"{name} in {path} has type {entry['dtype']}. Use the model's unquantised weights.")

@@ -13,7 +13,7 @@ def run(pieces, stops):
         text, released = stream.feed(piece, Logprob(index, piece, 0.0), last=index == len(pieces) - 1)
         texts.append(text)
         logprobs += [each.bytes for each in released]
-        if stream.stopped:
+        if stream.stop:
             break
     return texts, logprobs
 

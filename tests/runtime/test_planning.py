@@ -261,7 +261,7 @@ def test_a_load_ends_with_an_error_if_planning_again_fails(tiny_path, monkeypatc
         return replace(plan, devices=(replace(plan.devices[0], kv_bytes=0, compute_bytes=0, budget_bytes=2 * MIB),))
 
     monkeypatch.setattr(planner, "run", too_small_then_broken)
-    with pytest.raises(llmrun.EngineError, match=r"(?s)its budget is 2\.0 MiB.*no memory for a process"):
+    with pytest.raises(llmrun.ModelError, match=r"(?s)its budget is 2\.0 MiB.*no memory for a process"):
         llmrun.load(tiny_path, devices=[])
 
 

@@ -4,7 +4,7 @@ import collections
 import itertools
 
 from llmrun.engine.cache import Cache
-from llmrun.engine.controls import Controls
+from llmrun.engine.controls import Controls, Gauge
 from llmrun.engine.draft_model import DraftModel
 from llmrun.engine.duty import Duty
 from llmrun.engine.lookup import Lookup
@@ -51,7 +51,7 @@ class Engine:
         self.events = collections.defaultdict(list)
         outbox = Outbox(self._record, itertools.count(step_s, step_s).__next__)  # slow steps hold nothing back
         self.loop = Loop(self.runner, self.scheduler, speculation, self.stash, outbox, Duty())
-        self.control = Controls(self.loop, self.scheduler, self.stash, (), len).carry_out
+        self.control = Controls(self.loop, self.scheduler, self.stash, Gauge((), len)).carry_out
 
     def _record(self, events):
         for id, event in events:

@@ -1,0 +1,100 @@
+"""The grammar of one tool's arguments, where they are written as keys and bare values instead of JSON."""
+
+from llmrun.chat.call_format import FREE_KEY, Pairs
+from llmrun.chat.lark import ANY_TEXT, Lark, regex, spelt, whole
+from llmrun.chat.schemas import Schema, alternatives, part_of, properties_of, resolved
+from llmrun.errors import ArgumentError
+
+_BITS = 64  # of a rule's parameter, which notes the keys so far
+_NESTED_LEVELS = 4  # below which values are JSON
+_REMARKS = frozenset(("type", "title", "description", "default", "examples", "$defs", "definitions"))
+_OF_OBJECTS = _REMARKS | {"properties", "required", "additionalProperties"}
+_OF_ARRAYS = _REMARKS | {"items", "minItems", "maxItems"}
+_OF_STRINGS = _REMARKS | {"enum", "pattern", "minLength", "maxLength"}
+
+
+class PairsGrammar:
+    def __init__(self, lark: Lark, pairs: Pairs, root: Schema, strict: bool) -> None:
+        self._lark, self._pairs, self._root, self._strict = lark, pairs, root, strict
+
+    def arguments(self) -> str:
+        node = resolved(self._root, self._root)
+        self._check(node, _OF_OBJECTS)
+        return self._object(node, self._pairs.first, _NESTED_LEVELS)
+
+    def _object(self, node: Schema, first: str, levels: int) -> str:
+        """The keys come in any order, each once, and the required ones all."""
+        properties, others = properties_of(node), node.get("additionalProperties")
+        required = list(dict.fromkeys(map(str, node["required"]))) if isinstance(node.get("required"), list) else []
+        entries = [
+            self._lark.rule(f"{whole(key)} {self._assignment(properties.get(key), levels)}")
+            for key in dict.fromkeys((*required, *properties))
+        ]
+        free = self._lark.rule(f"/{FREE_KEY}/ {self._assignment(others, levels)}") if others and not entries else None
+        rest, needed = self._lark.new_name(), min(len(required), _BITS)
+
+        def choices(before: str) -> str:
+            options = [f'"" %if is_ones([0:{needed}])' if needed else '""']
+            for bit, entry in enumerate([*entries, *filter(None, [free])]):
+                after = f"set_bit({bit}) %if bit_clear({bit})" if bit < min(len(entries), _BITS) else "_"
+                options.append(f"{spelt(before)} {entry} {rest}::{after}")
+            return "\n    | ".join(options)
+
+        if not (entries or free):
+            return '""'
+        if not entries:
+            return f"({spelt(first)} {free} ({spelt(self._pairs.next)} {free})*)?"
+        self._lark.define(f"{rest}::_", choices(self._pairs.next))
+        self._lark.define(f"{(start := self._lark.new_name())}::_", choices(first))
+        return f"{start}::0"
+
+    def _assignment(self, node: object, levels: int) -> str:
+        pairs, options = self._pairs, []
+        if pairs.quote:
+            return f"{spelt(pairs.assign)} {self._quoted_value(node, levels)} {spelt(pairs.close)}"
+        for each in alternatives(self._root, node):
+            if each.get("type") in ("string", None):
+                rest = pairs.close.removeprefix(pairs.text_end)
+                options.append(f"{spelt(pairs.assign_text)} {self._text(each)} {spelt(rest)}")
+            if each.get("type") != "string":
+                options.append(f"{spelt(pairs.assign)} {self._json(each)} {spelt(pairs.close)}")
+        return self._lark.rule(" | ".join(options))
+
+    def _quoted_value(self, node: object, levels: int) -> str:
+        options = []
+        for each in alternatives(self._root, node):
+            kind, least, most = each.get("type"), each.get("minItems", 0), each.get("maxItems")
+            if kind in ("string", None):
+                options.append(f"{spelt(self._pairs.quote)} {self._text(each)}")
+            if levels and kind == "object" and properties_of(each) and each.keys() <= _OF_OBJECTS:
+                options.append(f'"{{" {self._object(each, "", levels - 1)} "}}"')
+            elif levels and kind == "array" and each.keys() <= _OF_ARRAYS and least in (0, 1) and most is None:
+                item = self._quoted_value(each.get("items"), levels - 1)
+                options.append(f'"[" ({item} ("," {item})*){"" if least else "?"} "]"')
+            elif kind != "string":
+                options.append(self._json(each))
+        return self._lark.rule(" | ".join(options))
+
+    def _text(self, node: Schema) -> str:
+        """With its end."""
+        self._check(node, _OF_STRINGS)
+        end, limits = self._pairs.text_end, []
+        if "enum" in node:
+            return self._lark.rule(" | ".join(spelt(f"{each}{end}") for each in node["enum"]))
+        if isinstance(pattern := node.get("pattern"), str):
+            start, stop = ("" if anchored else "(?s:.*)" for anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
+            limits.append(regex(f"{start}(?:{pattern.removeprefix('^').removesuffix('$')}){stop}"))
+        if "minLength" in node or "maxLength" in node:
+            limits.append(regex(f"(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})"))
+        body = " & ".join([*limits, f"~({ANY_TEXT} {whole(end)} {ANY_TEXT})"]) if limits else ANY_TEXT
+        return self._lark.up_to(f"({body}) {whole(end)}")
+
+    def _json(self, node: Schema) -> str:
+        return self._lark.json(part_of(self._root, node), self._strict)
+
+    def _check(self, node: Schema, known: frozenset[str]) -> None:
+        if self._strict and (others := node.keys() - known):
+            raise ArgumentError(
+                f"This model writes arguments without JSON, so {min(others)!r} can't be enforced. Remove it from the "
+                "tool's schema, or turn off `strict`."
+            )
