@@ -15,6 +15,7 @@ def home(tmp_path_factory):
         folder = tmp_path_factory.mktemp("home")
         patch.setenv("LLMRUN_HOME", str(folder))
         patch.setenv("LLMRUN_NO_MDNS", "1")  # but for tests in network namespaces of their own
+        patch.setenv("OMP_WAIT_POLICY", "passive")  # threads that spin would starve the tests beside them
         patch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
         yield folder
 
@@ -28,12 +29,27 @@ def own_home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def model_path(home):
-    """SmolLM2-135M-Instruct at Q8_0, converted anew. The hub is asked only if its cache lacks the model."""
+    """SmolLM2-135M-Instruct at Q8_0, converted anew."""
     if given := os.environ.get("LLMRUN_TEST_MODEL"):
         return Path(given)
-    result = run_cli("pull", "smollm2:135m", env={"HF_HUB_OFFLINE": "1"})
+    return pulled("smollm2:135m")
+
+
+@pytest.fixture(scope="session")
+def embedder_path(home):
+    return pulled("all-minilm")
+
+
+@pytest.fixture(scope="session")
+def reranker_path(home):
+    return pulled("ms-marco-minilm")
+
+
+def pulled(name):
+    """The hub is asked only if its cache lacks the model."""
+    result = run_cli("pull", name, env={"HF_HUB_OFFLINE": "1"})
     if result.returncode:
-        result = run_cli("pull", "smollm2:135m")
+        result = run_cli("pull", name)
     assert result.returncode == 0, result.stderr
     return Path(result.stdout.strip())
 

@@ -62,7 +62,7 @@ def test_messages_as_clients_send_them():
         ([{"role": "robot", "content": ""}], "role must be one of"),
         ([{"role": "user"}], "content must be a string"),
         ([{"role": "user", "contnet": "hi"}], "Did you mean 'content'"),
-        ([{"role": "tool", "content": "4"}], "doesn't support tools"),
+        ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], "must have a function"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
         ("\ud83d", "lone surrogate"),
     ],

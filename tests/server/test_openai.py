@@ -101,8 +101,10 @@ def test_an_overflow_is_a_400_with_both_counts(client, stream):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "support tools"),
-        ({"response_format": {"type": "json_object"}}, "support response_format"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "'custom'"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}, "if": {}}}}}, "if"),
+        ({"reasoning_effort": "high"}, "does not support thinking"),
+        ({"verbosity": "low"}, "support verbosity"),
         ({"extra_body": {"top_kk": 3}}, "top_kk"),
         ({"extra_body": {"system": "x"}}, "system"),
         ({"temperature": -1}, "temperature"),

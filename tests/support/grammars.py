@@ -1,0 +1,50 @@
+"""Checks texts against the grammar of a turn, on a vocabulary of bytes."""
+
+import json
+
+from llmrun import ArgumentError
+from llmrun.chat.habits import Habits
+from llmrun.chat.reader import Reader
+from llmrun.chat.template import ChatTemplate
+from llmrun.chat.turn import chat_turn
+from llmrun.engine.grammar import Grammars
+from llmrun.runtime.requests import ask_of
+from tests.support.fakes import FakeVocabulary
+
+GRAMMARS = Grammars(FakeVocabulary())
+
+
+def habits_of(source):
+    return Habits(ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"}))
+
+
+def turn_of(habits, messages="Hello", **options):
+    return chat_turn(habits, ask_of(messages, None, options))
+
+
+def grammar_of(turn):
+    return GRAMMARS.compile(turn.constraint, turn.outline.markers).copy()
+
+
+def allows(turn, text):
+    """As a whole reply."""
+    grammar = grammar_of(turn)
+    try:
+        for token in (*text.encode(), 256):
+            grammar.accept(token)
+    except ArgumentError:
+        return False
+    return True
+
+
+def read(turn, text, step=1):
+    """The reasoning, the text and the calls, when the reply comes in pieces of that length."""
+    reader = Reader(turn.outline)
+    parts = [*(reader.feed(text[at : at + step]) for at in range(0, len(text), step)), reader.feed("", "stop")]
+    pieces = [piece for each in parts for piece in each.calls]
+    calls = [
+        (first.name, json.loads("".join(each.arguments for each in pieces if each.index == first.index)))
+        for first in pieces
+        if first.name
+    ]
+    return "".join(each.reasoning for each in parts), "".join(each.text for each in parts), calls

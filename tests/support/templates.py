@@ -1,0 +1,41 @@
+"""Small chat templates in the manner of each family of models. Each gives only the part that prints a reply."""
+
+from tests.support.grammars import habits_of
+
+_FRAME = (
+    "{% if tools %}Tools: {{ tools | tojson }}{% endif %}{% for m in messages %}<|turn|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' %}REPLY{% else %}{{ m.content }}{% endif %}<|done|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\nSTART{% endif %}"
+)
+_THOUGHT = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+_EACH = "{{ m.content }}{% for call in m.tool_calls %}{% set f = call.function %}CALL{% endfor %}"
+_VALUE = "{{ v if v is string else v | tojson }}"
+_PAIRS = "{% for k, v in f.arguments.items() %}"
+_QUOTED = (
+    "{% macro q(v) %}{% if v is string %}<|'|>{{ v }}<|'|>{% elif v is mapping %}{{ '{' }}{% for k, x in v.items() %}"
+    "{{ k }}:{{ q(x) }}{{ ',' if not loop.last }}{% endfor %}}{% elif v is sequence %}[{% for x in v %}"
+    "{{ q(x) }}{{ ',' if not loop.last }}{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+
+CALLS = {
+    "json": '<call>{{ "\\n" }}{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}</call>',
+    "named": "[CALL]{{ f.name }}[ID]{{ call.id }}[ARGS]{{ f.arguments | tojson }}",
+    "numbered": "<|call|>{{ f.name }}:{{ loop.index0 }}<|args|>{{ f.arguments | tojson }}<|/call|>",
+    "xml": "<call><fn={{ f.name }}>" + _PAIRS + "<arg={{ k }}>\n" + _VALUE + "\n</arg>{% endfor %}</fn></call>",
+    "keys": "<call>{{ f.name }}" + _PAIRS + "<key>{{ k }}</key><value>" + _VALUE + "</value>{% endfor %}</call>",
+    "typed": '<call><fn name="{{ f.name }}">'
+    + _PAIRS
+    + '<arg name="{{ k }}" text="{{ v is string }}">'
+    + _VALUE
+    + "</arg>{% endfor %}</fn></call>",
+    "quoted": "<|call>{{ f.name }}{{ q(f.arguments) }}<call|>",
+    "bare": '{% if loop.first %}{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}{% endif %}',
+}
+
+
+def source(call="json", start=""):
+    return _QUOTED + _FRAME.replace("REPLY", _THOUGHT + _EACH.replace("CALL", CALLS[call])).replace("START", start)
+
+
+def habits(call="json", start=""):
+    return habits_of(source(call, start))
