@@ -27,7 +27,13 @@ class Pairs:
 
     @property
     def text_end(self) -> str:
-        return self.quote or self.close.rstrip()
+        return self.quote or self.close.strip()
+
+    @property
+    def padding(self) -> tuple[str, str]:
+        """The space before and after a bare string's end. The first is dropped if the model writes it."""
+        before, _, after = self.close.partition(self.close.strip())
+        return before, after
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,12 @@ class CallFormat:
     def trigger(self) -> str:
         """The start of the lead that commits the model to a call."""
         marker = re.match(_MARKER, self.lead)
-        return self.fixed_trigger or (marker[0] if marker else re.split(f"[{ANY_ID}{ANY_NUMBER}]", self.lead)[0])
+        return self.fixed_trigger or (marker[0] if marker else self.plain_lead)
+
+    @property
+    def plain_lead(self) -> str:
+        """The trigger within reasoning, where a model may only mention its marker."""
+        return re.split(f"[{ANY_ID}{ANY_NUMBER}]", self.lead)[0]
 
     @property
     def is_anchored(self) -> bool:

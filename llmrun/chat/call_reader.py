@@ -10,7 +10,7 @@ from collections.abc import Generator, Sequence
 from typing import TypeVar
 
 from llmrun.chat.call_format import FREE_KEY, CallFormat, Pairs, pattern
-from llmrun.chat.schemas import properties_of, resolved, type_of, types_of
+from llmrun.chat.schemas import Schema, alternatives, may_be, properties_of, types_of
 from llmrun.chat.tools import Tool
 from llmrun.reply import ToolCallPiece
 
@@ -66,7 +66,8 @@ class CallReader:
 
     def _pairs(self, pairs: Pairs, tool: Tool, separator: str) -> Reading[None]:
         root = tool.parameters
-        properties = properties_of(resolved(root, root))
+        properties = {key: node for each in alternatives(root, root) for key, node in properties_of(each).items()}
+        others = root.get("additionalProperties")
         keys = "|".join([*map(re.escape, properties), FREE_KEY])
         assign = f"(?P<text>{pattern(pairs.assign_text)})|{pattern(pairs.assign)}"
         before, comma = pairs.first, ""
@@ -79,14 +80,16 @@ class CallReader:
                 return
             self._is_between_pairs = False
             self._say(f"{comma}{_json(match['key'])}: ")
-            types = types_of(root, properties.get(match["key"]))
+            node = properties.get(match["key"], others)
+            types = types_of(root, node)
             if pairs.quote or match["text"] is None or "string" not in types:
                 yield from self._value(pairs.quote)
                 yield from self._expect(pattern(pairs.close))
             else:
                 is_text = len(types) == 1 or pairs.assign_text != pairs.assign
-                yield from self._raw_text(pairs.text_end) if is_text else self._text_or_json(pairs.text_end, types)
-                yield from self._expect(pattern(pairs.close.removeprefix(pairs.text_end)))
+                end, (space, rest) = pairs.text_end, pairs.padding
+                yield from self._raw_text(end, space) if is_text else self._text_or_json(end, space, root, node)
+                yield from self._expect(pattern(rest))
             before, comma = pairs.next, ", "
 
     def _end_pairs(self) -> None:
@@ -95,7 +98,7 @@ class CallReader:
 
     def _value(self, quote: str) -> Reading[None]:
         """JSON, in which strings may have other quotes and keys none."""
-        depth = 0
+        nesting, is_key = list[str](), False
         while True:
             while not (text := self._text) or (len(text) < len(quote) and quote.startswith(text)):
                 yield
@@ -104,16 +107,18 @@ class CallReader:
                 yield from self._raw_text(quote)
             elif text[0] == '"':
                 yield from self._json_text()
+            elif nesting[-1:] == ["{"] and text[0] not in "{}[],: " and is_key:
+                self._say(_json((yield from self._expect("[^:]+(?=:)"))[0]))
             elif word := _WORD.match(text):
                 if word.end() == len(text) and not self._is_last:
                     yield
                     continue
-                self._take(word.end())
-                self._say(_json(word[0]) if self._text.startswith(":") else word[0])
+                self._say(self._take(word.end()))
             else:
-                depth += (text[0] in "{[") - (text[0] in "}]")
+                nesting = [*nesting, text[0]] if text[0] in "{[" else nesting[:-1] if text[0] in "}]" else nesting
+                is_key = text[0] in "{," or (is_key and text[0] == " ")
                 self._say(self._take(1))
-            if not depth:
+            if not nesting:
                 return
 
     def _json_text(self) -> Reading[None]:
@@ -125,21 +130,26 @@ class CallReader:
                 return
             yield
 
-    def _raw_text(self, end: str) -> Reading[None]:
+    def _raw_text(self, end: str, space: str = "") -> Reading[None]:
         self._say('"')
         while (at := self._text.find(end)) < 0:
-            held = next(length for length in reversed(range(len(end))) if self._text.endswith(end[:length]))
+            starts = (each[:length] for each in (end, space + end) for length in range(len(each)))
+            held = max(len(each) for each in starts if self._text.endswith(each))
             self._say(_json(self._take(len(self._text) - held))[1:-1])
             yield
-        self._say(_json(self._take(at + len(end))[:at])[1:])
+        self._say(_json(self._take(at + len(end))[:at].removesuffix(space))[1:])
 
-    def _text_or_json(self, end: str, types: frozenset[str]) -> Reading[None]:
+    def _text_or_json(self, end: str, space: str, root: Schema, node: object) -> Reading[None]:
         while (at := self._text.find(end)) < 0:
             yield
-        text = self._take(at + len(end))[:at]
+        text = self._take(at + len(end))[:at].removesuffix(space)
         try:
             value = json.loads(text)
-            self._say(json.dumps(value, allow_nan=False) if type_of(value) in types - {"string"} else _json(text))
+            self._say(
+                json.dumps(value, allow_nan=False)
+                if not isinstance(value, str) and may_be(root, node, value)
+                else _json(text)
+            )
         except (ValueError, RecursionError):
             self._say(_json(text))
 

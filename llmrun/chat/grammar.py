@@ -35,9 +35,14 @@ def _free(lark: Lark, outline: Outline) -> str:
     options, reasoning = [lark.rule(ANY_TEXT)], outline.reasoning
     start = f"({ANY_TEXT} {whole(reasoning.close)})?" if reasoning else ""
     for format in outline.formats:
-        before = f"{start} /\\s*/" if format.is_anchored else ANY_TEXT
+        calls, before = _calls(lark, format, outline), f"{start} /\\s*/" if format.is_anchored else ANY_TEXT
+        if reasoning and not format.is_anchored and format.plain_lead != format.trigger:
+            opened = ANY_TEXT if outline.is_reasoning else f"/\\s*/ {whole(reasoning.open)} {ANY_TEXT}"
+            thinking = f"(({opened}) & ~({ANY_TEXT} {whole(reasoning.close)} {ANY_TEXT}))"
+            before, rest = f"({ANY_TEXT} & ~{thinking})", format.lead.removeprefix(format.plain_lead)
+            options.append(f"{lark.up_to(f'{thinking} {whole(format.plain_lead)}')} {spelt(rest)} {calls}")
         lead = f"{lark.up_to(f'{before} {whole(format.trigger)}')} {spelt(format.lead.removeprefix(format.trigger))}"
-        options.append(f"{lead} {_calls(lark, format, outline)}")
+        options.append(f"{lead} {calls}")
     return " | ".join(options)
 
 

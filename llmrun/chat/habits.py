@@ -1,5 +1,6 @@
 """Learns how a model reasons and calls tools, by having its template print made-up replies."""
 
+import contextlib
 import functools
 import json
 import re
@@ -58,6 +59,13 @@ class Habits:
     @functools.cached_property
     def lists_tools(self) -> bool:
         return _TOOLS[1].name in self._printed(None)
+
+    @functools.cached_property
+    def drops_later_systems(self) -> bool:
+        messages = [{"role": role, "content": role} for role in ("system", "user", "assistant")]
+        with contextlib.suppress(TemplateError):
+            return _TEXT not in self.template.render([*messages, messages[0] | {"content": _TEXT}, messages[1]])
+        return False
 
     @functools.cached_property
     def formats(self) -> tuple[CallFormat, ...]:

@@ -54,15 +54,18 @@ def with_one_call_at_a_time(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
-def ever_plainer(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
+def ever_plainer(messages: Sequence[Message], one_system: bool) -> Iterator[Sequence[Message]]:
     """As it is; then with one system message at the start and turns that alternate; then with no system message."""
-    yield messages
+    if not (one_system and any(each["role"] == "system" for each in messages[1:])):
+        yield messages
     start = next((index for index, each in enumerate(messages) if each["role"] != "system"), len(messages))
-    for kept in (start, 0):
+    for kept, joins_results in ((start, False), (start, True), (0, False)):
         result: list[Message] = []
         for index, message in enumerate(messages):
             message = message | {"role": "user"} if message["role"] == "system" and index >= kept else message
-            if result and result[-1]["role"] == message["role"] != "tool" and "tool_calls" not in result[-1]:
+            if joins_results and result and (result[-1]["role"], message["role"]) == ("tool", "user"):  # for Mistral
+                message = result[-1] | {"content": f"{result.pop()['content']}\n\n{message['content']}"}
+            elif result and result[-1]["role"] == message["role"] != "tool" and "tool_calls" not in result[-1]:
                 message = message | {"content": f"{result.pop()['content']}\n\n{message['content']}"}
             result.append(message)
         yield result

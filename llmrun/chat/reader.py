@@ -73,8 +73,8 @@ class Reader:
                 parts.reasoning += text
             else:
                 parts.text, self._may_reason = parts.text + text, False
-        if marker in self._triggers:
-            self._calls = CallReader(self._triggers[marker], self._outline.tools)
+        if format := next((each for each in self._outline.formats if marker in (each.trigger, each.plain_lead)), None):
+            self._calls = CallReader(format, self._outline.tools)
         elif marker:
             reasoning = self._outline.reasoning
             self._is_reasoning = bool(reasoning and marker == reasoning.open)
@@ -86,7 +86,7 @@ class Reader:
         outline, reasoning = self._outline, self._outline.reasoning
         anywhere = [text for text, format in self._triggers.items() if outline.is_free and not format.is_anchored]
         if reasoning and self._is_reasoning:
-            return [], [*anywhere, reasoning.close]
+            return [], [*(self._triggers[each].plain_lead for each in anywhere), reasoning.close]
         first = [*self._triggers, outline.text_lead]
         first += [reasoning.open, reasoning.close] if reasoning and self._may_reason else []
         return list(filter(None, first)), [*anywhere, *outline.noise]

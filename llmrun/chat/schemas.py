@@ -15,6 +15,9 @@ MOST_BYTES, MOST_DEPTH = 2**20, 64
 
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _BEYOND_GRAMMARS = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # looking around, and back references
+_JAVASCRIPT = re.compile(r"\\[pPux]\{\w+\}|\\.|\[\^\]|\[(?:[^\]\\]|\\.)*\]|\{(?!\d+,?\d*\})")
+_IDLE: Schema = {"propertyNames": {"type": "string"}, "uniqueItems": False}
+_BOUNDS, _LARGEST = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), 2**53 - 1
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _WIDENING = frozenset(("additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "allOf", "$ref"))
@@ -46,26 +49,66 @@ def plain_json(name: str, value: object) -> Any:
 
 def for_grammar(schema: Schema, strict: bool) -> Schema:
     """Objects get only the properties that they list, or small models would invent more without end."""
-    may_close = not re.search(r'"allOf": \[\{"\$ref": "[^"]*"\}, ', json.dumps(schema))
+    inherits = False
 
-    def tidy(node: Schema, is_part: bool) -> None:
-        for key in ("$schema", "$id", "x-guidance"):
-            node.pop(key, None)
-        if node.get("format") not in _FORMATS:  # by the standard, an unknown one is only a remark
-            node.pop("format", None)
-        for key, idle in (("propertyNames", {"type": "string"}), ("uniqueItems", False)):
-            if node.get(key) == idle:
-                del node[key]
-        if not strict and _BEYOND_GRAMMARS.search(str(node.get("pattern"))):
-            del node["pattern"]
-        listed, required = node.get("properties"), node.get("required") or []
-        is_whole = (
-            isinstance(listed, dict) and isinstance(required, list) and all(str(each) in listed for each in required)
-        )
-        if may_close and listed and is_whole and not is_part and not _WIDENING & node.keys():
+    def tidy(node: Schema, _: bool) -> None:
+        nonlocal inherits
+        _restate(node)
+        if not strict:
+            _loosen(node)
+        parts = [*(node["allOf"] if isinstance(node.get("allOf"), list) else ()), node]
+        has_reference = any(isinstance(each, dict) and "$ref" in each for each in parts)
+        inherits |= has_reference and (len(parts) > 2 or "properties" in node)
+
+    def close(node: Schema, is_part: bool) -> None:
+        listed, required = properties_of(node), node.get("required", [])
+        is_whole = isinstance(required, list) and all(str(each) in listed for each in required)
+        if listed and is_whole and not is_part and not _WIDENING & node.keys():
             node["additionalProperties"] = False
 
-    return dict(_rewritten(schema, tidy))
+    tidied = _rewritten(schema, tidy)
+    return dict(tidied if inherits else _rewritten(tidied, close))
+
+
+def _restate(node: Schema) -> None:
+    """In keywords that llguidance has, without changing what is valid."""
+    for key, value in list(node.items()):
+        is_idle = (value is None and key != "const") or _IDLE.get(key, ...) == value
+        is_remark = key in ("$schema", "$id", "x-guidance") or (key == "format" and value not in _FORMATS)
+        if is_idle or is_remark:
+            del node[key]
+        elif key in _BOUNDS and isinstance(value, int | float) and abs(value) > _LARGEST:
+            node[key] = _LARGEST if value > 0 else -_LARGEST
+        elif key.startswith(("min", "max")) and isinstance(value, float) and value.is_integer():
+            node[key] = int(value)
+    if isinstance(options := node.get("anyOf"), list):
+        node["anyOf"] = [each for each in options if each != {"not": {}}]  # zod's "undefined"
+    if isinstance(kind := node.get("type"), str) and "," in kind:  # as Ollama's client writes a union
+        node["type"] = [each.strip() for each in kind.split(",")]
+    if isinstance(pattern := node.get("pattern"), str):
+        node["pattern"] = _JAVASCRIPT.sub(_in_rust, pattern)
+    match node:
+        case {"propertyNames": {"enum": list(names)}} if "properties" not in node:
+            del node["propertyNames"]
+            node["properties"] = dict.fromkeys(map(str, names), node.pop("additionalProperties", {}))
+
+
+def _in_rust(match: re.Match[str]) -> str:
+    """JavaScript takes a bracket in a class, or a brace that counts nothing, as itself."""
+    if (text := match[0]) in ("[^]", "{"):
+        return r"\{" if text == "{" else "(?s:.)"
+    return text[0] + re.sub(r"\\.|\[", lambda each: {"[": r"\[", r"\0": r"\x00"}.get(each[0], each[0]), text[1:])
+
+
+def _loosen(node: Schema) -> None:
+    """Drops what llguidance would refuse even when it is lenient."""
+    if _BEYOND_GRAMMARS.search(str(node.get("pattern"))):
+        del node["pattern"]
+    if isinstance(patterns := node.get("patternProperties"), dict) and len(patterns) > 1:  # they may overlap
+        del node["patternProperties"]
+        node["additionalProperties"] = True
+    if isinstance(kind := node.get("type"), str) and kind not in (*ALL_TYPES, "integer"):
+        del node["type"]
 
 
 def part_of(root: Schema, node: Schema) -> Schema:
@@ -90,7 +133,7 @@ def resolved(root: Schema, node: object) -> Schema:
             for step in node["$ref"].split("/")[1:]:
                 key = unquote(step).replace("~1", "/").replace("~0", "~")
                 target = target[int(key) if isinstance(target, list) else key]
-            node = {**target, **{key: value for key, value in node.items() if key != "$ref"}}
+            node = _joined(target, {key: value for key, value in node.items() if key != "$ref"})
         except (LookupError, TypeError, ValueError):
             break
     return node if isinstance(node, dict) else {}
@@ -102,11 +145,38 @@ def alternatives(root: Schema, node: object, depth: int = 4) -> list[Schema]:
     for key in ("anyOf", "oneOf", "allOf"):
         if depth and isinstance(branches := node.get(key), list) and (key != "allOf" or len(branches) == 1):
             rest = {name: value for name, value in node.items() if name != key}
-            return [each for one in branches for each in alternatives(root, rest | resolved(root, one), depth - 1)]
+            joined = (_joined(rest, resolved(root, one)) for one in branches)
+            return [each for one in joined for each in alternatives(root, one, depth - 1)]
     if isinstance(values := [node["const"]] if "const" in node else node.get("enum"), list):
-        kinds = dict.fromkeys(map(type_of, values))
-        return [{"type": kind, "enum": [each for each in values if type_of(each) == kind]} for kind in kinds]
-    return [node | {"type": each} for each in node["type"]] if isinstance(node.get("type"), list) else [node]
+        present = dict.fromkeys(map(type_of, values))
+        return [{"type": kind, "enum": [each for each in values if type_of(each) == kind]} for kind in present]
+    kinds = node.get("type") or ("object" if "properties" in node or _joins_objects(root, node) else None)
+    if isinstance(kinds, str):
+        kinds = [each.strip() for each in kinds.split(",")]
+    return [node | {"type": each} for each in kinds] if isinstance(kinds, list) else [node]
+
+
+def _joined(a: Schema, b: Schema) -> Schema:
+    both = a | b
+    if "properties" in both:
+        both["properties"] = properties_of(a) | properties_of(b)
+    if isinstance(a.get("required"), list) and isinstance(b.get("required"), list):
+        both["required"] = a["required"] + b["required"]
+    return both
+
+
+def _joins_objects(root: Schema, node: Schema) -> bool:
+    return isinstance(parts := node.get("allOf"), list) and any("properties" in resolved(root, each) for each in parts)
+
+
+def may_be(root: Schema, node: object, value: object, depth: int = 4) -> bool:
+    """Going by types and enums alone."""
+    for each in alternatives(root, node):
+        if type_of(value) in types_of(root, each) and value in (each.get("enum") or [value]):
+            items = value if depth and isinstance(value, list) else ()
+            if all(may_be(root, each.get("items"), item, depth - 1) for item in items):
+                return True
+    return False
 
 
 def types_of(root: Schema, node: object) -> frozenset[str]:

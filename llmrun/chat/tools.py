@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmrun import checks
-from llmrun.chat.schemas import Schema, schema_of
+from llmrun.chat.schemas import Schema, resolved, schema_of
 from llmrun.errors import ArgumentError, did_you_mean
 
 GivenTools = Iterable[Callable[..., object] | Mapping[str, Any]]
@@ -72,7 +72,8 @@ def _tool(where: str, given: object) -> Tool:
     checks.known_names(f"field of {where}", map(str, function), ("type", "name", "description", "parameters", "strict"))
     if not _NAME.fullmatch(name := checks.text(f"{where}.name", function.get("name"))):
         raise ArgumentError(f"{where} is named {checks.brief(name)}. Use up to 128 letters, digits and _-.:/")
-    parameters = {"type": "object"} | schema_of(f"{where}.parameters", function.get("parameters") or {})
+    schema = schema_of(f"{where}.parameters", function.get("parameters") or {})
+    parameters = {"type": "object"} | resolved(schema, schema)
     if parameters["type"] != "object":
         raise ArgumentError(f"{where}.parameters must have the type 'object', not {checks.brief(parameters['type'])}.")
     return Tool(

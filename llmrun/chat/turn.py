@@ -67,8 +67,12 @@ def chat_turn(habits: Habits, ask: Ask) -> Turn:
             raise ArgumentError("Only an assistant's text after a question can be continued, and with no schema.")
         start = messages.pop()["content"]
     formats = _formats(habits, ask)
-    messages, listed = _with_tools(habits, [_with_reasoning(habits, each) for each in messages], tools.shown, formats)
-    prompt = _prompt(habits, messages, listed, False if start else ask.reasoning)
+    messages, wish = [_with_reasoning(habits, each) for each in messages], False if start else ask.reasoning
+    try:
+        lists = bool(formats) and habits.lists_tools
+        prompt = _prompt(habits, *_with_tools(habits, messages, tools.shown, formats, lists), wish)
+    except TemplateError:  # many templates can list only simple schemas
+        prompt = _prompt(habits, *_with_tools(habits, messages, tools.shown, formats, False), wish)
     reasoning = habits.reasoning
     outline = Outline(
         reasoning=None if start or not reasoning or reasoning.is_closed_after(prompt) else reasoning,
@@ -96,7 +100,7 @@ def _formats(habits: Habits, ask: Ask) -> tuple[CallFormat, ...]:
 
 
 def _with_tools(
-    habits: Habits, messages: list[Message], tools: Sequence[Tool], formats: Sequence[CallFormat]
+    habits: Habits, messages: list[Message], tools: Sequence[Tool], formats: Sequence[CallFormat], lists: bool
 ) -> tuple[list[Message], Sequence[Tool]]:
     """And the tools for the template to list."""
     if not formats:
@@ -105,7 +109,7 @@ def _with_tools(
         messages, example = plainer.with_calls_as_text(messages), plainer.as_text(plainer.EXAMPLE)
     else:
         messages = plainer.with_one_call_at_a_time(messages) if formats[-1].separator is None else messages
-        if habits.lists_tools:
+        if lists:
             return messages, tools
         # Its last marker ends the turn.
         example = "".join(pieces(habits.written({"content": "", "tool_calls": [plainer.EXAMPLE]}).rstrip())[:-1])
@@ -142,7 +146,7 @@ def _prompt(habits: Habits, messages: Sequence[Message], tools: Sequence[Tool], 
 
 
 def _rendered(habits: Habits, messages: Sequence[Message], tools: Sequence[Tool], switches: dict[str, object]) -> str:
-    for each in plainer.ever_plainer(messages):
+    for each in plainer.ever_plainer(messages, habits.drops_later_systems):
         with contextlib.suppress(TemplateError):
             return habits.template.render(each, tools, **switches)
     return habits.template.render(messages, tools, **switches)

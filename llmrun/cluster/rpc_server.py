@@ -1,6 +1,7 @@
 """The child process that runs ggml's RPC server, which has no way to stop."""
 
 import contextlib
+import itertools
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -29,7 +30,8 @@ def serve(offer: Offer, announce: Callable[[list[Device]], None]) -> list[Device
     if not offer.address:
         return devices
     announce(devices)
-    serve_rpc(offer.address, devices, offer.threads, lambda: _admit(offer))
+    arrivals = itertools.count()
+    serve_rpc(offer.address, devices, offer.threads, lambda: _admit(offer, next(arrivals)))
     raise WorkerError(f"llama.cpp's RPC server could not listen on {offer.address}. Check that the port is free.")
 
 
@@ -43,13 +45,13 @@ def _chosen(offer: Offer, found: Sequence[Device]) -> list[Device]:
     return gpus + [find(CPU, found)] * with_cpu
 
 
-def _admit(offer: Offer) -> None:
+def _admit(offer: Offer, earlier: int) -> None:
     """ggml has accepted a connection, and not yet read from it."""
     port, peers = int(offer.address.rpartition(":")[2]), []
     try:
         peers = [each for each in psutil.Process().net_connections("tcp4") if each.raddr and each.laddr[1] == port]
     finally:  # any user of this machine can connect to a loopback port
-        if offer.only_port and [each.raddr for each in peers] != [("127.0.0.1", offer.only_port)]:
+        if offer.only_port and (earlier or [each.raddr for each in peers] != [("127.0.0.1", offer.only_port)]):
             leave(1)
     # ggml would wait for ever for a client that has vanished, and serve nobody else.
     for each in peers if not offer.only_port else ():

@@ -1,6 +1,7 @@
 """Holds a reply to a grammar, with llguidance."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ class Grammar:
     def __init__(self, matcher: llguidance.LLMatcher, unseen: frozenset[int]) -> None:
         self._matcher, self._unseen = matcher, unseen
         self._forced: list[int] | None = None
+        self._has_hidden = False  # the last token. One may pass, such as Llama's before a call, but no run of them.
 
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy(), self._unseen)
@@ -32,23 +34,30 @@ class Grammar:
     def forced(self) -> Sequence[int]:
         """The next tokens, as far as they leave no choice."""
         if self._forced is None:
-            self._forced = self._matcher.compute_ff_tokens()
+            # A text may spell a control token that would be hidden. It must then be written in smaller ones.
+            tokens = self._matcher.compute_ff_tokens()
+            self._forced = list(itertools.takewhile(lambda each: each not in self._unseen, tokens))
         return self._forced
 
     def choose(self, logits: Logits, draw: Callable[[Logits], int]) -> int:
         """Most draws are allowed as they are, and checking one is far quicker than checking the whole vocabulary."""
         if self.forced:
             return self.forced[0]
-        if (token := draw(logits)) in self._unseen or self._matcher.validate_tokens([token]):
+        token = draw(logits)
+        if not self._has_hidden if token in self._unseen else self._matcher.validate_tokens([token]):
             return token
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         banned = ~np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
         banned[list(self._unseen)] = True
+        if banned.all():  # the mask has nothing but the token that it would force
+            banned = np.array([not self._matcher.validate_tokens([each]) for each in range(len(logits))])
+            banned[list(self._unseen)] = True
         np.putmask(logits, banned, -np.inf)
         return draw(logits)
 
     def accept(self, token: int) -> None:
+        self._has_hidden = token in self._unseen
         if token not in self._unseen:
             forced, self._forced = self._forced, None
             self._matcher.consume_token(token)

@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -48,7 +49,7 @@ def watch(duty: Duty, patience: float, read: Callable[[], Signs], sleep: Callabl
 
 
 def read_signs() -> Signs:
-    cpu_s = time.process_time() - time.thread_time()
+    cpu_s = time.process_time() - _other_threads_s()
     if sys.platform != "linux":
         return Signs(cpu_s)
     import resource
@@ -60,6 +61,14 @@ def read_signs() -> Signs:
         sum(sent + received for _, sent, received in connections),
         any(state in (_CLOSE, _CLOSE_WAIT) for state, *_ in connections),
     )
+
+
+def _other_threads_s() -> float:
+    """Python's threads but the decode loop's, which go on tokenising for new requests while that one waits."""
+    if sys.platform != "linux":
+        return time.thread_time()
+    others = (each.ident for each in threading.enumerate() if each is not threading.main_thread())  # none ever ends
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in others if each)
 
 
 def _connections() -> Iterator[tuple[int, ...]]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from llmrun.runtime.ledger import Entry
 
 _SUSPICIOUS, GUILTY = 2, 3  # crashes since a request's last token
+PATIENCE = 2  # times as many, where a worker was lost. The request may have crashed that too.
 
 
 class Blame:
@@ -20,10 +21,10 @@ class Blame:
         self._suspects = []
         return None
 
-    def crashed_with(self, ids: Collection[int]) -> int | None:
+    def crashed_with(self, ids: Collection[int], lost_worker: bool) -> int | None:
         """Returns the guilty one."""
         present = {id: entry for id in ids if (entry := self._entries.get(id))}
         for entry in present.values():
-            entry.crashes += 1
+            entry.crashes += 1 / PATIENCE if lost_worker else 1
         self._suspects = [id for id, entry in list(self._entries.items()) if entry.crashes >= _SUSPICIOUS]
         return next((id for id, entry in present.items() if entry.crashes >= GUILTY and len(ids) == 1), None)

@@ -12,6 +12,7 @@ from llmrun.runtime.supervisor import Supervisor
 
 POLL_S = 3.0
 IDLE_S = 5.0
+_SPARES_S = 15.0
 # A worker must have answered for that long, and twice as long for each further time that it was lost in an hour.
 STEADY_S, _MOST_STEADY_S = 6.0, 600.0
 
@@ -22,6 +23,7 @@ class Homecoming:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._up_since: dict[str, float] = {}
+        self._spares_seen_at = time.monotonic()
         self._weighed: set[str] = set()  # since they came up
 
     def watch(self) -> None:
@@ -41,6 +43,9 @@ class Homecoming:
         if supervisor.state != "ready":
             self._up_since, self._weighed = {}, set()
             return
+        if (ready := supervisor.last_ready) and time.monotonic() - self._spares_seen_at > _SPARES_S:
+            self._spares_seen_at = time.monotonic()
+            loads.roster.answering(loads.roster.spares(ready.plan.recipe.workers))  # for /status
         up, now = loads.roster.answering(loads.missing()), time.monotonic()
         self._up_since = {name: self._up_since.get(name, now) for name in up}
         self._weighed.intersection_update(up)

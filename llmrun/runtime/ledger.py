@@ -60,7 +60,7 @@ class Entry:
         self.generates = isinstance(self.command, Generate | Embed)
         self.is_control = isinstance(self.command, Control)
         self.sent = self._accepted = self._is_replayed = False
-        self.crashes = 0  # of engines that had it, since its last token
+        self.crashes = 0.0  # of engines that had it, since its last token
         self._prompt_tokens, self._made_at, self._first_token_at = 0, time.monotonic(), 0.0
         choices = self.command.sampling.n if isinstance(self.command, Generate) else 0
         self._made: list[list[Drawn] | None] = [[] for _ in range(choices)]
@@ -85,7 +85,9 @@ class Entry:
         if not isinstance(self.command, Generate):
             return 0
         made = max(map(len, filter(None, self._made)), default=0)
-        return self._prompt_tokens + (self.command.sampling.max_tokens or made + _ROOM_TO_FINISH)
+        prompt = self.command.prompt  # until it is tokenised, a guess on the high side
+        prompt_tokens = self._prompt_tokens or (len(prompt.encode()) // 2 if isinstance(prompt, str) else len(prompt))
+        return prompt_tokens + (self.command.sampling.max_tokens or made + _ROOM_TO_FINISH)
 
     def command_for(self, edition: Edition) -> Command:
         if edition is not self._edition:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmrun import child
-from llmrun.devices import remote_devices
 from llmrun.engine.protocol import Load, Ready
 from llmrun.errors import (
     AbsentWorkerError,
@@ -27,7 +26,7 @@ from llmrun.plans import Plan
 from llmrun.runtime.engine import Engine
 from llmrun.runtime.headers import checked_header, draft_header, suited
 from llmrun.runtime.planner import Neighbours, make_plan
-from llmrun.runtime.roster import Attendance, Roster
+from llmrun.runtime.roster import Answers, Attendance, Roster
 
 _REPLANS = _RETRIES = 4
 _PAIRED_PATIENCE = 8  # heartbeats watch those, and other clients may slow them
@@ -45,7 +44,7 @@ class Loads:
         self._settled = settled
         self.roster = roster or Roster(options)
         self.has_begun = False  # so the model is known to fit when all its workers are there
-        self.least_context = 0  # that the open requests need
+        self.least_context: Callable[[], int] = lambda: 0  # that the open requests need
         # A later load, after an unload or a crash, must not shorten the context under a program's feet.
         self._context, self._context_is_makeshift = options.context, False
         self._patience = 1.0
@@ -63,11 +62,7 @@ class Loads:
         started, replans, retries, shortage = time.monotonic(), 0, 0, None
         while True:
             adopt(None)
-            self.roster.last = attendance = self._attendance(neighbours)
-            shunned = [
-                each for each in attendance.present if self.roster.losses(each.name, time.monotonic() - started) > 1
-            ]
-            learned |= {device.name: 0 for device in remote_devices(shunned)}
+            self.roster.last = attendance = self._attendance(neighbours, self.roster.unsteady(started))
             plan = None
             try:
                 plan = self._plan(attendance, neighbours, learned)
@@ -117,9 +112,9 @@ class Loads:
             self._patience *= 2
         return error, False
 
-    def _attendance(self, neighbours: Neighbours) -> Attendance:
+    def _attendance(self, neighbours: Neighbours, shunned: Answers) -> Attendance:
         try:
-            return self.roster.call(self.options, neighbours.workers)
+            return self.roster.call(self.options, neighbours.workers, shunned)
         except AbsentWorkerError as error:
             self.roster.last = Attendance(self.options, (), error.absent)
             raise
@@ -142,7 +137,7 @@ class Loads:
         try:
             return plan_with(self._context)
         except AbsentWorkerError:
-            if (plan := plan_with(None)).context < min(self.least_context, self._context):
+            if (plan := plan_with(None)).context < min(self.least_context(), self._context):
                 raise
         note = f"Until {' or '.join(attendance.absent)} is back, the context is {plan.context}, not {self._context}."
         return replace(plan, notes=(*plan.notes, note))

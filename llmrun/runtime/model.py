@@ -177,7 +177,7 @@ class Model:
             "state": state,
             "error": str(error) if error and state != "ready" else None,
             "recoveries": supervisor.recoveries,
-            "workers": supervisor.edition.loads.roster.last.status(used),
+            "workers": supervisor.edition.loads.roster.status(used),
             "progress": supervisor.progress,
             "pid": supervisor.pid,
             "requests": len(supervisor.requests),

@@ -50,7 +50,7 @@ class Record:
             choice.tokens.append(step.token)
         choice.finish = step.finish or choice.finish
         if reader := choice.reader:
-            parts = reader.feed(step.text, reason)
+            parts = reader.feed(step.text, "length" if step.finish and step.finish.stop else reason)
             reason = "tool_calls" if reason == "stop" and reader.has_called else reason
             chunk = Chunk(step.choice, parts.text, step.logprobs, reason, parts.reasoning, tuple(parts.calls))
             choice.reasoning_tokens = len(choice.tokens) if parts.reasoning else choice.reasoning_tokens

@@ -33,12 +33,6 @@ class Attendance:
     def excuses(self) -> str:
         return "\n".join(map(str, self.absent.values()))
 
-    def status(self, used: Collection[str]) -> list[dict[str, str | None]]:
-        states = {each.name: "in use" if each.name in used else "spare" for each in self.present}
-        states |= dict.fromkeys(self.absent, "away")
-        errors = {name: str(error) for name, error in self.absent.items()}
-        return [{"name": name, "state": state, "error": errors.get(name)} for name, state in states.items()]
-
     def noted_in(self, plan: Plan) -> Plan:
         notes = [f"{error} The plan does without it." for error in self.absent.values()]
         notes += ["The placement that was set by hand needs that, so llmrun has chosen another."] * self.fell_back
@@ -54,24 +48,35 @@ class Roster:
     def __init__(self, options: LoadOptions) -> None:
         self._rpc, self._local = options.params.rpc, options.local
         self._plain: dict[str, Worker] = {}  # as each last answered
+        self._ever_paired: set[str] = set()
+        self._latest: Answers = {}
         self._fresh: tuple[float, Answers] = (0, {})
         self._losses: dict[str, list[float]] = collections.defaultdict(list)
         self.last = Attendance(options)  # that a load went by
 
-    def call(self, options: LoadOptions, taken: Collection[str] = ()) -> Attendance:
+    def call(self, options: LoadOptions, taken: Collection[str] = (), given: Answers | None = None) -> Attendance:
         """The `taken` plain workers hold other models of this process, and answer nobody else."""
         (asked_at, answers), self._fresh = self._fresh, (0, {})
-        answers = answers if time.monotonic() - asked_at < _FRESH_S else {}
+        answers = (answers if time.monotonic() - asked_at < _FRESH_S else {}) | (given or {})
+        is_new = not answers
         for name in set(taken).intersection(self._rpc):
             if not (known := recall_worker(name)):
                 raise WorkerError(f"Worker {name} holds another model. Unload that one first.")
             answers[name] = known
-        return self.attendance(options, answers)
+        attendance = self.attendance(options, answers)
+        if is_new:  # a pool plans twice for one load, and each call would wait for those that are off
+            self._fresh = (
+                time.monotonic(),
+                {name: each for name, each in attendance.absent.items() if name not in self._rpc},
+            )
+        return attendance
 
     def attendance(self, options: LoadOptions, answers: Answers) -> Attendance:
         """It asks those whose answers aren't given."""
         peers = self._peers()
-        answers = self._ask([*self._rpc, *_wanted(peers, options)], peers, answers)
+        self._ever_paired.update(peers)
+        unpaired = [name for name in self._ever_paired - peers.keys() if _is_named(name, options)]
+        answers = self._ask([*self._rpc, *_wanted(peers, options), *unpaired], peers, answers)
         self._plain |= {name: each for name in self._rpc if isinstance(each := answers[name], Worker)}
         if strangers := [str(answers[name]) for name in self._rpc if name not in self._plain]:
             raise WorkerError("\n".join(strangers))
@@ -84,7 +89,8 @@ class Roster:
                 raise AbsentWorkerError(f"{excuses}\nNo other device is among those asked for (-dev).", absent)
             options, answers = left, self._ask([*answers, *_wanted(peers, left)], peers, answers)
         present = tuple(each for each in answers.values() if isinstance(each, Worker))
-        unheard = {peer.name for peer in paired_workers().all()} - {each.name for each in present}
+        paired = self._ever_paired | {peer.name for peer in paired_workers().all()}
+        unheard = paired - {each.name for each in present}
         return Attendance(fallback.without_caps(options, unheard), present, _absent(answers), fell_back)
 
     def missing(self, options: LoadOptions) -> list[str]:
@@ -93,7 +99,7 @@ class Roster:
         return [name for name in (*self._rpc, *_wanted(self._peers(), options)) if name not in present]
 
     def answering(self, names: Collection[str]) -> list[str]:
-        answers = self._ask(names, self._peers(), {}, briefly=True)
+        answers, self._fresh = self._ask(names, self._peers(), {}, briefly=True), (0, {})
         return [name for name, each in answers.items() if isinstance(each, Worker)]
 
     def wait_for_any(self, names: Collection[str], deadline: float, check: Callable[[], None]) -> bool:
@@ -114,6 +120,23 @@ class Roster:
         self.last = replace(self.last, present=present, absent={**self.last.absent, **lost})
         return lost
 
+    def unsteady(self, since: float) -> Answers:
+        """Those that have been lost twice since then count as away, even if they answer."""
+        names = [name for name in list(self._losses) if self.losses(name, time.monotonic() - since) > 1]
+        return {name: WorkerError(f"Worker {name} keeps dropping out.") for name in names}
+
+    def status(self, used: Collection[str]) -> list[dict[str, str | None]]:
+        def entry(name: str) -> dict[str, str | None]:
+            answer = None if name in used else self._latest.get(name)
+            error = str(answer) if isinstance(answer, WorkerError) else None
+            return {"name": name, "state": "in use" if name in used else "away" if error else "spare", "error": error}
+
+        return list(map(entry, (*(each.name for each in self.last.present), *self.last.absent)))
+
+    def spares(self, used: Collection[str]) -> list[str]:
+        """The paired ones. A plain one may hold another model, and would then not answer."""
+        return [each.name for each in self.last.present if each.paired and each.name not in used]
+
     def losses(self, name: str, within_s: float = _REMEMBERED_LOSS_S) -> int:
         return sum(time.monotonic() - each < within_s for each in self._losses[name])
 
@@ -129,7 +152,9 @@ class Roster:
         for name in plain:
             if isinstance(worker := answers[name], Worker):
                 remember_worker(worker)
-        return {name: answers.get(name) or WorkerError(f"Worker {name} is no longer paired.") for name in names}
+        answers = {name: answers.get(name) or WorkerError(f"Worker {name} is no longer paired.") for name in names}
+        self._latest = self._latest | answers
+        return answers
 
 
 def _wanted(peers: Iterable[str], options: LoadOptions) -> list[str]:
@@ -137,7 +162,11 @@ def _wanted(peers: Iterable[str], options: LoadOptions) -> list[str]:
     params = options.params
     if params.devices is None and not (params.layers or is_by_hand(params)):
         return list(peers)
-    return [name for name in peers if any(fallback.is_of(each, [name]) for each in fallback.named_devices(params))]
+    return [name for name in peers if _is_named(name, options)]
+
+
+def _is_named(worker: str, options: LoadOptions) -> bool:
+    return any(fallback.is_of(each, [worker]) for each in fallback.named_devices(options.params))
 
 
 def _absent(answers: Answers) -> dict[str, WorkerError]:

@@ -15,6 +15,8 @@ from llmrun.runtime.planner import Neighbours
 
 DEFAULT_WORKER_WAIT_S = 60.0
 
+_FULL_WAITS = 3  # for a worker that comes back and goes again during one load
+
 _log = logging.getLogger("llmrun")
 
 
@@ -25,6 +27,7 @@ class Run:
     ready: Future[Ready] = field(default_factory=Future)
     engine: Engine | None = None
     is_waiting: bool = False
+    ready_at: float = 0
 
     @property
     def state(self) -> str:
@@ -40,7 +43,7 @@ class Run:
         on_ready: Callable[[Engine, Ready], None],
     ) -> Engine:
         """If a model that has run fits only with a worker that is away, it waits for that, and others may load."""
-        loads, wait_s, deadline = self.edition.loads, self.edition.options.worker_wait, None
+        loads, wait_s, deadline, waits = self.edition.loads, self.edition.options.worker_wait, 0.0, 0
         wait_s = DEFAULT_WORKER_WAIT_S if wait_s is None else wait_s
         while True:
             try:
@@ -52,7 +55,7 @@ class Run:
                 if not (loads.has_begun and wait_s):
                     raise
                 names, self.cause, self.is_waiting = " or ".join(error.absent), error, True
-                if not deadline:
+                if (waits := waits + 1) <= _FULL_WAITS:
                     deadline = time.monotonic() + wait_s
                     _log.warning("%s doesn't fit without %s, and waits for up to %g seconds.", name, names, wait_s)
                 if not loads.roster.wait_for_any(error.absent, deadline, lambda: adopt(None)):

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 
 from llmrun.engine.protocol import Answer, Cancel, Event, Failed, Pause, Ready, Step
 from llmrun.errors import EngineError, Error, ModelError, OutOfMemoryError
-from llmrun.runtime.blame import GUILTY, Blame
+from llmrun.runtime.blame import GUILTY, PATIENCE, Blame
 from llmrun.runtime.edition import Edition
 from llmrun.runtime.engine import Engine
 from llmrun.runtime.ledger import Entry, Order, Sink, Totals
@@ -24,6 +24,8 @@ Turn = Callable[["Supervisor", Loads], contextlib.AbstractContextManager[Neighbo
 """Waits until a model may load, and says beside what. The turn lasts until the load has ended."""
 
 STARTING = ("loading", "recovering", "waiting")  # the states in which an engine is on its way
+
+_LASTING_S = 60
 
 _log = logging.getLogger("llmrun")
 
@@ -44,7 +46,7 @@ class Supervisor:
         self.pause: Pause | None = None
         self._error: Error | None = None
         self._blame = Blame(self._entries)
-        self.recoveries = self._vain_engines = 0  # the latter have ended since the last whole reply
+        self.recoveries = self._vain_engines = 0  # the latter have ended in a row, soon and without a reply
         self.last_ready: Ready | None = None
         self.last_used = 0.0
         self.totals = Totals()
@@ -201,7 +203,7 @@ class Supervisor:
             self.stop_detached()
             first()
             loads = run.edition.loads
-            loads.least_context = max((each.needed_tokens for each in self.requests), default=0)
+            loads.least_context = lambda: max((each.needed_tokens for each in self.requests), default=0)
             adopt, on_ready = functools.partial(self._adopt, run), functools.partial(self._on_ready, run)
             for events in run.start(self.name, lambda: self._turn(self, loads), adopt, on_ready).events():
                 with self.lock:
@@ -217,7 +219,7 @@ class Supervisor:
 
     def _adopt(self, run: Run, engine: Engine | None) -> None:
         with self.lock:
-            run.engine = engine
+            run.engine = engine if self._run is run else engine or run.engine  # which `_end` must still stop
             if self._run is not run:
                 raise EngineError("The model was reloaded while it was loading.")
 
@@ -227,10 +229,11 @@ class Supervisor:
             self.edition, self.last_ready, self.last_used = run.edition, ready, time.monotonic()
             if self.pause:
                 engine.send(next(self._ids), self.pause)
+            run.ready_at, has_trials = time.monotonic(), self._blame.on_trial is not None
             run.ready.set_result(ready)
             self.dispatch()
         _log.log(logging.WARNING if run.cause else logging.INFO, "%s is ready. %s.", self.name, ready.plan)
-        if self._blame.on_trial is not None:
+        if has_trials:
             threading.Thread(target=self._hold_trials, args=(run,), name="llmrun_trials", daemon=True).start()
 
     def _hold_trials(self, run: Run) -> None:
@@ -248,7 +251,8 @@ class Supervisor:
             run.engine.stop()
         with self.lock:
             if self._run is run:
-                self._vain_engines += 1
+                has_lasted = run.ready.done() and time.monotonic() - run.ready_at > _LASTING_S
+                self._vain_engines = 1 if has_lasted else self._vain_engines + 1
                 if run.ready.done() and (self.requests or self._vain_engines < GUILTY):
                     sent = [id for id, entry in list(self._entries.items()) if entry.sent and not entry.is_control]
                     self.recoveries += 1
@@ -267,6 +271,7 @@ class Supervisor:
         heir.cause, is_explained = ended.edition.loads.diagnose(error, ended.ready.result().plan)
         _log.warning("%s\nLoading %s again. Open requests will go on.", heir.cause, self.name)
         with self.lock:
-            if not is_explained and (guilty := self._blame.crashed_with(sent)) is not None:
-                message = f"This request ended the engine {GUILTY} times in a row, so it is given up. {error}"
+            if (guilty := self._blame.crashed_with(sent, is_explained)) is not None:
+                times = PATIENCE * GUILTY if is_explained else GUILTY
+                message = f"This request ended the engine {times} times in a row, so it is given up. {heir.cause}"
                 self._deliver(guilty, Failed(EngineError(message)))

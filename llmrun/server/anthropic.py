@@ -72,7 +72,7 @@ class CountRequest(Body, extra="allow"):
     def _reasoning(self, effort: object, model: Model) -> object:
         """Here it is off unless it is asked for, and even then a model need not think."""
         thinking = self.thinking or {"type": "disabled"}
-        kind = one_of("thinking.type", thinking.get("type"), ("enabled", "disabled", "adaptive"))
+        kind = one_of("thinking.type", thinking.get("type"), ("enabled", "disabled", "adaptive", "between_tools"))
         if kind == "enabled" and effort is None:
             budget = integer("thinking.budget_tokens", thinking.get("budget_tokens"), 1)
             effort = next((name for most, name in _BUDGETS if budget <= most), "high")
@@ -108,7 +108,7 @@ def _tool(tool: Json) -> Json:
     if tool.get("type") not in (None, "custom"):
         raise ArgumentError(f"The tool of type {brief(tool['type'])} is Anthropic's own. Leave it out.")
     known = ("type", "name", "description", "input_schema", "strict")
-    fields = honoured(tool, known, _TOOL_METADATA, {"allowed_callers": (["direct"],)})
+    fields = honoured(tool, known, _TOOL_METADATA, {"allowed_callers": (["direct"],), "input_examples": ([],)})
     return {"parameters": fields.pop("input_schema", None), **fields, "type": "function"}
 
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from llmrun import Chunk, Error, Reply, Stream
+from llmrun import Chunk, EngineError, Error, Reply, Stream
 from llmrun.server.dialects import Dialect, dialect_of
 from llmrun.server.wire import Json, json_response, while_connected
 
@@ -16,6 +16,8 @@ KEEP_ALIVE_S = 2.5
 
 
 class Format(ABC):
+    can_say_cancelled = False
+
     @abstractmethod
     def whole(self, replies: Sequence[Reply]) -> Json: ...
 
@@ -55,7 +57,7 @@ class GenerationResponse(Response):
                     if self._streamed:
                         await self._send_events(events)
                         return
-                    response = json_response(self._format.whole([await stream for stream in self._streams]))
+                    response = json_response(self._format.whole(await self._replies()))
                 except Error as error:
                     if events.has_begun:
                         await events.write(self._format.failure(dialect.describe(error)[0]), last=True)
@@ -63,12 +65,18 @@ class GenerationResponse(Response):
                     response = json_response(*dialect.describe(error))
         await response(scope, receive, send)
 
+    async def _replies(self) -> list[Reply]:
+        replies = [await stream for stream in self._streams]
+        if not self._format.can_say_cancelled and any(each.finish_reason == "cancelled" for each in replies):
+            raise EngineError("The reply was aborted by a pause or a reload. Send the request again.")
+        return replies
+
     async def _send_events(self, events: "_Events") -> None:
         await events.write(self._format.opening())
         for prompt, stream in enumerate(self._streams):
             async for chunks in stream._bursts():
                 await events.write(event for chunk in chunks for event in self._format.events(prompt, chunk))
-        await events.write(self._format.closing([await stream for stream in self._streams]), last=True)
+        await events.write(self._format.closing(await self._replies()), last=True)
 
 
 class _Events:

@@ -2,11 +2,12 @@
 
 import contextlib
 import hashlib
+import threading
 import time
 
 from fastapi import APIRouter, Response
 
-from llmrun import ArgumentError, BusyError, Model, Pool
+from llmrun import ArgumentError, Error, Model, Pool
 from llmrun.runtime.info import Info
 from llmrun.server.embeddings import MOST_TEXTS, shortened
 from llmrun.server.generation import GenerationResponse
@@ -23,16 +24,20 @@ def routes(pool: Pool) -> APIRouter:
     router = APIRouter(prefix="/api")
 
     def keep(model: Model, seconds: float | None) -> None:
+        """0 is for this once, or `ollama stop` would have every later request load the model."""
         if seconds is not None and not any(each["pinned"] and each["name"] == model.name for each in pool.status()):
-            model.keep_alive(None if seconds < 0 else seconds)
+            if seconds:
+                model.keep_alive(None if seconds < 0 else seconds)
+            else:
+                threading.Thread(target=_unload_when_idle, args=[model], daemon=True).start()
 
     def write(body: ChatRequest | GenerateRequest) -> Response:
         model, seconds, messages = pool.get(body.model or None), body.keep_alive_s, body.conversation()
         format, settings = OllamaFormat(body.model or model.name, isinstance(body, ChatRequest)), body.settings(model)
         if not messages:  # which asks to load or to unload
             keep(model, seconds)
-            with contextlib.suppress(BusyError):  # it goes when it is idle
-                model.unload() if seconds == 0 else model.load()
+            if seconds != 0:
+                model.load()
             return json_response(format.part() | {"done": True, "done_reason": "unload" if seconds == 0 else "load"})
         if isinstance(body, GenerateRequest) and body.raw:
             if body.system or body.images or body.think:
@@ -103,6 +108,13 @@ def routes(pool: Pool) -> APIRouter:
         return json_response({"version": _VERSION})
 
     return router
+
+
+def _unload_when_idle(model: Model) -> None:
+    while model.status()["requests"]:
+        time.sleep(0.05)
+    with contextlib.suppress(Error):  # another request has just come
+        model.unload()
 
 
 def _listed(name: str, info: Info) -> Json:

@@ -17,6 +17,7 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 
 class _Format(Format):
+    can_say_cancelled = True
     id_prefix: str
     whole_object: str
     event_object: str

@@ -87,7 +87,9 @@ def _functions(tool: Json) -> list[Json]:
         and all(isinstance(each, dict) for each in members)
     ):
         return [one for each in members for one in _functions(each | {"name": _full_name(tool.get("name"), each)})]
-    return [{key: value for key, value in tool.items() if key not in ("defer_loading", "output_schema")}]
+    return [
+        honoured(tool, tool, ("defer_loading", "output_schema"), {"allowed_callers": (["direct"],), "async": (False,)})
+    ]
 
 
 def _full_name(namespace: object, function: Json) -> object:

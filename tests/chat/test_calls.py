@@ -111,6 +111,86 @@ def test_text_may_come_before_a_call_and_an_answer_in_place_of_one():
     assert read(turn, answer) == ("", answer, [])
 
 
+class Tree(pydantic.BaseModel):
+    n: int
+    kids: list["Tree"] = []
+
+
+DEFINED = Tree.model_json_schema()["$defs"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (Tree, {"n": 1, "kids": [{"n": 2}]}, {"n": "x"}),
+        ({"anyOf": [Place.model_json_schema(), {"$ref": "#/$defs/Tree"}], "$defs": DEFINED}, {"city": "a"}, {}),
+        ({"additionalProperties": {"type": "string"}}, {"a": "12"}, None),
+        (
+            {"properties": {"a": {"enum": ["1", 3]}, "b": {"type": "number, integer", "enum": None}}},
+            {"a": "1", "b": 2},
+            {"a": 2},
+        ),
+        (
+            {"properties": {"a": {"properties": {"first name": {"type": "string"}}}}},
+            {"a": {"first name": "x"}},
+            {"a": {"b": 1}},
+        ),
+        ({"properties": {"a": {"type": "object"}}}, {"a": {"k": "v"}}, {"a": 1}),
+        ({"properties": {"a": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}}}, {"a": -5}, {"a": 0.5}),
+        (
+            {"properties": {"a": {"type": "string", "pattern": r"^{[^[\]\0]+}$", "maxLength": 9.0}}},
+            {"a": "{b}"},
+            {"a": "{[}"},
+        ),
+        (
+            {"properties": {"a": {"type": "array", "items": {"type": "string"}, "maxItems": 2}}},
+            {"a": ["", "c"]},
+            {"a": [*"abc"]},
+        ),
+        (
+            {
+                "properties": {
+                    "a": {"$ref": "#/$defs/Tree", "properties": {"b": {"type": "integer"}}, "required": ["b"]}
+                },
+                "$defs": DEFINED,
+            },
+            {"a": {"n": 1, "b": 2}},
+            {"a": {}},
+        ),
+    ],
+)
+@pytest.mark.parametrize("call", ["json", "xml", "quoted"])
+def test_schemas_as_real_tools_have_them(call, schema, good, bad):
+    tools, habits = [{"name": "f", "parameters": schema}], templates.habits(call)
+    turn, text = turn_of(habits, tools=tools), written(habits, [("f", good)], tools)[0]
+    assert allows(turn, text) and read(turn, text)[2] == [("f", good)]
+    assert bad is None or not allows(turn, written(habits, [("f", bad)], tools)[0])
+
+
+def test_a_bare_string_ends_at_its_tag_and_reasoning_may_mention_a_call():
+    turn = turn_of(
+        templates.habits("xml"), tools=[{"name": "f", "parameters": {"additionalProperties": {"type": "string"}}}]
+    )
+    call = "<call><fn=f><arg=a>\n</arg><arg=b>\nx</arg></fn></call>"
+    for text in (f"<think>Use <call> tags.</think>{call}", f"<think>Use <call> tags.{call}"):
+        assert allows(turn, text) and read(turn, text) == ("Use <call> tags.", "", [("f", {"a": "", "b": "x"})])
+    assert not allows(turn, "<think></think>Use <call> tags.")
+
+
+def test_a_conversation_is_made_plainer_until_its_template_takes_all_of_it():
+    habits = habits_of(
+        "{% for m in messages if (m.role != 'system' or m is sameas messages[0]) %}"
+        "{{ raise_exception('alternate') if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' }}"
+        "{{ m.content }}{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}|{% endfor %}"
+    )
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    roles = ("system", "developer", "user", None, "tool", "user")
+    prompt = turn_of(
+        habits, [{"role": role, "content": str(at)} if role else call for at, role in enumerate(roles)]
+    ).prompt
+    assert habits.formats and prompt.startswith("0\n\n1|2|") and prompt.endswith("|4\n\n5|")
+
+
 def test_a_template_without_tools_gets_them_by_prompt():
     habits = habits_of(
         "{% for m in messages %}{{ raise_exception('no') if m.role not in ('user', 'assistant') }}"

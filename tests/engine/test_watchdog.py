@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 
 import pytest
 
@@ -51,6 +53,20 @@ def test_a_step_waits_for_those_that_the_workers_have_not_finished():
 @pytest.mark.parametrize("signs", [lambda n: Signs(n, 0, 0), lambda n: Signs(0, n, 0), lambda n: Signs(0, 0, n)])
 def test_computing_reading_or_sending_is_never_a_stall(signs):
     assert waited_s(stepping(span(1)), signs) is None
+
+
+def test_work_beside_the_decode_thread_is_no_sign_of_life():
+    script = """
+import threading, time
+from llmrun.engine.watchdog import read_signs
+def spin():
+    while True: pass
+threading.Thread(target=spin, daemon=True).start()
+before = read_signs().cpu_s
+time.sleep(1)
+print(read_signs().cpu_s - before)
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script])) < 0.1
 
 
 def test_an_idle_engine_waits_for_ever_unless_a_connection_has_closed():

@@ -89,6 +89,10 @@ def test_a_control_token_that_is_a_marker_reaches_the_reader(tmp_path):
     assert reply.tokens[0] == tiny.BOS and reply.tool_calls[0].arguments["city"] in ("Oslo", "Lima")
 
 
+def test_a_form_may_spell_a_control_token(model):
+    assert model.chat("Hi", regex=r"a<\|im_start\|>bc", max_tokens=40).text == "a<|im_start|>bc"
+
+
 def test_a_prompts_logprobs_are_those_that_its_tokens_had_as_a_reply(model):
     start = model.tokenize("Once upon a time")
     reply = model.complete(start, max_tokens=80, ignore_eos=True, logprobs=True, seed=1)

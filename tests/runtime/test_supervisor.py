@@ -52,6 +52,19 @@ def test_closing_ends_the_engine_and_its_requests(tiny_path):
             use()
 
 
+def test_closing_while_it_plans_leaves_no_engine(tiny_path, monkeypatch):
+    def close_and_start(engine, *args):
+        model.close()
+        start(engine, *args)
+        pids.append(engine.pid)
+
+    start, pids, model = Engine.__init__, [], llmrun.Pool(tiny_path).get()
+    monkeypatch.setattr(Engine, "__init__", close_and_start)
+    with pytest.raises(llmrun.EngineError, match="closed"):
+        model.load()
+    assert is_gone(pids[0])
+
+
 def test_a_model_lives_as_long_as_its_stream_and_no_longer(tiny_path):
     model = llmrun.load(tiny_path)
     pid, stream = model.status()["pid"], model.stream_completion("a", max_tokens=200, ignore_eos=True)
