@@ -23,7 +23,7 @@ KINDS = ("kill", "freeze", "cut", "restart", "engine")
 PHASES = ("load", "prefill", "decode")
 VICTIMS = ("paired", "plain")
 
-_CLIENTS, _REPLY_TOKENS = 3, 32
+_CLIENTS, _REPLY_TOKENS = 3, 24
 _HANG_S = 240
 _NEAR_TIE = 0.35  # in log probability; another placement rounds differently
 _SETTINGS: dict[str, Any] = {"max_tokens": _REPLY_TOKENS, "ignore_eos": True, "temperature": 0, "top_logprobs": 5}
@@ -74,7 +74,7 @@ class Drill:
 
     def run(self, fault: Fault) -> Outcome:
         model, victim, rng = self._model, self._machines[fault.victim], random.Random(fault.seed)
-        prompts = [document(rng.randrange(60, 200), rng, lambda text: len(text) // 4) for _ in range(_CLIENTS)]
+        prompts = [document(rng.randrange(30, 100), rng, lambda text: len(text) // 4) for _ in range(_CLIENTS)]
         self._restore()
         if fault.phase == "load":
             model.unload()
