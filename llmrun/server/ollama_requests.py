@@ -41,7 +41,7 @@ class _Request(Body, extra="allow"):
         return -seconds if text.startswith("-") else seconds
 
     def settings(self, model: Model) -> Json:
-        honoured(self.model_extra, (), (), _NEUTRAL)
+        honoured(self.model_extra, type(self).model_fields, (), _NEUTRAL)
         given = honoured(self.options, [*SETTINGS, "num_predict", "num_ctx"], _IDLE_OPTIONS, _NEUTRAL_OPTIONS)
         if (wanted := integer("num_ctx", given.pop("num_ctx", 0), 0)) and wanted > model.context:
             raise ArgumentError(

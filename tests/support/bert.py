@@ -2,18 +2,17 @@
 
 import json
 import math
-from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from llmrun.store.hub import cached
 from llmrun.store.safetensors import read_tensors
 
 
 class Bert:
     def __init__(self, repo):
-        folder = Path(hf_hub_download(repo, "config.json", local_files_only=True)).parent
+        folder = cached(repo).folder
         self._config = json.loads((folder / "config.json").read_text())
         self._weights = {k.removeprefix("bert."): v for k, v in read_tensors(folder / "model.safetensors").items()}
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
