@@ -28,6 +28,7 @@ def chat(
 ) -> None:
     """Talk to a model. With -p or a pipe, print one plain reply."""
     from llmrun.cli.conversation import Conversation
+    from llmrun.cli.thinking import answer_after_reasoning
     from llmrun.runtime.loading import unloaded
 
     conversation = Conversation(system)
@@ -49,7 +50,7 @@ def chat(
             return
         stream = loaded.stream(question, system=system, **conversation.settings)
         on_terminal = sys.stdout.isatty()
-        for text in stream:
+        for text in answer_after_reasoning(stream, lambda text: print(text, end="", file=sys.stderr, flush=True)):
             print(printable(text) if on_terminal else text, end="", flush=True)
         print()
         if stream.reply().finish_reason == "length" and stream.reply().usage.total_tokens >= loaded.context:

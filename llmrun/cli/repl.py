@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -16,6 +17,7 @@ from llmrun.cli.conversation import SETTABLE, Conversation
 from llmrun.cli.line_editor import LineEditor
 from llmrun.cli.markdown import show_markdown
 from llmrun.cli.output import table_lines
+from llmrun.cli.thinking import answer_after_reasoning
 from llmrun.errors import did_you_mean
 from llmrun.terminal import printable
 from llmrun.units import size
@@ -85,7 +87,8 @@ class Repl:
             )
         stream = self._model.stream(messages, system=conversation.system, **conversation.settings)
         with _interrupt_cancels(stream), _no_echo():
-            show_markdown(self._replies, stream)
+            answer = answer_after_reasoning(stream, partial(self._notes.print, style="dim", end="", soft_wrap=True))
+            show_markdown(self._replies, answer)
         reply = stream.reply()
         if reply.text or reply.finish_reason != "cancelled":
             conversation.add_turn(question, reply.text)

@@ -150,3 +150,10 @@ def test_moe_and_lora_flags_reach_the_load(tmp_path, tiny_path):
         len({run_cli("chat", tiny_path, "-p", "hi", *GREEDY, *flags).stdout for flags in ([], ["--lora", adapter])})
         == 2
     )
+
+
+def test_reasoning_goes_to_standard_error(tiny_path, tmp_path):
+    (template := tmp_path / "t.jinja").write_text("{{ messages[0].content }}<think>")
+    only_x = 'logit_bias={"120": 99}'
+    result = run_cli("chat", tiny_path, "--chat-template-file", template, "-p", "Hi", "-n", 5, "--set", only_x)
+    assert result.stdout == "\n" and "xxxxx" in result.stderr
