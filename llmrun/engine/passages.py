@@ -1,6 +1,7 @@
 """The tokens that an embedding or reranking model reads for each text."""
 
 import re
+import unicodedata
 
 from llmrun.engine.protocol import Embed
 from llmrun.errors import ArgumentError, ContextOverflowError
@@ -14,6 +15,9 @@ class Passages:
         self.vocabulary, self._max_length, self._ranks = vocabulary, max_length, header.pooling == RANK
         self._template = header.metadata.get("tokenizer.chat_template.rerank")
         self._second_segment = int(header.metadata.get(SECOND_SEGMENT, 0))
+        lowercase = header.metadata.get("tokenizer.ggml.normalizer.lowercase", True)
+        strips_accents = header.metadata.get("tokenizer.ggml.normalizer.strip_accents", lowercase)
+        self._decomposes = header.metadata.get("tokenizer.ggml.model") == "bert" and strips_accents
 
     def tokens_of(self, command: Embed) -> list[list[int]]:
         if self._ranks != (command.query is not None):
@@ -52,4 +56,6 @@ class Passages:
         return sides[0], sides[-1]
 
     def _plain(self, text: str) -> list[int]:
+        # llama.cpp's own decomposition leaves Hangul whole, and BERT then knows none of it.
+        text = unicodedata.normalize("NFD", text) if self._decomposes else text
         return self.vocabulary.tokenize(text, parse_special=False)

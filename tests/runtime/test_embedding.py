@@ -7,7 +7,12 @@ import llmrun
 from tests.support import tiny
 from tests.support.bert import Bert
 
-TEXTS = ["Berlin has 3.7 million people.", "", "Crème brûlée, 寿司 & [x] 🙂", "The tide comes in twice a day. " * 20]
+TEXTS = [
+    "Berlin has 3.7 million people.",
+    "",
+    "Crème brûlée, 寿司 한국어 & [x] 🙂",
+    "The tide comes in twice a day. " * 20,
+]
 
 
 @pytest.fixture(scope="module")
