@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import re
+import time
 from collections.abc import Callable, Sequence
 
 import llguidance
@@ -16,6 +17,8 @@ from llmrun.engine.vocabulary import Vocabulary
 from llmrun.errors import ArgumentError
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+# Quick calls into C hand the interpreter's lock back and take it again before the decode thread can wake.
+_PIECES_AT_A_TIME = 256
 _SPECIAL = b"\xff"  # before the bytes of a token that is no text
 
 
@@ -114,9 +117,11 @@ class _Tokens:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self.eos_token_id = vocabulary, min(vocabulary.end_tokens)
-        self.tokens = [
-            _SPECIAL * (id in vocabulary.end_tokens) + vocabulary.piece(id)[0] for id in range(vocabulary.size)
-        ]
+        self.tokens = []
+        for id in range(vocabulary.size):
+            self.tokens.append(_SPECIAL * (id in vocabulary.end_tokens) + vocabulary.piece(id)[0])
+            if not id % _PIECES_AT_A_TIME:
+                time.sleep(0.001)
         self._ids = {data: id for id, data in enumerate(self.tokens)}
 
     def __call__(self, data: bytes) -> list[int]:

@@ -42,7 +42,7 @@ from llmrun.units import size
 
 _DRY_ERROR = 0.25  # of a compute buffer; the check after the load has the exact size
 _FIRST_STEP_S, _LEAST_BYTES_PER_S = 60, 100e6
-_CPU_STEP = 128  # tokens of short texts to embed together; each attends to all, if only to be masked
+_CPU_STEP = 512  # tokens of short texts to embed together; each attends to all, if only to be masked
 _SHORT_STEP = [Span(0, 0, [0], True)]
 
 

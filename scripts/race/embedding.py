@@ -13,7 +13,8 @@ from race import servers
 from race.workloads import document
 
 # The least and most words of a text, the texts of a request, and the requests of a lap.
-_LOADS = {"one query at a time": (5, 15, 1, 32), "64 sentences": (8, 30, 64, 1), "16 passages": (80, 200, 16, 1)}
+_LOADS = {"one query at a time": (5, 15, 1, 32), "64 sentences": (8, 30, 64, 1), "16 passages": (60, 80, 16, 1)}
+_MOST_CHARACTERS = 480  # so that even a table of punctuation fits 512 tokens
 _MODELS = {"embeddings": "all-minilm", "rerank": "ms-marco-minilm"}
 
 
@@ -43,10 +44,12 @@ def _lap(
     least, most, count, requests = load
 
     def text(words: int) -> str:
-        return " ".join(document(words, rng, lambda each: len(each.split())).split()[:words])
+        return " ".join(document(words, rng, lambda each: len(each.split())).split()[:words])[:_MOST_CHARACTERS]
 
     batches = [[text(rng.randrange(least, most)) for _ in range(count)] for _ in range(requests)]
-    bodies = [{"input": each} if route == "embeddings" else {"query": text(8), "documents": each} for each in batches]
+    bodies = [
+        {"input": each} if route == "embeddings" else {"query": text(8)[:28], "documents": each} for each in batches
+    ]
     speeds = {}
     for port in ports if lap % 2 else reversed(ports):
         started = time.perf_counter()
