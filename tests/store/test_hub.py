@@ -109,7 +109,7 @@ def test_safetensors_are_fetched_once_for_two_quants_and_go_with_the_last(hub, c
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, cli):
-    hub.repos["me/bert"] = {"config.json": b'{"architectures": ["BertModel"]}', "model.safetensors": b"x"}
-    error = cli("pull", "me/bert", status=1).stderr
-    assert all(part in error for part in ("BertModel", "bert GGUF", "convert_hf_to_gguf.py"))
+    hub.repos["me/t5"] = {"config.json": b'{"architectures": ["T5Model"]}', "model.safetensors": b"x"}
+    error = cli("pull", "me/t5", status=1).stderr
+    assert all(part in error for part in ("T5Model", "t5 GGUF", "convert_hf_to_gguf.py"))
     assert hub.downloads == [("config.json", 0)]
