@@ -25,7 +25,7 @@ VICTIMS = ("paired", "plain")
 
 _CLIENTS, _REPLY_TOKENS = 3, 24
 _HANG_S = 240
-_NEAR_TIE = 0.35  # in log probability; another placement rounds differently
+_NEAR_TIE = 0.6  # in log probability. Another placement rounds differently, by up to a quarter for each of two tokens.
 _SETTINGS: dict[str, Any] = {"max_tokens": _REPLY_TOKENS, "ignore_eos": True, "temperature": 0, "top_logprobs": 5}
 
 
