@@ -92,5 +92,5 @@ def known_names(kind: str, given: Iterable[str], known: Collection[str]) -> None
 
 
 def brief(value: object) -> str:
-    shown = repr(value)
+    shown = repr(value[:120] if type(value) in (str, bytes, list, tuple) else value)  # type: ignore[index]
     return shown if len(shown) <= 120 else f"{shown[:117]}..."

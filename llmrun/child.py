@@ -21,7 +21,7 @@ from typing import IO, Any, NoReturn
 
 from llmrun.errors import EngineError, Error, KilledError
 
-VERBOSE_VARIABLE = "LLMRUN_VERBOSE"
+VERBOSE_VARIABLE = "_LLMRUN_VERBOSE"
 
 _GREETING = b"llmrun child\n"
 
@@ -41,13 +41,19 @@ class Child:
         }
         if _log.isEnabledFor(logging.DEBUG):
             env[VERBOSE_VARIABLE] = "1"
+        python, flags = sys.executable, 0
+        if sys.platform == "win32":
+            flags = subprocess.CREATE_NO_WINDOW  # a console of its own, which the parent's Ctrl-C doesn't reach
+            if sys.prefix != sys.base_prefix:  # a venv's python.exe only starts the real one, under another process id
+                python, env["__PYVENV_LAUNCHER__"] = getattr(sys, "_base_executable", python), python
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
+            [python, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=env,
-            process_group=0,  # Ctrl-C is for the parent to interpret
+            process_group=0 if os.name == "posix" else None,  # Ctrl-C is for the parent to interpret
+            creationflags=flags,
         )
         self.pid = self._process.pid
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
@@ -125,8 +131,10 @@ class Parent:
     """The child's end. Make it first of all: it takes standard output away from stray prints."""
 
     def __init__(self) -> None:
-        self._out = os.fdopen(os.dup(1), "wb")
+        self._in, self._out = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
+        with Path(os.devnull).open("rb") as nothing:  # on Windows, a DLL can't load while standard input is being read
+            os.dup2(nothing.fileno(), 0)
         self._out.write(_GREETING)
         self.on_arrival: Callable[[Any], None] | None = None  # sees each message at once, however many are queued
         self._lock = threading.Lock()
@@ -143,7 +151,7 @@ class Parent:
 
     def _read(self) -> None:
         try:
-            for message in _read(os.fdopen(os.dup(0), "rb")):
+            for message in _read(self._in):
                 if self.on_arrival:
                     self.on_arrival(message)
                 self._inbox.put(message)

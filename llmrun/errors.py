@@ -16,8 +16,9 @@ class ArgumentError(Error, ValueError):
 class ContextOverflowError(ArgumentError):
     """A prompt leaves no room for a reply."""
 
-    def __init__(self, prompt_tokens: int, context: int, text: int | None = None) -> None:
-        super().__init__(prompt_tokens, context, text)
+    def __init__(self, prompt_tokens: int, context: int, text: int | None = None, is_exact: bool = True) -> None:
+        super().__init__(prompt_tokens, context, text, is_exact)
+        self._count = f"{'' if is_exact else 'about '}{prompt_tokens}"  # a huge text is not read to its end
         self._text = text  # of those to embed
         self.prompt_tokens = prompt_tokens
         self.context = context
@@ -26,11 +27,11 @@ class ContextOverflowError(ArgumentError):
         if self._text is not None:
             return (
                 f"This model's maximum context length is {self.context} tokens. However, text {self._text} has "
-                f"{self.prompt_tokens} tokens. Split it, or ask to truncate it."
+                f"{self._count} tokens. Split it, or ask to truncate it."
             )
         return (
             f"This model's maximum context length is {self.context} tokens. However, the prompt has "
-            f"{self.prompt_tokens} tokens, which leaves no room for a reply. Shorten it, or raise the context "
+            f"{self._count} tokens, which leaves no room for a reply. Shorten it, or raise the context "
             "(-c), which helps up to the length that the model was trained for."
         )
 
@@ -45,6 +46,10 @@ class UnknownModelError(ArgumentError):
 
 class TemplateError(ArgumentError):
     """The chat template is missing or broken, or it rejects the conversation."""
+
+
+class RunawayError(TemplateError):
+    """The template takes too much time or memory, so no other form of the conversation is worth a try."""
 
 
 class ModelError(Error):
@@ -112,8 +117,12 @@ class SetupError(Error):
     """llama.cpp can't be built, or the installed build lacks something."""
 
 
+class NoRpcError(SetupError):
+    """The build was made without -DGGML_RPC=ON."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with its leading space, that offers the nearest choice; empty if none is near."""
-    names = list(choices)
+    names, word = list(choices), word[:200]  # comparing is slow for a long one
     near = difflib.get_close_matches(word, names, n=1) or [name for name in names if word and name.startswith(word)]
     return f" Did you mean {near[0]!r}?" if near else ""

@@ -25,5 +25,16 @@ def bind(host: str, port: int, family: int = socket.AF_UNSPEC) -> socket.socket:
     return bound
 
 
+def listen(bound: socket.socket) -> socket.socket:
+    """Another program may have bound the port at the same time."""
+    host, port = bound.getsockname()[:2]
+    try:
+        bound.listen()
+    except OSError as error:
+        bound.close()
+        raise Error(f"Can't listen on {host}:{port}: {error.strerror}. Pick another port.") from None
+    return bound
+
+
 def is_loopback(bound: socket.socket) -> bool:
     return ipaddress.ip_address(bound.getsockname()[0]).is_loopback

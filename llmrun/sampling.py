@@ -1,7 +1,7 @@
 """How a reply is drawn and when it ends: the keywords of `chat`, `stream` and `complete`, as a checked value."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Self
@@ -13,10 +13,11 @@ MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 100
 MAX_STRINGS = 256
 MAX_STRING_LENGTH = 4096
+MAX_BIASES = 2**18  # the largest vocabularies
 
 
 def _strings(name: str, value: object) -> tuple[str, ...]:
-    strings = checks.texts(name, value)
+    strings = checks.texts(name, value[: MAX_STRINGS + 1] if isinstance(value, list) else value)
     if len(strings) > MAX_STRINGS or not all(0 < len(each) <= MAX_STRING_LENGTH for each in strings):
         raise ArgumentError(f"{name} takes up to {MAX_STRINGS} strings, each of 1 to {MAX_STRING_LENGTH} characters.")
     return strings
@@ -24,6 +25,8 @@ def _strings(name: str, value: object) -> tuple[str, ...]:
 
 def _biases(name: str, value: object) -> tuple[tuple[int, float], ...]:
     """Token ids may be digits, as JSON's keys are. False and minus infinity ban a token."""
+    if isinstance(value, Sized) and len(value) > MAX_BIASES:
+        raise ArgumentError(f"{name} has {len(value):,} entries. Give {MAX_BIASES:,} at most.")
     return tuple(
         (
             checks.integer(f"A token id in {name}", int(token) if _is_digits(token) else token, 0),

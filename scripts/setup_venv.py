@@ -34,9 +34,12 @@ def main() -> int:
 
     sys.path.insert(0, str(ROOT))
     from llmrun.errors import SetupError
+    from llmrun.toolchain import builds
 
     try:
         install(cmake_args, dev)
+        if cmake_args != done.get("cmake_args"):  # the newer wish wins over an earlier `llmrun setup`
+            builds.forget(VENV)
     except (SetupError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -13,7 +13,7 @@ from llmrun.chat.reader import Outline, Reader
 from llmrun.chat.reasoning import HARMONY, Reasoning, find_reasoning
 from llmrun.chat.template import ChatTemplate
 from llmrun.chat.tools import Tool
-from llmrun.errors import TemplateError
+from llmrun.errors import RunawayError, TemplateError
 
 Arguments = Mapping[str, object]
 
@@ -148,7 +148,9 @@ class Habits:
         messages = [{"role": "user", "content": _QUESTION}, *([{"role": "assistant", **reply}] if reply else [])]
         try:
             return self.template.render(messages, tools, add_generation_prompt=not reply)
-        except TemplateError:
+        except TemplateError as error:
+            if isinstance(error, RunawayError):  # on so little, and there are dozens of these probes
+                self.template.fault = str(error)
             return ""
 
 

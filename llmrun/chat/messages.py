@@ -14,6 +14,8 @@ Conversation = str | Iterable[Mapping[str, Any]]
 
 IMAGE_PLACEHOLDER = "[An image was here. This model can't see images.]"
 
+MOST_MESSAGES, MOST_CALLS = 2**14, 512  # the calls are of one message
+
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_KEYS = ("name", "reasoning_content", "tool_call_id")
 _OUTPUT_KEYS = ("annotations", "parsed", "provider_specific_fields", "cache_control")  # that clients add to a reply
@@ -24,6 +26,8 @@ def normalise(conversation: Conversation, system: str | None = None) -> list[Mes
     """A string is one user message."""
     given = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
     entries = checks.items("messages", given)
+    if len(entries) > MOST_MESSAGES:
+        raise ArgumentError(f"There are {len(entries):,} messages. Give {MOST_MESSAGES:,} at most.")
     messages = [_message(f"messages[{i}]", each, i == len(entries) - 1) for i, each in enumerate(entries)]
     if not messages:
         raise ArgumentError("messages is empty. Give at least one.")
@@ -53,6 +57,8 @@ def _message(name: str, message: object, is_newest: bool) -> Message:
     if "reasoning" in extra:
         extra["reasoning_content"] = extra.pop("reasoning")
     calls = checks.items(f"{name}.tool_calls", extra.pop("tool_calls", ())) if role == "assistant" else ()
+    if len(calls) > MOST_CALLS:
+        raise ArgumentError(f"{name} has {len(calls):,} tool calls. Give {MOST_CALLS} at most in one message.")
     checks.known_names(f"field of {name}", extra, ("role", "content", *_TEXT_KEYS))
     content = "" if message.get("content") is None and role in ("assistant", "tool") else message.get("content")
     result: Message = {"role": role, "content": text_of(f"{name}.content", content, is_newest)}

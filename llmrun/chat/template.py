@@ -12,14 +12,15 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import SandboxedEnvironment
 
 from llmrun import checks
+from llmrun.chat import sandbox
 from llmrun.chat.messages import Message
 from llmrun.chat.tools import Tool
-from llmrun.errors import ArgumentError, TemplateError
+from llmrun.errors import ArgumentError, RunawayError, TemplateError
 
 _REPLACE_IT = "Give a working one with --chat-template-file (chat_template_file= in Python)."
+_RENDER_S, _RENDER_S_PER_PART = 1.0, 0.001  # a part is a message or a tool
 
 
 class ChatTemplate:
@@ -27,11 +28,9 @@ class ChatTemplate:
         self, source: object, special_tokens: Mapping[str, str], origin: str = "The model's chat template"
     ) -> None:
         """A missing or broken source fails only when it is rendered, since plain completion needs none."""
-        self.source, self._special_tokens, self._origin = (
-            source if isinstance(source, str) else "",
-            special_tokens,
-            origin,
-        )
+        self.source = source if isinstance(source, str) else ""
+        self._special_tokens, self._origin = special_tokens, origin
+        self.fault: str | None = None  # that every rendering would meet
 
     @classmethod
     def from_file(cls, path: Path, special_tokens: Mapping[str, str]) -> "ChatTemplate":
@@ -43,11 +42,16 @@ class ChatTemplate:
         return cls(source, special_tokens, f"The chat template {path}")
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **variables: object) -> str:
+        if self.fault:
+            raise RunawayError(self.fault)
+        seconds = _RENDER_S + _RENDER_S_PER_PART * (len(messages) + len(tools))
         given = {"messages": messages, **({"tools": [each.for_template() for each in tools]} if tools else {})}
         variables = {"add_generation_prompt": True, **self._special_tokens, **variables}
         try:
             # A copy, because some templates change the lists that they are given.
-            text = self._compiled.render(copy.deepcopy(given) | variables)
+            text = sandbox.render(self._compiled, copy.deepcopy(given) | variables, seconds)
+        except RunawayError as error:
+            raise RunawayError(f"{self._origin} was stopped: {error}. {_REPLACE_IT}") from None
         except TemplateError:
             raise
         except Exception as error:
@@ -59,12 +63,10 @@ class ChatTemplate:
     def _compiled(self) -> jinja2.Template:
         if not self.source.strip():
             raise TemplateError(f"{self._origin} is missing, so it can only complete text. {_REPLACE_IT}")
-        environment = SandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+        environment = sandbox.Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_reject, strftime_now=_strftime_now)
-        return environment.from_string(self.source)
+        return environment.bounded(self.source)
 
 
 class _GenerationTag(Extension):

@@ -57,7 +57,7 @@ def toolbox(given: GivenTools | None, choice: object, parallel: object) -> Toolb
     if not isinstance(name, str) or name not in names:
         raise ArgumentError(
             f"tool_choice must be {', '.join(_MODES)} or one of the tools, not {checks.brief(choice)}."
-            f"{did_you_mean(str(name)[:128], names)}"
+            f"{did_you_mean(str(name), names)}"
         )
     return Toolbox(tools, tuple(each for each in tools if each.name == name), required=True, parallel=False)
 

@@ -1,6 +1,5 @@
 """From what a user asks to what the engine needs, a prompt and a grammar, and to how the reply is read."""
 
-import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from llmrun.chat.reader import Outline
 from llmrun.chat.schemas import for_grammar, schema_of
 from llmrun.chat.tools import Tool, Toolbox
 from llmrun.constraint import Answer, Constraint
-from llmrun.errors import ArgumentError, TemplateError
+from llmrun.errors import ArgumentError, RunawayError, TemplateError
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -71,6 +70,8 @@ def chat_turn(habits: Habits, ask: Ask) -> Turn:
     try:
         lists = bool(formats) and habits.lists_tools
         prompt = _prompt(habits, *_with_tools(habits, messages, tools.shown, formats, lists), wish)
+    except RunawayError:
+        raise
     except TemplateError:  # many templates can list only simple schemas
         prompt = _prompt(habits, *_with_tools(habits, messages, tools.shown, formats, False), wish)
     reasoning = habits.reasoning
@@ -147,8 +148,12 @@ def _prompt(habits: Habits, messages: Sequence[Message], tools: Sequence[Tool], 
 
 def _rendered(habits: Habits, messages: Sequence[Message], tools: Sequence[Tool], switches: dict[str, object]) -> str:
     for each in plainer.ever_plainer(messages, habits.drops_later_systems):
-        with contextlib.suppress(TemplateError):
+        try:
             return habits.template.render(each, tools, **switches)
+        except RunawayError:
+            raise
+        except TemplateError:
+            continue
     return habits.template.render(messages, tools, **switches)
 
 

@@ -8,17 +8,23 @@ from typing import Annotated, Any
 
 import typer
 
+from llmrun.cli.completion import model_names
 from llmrun.cli.output import show_log
 from llmrun.errors import ArgumentError
 
 Model = Annotated[
     str | None,
-    typer.Argument(help="A path, OWNER/REPO[:QUANT], or a name from `llmrun ls --all`.", show_default=False),
+    typer.Argument(
+        help="A path, OWNER/REPO[:QUANT], or a name from `llmrun ls --all`.",
+        show_default=False,
+        autocompletion=model_names,
+    ),
 ]
 
 
 def option(*names: str, metavar: str = "N", help: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+    names_of_values = model_names if metavar == "MODEL" else None
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False, autocompletion=names_of_values)
 
 
 Rpc = Annotated[list[str] | None, option("--rpc", metavar="HOST:PORT,...", help="Plain workers to use.")]

@@ -2,18 +2,19 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from llmrun.cli import chat, devices, models, pairing, plan, running, serve, worker
+from llmrun.cli import chat, devices, doctor, models, pairing, plan, running, serve, setup, worker
+from llmrun.cli.completion import colons_kept
+from llmrun.cli.environment import add_variables
 from llmrun.cli.output import say
 from llmrun.errors import ArgumentError, Error
 
 app = typer.Typer(
     help="Run a GGUF model on the devices you have, in this machine and in others.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,  # rich's help takes longer to import than all the rest
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
@@ -21,6 +22,7 @@ app = typer.Typer(
 for command in (
     *(chat.chat, serve.serve, plan.plan, running.ps, running.unload),
     *(models.pull, models.ls, models.rm, devices.devices, worker.worker, pairing.pair, pairing.unpair),
+    *(setup.setup, doctor.doctor),
 ):
     app.command()(command)
 
@@ -29,7 +31,9 @@ def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        print(f"llmrun {version('llmrun')} (llama-cpp-python {version('llama-cpp-python')})")
+        from llmrun.toolchain.source import VERSION
+
+        print(f"llmrun {version('llmrun')} (llama-cpp-python {VERSION})")
         raise typer.Exit
 
 
@@ -40,11 +44,18 @@ def _root(
     pass
 
 
+def commands() -> Any:
+    """As a click group."""
+    add_variables(group := typer.main.get_command(app))
+    return group
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the locale lacks
     try:
-        app(prog_name="llmrun")
+        with colons_kept():
+            commands()(prog_name="llmrun")
     except Error as error:
         say(f"error: {error}")
         sys.exit(2 if isinstance(error, ArgumentError) else 1)

@@ -4,13 +4,14 @@ from typing import Annotated
 
 import typer
 
+from llmrun.cli.completion import model_names
 from llmrun.cli.load_flags import ModelsDir, Presets
 from llmrun.cli.output import print_table, say
 from llmrun.errors import ModelError
 from llmrun.terminal import printable
 from llmrun.units import size
 
-Names = Annotated[list[str], typer.Argument(metavar="MODEL...", show_default=False)]
+Names = Annotated[list[str], typer.Argument(metavar="MODEL...", show_default=False, autocompletion=model_names)]
 
 
 def pull(models: Names, presets: Presets = None, models_dir: ModelsDir = None) -> None:

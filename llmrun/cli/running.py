@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from llmrun.cli.completion import model_names
 from llmrun.cli.load_flags import option
 from llmrun.cli.output import print_table, say
 from llmrun.errors import ArgumentError, Error
@@ -26,7 +27,9 @@ def ps(host: Host = "127.0.0.1", port: Port = 8080, api_key: Key = None) -> None
 
 
 def unload(
-    model: Annotated[str | None, typer.Argument(help="By default, all.", show_default=False)] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="By default, all.", show_default=False, autocompletion=model_names)
+    ] = None,
     timeout: Annotated[
         float, typer.Option(min=0, max=1e6, metavar="SECONDS", help="How long to wait for its running requests.")
     ] = 0,

@@ -6,6 +6,7 @@ import typer
 
 from llmrun.cli.load_flags import option, split_commas
 from llmrun.cli.output import say, show_log
+from llmrun.cli.service import PrintUnit, exit_cleanly_on_request, print_unit
 from llmrun.errors import ArgumentError
 
 
@@ -27,30 +28,51 @@ def worker(
     threads: Annotated[int | None, option("-t", "--threads", help="CPU threads; by default one per core.")] = None,
     plain: Annotated[bool, typer.Option("--plain", help="Speak bare ggml RPC, with no authentication.")] = False,
     insecure: Annotated[bool, typer.Option("--insecure", help="Let --plain listen beyond loopback.")] = False,
+    drain: Annotated[
+        float | None, option("--drain", metavar="SECONDS", help="How long work may go on after SIGTERM; by default 30.")
+    ] = None,
+    unit: PrintUnit = None,
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Show llama.cpp's log.")] = False,
 ) -> None:
     """Lend this machine's devices to a model that runs elsewhere."""
+    import math
+
     from llmrun import checks
     from llmrun.cluster import plain_worker
+    from llmrun.cluster.peers import checked_name
     from llmrun.devices import default_threads
     from llmrun.options import LIMITS
+    from llmrun.units import parse_size
 
     show_log(verbose)
+    exit_cleanly_on_request()
     threads = default_threads() if threads is None else checks.integer("--threads", threads, *LIMITS["threads"])
-    if not plain:
-        if insecure:
-            raise ArgumentError("--insecure is for --plain. Without that, only paired machines get in; leave it out.")
-        _run_paired(listen, name, split_commas(device), threads, memory, "32G" if cache is None else cache)
-    for flag, value in (("--name", name), ("--memory", memory), ("--cache", cache)):
-        if value is not None:
+    if insecure and not plain:
+        raise ArgumentError("--insecure is for --plain. Without that, only paired machines get in; leave it out.")
+    for flag, value in (("--name", name), ("--memory", memory), ("--cache", cache), ("--drain", drain)):
+        if plain and value is not None:
             raise ArgumentError(
                 f"A plain worker has no {flag}. Leave out --plain and pair with it, or leave out {flag}."
             )
-    plain_worker.run("127.0.0.1:50052" if listen is None else listen, split_commas(device), threads, insecure, say)
+    cap_bytes = math.inf if memory is None else parse_size("--memory", memory)
+    cache_bytes = 0 if cache == "0" else parse_size("--cache", "32G" if cache is None else cache)
+    drain_s = checks.number("--drain", 30 if drain is None else drain, 0, 86400)
+    if unit is not None:
+        print_unit(unit, "worker", drain_s, instance=None if name is None else checked_name(name))
+    elif plain:
+        plain_worker.run("127.0.0.1:50052" if listen is None else listen, split_commas(device), threads, insecure, say)
+    else:
+        _run_paired(listen, name, split_commas(device), threads, cap_bytes, cache_bytes, drain_s)
 
 
 def _run_paired(
-    listen: str | None, name: str | None, devices: list[str], threads: int, memory: str | None, cache: str
+    listen: str | None,
+    name: str | None,
+    devices: list[str],
+    threads: int,
+    cap_bytes: float,
+    cache_bytes: int,
+    drain_s: float,
 ) -> None:
     import math
 
@@ -58,18 +80,19 @@ def _run_paired(
     from llmrun.cluster.lender import Lender
     from llmrun.cluster.paired_worker import PairedWorker, listener_for
     from llmrun.cluster.station import Station
-    from llmrun.units import parse_size, size
+    from llmrun.units import size
 
-    cap_bytes = math.inf if memory is None else parse_size("--memory", memory)
-    cache_bytes = 0 if cache == "0" else parse_size("--cache", cache)
     with Station.claimed(name) as station, listener_for(station, listen) as listener:
         lender = Lender(devices, threads, cap_bytes)
         served = PairedWorker(station, lender, cache_bytes, say)
         lent = ", ".join(f"{each.name} ({lender.describe(index)})" for index, each in enumerate(lender.devices))
         ip, port = listener.getsockname()
-        part = "" if memory is None else f"{size(cap_bytes)} of "
+        part = "" if cap_bytes == math.inf else f"{size(cap_bytes)} of "
         say(f"Listening on {ip}:{port} as {station.name}, lending {part}{lent}.")
         if clients := station.clients.all():
             say(f"Paired with {', '.join(each.name for each in clients)}.")
         show_code(station, (ip, port))
-        served.run(listener)
+        try:
+            served.run(listener)
+        except SystemExit:  # SIGTERM; a second one ends the wait
+            served.drain(drain_s)

@@ -12,6 +12,7 @@ from llmrun import child
 from llmrun.cluster.offer import Offer
 from llmrun.devices import Device
 from llmrun.ram import free_ram_bytes
+from llmrun.toolchain import provision
 
 
 @dataclass(eq=False)
@@ -27,6 +28,7 @@ class Loan:
 
 class Lender:
     def __init__(self, names: Sequence[str], threads: int, cap_bytes: float = math.inf) -> None:
+        provision.ensure(rpc=True)
         self.devices = _survey(Offer(tuple(names), threads, with_ram=True))
         self.offer = Offer(tuple(each.name for each in self.devices), threads)
         self._cap_bytes, self._lock = cap_bytes, threading.Lock()

@@ -3,11 +3,11 @@
 import contextlib
 import json
 import socket
-from importlib.metadata import version
 from typing import Any
 
 from llmrun.errors import WorkerError
 from llmrun.rpc import PROTOCOL
+from llmrun.toolchain.source import VERSION
 
 Message = dict[str, Any]
 
@@ -19,7 +19,7 @@ _LONGEST_BYTES = 2**16 - 1
 def build() -> str:
     """Both ends must have the same."""
     rpc = ".".join(map(str, PROTOCOL))
-    return f"llama-cpp-python {version('llama-cpp-python')}, RPC {rpc}, tunnel {_TUNNEL_VERSION}"
+    return f"llama-cpp-python {VERSION}, RPC {rpc}, tunnel {_TUNNEL_VERSION}"
 
 
 def send(connection: socket.socket, **message: object) -> None:

@@ -1,6 +1,7 @@
 """A worker that serves the clients that it has paired with, several at once."""
 
 import contextlib
+import math
 import socket
 import ssl
 import threading
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from llmrun import listening
 from llmrun.cluster import discovery, messages
 from llmrun.cluster.awake import Awake
 from llmrun.cluster.gate import Gate
@@ -18,7 +20,6 @@ from llmrun.cluster.session import Session
 from llmrun.cluster.station import Station
 from llmrun.cluster.weight_cache import WeightCache
 from llmrun.errors import Error, WorkerError
-from llmrun.listening import bind
 from llmrun.rpc import machine_id, split_endpoint
 from llmrun.units import MIB, size
 
@@ -26,6 +27,7 @@ DEFAULT_PORT = 50060
 
 _MOST_SESSIONS = 64
 _AWAKE_S = 600  # after the last request
+_QUIET_S = 3  # without a step, after which no reply seems to be under way
 
 
 def listener_for(station: Station, listen: str | None) -> socket.socket:
@@ -40,13 +42,7 @@ def listener_for(station: Station, listen: str | None) -> socket.socket:
 
 
 def _listening(host: str, port: int) -> socket.socket:
-    listener = bind(host, port, socket.AF_INET)
-    try:
-        listener.listen()
-    except OSError as error:
-        listener.close()
-        raise Error(f"Can't listen on {host}:{port}: {error.strerror}. Pick another port.") from None
-    return listener
+    return listening.listen(listening.bind(host, port, socket.AF_INET))
 
 
 class PairedWorker:
@@ -54,6 +50,7 @@ class PairedWorker:
         self._station, self._lender, self._say = station, lender, say
         self._cache = WeightCache(station.cache_folder, cache_bytes)
         self._sessions: dict[tuple[str, str], Session] = {}  # by the client's certificate and its name for it
+        self._is_leaving = False
 
     def run(self, listener: socket.socket) -> NoReturn:
         """Until interrupted."""
@@ -66,12 +63,24 @@ class PairedWorker:
                 for session in sessions:
                     if not self._station.clients.has(session.client.fingerprint):
                         session.end("the pairing was withdrawn")
-                awake.set(any(time.monotonic() - each.active_at < _AWAKE_S for each in sessions))
+                awake.set(time.monotonic() - self._active_at < _AWAKE_S)
                 holding = "; ".join(filter(None, map(self._holding, sessions)))
                 if shown != holding == before:  # once it has settled
                     self._say(f"Holding {holding or 'nothing'}.")
                     shown = holding
                 before = holding
+
+    def drain(self, seconds: float) -> None:
+        """Takes no new load, lets replies that are under way finish, and tells its clients that it goes."""
+        self._is_leaving, deadline = True, time.monotonic() + seconds
+        while time.monotonic() < min(deadline, self._active_at + _QUIET_S):
+            time.sleep(0.1)
+        for session in list(self._sessions.values()):
+            session.end("it was stopped")
+
+    @property
+    def _active_at(self) -> float:
+        return max((each.active_at for each in list(self._sessions.values())), default=-math.inf)
 
     @contextlib.contextmanager
     def _advertised(self, bound: tuple[str, int]) -> Iterator[None]:
@@ -98,6 +107,8 @@ class PairedWorker:
             self._pair(connection, request)
             return
         key = client.certificate, str(request.get("session"))
+        if self._is_leaving and op in ("describe", "hold"):
+            raise WorkerError("is being stopped")
         if op == "describe":
             self._describe(connection, client, request)
         elif op == "hold":

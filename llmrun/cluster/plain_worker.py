@@ -12,6 +12,7 @@ from llmrun.devices import Device
 from llmrun.errors import ArgumentError, EngineError
 from llmrun.listening import bind, is_loopback
 from llmrun.rpc import split_endpoint
+from llmrun.toolchain import provision
 
 
 def run(listen: str, devices: Sequence[str], threads: int, insecure: bool, say: Callable[[str], None]) -> NoReturn:
@@ -23,6 +24,7 @@ def run(listen: str, devices: Sequence[str], threads: int, insecure: bool, say: 
                 "Add --insecure on a network that you trust, or keep to 127.0.0.1 and use an SSH tunnel."
             )
         ip, port = trial.getsockname()
+    provision.ensure(rpc=True)
     listening = threading.Event()
 
     def announce(lent: list[Device]) -> None:

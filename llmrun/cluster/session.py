@@ -163,6 +163,5 @@ class Session:
 
 def _is_listening(pid: int, address: tuple[str, int]) -> bool:
     with contextlib.suppress(psutil.Error):
-        family = [process := psutil.Process(pid), *(process.children() if psutil.WINDOWS else ())]  # a venv's launcher
-        return any(each.laddr == address for member in family for each in member.net_connections("tcp4"))
+        return any(each.laddr == address for each in psutil.Process(pid).net_connections("tcp4"))
     return False

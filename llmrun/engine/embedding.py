@@ -15,6 +15,7 @@ from llmrun.engine.intake import translate
 from llmrun.engine.outbox import Emit
 from llmrun.engine.passages import Passages
 from llmrun.engine.protocol import (
+    WRITES_NO_TEXT,
     Answer,
     Cancel,
     Command,
@@ -66,7 +67,7 @@ class EmbeddingLoop:
                     job = _Job(collections.deque(texts), command.normalize, sum(map(len, texts)))
                     self._inbox.put(lambda: self._jobs.update({id: job}))
                 case Generate():
-                    raise ArgumentError("This model makes vectors or scores, and writes no text. Load a chat model.")
+                    raise ArgumentError(WRITES_NO_TEXT)
                 case Tokenize() | Detokenize():
                     self._emit([(id, translate(self._passages.vocabulary, command))])
                 case Cancel():

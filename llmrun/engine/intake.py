@@ -1,23 +1,28 @@
 """Reads the parent's commands, and does off the decode thread all that can be: tokenising, checking, setting up."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from llmrun.constraint import Constraint
 from llmrun.engine.controls import Controls
-from llmrun.engine.grammar import Grammar, Grammars
+from llmrun.engine.grammar import Grammars
 from llmrun.engine.loop import Loop
 from llmrun.engine.outbox import Emit
 from llmrun.engine.protocol import Accepted, Answer, Cancel, Command, Detokenize, Embed, Failed, Generate, Tokenize
 from llmrun.engine.request import Request
 from llmrun.errors import ArgumentError, ContextOverflowError, EngineError, Error
-from llmrun.native.vocabulary import Vocabulary
+from llmrun.native.vocabulary import LONG_TEXT, Vocabulary
+
+_MOST_COUNTED = 2**20  # tokens
 
 
 class Intake:
     def __init__(self, loop: Loop, controls: Controls, vocabulary: Vocabulary, max_length: int, emit: Emit) -> None:
         self._loop, self._vocabulary, self._max_length, self._emit = loop, vocabulary, max_length, emit
         self._controls, self._grammars = controls, Grammars(vocabulary)
-        self._compiler = ThreadPoolExecutor(1, "llmrun_grammars")  # so that plain requests don't wait for it
-        self._compiling: set[int] = set()
+        # For grammars and for long texts, so that plain requests wait for neither.
+        self._compiler, self._reader = ThreadPoolExecutor(1, "llmrun_grammars"), ThreadPoolExecutor(1, "llmrun_texts")
+        self._deferred: set[int] = set()
 
     def hurry(self, id: int, command: Command) -> None:
         """A cancellation doesn't wait for long texts ahead of it. `handle` repeats it, in case its own was one."""
@@ -25,15 +30,21 @@ class Intake:
             self._loop.cancel(id)
 
     def handle(self, id: int, command: Command) -> None:
+        match command:
+            case Generate(constraint=Constraint()):
+                self._defer(self._compiler, id, command)
+            case Generate(prompt=str(text)) | Tokenize(text=text) if len(text) > LONG_TEXT:
+                self._defer(self._reader, id, command)
+            case _:
+                self._carry_out(id, command)
+
+    def _carry_out(self, id: int, command: Command) -> None:
         try:
             match command:
-                case Generate(constraint=None):
-                    self._generate(id, command, None)
                 case Generate():
-                    self._compiling.add(id)
-                    self._compiler.submit(self._compile, id, command)
+                    self._generate(id, command)
                 case Cancel():
-                    self._compiling.discard(id)
+                    self._deferred.discard(id)
                     self._loop.cancel(id)
                 case Tokenize() | Detokenize():
                     self._emit([(id, translate(self._vocabulary, command))])
@@ -46,26 +57,37 @@ class Intake:
         except Error as error:
             self._emit([(id, Failed(error))])
 
-    def _compile(self, id: int, command: Generate) -> None:
-        try:
-            if id in self._compiling and command.constraint:
-                self._generate(id, command, self._grammars.compile(command.constraint, command.markers))
-            self._compiling.remove(id)
-        except KeyError:  # it was cancelled meanwhile
-            self._loop.cancel(id)
-        except BaseException as error:  # a panic in llguidance is no Exception
-            self._compiling.discard(id)
-            self._emit(
-                [(id, Failed(error if isinstance(error, Error) else EngineError(f"The grammar failed: {error}")))]
-            )
+    def _defer(self, thread: ThreadPoolExecutor, id: int, command: Command) -> None:
+        def carry_out() -> None:
+            try:
+                if id in self._deferred:
+                    self._carry_out(id, command)
+                self._deferred.remove(id)
+            except KeyError:  # it was cancelled meanwhile
+                self._loop.cancel(id)
+            except BaseException as error:  # a panic in llguidance is no Exception
+                self._deferred.discard(id)
+                self._emit([(id, Failed(EngineError(f"The request could not be prepared: {error}")))])
 
-    def _generate(self, id: int, command: Generate, grammar: Grammar | None) -> None:
-        prompt = self._vocabulary.prompt(command.prompt) if isinstance(command.prompt, str) else command.prompt
+        self._deferred.add(id)
+        thread.submit(carry_out)
+
+    def _tokens(self, prompt: str | tuple[int, ...]) -> Sequence[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        tokens = self._vocabulary.prompt(start := self._vocabulary.enough_of(prompt, self._max_length))
+        if len(start) < len(prompt):
+            raise ContextOverflowError(len(tokens) * len(prompt) // len(start), self._max_length, is_exact=False)
+        return tokens
+
+    def _generate(self, id: int, command: Generate) -> None:
+        prompt = self._tokens(command.prompt)
         if not prompt:
             raise ArgumentError("The prompt is empty. Give at least one token to go on from.")
         if (length := len(prompt) + max(map(len, filter(None, command.made)), default=0)) >= self._max_length:
             raise ContextOverflowError(length, self._max_length)
         self._vocabulary.check([*prompt, *(token for token, _ in command.sampling.logit_bias)])
+        grammar = self._grammars.compile(command.constraint, command.markers) if command.constraint else None
         choices = [
             Request(id, choice, command, prompt, self._vocabulary, self._max_length, grammar and grammar.copy())
             for choice in range(command.sampling.n)
@@ -79,7 +101,10 @@ def translate(vocabulary: Vocabulary, command: Tokenize | Detokenize) -> Answer:
     if isinstance(command, Detokenize):
         return Answer(vocabulary.detokenize(command.tokens))
     if command.as_prompt:
-        return Answer(vocabulary.prompt(command.text))
+        start = (
+            vocabulary.enough_of(command.text, _MOST_COUNTED) if len(command.text) > 4 * _MOST_COUNTED else command.text
+        )
+        return Answer(len(vocabulary.prompt(start)) * max(1, len(command.text)) // max(1, len(start)))
     return Answer(
         vocabulary.tokenize(command.text, add_special=command.add_special, parse_special=command.parse_special)
     )

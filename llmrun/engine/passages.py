@@ -29,7 +29,11 @@ class Passages:
         room, passages = self._max_length - len(before) - len(after), list[list[int]]()
         for text in command.texts:
             if isinstance(text, str):
-                tokens = self._plain(text)
+                tokens = self._plain(start := self.vocabulary.enough_of(text, self._max_length))
+                if len(start) < len(text) and not command.truncate:
+                    raise ContextOverflowError(
+                        len(tokens) * len(text) // len(start), self._max_length, len(passages), False
+                    )
                 kept = tokens[:room] if command.truncate and room > 0 else tokens
                 passage = [*before, *(each + self._second_segment for each in (*kept, *after))]
             else:
@@ -44,6 +48,7 @@ class Passages:
 
     def _frame(self, query: str) -> tuple[list[int], list[int]]:
         """What stands before and after a text that is scored."""
+        query = self.vocabulary.enough_of(query, self._max_length)
         if not isinstance(self._template, str):
             start, end = self.vocabulary.frame()
             return [*start, *self._plain(query), *self.vocabulary.between_texts], end

@@ -11,6 +11,8 @@ from llmrun.rpc import Worker
 from llmrun.sampling import Sampling
 from llmrun.store.header import Header
 
+WRITES_NO_TEXT = "This model makes vectors or scores, and writes no text. Load a chat model."
+
 
 @dataclass(frozen=True)
 class Load:
@@ -60,7 +62,7 @@ class Tokenize:
     text: str
     add_special: bool = False
     parse_special: bool = True
-    as_prompt: bool = False
+    as_prompt: bool = False  # and then the answer is their number, which for a text beyond any context is an estimate
 
 
 @dataclass(frozen=True)

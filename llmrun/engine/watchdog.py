@@ -73,6 +73,8 @@ def _other_threads_s() -> float:
 
 def _connections() -> Iterator[tuple[int, ...]]:
     """An engine's only TCP connections are those to its workers."""
+    if sys.platform != "linux":
+        return
     for name in os.listdir("/proc/self/fd"):  # noqa: PTH208
         with contextlib.suppress(OSError, struct.error):  # it has just been closed, or isn't TCP
             if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):  # noqa: PTH115

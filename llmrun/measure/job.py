@@ -4,12 +4,12 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from llmrun import child
 from llmrun.errors import EngineError, WorkerError
 from llmrun.options import LoadOptions
 from llmrun.plans import Plan
 from llmrun.rpc import Worker, probe_each
 from llmrun.store.header import Header
+from llmrun.toolchain import provision
 
 _log = logging.getLogger("llmrun.progress")
 
@@ -38,7 +38,7 @@ def run(job: Job) -> Plan:
         _log.info("%s", progress)
 
     try:
-        plan: Plan = child.call("llmrun.measure.planning", "plans the placement", job, follow)
+        plan: Plan = provision.call("llmrun.measure.planning", "plans the placement", job, follow)
     except EngineError as error:
         # llama.cpp aborts when it loses a worker, and doesn't say which.
         answers = probe_each([each.name for each in job.workers if not each.paired and each.name not in job.silent])

@@ -3,18 +3,24 @@
 import ctypes
 import functools
 import itertools
+import os
 import sys
 from collections.abc import Iterator
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint8, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
-from llmrun.errors import SetupError
+from llmrun.errors import NoRpcError, SetupError
+from llmrun.toolchain.builds import LIBRARY_VARIABLE, own_site
+
+if (_site := own_site()) and "llama_cpp" not in sys.modules:
+    sys.path.insert(0, str(_site))
+    os.environ.pop(LIBRARY_VARIABLE, None)
 
 try:
     import llama_cpp
 except (ImportError, OSError, RuntimeError) as error:
-    raise SetupError(f"llama-cpp-python can't be loaded: {error}. Delete .venv and use scripts/run.") from error
+    raise SetupError(f"llama-cpp-python can't be loaded: {error}. Run `llmrun doctor`.") from error
 
 llama: Any = llama_cpp
 
@@ -103,9 +109,9 @@ class _Unbound:
                 function.restype, *function.argtypes = _SIGNATURES[name]
                 setattr(self, name, function)
                 return function
-        raise SetupError(
-            f"This build of llama-cpp-python lacks {name}; workers need one made with -DGGML_RPC=ON. "
-            "scripts/run makes such a build."
+        raise (NoRpcError if "_rpc_" in name else SetupError)(
+            f"This build of llama-cpp-python lacks {name}. Run `llmrun setup`, and in a program of your own, import "
+            "llmrun.native before llama_cpp."
         )
 
 

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from llmrun.errors import ArgumentError
 from llmrun.native.library import llama
 
+LONG_TEXT = 2**18  # characters, which take a good part of a second
+_SLICE, _CUT_TOKENS = 2**16, 16  # at most so many tokens come of cutting a word or a marker in two
+
 
 class Vocabulary:
     def __init__(self, model: int) -> None:
@@ -29,6 +32,14 @@ class Vocabulary:
             if count >= 0:
                 return tokens[:count]
             room = -count
+
+    def enough_of(self, text: str, tokens: int) -> str:
+        """The text; or, of a long one, a start that already has more than that many tokens."""
+        count = 0
+        for end in range(_SLICE, len(text) if len(text) > LONG_TEXT else 0, _SLICE):
+            if (count := count + len(self.tokenize(text[end - _SLICE : end])) - _CUT_TOKENS) > tokens:
+                return text[:end]
+        return text
 
     def prompt(self, text: str) -> list[int]:
         """With exactly one BOS where the model wants one, whether or not the template wrote it."""

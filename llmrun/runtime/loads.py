@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from llmrun import child
 from llmrun.engine.protocol import Load, Ready
 from llmrun.errors import (
     AbsentWorkerError,
@@ -27,6 +26,7 @@ from llmrun.runtime.engine import Engine
 from llmrun.runtime.headers import checked_header, draft_header, suited
 from llmrun.runtime.planner import Neighbours, make_plan
 from llmrun.runtime.roster import Answers, Attendance, Roster
+from llmrun.toolchain import provision
 
 _REPLANS = _RETRIES = 4
 _PAIRED_PATIENCE = 8  # heartbeats watch those, and other clients may slow them
@@ -52,7 +52,7 @@ class Loads:
     def check(self) -> None:
         """That llama.cpp can read the files, without loading them."""
         try:
-            child.call("llmrun.measure.check", "checks the file", (self.header, self.options))
+            provision.call("llmrun.measure.check", "checks the file", (self.header, self.options))
         except EngineError as error:
             raise ModelError(f"llama.cpp can't load {self.header.path}. {error}") from None
 

@@ -23,8 +23,9 @@ class Mailbox(Generic[T]):
             with contextlib.suppress(RuntimeError):  # its loop has closed
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
-    def empty(self) -> bool:
-        return self._items.empty()
+    @property
+    def waiting(self) -> int:
+        return self._items.qsize()
 
     def get(self) -> T:
         return self._items.get()

@@ -10,7 +10,7 @@ from typing import Any, Self
 from llmrun import checks
 from llmrun.chat.messages import Conversation
 from llmrun.chat.turn import Ask, Turn, bare_turn, chat_turn
-from llmrun.engine.protocol import Detokenize, Tokenize
+from llmrun.engine.protocol import WRITES_NO_TEXT, Detokenize, Tokenize
 from llmrun.errors import ArgumentError
 from llmrun.options import lora_files
 from llmrun.plans import DeviceMemory, Plan
@@ -96,7 +96,7 @@ class Model:
         """The length of the prompt that `chat` would make. It takes `chat`'s options, but for the settings."""
         checks.known_names("option of count_tokens", options, CHAT_OPTIONS)
         prompt = str(_chat_turn(self._supervisor.edition, ask_of(messages, system, options)).prompt)
-        return len(ask(self._supervisor, Tokenize(prompt, as_prompt=True))())
+        return int(ask(self._supervisor, Tokenize(prompt, as_prompt=True))())
 
     def flush_cache(self, *, timeout: float | None = 0) -> None:
         """Forgets every cached prefix, and keeps the memory.
@@ -209,7 +209,7 @@ def unloaded_status(name: str) -> dict[str, Any]:
 
 def _chat_turn(edition: Edition, asked: Ask) -> Turn:
     if edition.loads.header.pooling:
-        raise ArgumentError("This model makes vectors or scores, and writes no text. Load a chat model.")
+        raise ArgumentError(WRITES_NO_TEXT)
     return chat_turn(edition.habits, asked)
 
 

@@ -79,8 +79,7 @@ class Pool:
         preset = self._offers.get(name) or self._rescan().get(name) or self._offers.get(f"{name}:latest")
         if not (preset := preset or self._offers.get(self._default or "")):
             raise UnknownModelError(
-                f"There is no model {checks.brief(name)} here.{did_you_mean(name[:200], self._offers)} "
-                f"{self._choices()}"
+                f"There is no model {checks.brief(name)} here.{did_you_mean(name, self._offers)} {self._choices()}"
             )
         return self._model_of(preset, may_fetch=False)
 

@@ -36,7 +36,8 @@ class _Choice:
 
 
 class Record:
-    def __init__(self, choices: int, seed: int, schema: object) -> None:
+    def __init__(self, choices: int, seed: int, schema: object, top_logprobs: int) -> None:
+        self.top_logprobs = top_logprobs
         self.choices, self._seed, self._schema = choices, seed, schema
         self.outline = Outline()  # a reload may change it until the first step
         self.prompt_tokens = 0

@@ -55,7 +55,7 @@ def generate(
     given: dict[str, Any] = {name: getattr(asked, name) for name in settings}
     if asked.top_logprobs:
         given["logprobs"] = True
-    record = Record(asked.n, seed, options.get("schema"))
+    record = Record(asked.n, seed, options.get("schema"), asked.top_logprobs)
 
     def order(edition: Edition) -> Generate:
         turn, sampling = write(edition), replace(edition.defaults, **given)
@@ -83,4 +83,7 @@ def embed(supervisor: Supervisor, texts: object, query: str | None, truncate: ob
 
 
 def ids(name: str, tokens: object) -> tuple[int, ...]:
-    return tuple(checks.integer(f"A token id in {name}", token, 0) for token in checks.items(name, tokens))
+    given = checks.items(name, tokens)
+    if {*map(type, given)} == {int} and 0 <= min(given) <= max(given) <= checks.INT32_MAX:  # far quicker
+        return given
+    return tuple(checks.integer(f"A token id in {name}", token, 0) for token in given)

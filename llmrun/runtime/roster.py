@@ -125,11 +125,12 @@ class Roster:
         names = [name for name in list(self._losses) if self.losses(name, time.monotonic() - since) > 1]
         return {name: WorkerError(f"Worker {name} keeps dropping out.") for name in names}
 
-    def status(self, used: Collection[str]) -> list[dict[str, str | None]]:
-        def entry(name: str) -> dict[str, str | None]:
-            answer = None if name in used else self._latest.get(name)
-            error = str(answer) if isinstance(answer, WorkerError) else None
-            return {"name": name, "state": "in use" if name in used else "away" if error else "spare", "error": error}
+    def status(self, used: Collection[str]) -> list[dict[str, object]]:
+        def entry(name: str) -> dict[str, object]:
+            answer = self._latest.get(name)
+            error = str(answer) if isinstance(answer, WorkerError) and name not in used else None
+            state = "in use" if name in used else "away" if error else "spare"
+            return {"name": name, "state": state, "error": error, "round_trip_s": getattr(answer, "round_trip_s", None)}
 
         return list(map(entry, (*(each.name for each in self.last.present), *self.last.absent)))
 

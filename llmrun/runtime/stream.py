@@ -1,6 +1,5 @@
 """A request in flight."""
 
-import contextlib
 import copy
 import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
@@ -35,6 +34,11 @@ class Stream:
         """From the first chunk on."""
         return self._record.prompt_tokens
 
+    @property
+    def backlog(self) -> int:
+        """The tokens that wait to be read, each with its `top_logprobs`."""
+        return self._mailbox.waiting * (1 + self._record.top_logprobs)
+
     def cancel(self) -> None:
         """Stops the work within a step. The reply keeps what was made, with the finish reason "cancelled"."""
         self._stop_work()
@@ -57,15 +61,6 @@ class Stream:
         """`chunks`, for `async for`."""
         while chunk := await self._next_chunk_async():
             yield chunk
-
-    async def _bursts(self) -> AsyncIterator[list[Chunk]]:
-        """All the chunks that have arrived, so that the server can send them in one write."""
-        while chunk := await self._next_chunk_async():
-            burst = [chunk]
-            with contextlib.suppress(Error):  # the next read raises it again
-                while not self._mailbox.empty() and (chunk := self._next_chunk()):
-                    burst.append(chunk)
-            yield burst
 
     def __iter__(self) -> Self:
         return self._single_choice()

@@ -4,16 +4,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import pydantic
 from fastapi import APIRouter, Response
 
 from llmrun import ArgumentError, Model, Pool
-from llmrun.chat.messages import text_of
+from llmrun.chat.messages import MOST_MESSAGES, text_of
 from llmrun.checks import brief, integer, one_of
 from llmrun.sampling import SETTINGS
+from llmrun.server import openapi
 from llmrun.server.anthropic_replies import MessageFormat
 from llmrun.server.fields import Neutral, an_object, honoured, schema_in
 from llmrun.server.generation import GenerationResponse
-from llmrun.server.wire import Body, Json, json_response, name_for, posted
+from llmrun.server.wire import Body, Items, Json, json_response, name_for, posted
 
 _METADATA = ("metadata", "cache_control", "service_tier", "speed", "inference_geo", "user_profile_id", "workspace_id")
 _NEUTRAL: Neutral = {
@@ -31,14 +33,14 @@ _BUDGETS = ((4096, "low"), (16384, "medium"))
 
 class Turn(Body, extra="ignore"):
     role: str
-    content: str | list[dict[str, Any]]
+    content: str | Items[dict[str, Any]]
 
 
 class CountRequest(Body, extra="allow"):
-    messages: list[Turn]
+    messages: Items[Turn] = pydantic.Field(max_length=MOST_MESSAGES)
     model: str | None = None
-    system: str | list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
+    system: str | Items[dict[str, Any]] | None = None
+    tools: Items[dict[str, Any]] | None = None
     tool_choice: dict[str, Any] | None = None
     thinking: dict[str, Any] | None = None
     output_config: dict[str, Any] | None = None
@@ -80,7 +82,9 @@ class CountRequest(Body, extra="allow"):
 
 
 class MessagesRequest(CountRequest):
-    stop_sequences: list[str] | None = None
+    described = {name: each for name, each in openapi.settings().items() if name not in _NEUTRAL}  # noqa: RUF012
+
+    stop_sequences: Items[str] | None = None
     stream: bool | None = None
 
 

@@ -1,15 +1,17 @@
-"""Assembles the routes, behind the API key."""
+"""Assembles the routes, behind the door."""
 
-import secrets
-from collections.abc import Sequence
+from importlib.metadata import version
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from llmrun import Error, Pool
-from llmrun.server import anthropic, control, embeddings, llama_server, ollama, openai, responses
+from llmrun.server import anthropic, control, embeddings, llama_server, ollama, openai, page, responses
+from llmrun.server.access import Access
 from llmrun.server.dialects import dialect_of
+from llmrun.server.door import Door
 from llmrun.server.wire import blocking, json_response
 
 # /health needs no key, so it leaves the reason, with its paths and addresses, to /status.
@@ -20,8 +22,9 @@ _TROUBLES = {
 }
 
 
-def create_app(pool: Pool, api_keys: Sequence[str]) -> FastAPI:
-    app = FastAPI(title="llmrun", openapi_url=None)
+def create_app(pool: Pool, access: Access) -> FastAPI:
+    # FastAPI's pages for the description fetch their scripts from elsewhere.
+    app = FastAPI(title="llmrun", version=version("llmrun"), docs_url=None, redoc_url=None)
 
     @app.get("/health")
     async def health() -> Response:
@@ -32,23 +35,19 @@ def create_app(pool: Pool, api_keys: Sequence[str]) -> FastAPI:
         error = {"message": _TROUBLES.get(state, "Loading model"), "type": "unavailable_error", "param": None}
         return json_response({"error": error | {"code": state}}, 503)
 
-    ours = APIRouter()
-
-    @ours.get("/status")
+    @app.get("/status")
     async def status() -> Response:
         return json_response({"models": await blocking(pool.status)})
 
-    async def check_key(request: Request) -> None:
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        offers = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-        if not any(
-            secrets.compare_digest(offer.encode("latin-1"), key.encode()) for offer in offers for key in api_keys
-        ):
-            raise HTTPException(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
-
+    controls = control.routes(pool, bool(access.keys))
     dialects = (openai, responses, embeddings, anthropic, ollama, llama_server)
-    for router in (*(each.routes(pool) for each in dialects), control.routes(pool, bool(api_keys)), ours):
-        app.include_router(router, dependencies=[Depends(check_key)] if api_keys else [])
+    for router in (*(each.routes(pool) for each in dialects), controls, page.routes()):
+        app.include_router(router)
+
+    unqueued = {getattr(each, "path", "") for each in controls.routes}
+    app.add_middleware(Door, access=access, public={"/health", *page.PATHS}, unqueued=unqueued)
+    if access.origins:  # outermost, since a browser's preflight has no key
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.exception_handler(Error)
     async def our_error(request: Request, error: Error) -> Response:
@@ -56,12 +55,9 @@ def create_app(pool: Pool, api_keys: Sequence[str]) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def http_error(request: Request, error: HTTPException) -> Response:
-        dialect = dialect_of(request.url.path)
-        if error.status_code == 401:
-            return json_response(dialect.error(error.detail, 401, "invalid_api_key"), 401)
         detail = "llmrun has no such route." if error.detail == "Not Found" else error.detail
         message = f"{request.method} {request.url.path}: {detail}"
-        return json_response(dialect.error(message, error.status_code), error.status_code)
+        return json_response(dialect_of(request.url.path).error(message, error.status_code), error.status_code)
 
     @app.exception_handler(ClientDisconnect)
     async def client_left(*_: object) -> Response:

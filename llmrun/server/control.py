@@ -1,6 +1,5 @@
 """The control routes. They have SGLang's names, fields and status codes where it has the route."""
 
-import ipaddress
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Literal, TypeVar
@@ -9,8 +8,10 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
 from llmrun import ArgumentError, BusyError, Error, Model, Pool, UnknownModelError
 from llmrun.checks import brief, known_names
+from llmrun.server import openapi
+from llmrun.server.access import is_loopback
 from llmrun.server.dialects import Dialect
-from llmrun.server.wire import Body, Json, blocking, json_response, parse_body
+from llmrun.server.wire import Body, Items, Json, blocking, json_response, parse_body
 
 
 class Addressed(Body):
@@ -28,7 +29,7 @@ class PauseRequest(Addressed):
 
 class UpdateRequest(Addressed):
     model_path: str | None = None
-    lora: list[str] | str | None = None
+    lora: Items[str] | str | None = None
     timeout: float | None = None
     abort_all_requests: bool = False
     flush_cache: Literal[True] = True
@@ -40,10 +41,7 @@ A = TypeVar("A", bound=Addressed)
 
 def routes(pool: Pool, has_keys: bool) -> APIRouter:
     async def check_client(request: Request) -> None:
-        origin = request.headers.get("origin")
-        if origin is not None and origin.partition("://")[2] != request.headers.get("host"):
-            raise HTTPException(403, "A page on another site can't control this server.")
-        if not (has_keys or (_is_local(request))):
+        if not (has_keys or (request.client and is_loopback(request.client.host))):
             raise HTTPException(403, "From another machine, this route needs a server with --api-key.")
 
     router = APIRouter(dependencies=[Depends(check_client)])
@@ -52,7 +50,7 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
         """A refusal has status 400."""
 
         def register(act: Callable[[Model, A], Json]) -> None:
-            @router.post(path)
+            @router.post(path, name=act.__name__, openapi_extra=openapi.operation(shape, required=False))
             async def route(request: Request) -> Response:
                 try:
                     body = await _read(request, shape)
@@ -102,13 +100,6 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
         return json_response({"devices": [{"name": name, **asdict(each)} for name, each in devices.items()]})
 
     return router
-
-
-def _is_local(request: Request) -> bool:
-    try:
-        return ipaddress.ip_address(request.client.host if request.client else "").is_loopback
-    except ValueError:  # a proxy may forward anything
-        return False
 
 
 def _exactly(pool: Pool, name: str | None) -> Model:

@@ -14,7 +14,8 @@ class Dialect:
         return f"data: {encode(event)}\n\n"
 
     def error(self, message: str, status: int, code: str | None = None) -> Json:
-        kind = "authentication_error" if status == 401 else "server_error" if status >= 500 else "invalid_request_error"
+        kinds = {401: "authentication_error", 429: "rate_limit_error"}
+        kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
     def overflow(self, error: ContextOverflowError) -> str:
@@ -43,6 +44,7 @@ class Responses(Dialect):
 class Anthropic(Responses):
     def error(self, message: str, status: int, code: str | None = None) -> Json:
         kinds = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+        kinds[429] = "rate_limit_error"
         kind = kinds.get(status, "api_error" if status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
 

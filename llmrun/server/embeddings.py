@@ -11,11 +11,10 @@ from fastapi import APIRouter, Response
 from llmrun import ArgumentError, Pool
 from llmrun.checks import integer
 from llmrun.reply import Results
+from llmrun.server import limits
 from llmrun.server.fields import agreed
 from llmrun.server.openai_requests import several
-from llmrun.server.wire import Body, Json, json_response, name_for, posted
-
-MOST_TEXTS = 8192
+from llmrun.server.wire import Body, Items, Json, json_response, name_for, posted
 
 
 class EmbeddingsRequest(Body):
@@ -29,7 +28,7 @@ class EmbeddingsRequest(Body):
 
 class RerankRequest(Body):
     query: str
-    documents: list[str | dict[str, Any]] = pydantic.Field(max_length=MOST_TEXTS)
+    documents: Items[str | dict[str, Any]] = pydantic.Field(max_length=limits.TEXTS)
     model: str | None = None
     top_n: int | None = pydantic.Field(None, ge=1)
     top_k: int | None = pydantic.Field(None, ge=1)
@@ -43,7 +42,7 @@ def routes(pool: Pool) -> APIRouter:
     @posted(router, "/embeddings", EmbeddingsRequest)
     def embed(body: EmbeddingsRequest) -> Response:
         model = pool.get(body.model or None)
-        vectors = model.embed(several("input", body.input, MOST_TEXTS), truncate=body.truncate)
+        vectors = model.embed(several("input", body.input, limits.TEXTS), truncate=body.truncate)
         data = [
             {
                 "object": "embedding",

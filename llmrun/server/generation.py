@@ -2,17 +2,22 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Sequence
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from llmrun import Chunk, EngineError, Error, Reply, Stream
+from llmrun import ArgumentError, Chunk, EngineError, Error, Reply, Stream
+from llmrun.server import limits
 from llmrun.server.dialects import Dialect, dialect_of
 from llmrun.server.wire import Json, json_response, while_connected
 
 KEEP_ALIVE_S = 2.5
+_BURST_EVENTS = 256
+_STALL_S = 1.0
 
 
 class Format(ABC):
@@ -43,12 +48,15 @@ class GenerationResponse(Response):
     def __init__(self, streams: Sequence[Stream], format: Format, streamed: bool) -> None:
         super().__init__()
         self._streams, self._format, self._streamed = streams, format, streamed
+        self._is_left_behind = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         events = _Events(send, dialect := dialect_of(scope["path"]), self._format)
         with contextlib.ExitStack() as cancel_all:
             for stream in self._streams:
                 cancel_all.enter_context(stream)
+            if self._streamed:
+                cancel_all.callback(asyncio.create_task(self._watch_backlog(events)).cancel)
             async with while_connected(Request(scope, receive), self._streams), events.kept_alive(self._streamed):
                 try:
                     # The status line waits for this, so that a prompt that doesn't fit gets a 400, streamed or not.
@@ -65,6 +73,15 @@ class GenerationResponse(Response):
                     response = json_response(*dialect.describe(error))
         await response(scope, receive, send)
 
+    async def _watch_backlog(self, events: "_Events") -> None:
+        """The engine never waits for a reader, so what one leaves unread piles up here."""
+        while not self._is_left_behind:
+            await asyncio.sleep(_STALL_S)
+            is_stalled = time.monotonic() - events.writing_since > _STALL_S
+            self._is_left_behind = is_stalled and sum(each.backlog for each in self._streams) > limits.BACKLOG
+        for stream in self._streams:
+            stream.cancel()
+
     async def _replies(self) -> list[Reply]:
         replies = [await stream for stream in self._streams]
         if not self._format.can_say_cancelled and any(each.finish_reason == "cancelled" for each in replies):
@@ -74,8 +91,21 @@ class GenerationResponse(Response):
     async def _send_events(self, events: "_Events") -> None:
         await events.write(self._format.opening())
         for prompt, stream in enumerate(self._streams):
-            async for chunks in stream._bursts():
-                await events.write(event for chunk in chunks for event in self._format.events(prompt, chunk))
+            burst: list[Json] = []  # what has arrived together goes in one write
+            try:
+                async for chunk in stream.achunks():
+                    burst += self._format.events(prompt, chunk)
+                    if not stream.backlog or len(burst) >= _BURST_EVENTS:
+                        await events.write(burst)
+                        burst = []
+                        if stream.backlog:  # neither call above need give the other clients a turn
+                            await asyncio.sleep(0)
+            except Error:
+                await events.write(burst)
+                raise
+            await events.write(burst)
+        if self._is_left_behind:
+            raise ArgumentError("The reply was stopped, since the client fell too far behind. Read it as it comes.")
         await events.write(self._format.closing(await self._replies()), last=True)
 
 
@@ -83,6 +113,7 @@ class _Events:
     def __init__(self, send: Send, dialect: Dialect, format: Format) -> None:
         self._dialect, self._format, self._send, self._turn = dialect, format, send, asyncio.Lock()
         self.has_begun = self._has_written = self._has_ended = False
+        self.writing_since = math.inf
 
     async def write(self, events: Iterable[Json], last: bool = False) -> None:
         await self._write("".join(map(self._dialect.frame, events)) + self._dialect.last_line * last, last)
@@ -113,5 +144,6 @@ class _Events:
                 headers = [(b"content-type", self._dialect.content_type.encode()), (b"cache-control", b"no-cache")]
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             if (body or last) and not self._has_ended:
-                self._has_written, self._has_ended = True, last
+                self._has_written, self._has_ended, self.writing_since = True, last, time.monotonic()
                 await self._send({"type": "http.response.body", "body": body.encode(), "more_body": not last})
+                self.writing_since = math.inf

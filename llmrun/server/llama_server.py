@@ -2,15 +2,17 @@
 
 from typing import Literal
 
+import pydantic
 from fastapi import APIRouter, Response
 
 from llmrun import Pool
+from llmrun.server import limits
 from llmrun.server.metrics import metrics_of
-from llmrun.server.wire import Body, json_response, posted
+from llmrun.server.wire import Body, Items, json_response, posted
 
 
 class TokenizeRequest(Body):
-    content: str
+    content: str = pydantic.Field(max_length=limits.TOKENIZED_LENGTH)
     add_special: bool = False
     parse_special: bool = True
     with_pieces: Literal[False] = False
@@ -18,7 +20,7 @@ class TokenizeRequest(Body):
 
 
 class DetokenizeRequest(Body):
-    tokens: list[int]
+    tokens: Items[int]
     model: str | None = None
 
 

@@ -9,7 +9,8 @@ from fastapi import APIRouter, Response
 
 from llmrun import ArgumentError, Error, Model, Pool
 from llmrun.runtime.info import Info
-from llmrun.server.embeddings import MOST_TEXTS, shortened
+from llmrun.server import limits
+from llmrun.server.embeddings import shortened
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.ollama_replies import NANOSECONDS, OllamaFormat
 from llmrun.server.ollama_requests import ChatRequest, EmbedRequest, GenerateRequest, ShowRequest
@@ -57,7 +58,7 @@ def routes(pool: Pool) -> APIRouter:
         model, started, seconds = pool.get(body.model or None), time.monotonic(), body.keep_alive_s
         body.settings(model)
         model.load()
-        loaded, texts = time.monotonic(), several("input", body.input, MOST_TEXTS) if body.input else []
+        loaded, texts = time.monotonic(), several("input", body.input, limits.TEXTS) if body.input else []
         vectors = model.embed(texts, truncate=body.truncate is not False)
         keep(model, seconds)
         return json_response(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from llmrun import Chunk, Reply
 from llmrun.reply import Logprob
 from llmrun.server.generation import Format
-from llmrun.server.wire import Json, timestamp
+from llmrun.server.wire import LEAST_LOGPROB, Json, timestamp
 
 NANOSECONDS = 10**9
 
@@ -87,4 +87,4 @@ def _call(index: int, id: str, name: str, arguments: str) -> list[Json]:
 
 def _logprob(each: Logprob) -> Json:
     top = {"top_logprobs": list(map(_logprob, each.top))} if each.top else {}
-    return {"token": each.text, "logprob": max(-9999, each.logprob), "bytes": list(each.bytes), **top}
+    return {"token": each.text, "logprob": max(LEAST_LOGPROB, each.logprob), "bytes": list(each.bytes), **top}

@@ -6,8 +6,9 @@ from typing import Any
 from llmrun import ArgumentError, Model
 from llmrun.checks import INT32_MAX, brief, integer
 from llmrun.sampling import SETTINGS
+from llmrun.server import openapi
 from llmrun.server.fields import ANY_OBJECT, Neutral, honoured
-from llmrun.server.wire import Body, Json
+from llmrun.server.wire import Body, Items, Json
 
 _NEUTRAL_OPTIONS: Neutral = {
     **dict.fromkeys(("tfs_z", "typical_p", "n"), (1,)),
@@ -69,7 +70,9 @@ class _Generation(_Request):
 
 
 class ChatRequest(_Generation):
-    messages: list[dict[str, Any]] | None = None
+    described = {"messages": openapi.MESSAGES}  # noqa: RUF012
+
+    messages: Items[dict[str, Any]] | None = None
     tools: list[Any] | None = None
 
     def conversation(self) -> list[Json]:
@@ -89,7 +92,7 @@ class GenerateRequest(_Generation):
 
 
 class EmbedRequest(_Request):
-    input: str | list[str] = ""
+    input: str | Items[str] = ""
     truncate: bool | None = None
     dimensions: int | None = None
 

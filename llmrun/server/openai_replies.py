@@ -11,9 +11,7 @@ from dataclasses import replace
 from llmrun import Chunk, Reply
 from llmrun.reply import Choice, Logprob, ToolCallPiece
 from llmrun.server.generation import Format
-from llmrun.server.wire import Json, timings_of
-
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+from llmrun.server.wire import LEAST_LOGPROB, Json, timings_of
 
 
 class _Format(Format):
@@ -147,7 +145,7 @@ def _piece(piece: ToolCallPiece) -> Json:
 
 
 def _finite(logprob: Logprob) -> float | None:
-    return None if math.isnan(logprob.logprob) else max(_LEAST_LOGPROB, logprob.logprob)
+    return None if math.isnan(logprob.logprob) else max(LEAST_LOGPROB, logprob.logprob)
 
 
 def _usage(replies: Sequence[Reply]) -> Json:

@@ -7,7 +7,9 @@ import pydantic
 from llmrun import ArgumentError
 from llmrun.checks import INT32_MAX
 from llmrun.sampling import MAX_CHOICES, MAX_TOP_LOGPROBS, SETTINGS
+from llmrun.server import limits, openapi
 from llmrun.server.fields import Neutral, agreed, an_object, honoured, schema_in
+from llmrun.server.openapi import FLAG, OBJECT, TEXT
 from llmrun.server.wire import Body, Json
 
 METADATA = (
@@ -27,7 +29,7 @@ _NEUTRAL: Neutral = {
     "prompt_logprobs": (),
 }
 _MAX_TOKENS = ("max_tokens", "max_completion_tokens", "n_predict")
-_FORMS = ("response_format", "json_schema", "grammar", "regex")
+_FORMS = {"response_format": OBJECT, "json_schema": OBJECT, "grammar": TEXT, "regex": TEXT}
 
 
 class StreamOptions(Body):
@@ -36,7 +38,7 @@ class StreamOptions(Body):
 
 
 class _Generation(Body, extra="allow"):
-    own_fields: ClassVar[tuple[str, ...]] = ()
+    own_fields: ClassVar[Json] = {}
 
     model: str | None = None
     stream: bool | None = None
@@ -56,10 +58,15 @@ class _Generation(Body, extra="allow"):
 
 
 class ChatRequest(_Generation):
-    own_fields = (
-        *("tools", "tool_choice", "parallel_tool_calls", "continue_final_message"),
-        *("reasoning_effort", "chat_template_kwargs"),
-    )
+    own_fields: ClassVar[Json] = {
+        "tools": {"type": "array", "items": OBJECT},
+        "tool_choice": {"anyOf": [TEXT, OBJECT]},
+        "parallel_tool_calls": FLAG,
+        "continue_final_message": FLAG,
+        "reasoning_effort": TEXT,
+        "chat_template_kwargs": OBJECT,
+    }
+    described = openapi.settings() | _FORMS | own_fields | {"messages": openapi.MESSAGES}
 
     messages: list[Any]
 
@@ -73,12 +80,17 @@ class ChatRequest(_Generation):
 
 
 class CompletionRequest(_Generation):
+    described = {name: each for name, each in (openapi.settings() | _FORMS).items() if name != "logprobs"}  # noqa: RUF012
+
     prompt: Any
     logprobs: int | None = pydantic.Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool | None = None
 
     def prompts(self) -> list[Any]:
-        return several("prompt", self.prompt, MAX_CHOICES)
+        prompts, n = several("prompt", self.prompt, MAX_CHOICES), (self.model_extra or {}).get("n")
+        if isinstance(n, int) and n <= MAX_CHOICES and n * len(prompts) > limits.CHOICES:
+            raise ArgumentError(f"That asks for {n * len(prompts)} choices in all. Ask for {limits.CHOICES} at most.")
+        return prompts
 
     def options(self) -> Json:
         if self.echo and self.stream:

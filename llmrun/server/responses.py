@@ -12,7 +12,7 @@ from llmrun.server.fields import Neutral, honoured, schema_in
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.openai_requests import METADATA, StreamOptions
 from llmrun.server.responses_replies import NAMESPACE_MARK, ResponseFormat
-from llmrun.server.wire import Body, Json, name_for, posted
+from llmrun.server.wire import Body, Items, Json, name_for, posted
 
 _NEUTRAL: Neutral = {
     "background": (False,),
@@ -26,16 +26,16 @@ _NOT_STORED = "llmrun stores no responses. Send the whole conversation as input,
 
 
 class ResponsesRequest(Body, extra="allow"):
-    input: str | list[dict[str, Any]]
+    input: str | Items[dict[str, Any]]
     model: str | None = None
     instructions: str | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: Items[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     max_output_tokens: int | None = None
     reasoning: dict[str, Any] | None = None
     text: dict[str, Any] | None = None
-    include: list[str] | None = None
+    include: Items[str] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 

@@ -6,33 +6,39 @@ import datetime
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
 from fastapi import APIRouter, Request, Response
 
 from llmrun import ArgumentError, Model, Reply, Stream
 from llmrun.checks import brief
+from llmrun.server import limits, openapi
 
 Json = dict[str, Any]
 B = TypeVar("B", bound=pydantic.BaseModel)
 T = TypeVar("T")
 
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
 # Some calls wait for minutes, for a load or for requests to finish. asyncio's few threads would soon all be taken.
-_threads = ThreadPoolExecutor(512, "llmrun_server")
+_threads = ThreadPoolExecutor(limits.OPEN_REQUESTS + 64, "llmrun_server")
+
+Items = Annotated[list[T], pydantic.Field(fail_fast=True)]
+"""A list whose check ends at its first fault. A million faults would take seconds."""
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Body(pydantic.BaseModel, strict=True, extra="forbid"):
-    pass
+    described: ClassVar[Json] = {}  # for /openapi.json
 
 
 def posted(router: APIRouter, path: str, shape: type[B]) -> Callable[[Callable[[B], Response]], None]:
     """Adds a route that may block. Its body is JSON whatever the Content-Type says, since `curl -d` says otherwise."""
 
     def register(answer: Callable[[B], Response]) -> None:
-        @router.post(path)
+        @router.post(path, name=answer.__name__, openapi_extra=openapi.operation(shape))
         async def route(request: Request) -> Response:
             data = await request.body()
             return await blocking(lambda: answer(parse_body(data, shape)))
@@ -41,10 +47,15 @@ def posted(router: APIRouter, path: str, shape: type[B]) -> Callable[[Callable[[
 
 
 def parse_body(data: bytes, shape: type[B]) -> B:
+    if data.count(b",") > limits.BODY_COMMAS or sum(map(data.count, (b"[", b"{", b'":'))) > limits.BODY_BRACKETS:
+        raise ArgumentError(
+            f"The request's body has more than {limits.BODY_COMMAS:,} commas, or {limits.BODY_BRACKETS:,} brackets "
+            "and keys. Send less at a time."
+        )
     try:
         return shape.model_validate_json(data)
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False)[0]
         field = ".".join(map(str, first["loc"])) or "The request's body"
         shown = "" if first["type"] in ("missing", "json_invalid") else f" (got {brief(first['input'])})"
         raise ArgumentError(f"{field}: {first['msg']}{shown}.") from None
@@ -55,7 +66,9 @@ async def blocking(function: Callable[[], T]) -> T:
 
 
 def json_response(content: Json, status: int = 200) -> Response:
-    return Response(encode(content), status, media_type="application/json")
+    return Response(
+        encode(content), status, {"Retry-After": "1"} if status == 429 else None, media_type="application/json"
+    )
 
 
 def name_for(model: Model, asked: str | None) -> str:

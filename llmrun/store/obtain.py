@@ -15,6 +15,7 @@ from llmrun.store.quants import best_quant, conversion_quant, gguf_models, quant
 from llmrun.store.records import Record, own_path
 from llmrun.store.references import Source, parse
 from llmrun.store.tokenizer_kind import tokenizer_kind
+from llmrun.toolchain import provision
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = (
@@ -131,6 +132,7 @@ def _convert(source: Source, folder: Path, weights_bytes: int, inputs: list[str]
     quant = conversion_quant(source.quant or usual, weights_bytes)
     target = own_path(f"{source.location}:{quant}", ".gguf")
     scratch = [target.with_suffix(suffix) for suffix in (".unquantised", ".unfinished")]
+    provision.ensure()  # before the progress bar
     try:
         with progress(f"Converting {Path(source.location).name} to {quant}") as show:
             child.call("llmrun.store.convert", "converts the model", (folder, source.location, quant, *scratch), show)

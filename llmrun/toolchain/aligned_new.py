@@ -10,6 +10,10 @@ import shlex
 import sys
 from pathlib import Path
 
+from llmrun.toolchain.builds import own_site
+from llmrun.toolchain.steps import run
+from llmrun.toolchain.wheel import find_compiler
+
 SOURCE = Path(__file__).with_suffix(".cpp")
 
 
@@ -18,15 +22,13 @@ def library_path(environment: Path) -> Path:
 
 
 def build(environment: Path) -> None:
-    from llmrun.toolchain.steps import run
-    from llmrun.toolchain.wheel import find_compiler
-
     if sys.platform == "linux":
+        library_path(environment).parent.mkdir(exist_ok=True)
         compiler = shlex.split(find_compiler())
         run("Building the allocator", [*compiler, "-O2", "-shared", "-fPIC", SOURCE, "-o", library_path(environment)])
 
 
 def preload() -> None:
     """Before llama.cpp is loaded. An installation without the library works all the same."""
-    if (path := library_path(Path(sys.prefix))).exists():
+    if sys.platform == "linux" and (path := library_path(own_site() or Path(sys.prefix))).exists():
         ctypes.CDLL(str(path), os.RTLD_GLOBAL)

@@ -2,15 +2,13 @@
 
 import hashlib
 import os
-import platform
-import re
 import shlex
 import shutil
 import sys
 from pathlib import Path
 
 from llmrun.errors import SetupError
-from llmrun.toolchain.backend import Choice
+from llmrun.toolchain.backend import Choice, processor
 from llmrun.toolchain.source import VERSION, ensure_source
 from llmrun.toolchain.steps import run, say, toolchain_folder
 from llmrun.toolchain.tools import Tools
@@ -28,9 +26,9 @@ def cmake_args(choice: Choice) -> list[str]:
 
 
 def build_folder(kind: str, choice: Choice) -> Path:
-    """Named after all that makes a build differ. A home folder may be shared by machines with unlike processors."""
+    """Named after all that makes a build differ."""
     compilers = [os.environ.get(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS")]
-    identity = repr((cmake_args(choice), compilers, sys.platform, _processor()))
+    identity = repr((cmake_args(choice), compilers, sys.platform, processor()))
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
     return toolchain_folder() / f"{kind}-{VERSION}-{choice.backend.lower()}-{digest}"
 
@@ -50,7 +48,7 @@ def _build(tools: Tools, choice: Choice, folder: Path) -> None:
     # Every build also installs into the source tree, from where another backend's libraries would enter this wheel.
     shutil.rmtree(source / "llama_cpp" / "lib", ignore_errors=True)
     folder.mkdir(exist_ok=True)
-    lean = shutil.copy(Path(__file__).with_name("lean.cmake"), folder)
+    lean = Path(shutil.copy(Path(__file__).with_name("lean.cmake"), folder)).as_posix()
     args = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={lean}", *cmake_args(choice)]
     run(
         "Building llama.cpp (once; after Ctrl-C it resumes)",
@@ -70,9 +68,3 @@ def find_compiler() -> str:
             "or `xcode-select --install` on macOS) and run this again."
         )
     return compiler
-
-
-def _processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    flags = re.search(r"^(flags|Features).*", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
-    return f"{platform.machine()} {flags[0] if flags else platform.processor()}"

@@ -19,7 +19,7 @@ from race.workers import NEAR
 
 
 class Machine:
-    """A one-thread CPU worker with a home of its own. It keeps its port when it is started again."""
+    """A one-thread worker with a home of its own. It keeps its port when it is started again."""
 
     def __init__(self, home: Path, flags: Sequence[str]) -> None:
         self.home, self._flags, self.cable = home, flags, Cable()
@@ -36,7 +36,7 @@ class Machine:
         command = [sys.executable, "-m", "llmrun", "worker", "--listen", f"127.0.0.1:{self.port}", *self._flags]
         with self.log_path.open("wb") as log:
             self._process = process = subprocess.Popen(
-                [*command, "--threads", "1", "--device", "CPU"],
+                [*command, "--threads", "1"],
                 stdout=log,
                 stderr=log,
                 env={**os.environ, "LLMRUN_HOME": str(self.home)},
@@ -81,10 +81,12 @@ class Machine:
 
 
 @contextlib.contextmanager
-def machine(name: str | None, *flags: str, link: Link = NEAR, paired: bool = True) -> Iterator[Machine]:
+def machine(
+    name: str | None, *flags: str, link: Link = NEAR, paired: bool = True, device: str = "CPU"
+) -> Iterator[Machine]:
     """With no name, a plain worker. The pairing is kept in this process's LLMRUN_HOME."""
     with tempfile.TemporaryDirectory(prefix="llmrun-") as home:
-        started = Machine(Path(home), [*(("--name", name) if name else ("--plain",)), *flags])
+        started = Machine(Path(home), [*(("--name", name) if name else ("--plain",)), "--device", device, *flags])
         try:
             started.start()
             with relay(started.port, link, started.cable) as port:

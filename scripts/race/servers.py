@@ -30,8 +30,9 @@ class Server:
         return sum(each.memory_info().rss for each in (self.process, *self.process.children(recursive=True)))
 
 
-def llmrun(model: Path, flags: Sequence[str]) -> contextlib.AbstractContextManager[Server]:
-    return _running("llmrun", [sys.executable, "-m", "llmrun", "serve", str(model), "--local", *flags])
+def llmrun(models: Path | Sequence[Path], flags: Sequence[str]) -> contextlib.AbstractContextManager[Server]:
+    paths = map(str, [models] if isinstance(models, Path) else models)
+    return _running("llmrun", [sys.executable, "-m", "llmrun", "serve", *paths, "--local", *flags])
 
 
 def llama_server(
@@ -45,6 +46,7 @@ def llama_server(
 def bindings_server(model: Path) -> contextlib.AbstractContextManager[Server]:
     # By default it takes half the cores, is too short for the long prompt, and cuts a stream off for the next request.
     flags = f"--n_threads {default_threads()} --n_ctx 8192 --interrupt_requests false --verbose false".split()
+    flags += ["--n_gpu_layers", "-1"]  # by default it leaves a GPU idle
     return _running("llama-cpp-python", [sys.executable, "-m", "llama_cpp.server", "--model", str(model), *flags])
 
 

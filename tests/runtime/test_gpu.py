@@ -1,7 +1,14 @@
+import random
+
 import pytest
+from race.contests import DEFAULTS, OURS, run_contest
+from race.machines import machine
+from race.reference import reference_folder
 
 import llmrun
 from llmrun.measure.devices import local_devices
+from tests.support import tiny
+from tests.support.plans import assert_as_planned
 from tests.support.processes import running_worker
 from tests.support.replies import GREEDY, assert_same
 
@@ -42,3 +49,83 @@ def test_a_split_over_the_cpu_the_gpu_and_a_gpu_worker_equals_local(gpu, model_p
 def test_a_context_too_large_for_the_gpu_gives_the_ways_out(gpu, model_path):
     with pytest.raises(llmrun.ModelError, match="shorter context"):
         llmrun.load(model_path, devices=[gpu], context=2**24, cache_type_k="f32", cache_type_v="f32")
+
+
+@pytest.mark.parametrize("options", [{}, {"context": 32768, "cache_type_k": "q8_0", "cache_type_v": "q8_0"}], ids=str)
+def test_planned_bytes_are_the_real_ones(gpu, model_path, options):
+    with llmrun.load(plan := llmrun.plan(model_path, **options)) as model:
+        assert_as_planned(plan, model)
+
+
+def test_a_capped_gpu_shares_the_model_with_the_cpu_as_planned(gpu, model_path):
+    plan = llmrun.plan(model_path, context=1024, memory={gpu: "100M"})
+    assert all(each.blocks for each in plan.devices) and len(plan.devices) == 2
+    with llmrun.load(plan) as model:
+        assert_as_planned(plan, model)
+        assert_same(model.chat("Why is the sky blue?", max_tokens=32, **GREEDY), run(model_path)[0])
+
+
+def test_a_paired_gpu_worker_is_chosen_and_a_reply_outlives_it(gpu, model_path, own_home):
+    options = {"max_tokens": 600, "ignore_eos": True, "temperature": 0}
+    with machine("attic", device=gpu) as attic:
+        plan = llmrun.plan(model_path, context=1024, memory={gpu: 0, "CPU": "110M"})
+        with llmrun.load(plan) as model:
+            assert_as_planned(plan, model)
+            assert_same(model.chat("Why is the sky blue?", max_tokens=32, **GREEDY), run(model_path, local=True)[0])
+        with llmrun.load(model_path, context=1024, layers={gpu: 10, "attic": 20}) as model:
+            next(stream := model.stream("Tell a long story.", **options))
+            attic.kill()
+            assert len(stream.reply().tokens) == 600 and model.status()["recoveries"] == 1
+
+
+def test_emptying_frees_the_devices_memory_and_keeps_the_prefix(gpu, model_path):
+    def free_bytes():
+        return next(each.free_bytes for each in local_devices() if each.name == gpu)
+
+    prompt = "One, two, three. " * 100
+    with llmrun.load(model_path, context=32768) as model:
+        cold, before = model.complete(prompt, max_tokens=16, **GREEDY), free_bytes()
+        kv_bytes = model.memory()[gpu].kv_bytes
+        model.empty_device_cache()
+        assert free_bytes() - before >= 0.9 * kv_bytes
+        assert_same(model.complete(prompt, max_tokens=16, **GREEDY), cold)
+
+
+def test_speculation_and_a_crowd_change_no_reply(gpu, model_path):
+    prompts = [f"{count} men went to mow, went to mow a meadow. " * 6 for count in range(8)]
+    with llmrun.load(model_path, context=4096, spec="off") as plain:
+        alone = [plain.complete(each, max_tokens=48, **GREEDY) for each in prompts]
+    for options in ({}, {"draft_model": model_path, "draft_tokens": 4}):
+        with llmrun.load(model_path, context=4096, **options) as model:
+            streams = [model.stream_completion(each, max_tokens=48, **GREEDY) for each in prompts]
+            for stream, reference in zip(streams, alone, strict=True):
+                assert_same(stream.reply(), reference)
+            assert model.status()["draft_tokens_accepted"]
+
+
+@pytest.mark.parametrize("kind", ["sliding", "recurrent", "hybrid"])
+def test_checkpoints_give_what_a_cold_run_does(gpu, tmp_path, kind):
+    start = "A long start that two prompts have in common. " * 3
+    with llmrun.load(tiny.write(kind, tmp_path / "m.gguf"), context=1024) as model:
+        first = model.complete(list(start.encode()), max_tokens=8, ignore_eos=True, **GREEDY)
+        prompt = [*start.encode(), *first.tokens, *b" And more."]
+        warm = model.complete(prompt, max_tokens=8, ignore_eos=True, **GREEDY)
+        assert warm.usage.cached_tokens >= len(start)
+        assert_same(warm, model.complete(prompt, max_tokens=8, ignore_eos=True, cache_prompt=False, **GREEDY))
+
+
+def test_vectors_are_those_of_the_cpu(gpu, embedder_path):
+    texts = ["A cat sleeps.", "Stocks fell sharply on Monday. " * 20]
+    with llmrun.load(embedder_path) as on_gpu, llmrun.load(embedder_path, devices=[]) as on_cpu:
+        assert on_gpu.memory()[gpu].weights_bytes
+        for ours, theirs in zip(on_gpu.embed(texts), on_cpu.embed(texts), strict=True):
+            assert sum(a * b for a, b in zip(ours, theirs, strict=True)) > 0.999
+
+
+def test_the_race_runs(gpu, model_path, monkeypatch):
+    """Its speeds are for scripts/bench to report."""
+    if not (reference_folder() / "llama-server").exists():
+        pytest.skip("scripts/bench has not built llama-server")
+    monkeypatch.setattr("race.contests.obtain", lambda _: model_path)
+    laps = run_contest("Prose, eight users", reference_folder(), 1, random.Random(1))
+    assert laps[OURS][0]["output_tokens"] == laps[DEFAULTS][0]["output_tokens"] == 8 * 48

@@ -19,10 +19,9 @@ from llmrun.runtime.loading import unloaded
 from llmrun.store.skeleton import LlamaShape, write_llama
 from llmrun.units import GIB, MIB
 from tests.support import tiny
+from tests.support.plans import assert_as_planned, used
 from tests.support.processes import running_worker, wait_until
 from tests.support.replies import GREEDY, assert_same
-
-KINDS = ("weights_bytes", "kv_bytes", "compute_bytes")
 
 
 @pytest.fixture
@@ -32,22 +31,6 @@ def rpc(workers):
 
 def blocks(plan):
     return {each["name"]: each["blocks"] for each in plan["devices"] if each["blocks"]}
-
-
-def used(device):
-    return sum(device[kind] for kind in KINDS)
-
-
-def assert_as_planned(plan, model):
-    planned, real = plan.to_dict(), model.status()["plan"]
-    assert real["context"] == plan.context
-    for expected, device in zip(planned["devices"], real["devices"], strict=True):
-        assert [device[key] for key in ("name", "blocks", "output")] == [
-            expected[key] for key in ("name", "blocks", "output")
-        ]
-        for kind in KINDS:  # llama.cpp's log, the source of the real figures, rounds each buffer to 0.01 MiB
-            assert device[kind] == pytest.approx(expected[kind], rel=0.03, abs=0.02 * MIB), (device["name"], kind)
-        assert used(device) <= device["budget_bytes"]
 
 
 def reply(model):

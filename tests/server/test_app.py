@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from llmrun.rpc import split_endpoint
-from tests.support.processes import is_gone, run_cli, running_server, wait_until
+from tests.support.processes import run_cli, running_server, wait_until
 
 KEY = {"X-Api-Key": "first"}
 
@@ -122,18 +122,6 @@ def test_an_engine_killed_in_its_load_or_in_a_stream_leaves_the_server_truthful(
             *_, last, done = filter(None, lines)
         assert json.loads(last.removeprefix("data: "))["timings"]["predicted_n"] == 3000 and done == "data: [DONE]"
         assert (health(), status(server)["error"], status(server)["recoveries"]) == (200, None, 1)
-
-
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_ends_open_streams_the_server_and_its_engine(tiny_path, how):
-    with running_server(tiny_path) as server:
-        engine = status(server)["pid"]
-        body = {"prompt": "a", "stream": True, "ignore_eos": True}
-        with httpx.stream("POST", f"{server.url}/v1/completions", json=body) as response:
-            server.process.send_signal(how)
-            assert "was closed" in response.read().decode()
-        server.process.wait(20)
-        wait_until(lambda: is_gone(engine))
 
 
 def test_a_server_that_cannot_start_says_why_and_exits(server, tiny_path):

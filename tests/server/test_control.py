@@ -5,6 +5,7 @@ import httpx
 import pytest
 
 import llmrun
+from llmrun.server.access import Access
 from llmrun.server.app import create_app
 from tests.support import tiny
 from tests.support.processes import run_cli, running_server
@@ -37,7 +38,7 @@ def endless(client):
 
 def post_in_process(pool, path, client="127.0.0.1", headers=None, keys=()):
     async def post():
-        transport = httpx.ASGITransport(create_app(pool, keys), client=(client, 1))
+        transport = httpx.ASGITransport(create_app(pool, Access(keys)), client=(client, 1))
         async with httpx.AsyncClient(transport=transport) as in_process:
             return await in_process.post(f"http://localhost{path}", headers=headers)
 

@@ -13,6 +13,7 @@ import uvicorn
 import llmrun
 from llmrun.engine.protocol import Accepted, Failed, Finish, Step
 from llmrun.runtime.supervisor import Supervisor
+from llmrun.server.access import Access
 from llmrun.server.app import create_app
 from tests.support import templates, tiny
 
@@ -45,7 +46,7 @@ def url(tmp_path_factory, prompts):
         socket.create_server(("127.0.0.1", 0)) as port,
     ):
         patch.setattr(Supervisor, "submit", submit)
-        server = uvicorn.Server(uvicorn.Config(create_app(pool, []), log_config=None, ws="none", loop="asyncio"))
+        server = uvicorn.Server(uvicorn.Config(create_app(pool, Access()), log_config=None, ws="none", loop="asyncio"))
         (thread := threading.Thread(target=server.run, args=([port],))).start()
         yield f"http://127.0.0.1:{port.getsockname()[1]}"
         server.should_exit = True

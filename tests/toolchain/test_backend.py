@@ -53,3 +53,16 @@ def test_a_step_shows_progress_and_its_failure_shows_the_output(capsys):
     with pytest.raises(SetupError, match=r"(?s)Building failed.*no such header.*last-step\.log"):
         run("Building", ["sh", "-c", "echo '[3/4] cc'; echo 'no such header' >&2; exit 1"])
     assert "3/4" in capsys.readouterr().err
+
+
+def test_a_backend_that_is_asked_for_needs_only_its_toolkit(machine):
+    machine(nvcc="")
+    assert "-DGGML_CUDA=ON" in backend.choose("", "cuda").cmake_args
+    assert backend.choose("", "cpu").cmake_args == ()
+    for user, asked, words in (
+        ("", "vulkan", "glslc"),
+        ("", "metal", "macOS"),
+        ("-DGGML_CUDA=1", "cpu", "contradicts"),
+    ):
+        with pytest.raises(SetupError, match=words):
+            backend.choose(user, asked)

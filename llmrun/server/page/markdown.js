@@ -1,0 +1,106 @@
+// The Markdown that models write, as elements. HTML stays text, and an image is only a link, so nothing is fetched.
+
+import { element } from "./dom.js";
+
+const FENCE = /^(\s*)(`{3,}|~{3,})[^`]*$/;
+const HEADING = /^(#{1,6}) +(.*)/;
+const RULE = /^ {0,3}(?:-{3,}|\*{3,}|_{3,})\s*$/;
+const QUOTE = /^ {0,3}> ?/;
+const ITEM = /^(\s*)(?:[-*+]|(\d{1,9})[.)]) +/;
+const TABLE_RULE = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
+const DEEPEST = 12;
+
+const INLINE = new RegExp(
+  [
+    /\\(?<escaped>[\\`*_[\]#|~<>])/,
+    /(?<ticks>`{1,3})(?<code>.{1,2000}?)\k<ticks>(?!`)/,
+    /!?\[(?<label>[^[\]\n]{1,500})\]\((?<address>https?:\/\/[^\s)]{1,2000})\)/,
+    // Not inside a word, which keeps 2*3*4 and snake_case_names as they are.
+    /(?<![\w)*])(?<mark>\*{1,3}|_{1,2}|~~)(?<inner>[^\s*_].{0,1000}?)(?<![\s*])\k<mark>(?![\w*])/,
+  ]
+    .map((each) => each.source)
+    .join("|"),
+  "g",
+);
+
+export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
+
+function blocks(lines, depth) {
+  if (depth > DEEPEST) return [element("p", {}, lines.join("\n"))];
+  const nodes = [];
+  let at = 0;
+  const takeWhile = (test) => {
+    const start = at;
+    while (at < lines.length && test(lines[at], at === start)) at++;
+    return lines.slice(start, at);
+  };
+  const startsTable = () => lines[at].includes("|") && TABLE_RULE.test(lines[at + 1] ?? "");
+  const startsBlock = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((each) => each.test(line)) || startsTable();
+
+  function list(first) {
+    const isSibling = (item) => item && item[1].length <= first[1].length + 1 && !item[2] === !first[2];
+    const node = first[2] ? element("ol", { start: Number(first[2]) }) : element("ul");
+    for (let item; isSibling((item = ITEM.exec(lines[at] ?? ""))); ) {
+      const head = lines[at++].slice(item[0].length);
+      const rest = takeWhile((line) => !line.trim() || line.search(/\S/) > item[1].length + 1);
+      node.append(element("li", {}, blocks([head, ...dedent(rest, item[0].length)], depth + 1)));
+    }
+    return node;
+  }
+
+  while (at < lines.length) {
+    const line = lines[at];
+    let match;
+    if (!line.trim()) {
+      at++;
+    } else if ((match = FENCE.exec(line))) {
+      at++;
+      const code = takeWhile((each) => !each.trim().startsWith(match[2])); // or to the end, while it streams in
+      nodes.push(element("pre", { tabIndex: 0 }, element("code", {}, dedent(code, match[1].length).join("\n"))));
+      at++;
+    } else if ((match = HEADING.exec(line))) {
+      nodes.push(element(`h${Math.min(6, match[1].length + 2)}`, {}, inline(match[2])));
+      at++;
+    } else if (RULE.test(line)) {
+      nodes.push(element("hr"));
+      at++;
+    } else if (QUOTE.test(line)) {
+      const quoted = takeWhile((each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, ""));
+      nodes.push(element("blockquote", {}, blocks(quoted, depth + 1)));
+    } else if ((match = ITEM.exec(line))) {
+      nodes.push(list(match));
+    } else if (startsTable()) {
+      const [head, , ...rows] = takeWhile((each) => each.includes("|"));
+      nodes.push(element("table", {}, row(head, "th"), rows.map((each) => row(each, "td"))));
+    } else {
+      const text = takeWhile((each, isFirst) => isFirst || (each.trim() && !startsBlock(each)));
+      nodes.push(element("p", {}, inline(text.join("\n"))));
+    }
+  }
+  return nodes;
+}
+
+const dedent = (lines, width) => lines.map((line) => line.slice(Math.min(width, Math.max(0, line.search(/\S/)))));
+
+function row(line, tag) {
+  const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
+  return element("tr", {}, cells.map((cell) => element(tag, {}, inline(cell.trim()))));
+}
+
+function inline(text) {
+  const nodes = [];
+  let end = 0;
+  for (const match of text.matchAll(INLINE)) {
+    nodes.push(text.slice(end, match.index), span(match.groups));
+    end = match.index + match[0].length;
+  }
+  return [...nodes, text.slice(end)];
+}
+
+function span({ escaped, code, label, address, mark, inner }) {
+  if (escaped) return escaped;
+  if (code) return element("code", {}, code);
+  if (label) return element("a", { href: address, title: address, target: "_blank", rel: "noreferrer" }, label);
+  if (mark === "***") return element("strong", {}, element("em", {}, inline(inner)));
+  return element(mark === "~~" ? "del" : mark.length === 2 ? "strong" : "em", {}, inline(inner));
+}

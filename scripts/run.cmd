@@ -1,0 +1,4 @@
+@echo off
+rem Sets up .venv if needed, then runs `llmrun ARGS`.
+call "%~dp0setup.cmd" || exit /b
+"%~dp0..\.venv\Scripts\llmrun.exe" %*

@@ -1,0 +1,129 @@
+"""The web page, in Chromium."""
+
+import json
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from race.machines import machine
+
+from tests.support.processes import running_server
+
+CHROMIUM = os.environ.get("LLMRUN_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+REPLY = """\
+# Title
+Some **bold**, *slanted* and `<code>` text, 2*3*4 and snake_case_name.
+
+1. One
+   - Inner
+2. Two [link](https://example.org/a) [trap](javascript:alert(1)) ![pixel](https://example.org/p.png)
+
+| A | B |
+|---|---|
+| <b>1</b> | 2 |
+
+> <img src=x onerror="window.hacked=1"><script>window.hacked=1</script>
+
+```html
+<script>window.hacked=1</script>"""
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
+
+
+@pytest.fixture
+def visit(browser):
+    faults, contexts = [], []
+
+    def open(url, **device):
+        contexts.append(browser.new_context(**device))
+        page = contexts[-1].new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
+        page.goto(url)
+        return page
+
+    yield open
+    for context in contexts:
+        context.close()
+    assert not faults
+
+
+def test_with_a_key_and_the_keyboard_alone(visit, server):
+    page = visit(server.url)
+    expect(page.locator("#key")).to_be_focused()
+    page.keyboard.type("wrong\n")
+    expect(page.get_by_text("That key was refused.")).to_be_visible()
+    page.keyboard.type("second\n")
+    expect(page.locator("#state")).to_have_text("ready")
+    expect(page.locator("#prompt")).to_be_focused()
+    page.keyboard.press("Shift+Tab")
+    for key in ("Enter", "Tab", "Tab", "0", "Tab", "1", "2", "Tab"):
+        page.keyboard.press(key)
+    page.keyboard.type("What is the capital of France?\n")
+    expect(page.locator("article footer")).to_contain_text("tokens at")
+    expect(page.locator("article.assistant")).to_contain_text("Paris")
+    for key in ("Tab", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#events")).to_contain_text("Cache flushed.")
+
+    page.locator("#prompt").fill("word " * 300)
+    page.keyboard.press("Enter")
+    expect(page.locator("article .error")).to_contain_text("maximum context length is 256")
+    expect(page.locator("#prompt")).to_have_value("word " * 300)
+    page.reload()
+    expect(page.locator("article")).to_have_count(2)
+
+
+def test_on_a_phone_markdown_is_drawn_and_html_stays_text(visit, tiny_server):
+    page = visit(tiny_server.url, viewport={"width": 360, "height": 700}, is_mobile=True, has_touch=True)
+    events = (json.dumps({"choices": [{"delta": {"content": letter}}]}) for letter in REPLY)
+    body = "".join(f"data: {each}\n\n" for each in (*events, "[DONE]"))
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body, content_type="text/event-stream"))
+    page.locator("#prompt").fill("<i>Hi</i> " + "w" * 200)
+    page.get_by_role("button", name="Send").tap()
+    reply = page.locator("article.assistant")
+    for selector, texts in {
+        "pre": ["<script>window.hacked=1</script>"],
+        "h3": ["Title"],
+        "strong": ["bold"],
+        "em": ["slanted"],
+        "p code": ["<code>"],
+        "ol > li > ul > li": ["Inner"],
+        "td": ["<b>1</b>", "2"],
+        "a": ["link", "pixel"],
+    }.items():
+        expect(reply.locator(selector)).to_have_text(texts)
+    expect(reply.locator("blockquote")).to_contain_text("<img src=x")
+    expect(page.locator("#messages :is(img, script, b, i)")).to_have_count(0)
+    assert page.evaluate("[window.hacked, document.documentElement.scrollWidth]") == [None, 360]
+
+
+def test_the_cluster_its_controls_and_a_failover(visit, tiny_path, own_home):
+    with machine("attic") as attic, running_server(tiny_path, "--layers", "CPU=2,attic=4", "-t", 1) as server:
+        page = visit(server.url)
+        expect(page.locator("#blocks div")).to_have_text(["CPU 0–1", "attic 2–5"])
+        expect(page.locator("#devices li").last).to_contain_text("link")
+        page.get_by_role("button", name="Empty device cache").click()
+        expect(page.locator("#devices li").last).to_contain_text("KV 0 MiB")
+        page.get_by_role("button", name="Pause").click()
+        expect(page.locator("#state")).to_have_text("paused")
+        page.locator("#prompt").fill("Hi")
+        page.locator("#prompt").press("Enter")
+        expect(page.locator("#figures div").nth(1)).to_have_text("Requests1")
+        page.keyboard.press("Escape")
+        expect(page.locator("#figures div").nth(1)).to_have_text("Requests0")
+        page.get_by_role("button", name="Resume").click()
+
+        attic.kill()
+        expect(page.locator("#events")).to_contain_text("Failover")
+        expect(page.locator("#blocks div")).to_have_text(["CPU 0–5"])
+        expect(page.locator("#devices .away")).to_contain_text("attic")
