@@ -20,7 +20,8 @@ from llmrun.chat.tools import Tool
 from llmrun.errors import ArgumentError, RunawayError, TemplateError
 
 _REPLACE_IT = "Give a working one with --chat-template-file (chat_template_file= in Python)."
-_RENDER_S, _RENDER_S_PER_PART = 1.0, 0.001  # a part is a message or a tool
+# Some real templates look through all messages for each one, and take 5 seconds for a thousand.
+_RENDER_S, _PARTS_IN_A_SECOND, _LONGEST_S = 1.0, 200, 60.0
 
 
 class ChatTemplate:
@@ -44,7 +45,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **variables: object) -> str:
         if self.fault:
             raise RunawayError(self.fault)
-        seconds = _RENDER_S + _RENDER_S_PER_PART * (len(messages) + len(tools))
+        seconds = min(_LONGEST_S, _RENDER_S + ((len(messages) + len(tools)) / _PARTS_IN_A_SECOND) ** 2)
         given = {"messages": messages, **({"tools": [each.for_template() for each in tools]} if tools else {})}
         variables = {"add_generation_prompt": True, **self._special_tokens, **variables}
         try:
