@@ -6,7 +6,7 @@ from typing import Any
 from llmrun.errors import ArgumentError
 
 # These say what one call is to do, not how llmrun is set up.
-_NOT_SETTINGS = ("--prompt", "--json", "--all", "--retime", "--timeout", "--address", "--print-unit")
+_NOT_SETTINGS = ("--prompt", "--json", "--all", "--retime", "--timeout", "--address", "--print-unit", "--backend")
 
 
 def add_variables(group: Any) -> None:

@@ -34,19 +34,30 @@ ModelsDir = Annotated[list[str] | None, option("--models-dir", metavar="FOLDER",
 
 def load_keywords(
     context: Annotated[
-        int | None, option("-c", "--ctx-size", help="Tokens in the KV pool that all requests share; 0 is the model's.")
+        int | None,
+        option(
+            "-c",
+            "--ctx-size",
+            help="Tokens in the KV pool that all requests share. By default it is chosen; 0 is the model's.",
+        ),
     ] = None,
     threads: Annotated[int | None, option("-t", "--threads", help="CPU threads; by default one per core.")] = None,
-    parallel: Annotated[int | None, option("-np", "--parallel", help="Requests that run at once.")] = None,
-    batch_size: Annotated[int | None, option("-b", "--batch-size", help="Tokens in a step.")] = None,
+    parallel: Annotated[
+        int | None, option("-np", "--parallel", help="Requests that run at once, by default 8. Others wait.")
+    ] = None,
+    batch_size: Annotated[int | None, option("-b", "--batch-size", help="Tokens in a step; by default chosen.")] = None,
     ubatch_size: Annotated[
-        int | None, option("-ub", "--ubatch-size", help="Tokens in a pass over the weights.")
+        int | None,
+        option(
+            "-ub", "--ubatch-size", help="Tokens in a pass over the weights; by default chosen, or 512 on one device."
+        ),
     ] = None,
     flash_attention: Annotated[
-        str | None, option("-fa", "--flash-attn", metavar="on|off|auto", help="Flash attention.")
+        str | None, option("-fa", "--flash-attn", metavar="on|off|auto", help="Flash attention; by default auto.")
     ] = None,
     cache_type_k: Annotated[
-        str | None, option("-ctk", "--cache-type-k", metavar="TYPE", help="Type of cached keys: f16, q8_0...")
+        str | None,
+        option("-ctk", "--cache-type-k", metavar="TYPE", help="Type of cached keys: f16 by default, q8_0..."),
     ] = None,
     cache_type_v: Annotated[
         str | None, option("-ctv", "--cache-type-v", metavar="TYPE", help="Type of cached values.")
@@ -58,7 +69,8 @@ def load_keywords(
         option("--worker-wait", metavar="SECONDS", help="How long to wait for a lost worker; by default 60."),
     ] = None,
     devices: Annotated[
-        list[str] | None, option("-dev", "--device", metavar="NAME,...", help="Devices that take layers, or `none`.")
+        list[str] | None,
+        option("-dev", "--device", metavar="NAME,...", help="Devices that may take layers; `none` is the CPU alone."),
     ] = None,
     tensor_split: Annotated[
         str | None, option("-ts", "--tensor-split", metavar="N,...", help="Each device's share of the layers.")
@@ -70,10 +82,11 @@ def load_keywords(
         list[str] | None, option("--memory", metavar="NAME=SIZE,...", help="The most to use on a device, such as 6G.")
     ] = None,
     gpu_layers: Annotated[
-        str | None, option("-ngl", "--gpu-layers", "--n-gpu-layers", help="Layers that leave the CPU, or `all`.")
+        str | None,
+        option("-ngl", "--gpu-layers", "--n-gpu-layers", help="How many of the last layers leave the CPU, or `all`."),
     ] = None,
     split_mode: Annotated[
-        str | None, option("-sm", "--split-mode", metavar="MODE", help="layer, none, row or tensor.")
+        str | None, option("-sm", "--split-mode", metavar="MODE", help="layer (the default), none, row or tensor.")
     ] = None,
     main_gpu: Annotated[
         str | None, option("-mg", "--main-gpu", metavar="DEVICE", help="The device of `-sm none`, by name or index.")
@@ -92,7 +105,7 @@ def load_keywords(
     ] = None,
     spec: Annotated[str | None, option("--spec", metavar="auto|off", help="Speculation; by default auto.")] = None,
     draft_tokens: Annotated[
-        int | None, option("--draft-tokens", help="A fixed draft length, in place of the adaptive one.")
+        int | None, option("--draft-tokens", help="A fixed draft length, up to 255, in place of the adaptive one.")
     ] = None,
     draft_model: Annotated[
         str | None,

@@ -11,7 +11,10 @@ from llmrun.errors import ModelError
 from llmrun.terminal import printable
 from llmrun.units import size
 
-Names = Annotated[list[str], typer.Argument(metavar="MODEL...", show_default=False, autocompletion=model_names)]
+Names = Annotated[
+    list[str],
+    typer.Argument(metavar="MODEL...", help="By any of their names.", show_default=False, autocompletion=model_names),
+]
 
 
 def pull(models: Names, presets: Presets = None, models_dir: ModelsDir = None) -> None:

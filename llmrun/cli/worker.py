@@ -13,7 +13,11 @@ from llmrun.errors import ArgumentError
 def worker(
     listen: Annotated[
         str | None,
-        option("--listen", metavar="HOST:PORT", help="By default 0.0.0.0:50060, or for --plain 127.0.0.1:50052."),
+        option(
+            "--listen",
+            metavar="HOST:PORT",
+            help="By default 0.0.0.0:50060 or the next free port; for --plain, 127.0.0.1:50052.",
+        ),
     ] = None,
     name: Annotated[str | None, option("--name", metavar="NAME", help="By default this machine's.")] = None,
     device: Annotated[

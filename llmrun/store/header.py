@@ -18,8 +18,9 @@ SECOND_SEGMENT = "llmrun.second_segment_offset"  # added to the ids of the text 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_MAX_ENTRIES = 2**20  # of keys, and of tensors
+_MAX_ENTRIES = 2**17  # of keys, and of tensors
 _MAX_ARRAY = 2**24
+_MAX_STRINGS, _MAX_TEXT_BYTES = 2**22, 2**27  # in all arrays together; of all other strings together
 _TOKENS = "tokenizer.ggml.tokens"
 
 
@@ -129,7 +130,7 @@ def _identify(start: bytes) -> str:
 class _Reader:
     def __init__(self, data: mmap.mmap | bytes, file_bytes: int) -> None:
         self._data, self._file_bytes = data, file_bytes
-        self._at = 4
+        self._at, self._strings_left, self._text_bytes_left = 4, _MAX_STRINGS, _MAX_TEXT_BYTES
 
     def header(self, path: Path) -> Header:
         if (version := self._scalar("I")) not in (2, 3):
@@ -140,10 +141,12 @@ class _Reader:
         for _ in range(keys):
             key, kind = self._string(), self._scalar("I")
             if kind == _ARRAY:
-                at, kind, count = self._at, self._scalar("I"), self._count(_MAX_ARRAY)
+                at, kind = self._at, self._scalar("I")
+                count = self._count(self._strings_left if kind == _STRING else _MAX_ARRAY)
+                self._strings_left -= count * (kind == _STRING)
                 self._skip(kind, count)
                 if key == _TOKENS:
-                    tokens_at, vocabulary_size, digest = at, count, zlib.crc32(self._data[at : self._at])
+                    tokens_at, vocabulary_size, digest = at, count, self._digest(at)
             else:
                 metadata[key] = self._string() if kind == _STRING else self._scalar(self._format(kind))
         sizes = self._tensors(tensors)
@@ -169,6 +172,13 @@ class _Reader:
         following = dict(itertools.pairwise(sorted({*offsets.values(), end})))
         return {name: following[offset] - offset for name, offset in offsets.items()}
 
+    def _digest(self, start: int) -> int:
+        if self._at > len(self._data):
+            raise EOFError
+        if self._at - start > _MAX_TEXT_BYTES:
+            raise ValueError(f"its header is damaged, with tokens of more than {_MAX_TEXT_BYTES:,} bytes")
+        return zlib.crc32(self._data[start : self._at])
+
     def _special_tokens(self, metadata: dict[str, Any], tokens_at: int) -> dict[str, str]:
         texts = {}
         for name in ("bos", "eos"):
@@ -187,12 +197,14 @@ class _Reader:
 
     def _count(self, limit: int) -> int:
         if (count := int(self._scalar("Q"))) > limit:
-            raise ValueError(f"its header is damaged, claiming {count:,} entries")
+            raise ValueError(
+                f"its header is damaged, claiming {count:,} entries where there is room for {limit:,} at most"
+            )
         return count
 
     def _string(self) -> str:
-        length = self._count(2**26)
-        self._at += length
+        length = self._count(self._text_bytes_left)
+        self._at, self._text_bytes_left = self._at + length, self._text_bytes_left - length
         if self._at > len(self._data):
             raise EOFError
         return self._data[self._at - length : self._at].decode(errors="replace")

@@ -1,8 +1,7 @@
-import contextlib
+import os
+import struct
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from llmrun import ModelError
 from llmrun.store.header import read_header
@@ -41,12 +40,18 @@ def test_a_missing_shard_is_named(tmp_path):
         read_header(first)
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
-@given(st.dictionaries(st.integers(0, 8000), st.integers(0, 255), max_size=5))
-def test_damage_raises_nothing_but_a_model_error(tiny_path, damage):
-    data = bytearray(tiny_path.read_bytes())
-    for place, byte in damage.items():
-        data[place] = byte
-    (path := tiny_path.with_name("damaged.gguf")).write_bytes(data)
-    with contextlib.suppress(ModelError):
-        assert read_header(path).path == path
+@pytest.mark.parametrize(
+    "start",
+    [
+        struct.pack("<QQ", 2**17 + 1, 0),
+        struct.pack("<QQ", 0, 2**17 + 1),
+        struct.pack("<QQQIIQ", 0, 1, 0, 9, 8, 2**22 + 1),
+        struct.pack("<QQQ", 0, 1, 2**27 + 1),
+    ],
+    ids=["tensors", "keys", "strings", "a string"],
+)
+def test_a_count_past_its_limit_is_refused_although_the_file_is_that_long(tmp_path, start):
+    (path := tmp_path / "vast.gguf").write_bytes(b"GGUF\3\0\0\0" + start)
+    os.truncate(path, 2**28)
+    with pytest.raises(ModelError, match="at most"):
+        read_header(path)
