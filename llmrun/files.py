@@ -32,6 +32,14 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
         raise ValueError(f"is not valid JSON ({error})") from None
     if not isinstance(content, dict) or "version" not in content:
         raise ValueError("was not written by llmrun: it has no version")
-    if (found := content.pop("version")) != version:
-        raise ValueError(f"has format version {found!r}, and this llmrun reads version {version}; upgrade llmrun")
+    if fault := version_fault(content.pop("version"), version):
+        raise ValueError(fault)
     return content
+
+
+def version_fault(found: object, version: int) -> str | None:
+    """As the rest of a sentence about the file."""
+    if found == version:
+        return None
+    fix = "upgrade llmrun" if isinstance(found, int) and found > version else f"write the bare number {version}"
+    return f"has format version {found!r}, and this llmrun reads version {version}; {fix}"

@@ -63,7 +63,7 @@ class ChatTemplate:
     @functools.cached_property
     def _compiled(self) -> jinja2.Template:
         if not self.source.strip():
-            raise TemplateError(f"{self._origin} is missing, so it can only complete text. {_REPLACE_IT}")
+            raise TemplateError(f"{self._origin} is missing or empty, so it can only complete text. {_REPLACE_IT}")
         environment = sandbox.Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_reject, strftime_now=_strftime_now)

@@ -1,5 +1,6 @@
 """`llmrun chat`."""
 
+import io
 import os
 import stat
 import sys
@@ -81,6 +82,6 @@ def _read_piped() -> str:
     data = sys.stdin.buffer.read()
     reminder.cancel()
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip("\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().rstrip("\n")
     except UnicodeError as error:
         raise ArgumentError(f"Standard input is not UTF-8 text ({error}). Convert it, with iconv for one.") from None

@@ -11,6 +11,7 @@ from typing import Any
 
 from llmrun import checks
 from llmrun.errors import ArgumentError
+from llmrun.files import version_fault
 from llmrun.options import OPTION_NAMES, LoadOptions, load_options
 from llmrun.params import ModelParams
 from llmrun.sampling import SETTINGS, Sampling
@@ -75,8 +76,8 @@ class _File:
 
     def read(self) -> tuple[dict[str, Preset], str | None]:
         with self._blaming("version"):
-            if (version := self._content.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
-                raise ArgumentError(f"This llmrun reads version {FORMAT_VERSION}, not {version!r}. Upgrade llmrun.")
+            if fault := version_fault(self._content.get("version", FORMAT_VERSION), FORMAT_VERSION):
+                raise ArgumentError(f"This file {fault}.")
         default = self._table((), "key of this file", ("version", "default", "presets")).get("default")
         presets = {name: self._preset(name) for name in self._table(("presets",))}
         names = index_by_name(presets.values())

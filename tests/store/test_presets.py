@@ -22,7 +22,8 @@ START = '# context = "é"\n[presets.coder]\nmodel = "smollm2:135m"\naliases = [\
         (START + '[presets.b]\nmodel = "x"', "would be called 'b'"),
         (START + "[preset.other]", "line 8: 'preset' .* Did you mean 'presets'"),
         ('\ndefault = "codr"\n' + START, "line 2: 'codr' is not a preset. Did you mean 'coder'"),
-        ("version = 2\n" + START, "line 1: .*Upgrade llmrun"),
+        ("version = 2\n" + START, "line 1: .*upgrade llmrun"),
+        ("version = '1'\n" + START, "line 1: .*the bare number"),
         (START + "pinned", "not valid TOML"),
     ],
 )
