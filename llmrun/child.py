@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from llmrun.errors import EngineError, Error, KilledError
+from llmrun.waiting import next_of
 
 VERBOSE_VARIABLE = "_LLMRUN_VERBOSE"
 
@@ -112,9 +113,20 @@ class Child:
 def call(module: str, purpose: str, argument: object, on_progress: Callable[[Any], None] | None = None) -> Any:
     """Runs a module that ends in `answer(function)`, and returns or raises what the function does."""
     child = Child(module)
+    inbox: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
+
+    def forward() -> None:  # on Windows, Ctrl-C doesn't interrupt a read
+        try:
+            for message in child.messages():
+                inbox.put(message)
+        finally:
+            inbox.put(None)
+
     try:
         child.send((argument,))
-        for kind, value in child.messages():
+        _start_thread(forward)
+        while message := next_of(inbox):
+            kind, value = message
             if kind == "result":
                 return value
             if kind == "error":

@@ -36,5 +36,9 @@ def listen(bound: socket.socket) -> socket.socket:
     return bound
 
 
-def is_loopback(bound: socket.socket) -> bool:
-    return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
+def is_loopback(address: str) -> bool:
+    try:
+        ip = ipaddress.ip_address(address)
+    except ValueError:  # a proxy may forward anything
+        return False
+    return bool((getattr(ip, "ipv4_mapped", None) or ip).is_loopback)

@@ -83,3 +83,5 @@ class Sampling:
 
 
 SETTINGS: dict[str, Callable[[str, object], Any]] = {each.name: each.metadata["check"] for each in fields(Sampling)}
+# The others change the shape of a reply, which is for each request to ask for.
+DEFAULTABLE = [name for name in SETTINGS if name != "n" and "logprobs" not in name]

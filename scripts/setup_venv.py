@@ -20,7 +20,7 @@ def main() -> int:
         (ROOT / name).read_bytes() for name in ("pyproject.toml", "uv.lock", "llmrun/toolchain/aligned_new.cpp")
     )
     # Remembered, so that a user who gave it once keeps that build. An empty value goes back to detection.
-    cmake_args = os.environ.get("CMAKE_ARGS", str(done.get("cmake_args", "")))
+    cmake_args = os.environ.get("CMAKE_ARGS", str(done.get("cmake_args", ""))).strip()
     dev = "--dev" in sys.argv or bool(done.get("dev"))
     wanted = {
         "version": 1,

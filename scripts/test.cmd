@@ -1,4 +1,4 @@
 @echo off
 rem Sets up .venv if needed, then runs the linter, the type checker, the import rules and `pytest ARGS`.
-call "%~dp0setup.cmd" --dev || exit /b
+call "%~dp0setup.cmd" --dev || exit /b 1
 "%~dp0..\.venv\Scripts\python.exe" "%~dp0check.py" %*

@@ -4,13 +4,14 @@ import contextvars
 import functools
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 import jinja2
 from jinja2 import nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from llmrun.errors import RunawayError
@@ -22,10 +23,11 @@ _MOST_BITS = 2**12
 _ITEM_LENGTH = 8  # what an entry of a list takes
 _PADDING = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice", "to_bytes")
 _JOINING = ("replace", "join", "wordwrap", "translate")
+_LISTING = ("list", "sort", "unique", "batch", "slice")  # of a text, these make an object of each character
 _WIDTH = re.compile(r"%(?:\(\w*\))?[-+#0 ]*(?:\*|\d*\.?(?:\d{5}|\*))|\{[^{}]*:[^{}]*(?:\d{5}|\{)")
 # These make no text of their argument, and loops use them on the whole conversation.
 _HARMLESS = frozenset(
-    "length count first last list reverse default d items map select reject selectattr rejectattr attr".split()  # noqa: SIM905
+    "length count first last reverse default d items map select reject selectattr rejectattr attr".split()  # noqa: SIM905
 )
 
 _deadline = contextvars.ContextVar[float]("deadline")
@@ -41,7 +43,7 @@ class Sandbox(SandboxedEnvironment):
         del self.globals["lipsum"]
         for name in self.filters.keys() - _HARMLESS:
             self.filters[name] = _checking(name, self.filters[name])
-        self.filters |= {"_paced": _paced, "_joined": _joined}
+        self.filters |= {"_paced": _paced, "_joined": _joined, "_measured": _measured}
         self.optimized, self.finalize, self.concat = False, _measured, _joined  # type: ignore[method-assign]
         return self.from_string(_Guards().visit(self.parse(source)).set_environment(self))
 
@@ -77,10 +79,15 @@ def render(template: jinja2.Template, variables: Mapping[str, object], seconds: 
 
 
 class _Guards(NodeTransformer):
-    """jinja has no hook for a loop's turn, nor for `~`."""
+    """jinja has no hook for a loop's turn, nor for comparing and `~`."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         node.iter = _through("_paced", node.iter)
+        return self.generic_visit(node)
+
+    def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
+        if not any(isinstance(each, nodes.Const) for each in (node.expr, node.ops[0].expr)):
+            node.expr = _through("_measured", node.expr)
         return self.generic_visit(node)
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
@@ -125,9 +132,12 @@ def _checking(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _check_call(name: str, arguments: list[Any]) -> None:
     """By the most that a function of that name could make of them."""
+    if isinstance(first := arguments[0], str) and name in _LISTING:
+        _check_length(len(first) * _ITEM_LENGTH * 8)
+    if name == "list":  # which loops use on the whole conversation
+        return
     lengths = list(map(_length, arguments))
     _check_length(sum(lengths))
-    first = arguments[0]
     if name in _PADDING:
         widths = [abs(each) if isinstance(each, int) else _length(each) for each in arguments[1:]]
         places = first.count("\n") + first.count("\t") if isinstance(first, str) else lengths[0] // _ITEM_LENGTH
@@ -151,7 +161,9 @@ def _length(value: object) -> int:
     while left and total <= MOST_LENGTH:
         if isinstance(each := left.pop(), str):
             total += len(each)
-        elif isinstance(each, dict | list | tuple):
+        elif isinstance(each, Namespace):
+            left.append(object.__getattribute__(each, "_Namespace__attrs"))
+        elif isinstance(each, dict | list | tuple | KeysView | ValuesView | ItemsView):
             _check_time()
             left += (*each, *each.values()) if isinstance(each, dict) else each
             total += _ITEM_LENGTH * len(each)

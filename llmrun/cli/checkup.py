@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +23,7 @@ from llmrun.rpc import Worker, probe_each
 from llmrun.store.library import Library
 from llmrun.toolchain import backend, builds, provision
 from llmrun.toolchain.source import VERSION
-from llmrun.toolchain.wheel import find_compiler
+from llmrun.toolchain.wheel import check_machine
 from llmrun.units import GIB, duration, size
 
 _AMPLE_DISK_BYTES = 5 * GIB  # the default model, downloaded and converted
@@ -41,11 +40,18 @@ class Finding:
 
 
 def examine(rpc: Sequence[str], port: int, presets: str | None) -> Iterator[Finding]:
-    yield from _build()
-    yield from _disks()
-    yield from _presets(presets)
-    yield from _ports(port)
-    yield from _workers(rpc)
+    parts = {
+        "build": _build(),
+        "disk": _disks(),
+        "presets": _presets(presets),
+        "port": _ports(port),
+        "worker": _workers(rpc),
+    }
+    for subject, findings in parts.items():
+        try:
+            yield from findings
+        except Error as error:
+            yield _failed(subject, error, "Correct that, and run this again.")
 
 
 def _build() -> Iterator[Finding]:
@@ -53,8 +59,7 @@ def _build() -> Iterator[Finding]:
     if lack := provision.lacking(rpc=True):
         yield Finding("warning", "build", lack, run_setup)
         try:
-            if sys.platform != "win32":
-                find_compiler()
+            check_machine()
         except SetupError as error:
             yield _failed("build", error, "Install a C++ compiler.")
     if not build or build.version != VERSION:
@@ -117,13 +122,10 @@ def _disks() -> Iterator[Finding]:
 
 
 def _presets(path: str | None) -> Iterator[Finding]:
-    try:
-        if presets := Library(path).presets:
-            for preset in presets.values():
-                preset.options(None, {})
-            yield Finding("ok", "presets", ", ".join(presets))
-    except Error as error:
-        yield Finding("error", "presets", str(error), "Correct the file.")
+    if presets := Library(path).presets:
+        for preset in presets.values():
+            preset.options(None, {})
+        yield Finding("ok", "presets", ", ".join(presets))
 
 
 def _ports(server_port: int) -> Iterator[Finding]:
@@ -135,7 +137,8 @@ def _ports(server_port: int) -> Iterator[Finding]:
         wanted.append(("worker", DEFAULT_PORT, "--listen"))
     for command, port, flag in wanted:
         try:
-            bind("127.0.0.1", port).close()
+            for host in ("127.0.0.1", "0.0.0.0"):  # on macOS and Windows, the one is free while the other is taken
+                bind(host, port).close()
         except Error:
             holder = _holder_of(port)
             if "llmrun" in holder and command in holder:
@@ -180,5 +183,7 @@ def _reached(worker: Worker) -> Finding:
 
 def _failed(subject: str, error: Error, fix: str) -> Finding:
     """An error's last sentence, if it has several, says what to do."""
-    text, _, own_fix = str(error).rpartition(". ")
-    return Finding("error", subject, f"{text}.", own_fix) if text else Finding("error", subject, own_fix, fix)
+    text, _, last = str(error).rpartition(". ")
+    if text and subject != "presets":  # whose last sentence lists names
+        return Finding("error", subject, f"{text}.", last)
+    return Finding("error", subject, str(error), fix)

@@ -15,7 +15,7 @@ def model_names() -> list[str]:
 
     names = [*catalogue().entries]
     with contextlib.suppress(Error, OSError):
-        library = Library()
+        library = Library(os.environ.get("LLMRUN_PRESETS") or None, os.environ.get("LLMRUN_MODELS_DIR") or None)
         names += (each.name for each in library.on_disk())
         names += (name for each in library.presets.values() for name in (each.name, *each.aliases))
     # A shell puts its choice on the command line as it is, and a file's name may hold anything.

@@ -9,11 +9,10 @@ from llmrun.chat.messages import Message, normalise
 from llmrun.errors import ArgumentError, ContextOverflowError
 from llmrun.files import read_json, write_json
 from llmrun.runtime.model import Model
-from llmrun.sampling import SETTINGS
+from llmrun.sampling import DEFAULTABLE, SETTINGS
 
 FORMAT_VERSION = 1
 
-SETTABLE = [name for name in SETTINGS if name != "n" and "logprobs" not in name]  # a chat shows one plain reply
 _TEXT_SETTINGS = ("stop", "dry_sequence_breakers")
 
 
@@ -26,7 +25,7 @@ class Conversation:
 
     def set(self, name: str, value: object) -> None:
         """None goes back to the default."""
-        checks.known_names("setting", [name], SETTABLE)
+        checks.known_names("setting", [name], DEFAULTABLE)
         if value is None:
             self.settings.pop(name, None)
         else:

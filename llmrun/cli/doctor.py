@@ -6,12 +6,13 @@ import typer
 
 from llmrun.cli.load_flags import Presets, Rpc, split_commas
 from llmrun.cli.output import show_log
+from llmrun.cli.running import SERVER_PORT
 from llmrun.terminal import printable
 
 
 def doctor(
     rpc: Rpc = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="That `serve` is to use.")] = 8080,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="That `serve` is to use.")] = SERVER_PORT,
     presets: Presets = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:

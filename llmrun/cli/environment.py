@@ -1,5 +1,6 @@
 """Options from the environment: `--api-key` from LLMRUN_API_KEY, a worker's `--name` from LLMRUN_WORKER_NAME."""
 
+import functools
 import os
 from typing import Any
 
@@ -18,11 +19,11 @@ def add_variables(group: Any) -> None:
             if flag and flag not in _NOT_SETTINGS:
                 option.envvar, option.show_envvar = prefix + flag[2:].upper().replace("-", "_"), True
                 if option.multiple:
-                    option.value_from_envvar = lambda _, variable=option.envvar: _whole(variable)
+                    option.value_from_envvar = functools.partial(_whole, option.envvar)
 
 
-def _whole(variable: str) -> list[str] | None:
+def _whole(variable: str, context: Any) -> list[str] | None:
     """click would split a path at its spaces, and take an empty key for none."""
-    if (value := os.environ.get(variable)) == "" and variable == "LLMRUN_API_KEY":
+    if (value := os.environ.get(variable)) == "" and variable == "LLMRUN_API_KEY" and not context.resilient_parsing:
         raise ArgumentError(f"{variable} is empty. Give it a key, or unset it.")
     return [value] if value else None

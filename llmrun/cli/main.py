@@ -52,7 +52,8 @@ def commands() -> Any:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the locale lacks
+        # A reply may hold characters that the locale lacks, and Windows' code pages lack most.
+        sys.stdout.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="replace")
     try:
         with colons_kept():
             commands()(prog_name="llmrun")

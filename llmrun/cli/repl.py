@@ -13,12 +13,13 @@ from pathlib import Path
 from rich.console import Console
 
 from llmrun import ArgumentError, Error, Model, Reply, Stream
-from llmrun.cli.conversation import SETTABLE, Conversation
+from llmrun.cli.conversation import Conversation
 from llmrun.cli.line_editor import LineEditor
 from llmrun.cli.markdown import show_markdown
 from llmrun.cli.output import table_lines
 from llmrun.cli.thinking import answer_after_reasoning
 from llmrun.errors import did_you_mean
+from llmrun.sampling import DEFAULTABLE
 from llmrun.terminal import printable
 from llmrun.units import size
 
@@ -53,7 +54,7 @@ class Repl:
         }
 
     def run(self) -> None:
-        editor = LineEditor({name: SETTABLE if name == "/set" else () for name in self._commands})
+        editor = LineEditor({name: DEFAULTABLE if name == "/set" else () for name in self._commands})
         self._note("/help lists the commands; Ctrl-D leaves.")
         while True:
             try:
@@ -113,7 +114,9 @@ class Repl:
                 raise ArgumentError("/set needs a name and a value, such as `/set temperature 0.2`.")
             self._conversation.set_from_text(match[1], match[2])
         changed = ", ".join(f"{name} = {json.dumps(value)}" for name, value in self._conversation.settings.items())
-        return (changed or "All settings are at their defaults.") + ("" if text else f"\nNames: {', '.join(SETTABLE)}")
+        return (changed or "All settings are at their defaults.") + (
+            "" if text else f"\nNames: {', '.join(DEFAULTABLE)}"
+        )
 
     def _save(self, text: str) -> str:
         self._conversation.save(path := _path("/save", text))

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from llmrun.cli.completion import model_names
-from llmrun.cli.load_flags import option
+from llmrun.cli.load_flags import option, split_commas
 from llmrun.cli.output import print_table, say
 from llmrun.errors import ArgumentError, Error
 from llmrun.units import size
@@ -14,10 +14,12 @@ Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The server's.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, metavar="PORT", help="The server's.")]
 Key = Annotated[str | None, option("--api-key", metavar="KEY", help="If the server needs one.")]
 
+SERVER_PORT = 8080
+
 _ANSWER_S = 120  # a model answers between its steps
 
 
-def ps(host: Host = "127.0.0.1", port: Port = 8080, api_key: Key = None) -> None:
+def ps(host: Host = "127.0.0.1", port: Port = SERVER_PORT, api_key: Key = None) -> None:
     """List the models that the running server has loaded."""
     models = [each for each in _models(host, port, api_key) if each["state"] != "unloaded"]
     if models:
@@ -34,7 +36,7 @@ def unload(
         float, typer.Option(min=0, max=1e6, metavar="SECONDS", help="How long to wait for its running requests.")
     ] = 0,
     host: Host = "127.0.0.1",
-    port: Port = 8080,
+    port: Port = SERVER_PORT,
     api_key: Key = None,
 ) -> None:
     """Free a model's memory in the running server. Its next request loads it again."""
@@ -73,7 +75,10 @@ def _call(host: str, port: int, key: str | None, path: str, body: dict[str, Any]
     import http.client
     import json
 
-    headers = {} if key is None else {"X-Api-Key": key.encode(errors="replace")}
+    headers = (
+        {} if key is None else {"X-Api-Key": split_commas([key])[0].encode(errors="replace")}
+    )  # `serve` shares its list
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # and its LLMRUN_HOST
     wait_s = _ANSWER_S + (body or {}).get("timeout", 0)
     try:
         with contextlib.closing(http.client.HTTPConnection(host, port, timeout=wait_s)) as connection:

@@ -7,7 +7,9 @@ import typer
 from llmrun.cli.completion import model_names
 from llmrun.cli.load_flags import option, split_commas, with_load_flags
 from llmrun.cli.output import say
-from llmrun.cli.service import PrintUnit, exit_cleanly_on_request, print_unit
+from llmrun.cli.running import SERVER_PORT
+from llmrun.cli.stopping import DEFAULT_DRAIN_S, drain_seconds, exit_cleanly_on_request
+from llmrun.cli.unit import PrintUnit, print_unit
 from llmrun.errors import ArgumentError
 
 
@@ -24,7 +26,7 @@ def serve(
         ),
     ] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes any free port.")] = 8080,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes any free port.")] = SERVER_PORT,
     alias: Annotated[
         list[str] | None, option("-a", "--alias", metavar="NAME,...", help="A lone model's API names.")
     ] = None,
@@ -40,21 +42,24 @@ def serve(
         list[str] | None,
         option("--allow-host", metavar="NAME,...", help="More names to answer to on loopback, or `*`."),
     ] = None,
-    drain: Annotated[float, typer.Option(metavar="SECONDS", help="How long requests may go on after SIGTERM.")] = 30,
+    drain: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long requests may go on after SIGTERM.")
+    ] = DEFAULT_DRAIN_S,
     unit: PrintUnit = None,
 ) -> None:
     """Serve models over the HTTP APIs of OpenAI, Anthropic and Ollama, and a web page."""
     import logging
     from dataclasses import replace
 
-    from llmrun import Pool, checks
+    from llmrun import Pool
     from llmrun.listening import bind, is_loopback, listen
+    from llmrun.options import OPTION_NAMES, load_options
     from llmrun.server.access import Access
     from llmrun.store.library import Library
 
     logger = logging.getLogger("llmrun")
     logger.setLevel(min(logger.level, logging.INFO))  # loads, unloads and an engine's death
-    aliases, keys, drain_s = split_commas(alias), split_commas(api_key), checks.number("--drain", drain, 0, 86400)
+    aliases, keys, drain_s = split_commas(alias), split_commas(api_key), drain_seconds(drain)
     for flag, values in (("--alias", aliases), ("--api-key", keys)):
         if "" in values:
             raise ArgumentError(
@@ -66,12 +71,13 @@ def serve(
     access = Access(keys, origins, [*hosts, *[host.lower()] * (":" not in host and bool(host))])
     exit_cleanly_on_request()
     with bind(host, port if unit is None else 0) as listener:  # the service itself may have the port
-        if not (keys or insecure or is_loopback(listener)):
+        if not (keys or insecure or is_loopback(listener.getsockname()[0])):
             raise ArgumentError(
                 f"Anyone who can reach {host} could use this server. Add --api-key, or else --insecure."
             )
         offers = list(map(Library(keywords["presets"], keywords["models_dir"]).resolve, models or ()))
         if unit is not None:
+            load_options(None, {name: value for name, value in keywords.items() if name in OPTION_NAMES})
             print_unit(unit, "serve", drain_s, keys)
             return
         if aliases:

@@ -20,11 +20,10 @@ def setup(
 
     if backend is not None:
         provision.set_up(checks.one_of("--backend", backend.lower(), BACKEND_NAMES))
-    elif provision.lacking(rpc=True):
-        provision.set_up(builds.asked_backend())
-    elif (build := builds.in_use()) and (
-        os.environ.get("CMAKE_ARGS") or (not build.gpu_backends and choose("").backend != "CPU")
-    ):
-        provision.set_up(None)
+    else:
+        build, asked = builds.in_use(), builds.asked_backend()
+        has_idle_gpu = build and not (asked or build.gpu_backends) and choose("").backend != "CPU"
+        if provision.lacking(rpc=True) or has_idle_gpu or os.environ.get("CMAKE_ARGS"):
+            provision.set_up(asked)
     if build := builds.in_use():
         say(f"Ready: {build}, in {build.libraries}.")

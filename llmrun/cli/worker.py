@@ -6,7 +6,8 @@ import typer
 
 from llmrun.cli.load_flags import option, split_commas
 from llmrun.cli.output import say, show_log
-from llmrun.cli.service import PrintUnit, exit_cleanly_on_request, print_unit
+from llmrun.cli.stopping import DEFAULT_DRAIN_S, drain_seconds, exit_cleanly_on_request
+from llmrun.cli.unit import PrintUnit, print_unit
 from llmrun.errors import ArgumentError
 
 
@@ -33,7 +34,10 @@ def worker(
     plain: Annotated[bool, typer.Option("--plain", help="Speak bare ggml RPC, with no authentication.")] = False,
     insecure: Annotated[bool, typer.Option("--insecure", help="Let --plain listen beyond loopback.")] = False,
     drain: Annotated[
-        float | None, option("--drain", metavar="SECONDS", help="How long work may go on after SIGTERM; by default 30.")
+        float | None,
+        option(
+            "--drain", metavar="SECONDS", help=f"How long work may go on after SIGTERM; by default {DEFAULT_DRAIN_S}."
+        ),
     ] = None,
     unit: PrintUnit = None,
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Show llama.cpp's log.")] = False,
@@ -46,6 +50,7 @@ def worker(
     from llmrun.cluster.peers import checked_name
     from llmrun.devices import default_threads
     from llmrun.options import LIMITS
+    from llmrun.rpc import split_endpoint
     from llmrun.units import parse_size
 
     show_log(verbose)
@@ -60,8 +65,11 @@ def worker(
             )
     cap_bytes = math.inf if memory is None else parse_size("--memory", memory)
     cache_bytes = 0 if cache == "0" else parse_size("--cache", "32G" if cache is None else cache)
-    drain_s = checks.number("--drain", 30 if drain is None else drain, 0, 86400)
+    drain_s = drain_seconds(drain)
     if unit is not None:
+        if listen is not None:  # on any port, since the service itself may have that one
+            host, _ = split_endpoint(listen, lowest_port=0)
+            plain_worker.checked_address(f"{host}:0", insecure or not plain)
         print_unit(unit, "worker", drain_s, instance=None if name is None else checked_name(name))
     elif plain:
         plain_worker.run("127.0.0.1:50052" if listen is None else listen, split_commas(device), threads, insecure, say)

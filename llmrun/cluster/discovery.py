@@ -1,7 +1,6 @@
 """mDNS. What it finds is a hint, which only a pinned certificate confirms."""
 
 import contextlib
-import ipaddress
 import os
 import socket
 import threading
@@ -14,6 +13,7 @@ import psutil
 
 from llmrun.cluster.code import PIN_BYTES
 from llmrun.cluster.messages import text
+from llmrun.listening import is_loopback
 
 if TYPE_CHECKING:
     from zeroconf import ServiceInfo, Zeroconf
@@ -43,9 +43,7 @@ def own_addresses(bound_ip: str = "0.0.0.0") -> list[str]:
         each.address
         for name, addresses in psutil.net_if_addrs().items()
         for each in addresses
-        if each.family == socket.AF_INET
-        and not _is_loopback(each.address)
-        and (name not in states or states[name].isup)
+        if each.family == socket.AF_INET and not is_loopback(each.address) and (name not in states or states[name].isup)
     ]
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as routed:
         routed.connect(("192.0.2.1", 9))  # which only looks the route up
@@ -106,7 +104,7 @@ def nearby(listen_s: float = 1.2) -> list[Sighting]:
 def _responder(addresses: Sequence[str]) -> "Iterator[Zeroconf | None]":
     """None where mDNS is turned off, has no network, or can't have its port."""
     zeroconf = None
-    if not os.environ.get(SWITCH_VARIABLE) and not all(map(_is_loopback, addresses)):
+    if not os.environ.get(SWITCH_VARIABLE) and not all(map(is_loopback, addresses)):
         from zeroconf import IPVersion, Zeroconf
 
         with contextlib.suppress(OSError, RuntimeError):
@@ -118,7 +116,7 @@ def _responder(addresses: Sequence[str]) -> "Iterator[Zeroconf | None]":
 def _sighting(info: "ServiceInfo") -> Sighting:
     said = {key: text(value) for key, value in info.decoded_properties.items()}
     devices = [value.partition(" ") for key, value in sorted(said.items()) if key.startswith("device")]
-    ips = [each for each in info.parsed_addresses() if ":" not in each and not _is_loopback(each)]
+    ips = [each for each in info.parsed_addresses() if ":" not in each and not is_loopback(each)]
     return Sighting(
         info.name.partition(".")[0],
         said.get("name", "")[:63],
@@ -130,7 +128,3 @@ def _sighting(info: "ServiceInfo") -> Sighting:
 
 def _service_name(pin: str) -> str:
     return f"{pin[: 2 * PIN_BYTES]}.{_SERVICE}"
-
-
-def _is_loopback(ip: str) -> bool:
-    return ipaddress.ip_address(ip).is_loopback

@@ -54,6 +54,7 @@ class Gate:
         with contextlib.suppress(OSError, Error), contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(bare).setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                bare.settimeout(_DEADLINE_S)  # on Windows, an interruption may not wake a read
                 clients = {each.fingerprint: each for each in self._station.clients.all()}
                 context = self._station.identity.as_server(each.certificate for each in clients.values())
                 connection = stack.enter_context(context.wrap_socket(bare, server_side=True))
@@ -63,7 +64,6 @@ class Gate:
             finally:
                 with self._lock, twin:
                     del self._waiting[twin]
-            connection.settimeout(_DEADLINE_S)
             try:
                 self._serve(connection, client, request)
             except Error as error:

@@ -15,15 +15,20 @@ from llmrun.rpc import split_endpoint
 from llmrun.toolchain import provision
 
 
+def checked_address(listen: str, insecure: bool) -> tuple[str, int]:
+    with bind(*split_endpoint(listen, lowest_port=0), socket.AF_INET) as trial:
+        ip, port = trial.getsockname()
+    if not (insecure or is_loopback(ip)):
+        raise ArgumentError(
+            f"A plain worker on {ip} lets anyone who can reach its port run code on this machine. "
+            "Add --insecure on a network that you trust, or keep to 127.0.0.1 and use an SSH tunnel."
+        )
+    return ip, port
+
+
 def run(listen: str, devices: Sequence[str], threads: int, insecure: bool, say: Callable[[str], None]) -> NoReturn:
     """Until interrupted. A client can crash ggml's server, which is then started again."""
-    with bind(*split_endpoint(listen, lowest_port=0), socket.AF_INET) as trial:
-        if not (insecure or is_loopback(trial)):
-            raise ArgumentError(
-                f"A plain worker on {listen} lets anyone who can reach that port run code on this machine. "
-                "Add --insecure on a network that you trust, or keep to 127.0.0.1 and use an SSH tunnel."
-            )
-        ip, port = trial.getsockname()
+    ip, port = checked_address(listen, insecure)
     provision.ensure(rpc=True)
     listening = threading.Event()
 

@@ -11,8 +11,9 @@ from llmrun.engine.outbox import Emit
 from llmrun.engine.protocol import Accepted, Answer, Cancel, Command, Detokenize, Embed, Failed, Generate, Tokenize
 from llmrun.engine.request import Request
 from llmrun.errors import ArgumentError, ContextOverflowError, EngineError, Error
-from llmrun.native.vocabulary import LONG_TEXT, Vocabulary
+from llmrun.native.vocabulary import Vocabulary
 
+_QUICK_LENGTH = 2**13  # characters or tokens, which take some milliseconds
 _MOST_COUNTED = 2**20  # tokens
 
 
@@ -33,7 +34,7 @@ class Intake:
         match command:
             case Generate(constraint=Constraint()):
                 self._defer(self._compiler, id, command)
-            case Generate(prompt=str(text)) | Tokenize(text=text) if len(text) > LONG_TEXT:
+            case Generate(prompt=given) | Tokenize(text=given) | Detokenize(tokens=given) if len(given) > _QUICK_LENGTH:
                 self._defer(self._reader, id, command)
             case _:
                 self._carry_out(id, command)

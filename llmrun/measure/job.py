@@ -38,7 +38,7 @@ def run(job: Job) -> Plan:
         _log.info("%s", progress)
 
     try:
-        plan: Plan = provision.call("llmrun.measure.planning", "plans the placement", job, follow)
+        plan: Plan = provision.call("llmrun.measure.job_process", "plans the placement", job, follow)
     except EngineError as error:
         # llama.cpp aborts when it loses a worker, and doesn't say which.
         answers = probe_each([each.name for each in job.workers if not each.paired and each.name not in job.silent])

@@ -2,12 +2,17 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Iterator, Sequence
 
 from llmrun.errors import ArgumentError
 from llmrun.native.library import llama
 
-LONG_TEXT = 2**18  # characters, which take a good part of a second
+_LONG_TEXT = 2**18  # characters, which take a good part of a second
+_PART, _MOST_MARKERS = 2**13, 2**10  # llama.cpp's time grows with the square of the markers in one text
+_MARKER = re.compile(r"<[^<>\n]{1,60}>|\[[^\[\]\n]{1,60}\]")
+_CONTROL, _USER_DEFINED, _STRIPS_LEFT = 1 << 3, 1 << 4, 1 << 7
 _SLICE, _CUT_TOKENS = 2**16, 16  # at most so many tokens come of cutting a word or a marker in two
 
 
@@ -24,6 +29,29 @@ class Vocabulary:
         self._pieces: dict[int, tuple[bytes, bool]] = {}
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        if text.count("<") + text.count("[") <= _MOST_MARKERS:
+            return self._tokenize(text, add_special, parse_special)
+        before, after = self.frame() if add_special else ([], [])
+        parts = (self._tokenize(each, False, parse_special) for each in self._parts(text, parse_special))
+        return [*before, *itertools.chain.from_iterable(parts), *after]
+
+    def _parts(self, text: str, parse_special: bool) -> Iterator[str]:
+        """Cut just before special tokens, where llama.cpp cuts too."""
+
+        @functools.cache
+        def is_special(marker: str) -> bool:
+            token, *more = self._tokenize(marker, False, parse_special) or [0, 0]
+            if self.piece(token)[0] != marker.encode():  # such as the unknown token
+                return False
+            attributes = llama.llama_vocab_get_attr(self._vocab, token)
+            return not more and bool(attributes & (_CONTROL | _USER_DEFINED)) and not attributes & _STRIPS_LEFT
+
+        start = 0
+        while cut := next((each for each in _MARKER.finditer(text, start + _PART) if is_special(each[0])), None):
+            yield text[start : (start := cut.start())]
+        yield text[start:]
+
+    def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         data = text.encode()
         room = len(data) // 2 + 16
         while True:
@@ -36,7 +64,7 @@ class Vocabulary:
     def enough_of(self, text: str, tokens: int) -> str:
         """The text; or, of a long one, a start that already has more than that many tokens."""
         count = 0
-        for end in range(_SLICE, len(text) if len(text) > LONG_TEXT else 0, _SLICE):
+        for end in range(_SLICE, len(text) if len(text) > _LONG_TEXT else 0, _SLICE):
             if (count := count + len(self.tokenize(text[end - _SLICE : end])) - _CUT_TOKENS) > tokens:
                 return text[:end]
         return text

@@ -29,6 +29,7 @@ from llmrun.ram import free_ram_bytes
 from llmrun.runtime.edition import Edition
 from llmrun.runtime.supervisor import STARTING, Supervisor
 from llmrun.units import size
+from llmrun.waiting import next_of, result_of
 
 _POLL_S = 0.01  # a cancellation can't take a lock, and so can't notify
 
@@ -42,7 +43,7 @@ def ask(supervisor: Supervisor, command: Command) -> Callable[[], Any]:
 
     def wait() -> Any:
         try:
-            event = events.get()
+            event = next_of(events)
         except BaseException:  # Ctrl-C
             cancel()
             raise
@@ -113,7 +114,7 @@ class Controls:
             supervisor.load().exception()
         was_loaded = supervisor.state == "ready"
         try:
-            supervisor.load(edition).result()
+            result_of(supervisor.load(edition))
         except Error as error:
             if was_loaded and not supervisor.closed and (also := supervisor.load().exception()):
                 raise ModelError(f"{error}\nThe previous model can't be loaded again either. {also}") from None

@@ -5,6 +5,8 @@ import contextlib
 import queue
 from typing import Generic, TypeVar
 
+from llmrun.waiting import next_of
+
 T = TypeVar("T")
 
 
@@ -28,7 +30,7 @@ class Mailbox(Generic[T]):
         return self._items.qsize()
 
     def get(self) -> T:
-        return self._items.get()
+        return next_of(self._items)
 
     async def get_async(self) -> T:
         while self._items.empty():

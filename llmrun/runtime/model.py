@@ -24,6 +24,7 @@ from llmrun.runtime.requests import CHAT_OPTIONS, FORM_OPTIONS, ask_of, embed, f
 from llmrun.runtime.stream import Stream
 from llmrun.runtime.supervisor import Supervisor
 from llmrun.store.library import Library, PathName
+from llmrun.waiting import result_of
 
 PAUSE_MODES = ("in_place", "retract", "abort")
 
@@ -44,7 +45,7 @@ class Model:
     @property
     def context(self) -> int:
         """The most tokens that one request's prompt and reply can have together."""
-        return (self._supervisor.last_ready or self._supervisor.load().result()).max_length
+        return (self._supervisor.last_ready or result_of(self._supervisor.load())).max_length
 
     def info(self) -> Info:
         """It loads nothing."""
@@ -158,7 +159,7 @@ class Model:
 
     def load(self) -> Plan:
         """Waits until it is loaded, as any request would."""
-        return self._supervisor.load().result().plan
+        return result_of(self._supervisor.load()).plan
 
     def unload(self, *, timeout: float | None = 0) -> None:
         """Frees all its memory until the next request."""

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 
 from llmrun import ArgumentError
 from llmrun.checks import brief
+from llmrun.listening import is_loopback
 
 # Nobody else's name server answers for these, so no page can have them point at this machine.
 _OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
@@ -59,11 +60,3 @@ class Access:
         with contextlib.suppress(ValueError):
             return bool(ipaddress.ip_address(name))
         return name in (*_OWN_NAMES, *self.hosts, machine, f"{machine}.local") or name.endswith(".localhost")
-
-
-def is_loopback(address: str) -> bool:
-    try:
-        ip = ipaddress.ip_address(address)
-    except ValueError:  # a proxy may forward anything
-        return False
-    return bool((getattr(ip, "ipv4_mapped", None) or ip).is_loopback)

@@ -1,50 +1,68 @@
 """uvicorn's HTTP, which by itself takes headers without end, and waits for ever on a client that has gone quiet."""
 
 import asyncio
+import re
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from llmrun.server import limits
 
+_LOOKS = 4  # at a connection, in the time that its client may be silent
+# Java's client and `curl --http2` offer this. The parser would take the body for the other protocol's.
+_UPGRADE = re.compile(rb"\r\nupgrade: *h2c(?=\r\n|$)", re.IGNORECASE)
+
 
 class Connection(HttpToolsProtocol):
-    _head_bytes: int | None = 0  # None while a body is being read
-    _timer: asyncio.TimerHandle | None = None
+    _is_in_request = False
+    _loose_bytes = 0  # since the last of a body: headers, trailers and the like
+    _silent_looks = _unsent_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._expect_client(True)
+        self._timer = self.loop.call_later(limits.SILENCE_S / _LOOKS, self._look)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._expect_client(False)
+        self._timer.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._expect_client(True)
-        was_in_head = self._head_bytes is not None
-        before = self._head_bytes = None if self._head_bytes is None else self._head_bytes + len(data)
+        if not self._is_in_request:
+            head, end, rest = data.partition(b"\r\n\r\n")
+            data = _UPGRADE.sub(b"", head) + end + rest
+        self._silent_looks, self._loose_bytes = 0, self._loose_bytes + len(data)
         super().data_received(data)
-        if was_in_head and self._head_bytes == before and (before or 0) > limits.HEAD_BYTES:
+        if self._loose_bytes > limits.HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The request's headers are longer than {limits.HEAD_BYTES:,} bytes.")
 
+    def on_message_begin(self) -> None:
+        self._is_in_request = True
+        super().on_message_begin()
+
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > limits.HEAD_BYTES:
+            raise ValueError("The headers came whole in one read, but are too long.")  # which uvicorn answers with 400
+        self._loose_bytes = 0
         super().on_headers_complete()
 
+    def on_body(self, body: bytes) -> None:
+        self._loose_bytes = 0
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        self._expect_client(self.flow.write_paused)
+        self._is_in_request = False
         super().on_message_complete()
 
-    def pause_writing(self) -> None:
-        self._expect_client(True)
-        super().pause_writing()
-
     def resume_writing(self) -> None:
-        self._expect_client(False)
+        self._silent_looks = 0
         super().resume_writing()
 
-    def _expect_client(self, is_its_turn: bool) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = self.loop.call_later(limits.SILENCE_S, self.transport.abort) if is_its_turn else None
+    def _look(self) -> None:
+        before, self._unsent_bytes = self._unsent_bytes, self.transport.get_write_buffer_size()
+        is_idle = not self.cycle or self.cycle.response_complete
+        should_send = not self._unsent_bytes and (is_idle or self._is_in_request) and not self.flow.read_paused
+        should_read = self._unsent_bytes >= max(1, before)
+        self._silent_looks = self._silent_looks + 1 if should_send or should_read else 0
+        if self._silent_looks > _LOOKS:
+            self.transport.abort()
+        else:
+            self._timer = self.loop.call_later(limits.SILENCE_S / _LOOKS, self._look)

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
 from llmrun import ArgumentError, BusyError, Error, Model, Pool, UnknownModelError
 from llmrun.checks import brief, known_names
+from llmrun.listening import is_loopback
 from llmrun.server import openapi
-from llmrun.server.access import is_loopback
 from llmrun.server.dialects import Dialect
 from llmrun.server.wire import Body, Items, Json, blocking, json_response, parse_body
 

@@ -54,7 +54,7 @@ class Door:
             return reason, 403, None
         if scope["path"] not in self._public and not self._access.has_key(headers):
             return "The API key is missing or wrong. Send `Authorization: Bearer KEY`.", 401, "invalid_api_key"
-        if int(headers.get("content-length", 0)) > limits.BODY_BYTES:
+        if int(headers.get("content-length", "").lstrip("0") or 0) > limits.BODY_BYTES:
             return _TOO_LARGE, 413, None
         if is_queued and self._open_requests >= limits.OPEN_REQUESTS:
             return f"The server has {limits.OPEN_REQUESTS} requests open. Try again shortly.", 429, None

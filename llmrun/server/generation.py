@@ -13,10 +13,10 @@ from starlette.types import Receive, Scope, Send
 from llmrun import ArgumentError, Chunk, EngineError, Error, Reply, Stream
 from llmrun.server import limits
 from llmrun.server.dialects import Dialect, dialect_of
-from llmrun.server.wire import Json, json_response, while_connected
+from llmrun.server.wire import Json, blocking, json_response, while_connected
 
 KEEP_ALIVE_S = 2.5
-_BURST_EVENTS = 256
+_BURST = 256
 _STALL_S = 1.0
 
 
@@ -48,15 +48,14 @@ class GenerationResponse(Response):
     def __init__(self, streams: Sequence[Stream], format: Format, streamed: bool) -> None:
         super().__init__()
         self._streams, self._format, self._streamed = streams, format, streamed
-        self._is_left_behind = False
+        self._taken, self._yielded_at, self._excess = 0, 0, ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         events = _Events(send, dialect := dialect_of(scope["path"]), self._format)
         with contextlib.ExitStack() as cancel_all:
             for stream in self._streams:
                 cancel_all.enter_context(stream)
-            if self._streamed:
-                cancel_all.callback(asyncio.create_task(self._watch_backlog(events)).cancel)
+            cancel_all.callback(asyncio.create_task(self._watch_size(events)).cancel)
             async with while_connected(Request(scope, receive), self._streams), events.kept_alive(self._streamed):
                 try:
                     # The status line waits for this, so that a prompt that doesn't fit gets a 400, streamed or not.
@@ -65,7 +64,8 @@ class GenerationResponse(Response):
                     if self._streamed:
                         await self._send_events(events)
                         return
-                    response = json_response(self._format.whole(await self._replies()))
+                    replies = await self._replies()
+                    response = await blocking(lambda: json_response(self._format.whole(replies)))
                 except Error as error:
                     if events.has_begun:
                         await events.write(self._format.failure(dialect.describe(error)[0]), last=True)
@@ -73,16 +73,34 @@ class GenerationResponse(Response):
                     response = json_response(*dialect.describe(error))
         await response(scope, receive, send)
 
-    async def _watch_backlog(self, events: "_Events") -> None:
-        """The engine never waits for a reader, so what one leaves unread piles up here."""
-        while not self._is_left_behind:
+    async def _watch_size(self, events: "_Events") -> None:
+        """The engine never waits for a reader, and a request keeps all that it has made."""
+        while not self._excess:
             await asyncio.sleep(_STALL_S)
-            is_stalled = time.monotonic() - events.writing_since > _STALL_S
-            self._is_left_behind = is_stalled and sum(each.backlog for each in self._streams) > limits.BACKLOG
+            backlog = sum(each.backlog for each in self._streams)
+            if self._taken + backlog > limits.REPLY:
+                self._excess = f"has more than {limits.REPLY:,} tokens and log probabilities. Ask for fewer."
+            elif backlog > limits.BACKLOG and time.monotonic() - events.writing_since > _STALL_S:
+                self._excess = "was not read, and the client fell too far behind. Read it as it comes."
         for stream in self._streams:
             stream.cancel()
 
+    async def _chunks(self, stream: Stream) -> AsyncIterator[Chunk]:
+        async for chunk in stream.achunks():
+            if self._excess:
+                break
+            self._taken += 1 + sum(len(each.top) for each in chunk.logprobs)
+            yield chunk
+            if self._taken - self._yielded_at > _BURST:  # with a backlog, nothing else gives other clients a turn
+                self._yielded_at = self._taken
+                await asyncio.sleep(0)
+
     async def _replies(self) -> list[Reply]:
+        for stream in self._streams:
+            async for _ in self._chunks(stream):
+                pass
+        if self._excess:
+            raise ArgumentError(f"The reply was stopped: it {self._excess}")
         replies = [await stream for stream in self._streams]
         if not self._format.can_say_cancelled and any(each.finish_reason == "cancelled" for each in replies):
             raise EngineError("The reply was aborted by a pause or a reload. Send the request again.")
@@ -93,19 +111,15 @@ class GenerationResponse(Response):
         for prompt, stream in enumerate(self._streams):
             burst: list[Json] = []  # what has arrived together goes in one write
             try:
-                async for chunk in stream.achunks():
+                async for chunk in self._chunks(stream):
                     burst += self._format.events(prompt, chunk)
-                    if not stream.backlog or len(burst) >= _BURST_EVENTS:
+                    if not stream.backlog or len(burst) >= _BURST:
                         await events.write(burst)
                         burst = []
-                        if stream.backlog:  # neither call above need give the other clients a turn
-                            await asyncio.sleep(0)
             except Error:
                 await events.write(burst)
                 raise
             await events.write(burst)
-        if self._is_left_behind:
-            raise ArgumentError("The reply was stopped, since the client fell too far behind. Read it as it comes.")
         await events.write(self._format.closing(await self._replies()), last=True)
 
 

@@ -12,8 +12,10 @@ OPEN_BODY_BYTES = 256 * MIB  # of all of those together
 SMALL_BODY_BYTES = 64 * KIB  # which is taken even beyond that
 
 CHOICES = 1024  # of all the prompts of one request
+BIASES = 2**18  # likewise
 TEXTS = 8192  # to embed or rerank
 TOKENIZED_LENGTH = 2**22  # characters
 
 SILENCE_S = 60  # of a client that should be sending its request, or reading the reply
-BACKLOG = 2**17  # tokens and log probabilities that a stalled client has not read
+# In tokens and their top log probabilities: one request's replies, and what a stalled client has not read of them.
+REPLY, BACKLOG = 2**20, 2**17

@@ -87,9 +87,11 @@ class CompletionRequest(_Generation):
     echo: bool | None = None
 
     def prompts(self) -> list[Any]:
-        prompts, n = several("prompt", self.prompt, MAX_CHOICES), (self.model_extra or {}).get("n")
-        if isinstance(n, int) and n <= MAX_CHOICES and n * len(prompts) > limits.CHOICES:
+        prompts, extra = several("prompt", self.prompt, MAX_CHOICES), self.model_extra or {}
+        if isinstance(n := extra.get("n"), int) and n <= MAX_CHOICES and n * len(prompts) > limits.CHOICES:
             raise ArgumentError(f"That asks for {n * len(prompts)} choices in all. Ask for {limits.CHOICES} at most.")
+        if isinstance(biases := extra.get("logit_bias"), dict | list) and len(biases) * len(prompts) > limits.BIASES:
+            raise ArgumentError(f"logit_bias counts for each prompt, and may have {limits.BIASES:,} entries in all.")
         return prompts
 
     def options(self) -> Json:

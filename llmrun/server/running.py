@@ -64,6 +64,7 @@ class _Server(uvicorn.Server):
         await asyncio.wait([stopping], timeout=_LAST_WORDS_S)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+        self.force_exit = True  # such as from a template that is still running
         await stopping
 
 

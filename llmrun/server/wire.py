@@ -5,9 +5,9 @@ import contextlib
 import datetime
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, ClassVar, TypeVar
 
+import anyio
 import pydantic
 from fastapi import APIRouter, Request, Response
 
@@ -20,9 +20,6 @@ B = TypeVar("B", bound=pydantic.BaseModel)
 T = TypeVar("T")
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-
-# Some calls wait for minutes, for a load or for requests to finish. asyncio's few threads would soon all be taken.
-_threads = ThreadPoolExecutor(limits.OPEN_REQUESTS + 64, "llmrun_server")
 
 Items = Annotated[list[T], pydantic.Field(fail_fast=True)]
 """A list whose check ends at its first fault. A million faults would take seconds."""
@@ -62,7 +59,8 @@ def parse_body(data: bytes, shape: type[B]) -> B:
 
 
 async def blocking(function: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_threads, function)
+    """Some calls wait for minutes, for a load or for other requests, so each gets a thread. None delays an exit."""
+    return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
 
 
 def json_response(content: Json, status: int = 200) -> Response:

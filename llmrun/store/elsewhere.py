@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llmrun.store.header import stem_of
 from llmrun.store.quants import gguf_models, named_quant
 
 OLLAMA = "Ollama"
@@ -90,7 +91,7 @@ def _in_repo(folder: Path, repo: str, keeper: str) -> Iterator[Stored]:
 def _in_folder(folder: Path) -> Iterator[Stored]:
     models: dict[str, list[str]] = {}
     for name in _ggufs(folder):
-        models.setdefault(re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name, flags=re.IGNORECASE), []).append(name)
+        models.setdefault(stem_of(name), []).append(name)
     for stem, files in models.items():
         for shards in gguf_models(files).values():
             names = (stem.rpartition("/")[2], f"{folder.name}/{stem}", str(folder / shards[0]))

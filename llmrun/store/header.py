@@ -54,6 +54,11 @@ class Header:
         return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
 
 
+def stem_of(name: str) -> str:
+    """That all the files of a model share."""
+    return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name, flags=re.IGNORECASE)
+
+
 def shard_names(name: str) -> list[str]:
     """All the files of the model that `name` is one of."""
     if not (match := SHARD.search(name)):

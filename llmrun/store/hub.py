@@ -96,6 +96,8 @@ def fetch(snapshot: Snapshot, name: str) -> None:
             _fetch_blob(snapshot, name, blob, partial)
         # With the blob in place, this only links it.
         hf.hf_hub_download(snapshot.repo, name, revision=snapshot.commit, tqdm_class=_Silent)
+        if blob and not (snapshot.folder / name).is_symlink():  # without links, as on Windows, it has made a copy
+            blob.unlink(missing_ok=True)
     except ModelError:
         raise
     except Exception as error:

@@ -14,12 +14,9 @@ from llmrun.errors import ArgumentError
 from llmrun.files import version_fault
 from llmrun.options import OPTION_NAMES, LoadOptions, load_options
 from llmrun.params import ModelParams
-from llmrun.sampling import SETTINGS, Sampling
+from llmrun.sampling import DEFAULTABLE, Sampling
 
 FORMAT_VERSION = 1
-
-# The others change the shape of a reply, which is for each client to ask for.
-_DEFAULTABLE = [name for name in SETTINGS if name != "n" and "logprobs" not in name]
 
 
 @dataclass(frozen=True)
@@ -106,7 +103,7 @@ class _File:
             )
         with self._blaming(*keys, "pinned"):
             pinned = checks.flag("pinned", table.get("pinned", False))
-        sampling = self._table((*keys, "sampling"), "sampling option", _DEFAULTABLE)
+        sampling = self._table((*keys, "sampling"), "sampling option", DEFAULTABLE)
         for setting, value in sampling.items():
             with self._blaming(*keys, "sampling", setting):
                 Sampling().updated({setting: value})

@@ -48,6 +48,10 @@ def choose(user_cmake_args: str, asked: str | None = None) -> Choice:
     return Choice("CPU", reason, user)
 
 
+def names_a_backend(cmake_args: str) -> bool:
+    return any(each.option in _switches((cmake_args,)) for each in _BACKENDS)
+
+
 def gpus_present() -> list[tuple[str, str | None]]:
     """The backends that have a device here, each with the toolkit that it lacks, if it does."""
     present = (each for each in _BACKENDS if each.has_device())
@@ -59,7 +63,9 @@ def processor() -> str:
     """What a native build depends on. A home folder may be shared by machines with unlike processors."""
     cpuinfo = Path("/proc/cpuinfo")
     flags = re.search(r"^(flags|Features).*", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
-    return f"{platform.machine()} {flags[0] if flags else platform.processor()}"
+    # Instruction sets alone, since updates of the kernel add flags of other kinds.
+    sets = re.findall(r"\b(?:avx|sse|ssse|fma|f16c|bmi|amx|asimd|sve|sme|i8mm|bf16)\w*", flags[0]) if flags else ()
+    return f"{platform.machine()} {' '.join(sorted(sets)) or platform.processor()}"
 
 
 def _as_asked(name: str, user: tuple[str, ...], switches: dict[str, bool]) -> Choice:
@@ -67,7 +73,7 @@ def _as_asked(name: str, user: tuple[str, ...], switches: dict[str, bool]) -> Ch
         if switches.get(each.option, is_it := each.name.lower() == name) != is_it:
             raise SetupError(f"CMAKE_ARGS sets {each.option}, which contradicts --backend {name}. Leave one out.")
     if not (backend := next((each for each in _BACKENDS if each.name.lower() == name), None)):
-        return Choice("CPU", "as asked", (*["-DGGML_METAL=OFF"] * (sys.platform == "darwin"), *user))
+        return Choice("CPU", "as asked", (*["-DLLMRUN_NO_METAL=ON"] * (sys.platform == "darwin"), *user))
     if (toolkit_args := backend.toolkit_args()) is None:
         raise SetupError(
             f"A build for {backend.name} needs {backend.toolkit}, which was not found. Install it, or do without the "

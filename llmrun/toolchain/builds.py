@@ -10,6 +10,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from llmrun.files import read_json, write_json
 from llmrun.folders import cache_folder
@@ -61,31 +62,46 @@ def in_use() -> Build | None:
 
 def own_site() -> Path | None:
     """The folder to import llmrun's own build from."""
-    record = _record(Path(sys.prefix))
-    site = Path(str(record.get("site")))
-    return site if record.get("source") == VERSION and (site / "llama_cpp").is_dir() else None
+    site = _record().get("sites", {}).get(_kind())
+    return Path(site) if site and Path(site, "llama_cpp").is_dir() else None
 
 
 def asked_backend() -> str | None:
     """Of the last `llmrun setup --backend`, which outlasts an upgrade."""
-    return str(backend) if (backend := _record(Path(sys.prefix)).get("backend")) else None
+    return _record().get("backend")
+
+
+def has_failed() -> bool:
+    return _record().get("failed") == _kind()
 
 
 def use(site: Path, backend: str | None) -> None:
-    write_json(_path(Path(sys.prefix)), FORMAT_VERSION, {"source": VERSION, "site": str(site), "backend": backend})
+    _update(sites=_record().get("sites", {}) | {_kind(): str(site)}, backend=backend, failed=None)
+
+
+def note_failure() -> None:
+    _update(failed=_kind())
 
 
 def forget(environment: Path) -> None:
     _path(environment).unlink(missing_ok=True)
 
 
-def _record(environment: Path) -> dict[str, object]:
+def _kind() -> str:
+    return f"{VERSION} {processor()}"
+
+
+def _record() -> dict[str, Any]:
     try:
-        return read_json(_path(environment), FORMAT_VERSION)
+        return read_json(_path(Path(sys.prefix)), FORMAT_VERSION)
     except (OSError, ValueError):
         return {}
 
 
+def _update(**changes: object) -> None:
+    write_json(_path(Path(sys.prefix)), FORMAT_VERSION, _record() | changes)
+
+
 def _path(environment: Path) -> Path:
-    digest = hashlib.sha256(ascii((environment.resolve(), processor())).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(os.fsencode(environment.resolve())).hexdigest()[:12]
     return cache_folder() / "toolchain" / f"in-use-{digest}.json"

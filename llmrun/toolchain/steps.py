@@ -71,8 +71,8 @@ def _try_lock(descriptor: int) -> bool:
             import fcntl
 
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
+    except OSError as error:
+        return not isinstance(error, BlockingIOError | PermissionError)  # or this file system has no locks
     return True
 
 
@@ -84,6 +84,8 @@ class _NinjaProgress:
         self._tenths = -1
 
     def read(self, line: str) -> None:
+        if match := re.search(r"(\w+)\.vcxproj -> ", line):  # Visual Studio gives no count
+            say(f"  Built {match[1]}.")
         if not (match := re.match(r"\[(\d+)/(\d+)\]", line)):
             return
         done, total = int(match[1]), int(match[2])

@@ -1,5 +1,6 @@
 """Builds llama-cpp-python for this machine. An interrupted build resumes, and a second clone reuses it."""
 
+import contextlib
 import hashlib
 import os
 import shlex
@@ -37,8 +38,7 @@ def ensure_wheel(tools: Tools, choice: Choice) -> Path:
     folder = build_folder("wheel", choice)
     say(f"llama.cpp backend: {choice.backend} ({choice.reason}), with RPC.")
     if not (folder / "dist").exists():
-        if sys.platform != "win32":  # where CMake finds Visual Studio by itself
-            find_compiler()
+        check_machine()
         _build(tools, choice, folder)
     return next((folder / "dist").glob("*.whl"))
 
@@ -58,6 +58,21 @@ def _build(tools: Tools, choice: Choice, folder: Path) -> None:
     )
     (folder / "unfinished").rename(folder / "dist")
     shutil.rmtree(folder / "build")
+
+
+def check_machine() -> None:
+    if sys.platform == "win32":  # where CMake finds Visual Studio by itself
+        import winreg
+
+        key = r"SYSTEM\CurrentControlSet\Control\FileSystem"
+        with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as settings:
+            if not winreg.QueryValueEx(settings, "LongPathsEnabled")[0]:
+                raise SetupError(
+                    "llama.cpp's source has paths that Windows finds too long. As an administrator, run "
+                    f"`reg add HKLM\\{key} /v LongPathsEnabled /t REG_DWORD /d 1 /f`."
+                )
+    else:
+        find_compiler()
 
 
 def find_compiler() -> str:

@@ -48,6 +48,12 @@ def _short_patience(monkeypatch):
         doubling("{% set n.a = [n.a, n.a] %}"),
         doubling("{% set n.a = n.a * n.a %}", "3"),
         doubling("{% set _ = n.a.extend(n.a) %}", "[1]"),
+        WIDE + "{{ [namespace(a=w)] * 2000 }}",
+        "{{ ('中' * 9000000) | list | length }}",
+        "{% set m = namespace(b=[1]) %}"
+        + doubling("{% set n.a = [n.a, n.a] %}{% set m.b = [m.b, m.b] %}", "[1]").replace(
+            "{{ n.a }}", "{{ n.a == m.b }}"
+        ),
         "a" * 2**19,
     ],
     ids=lambda source: source[-60:],

@@ -99,11 +99,30 @@ def test_a_body_is_too_large_whether_or_not_it_says_so(tiny_server):
         assert (response.status_code, response.json()["error"]["type"]) == (413, "request_too_large")
 
 
-def test_headers_without_end_are_cut_off(tiny_server):
+@pytest.mark.parametrize("start", [b"", b"Transfer-Encoding: chunked\r\n\r\n0\r\n"], ids=["headers", "trailers"])
+def test_headers_without_end_are_cut_off(tiny_server, start):
     with socket.create_connection(split_endpoint(tiny_server.address), 30) as client, pytest.raises(ConnectionError):
-        client.sendall(b"GET /health HTTP/1.1\r\n")
+        client.sendall(b"POST /tokenize HTTP/1.1\r\n" + start)
         for _ in range(2**12):
             client.sendall(b"X-More: " + b"a" * 2**14 + b"\r\n")
+
+
+def test_odd_headers(tiny_server):
+    def post(**headers):
+        return httpx.post(f"{tiny_server.url}/tokenize", json={"content": "a"}, headers=headers).status_code
+
+    assert (post(Connection="Upgrade", Upgrade="h2c"), post(Cookie="a" * 60_000), post(Cookie="a" * 70_000)) == (
+        200,
+        200,
+        400,
+    )
+
+
+def test_a_text_full_of_markers_gets_the_tokens_of_its_parts(model):
+    turns = [f"<|im_start|>user\n<b>{count} [x] </b>  <|im_end|>\n" for count in range(1500)]
+    assert model.tokenize("".join(turns)) == [
+        token for at in range(0, 1500, 100) for token in model.tokenize("".join(turns[at : at + 100]))
+    ]
 
 
 def test_no_request_names_a_path_or_a_download(tmp_path, tiny_path, model_path):
@@ -165,6 +184,12 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_is_left_behind(in_proce
         wait_until(lambda: not model.status()["requests"], 60)
         events = iter(client.makefile("rb").readline, b"data: [DONE]\n")
         assert b"fell too far behind" in [line for line in events if line.startswith(b"data: ")][-1]
+
+
+def test_a_reply_without_end_is_stopped(in_process, monkeypatch):
+    monkeypatch.setattr(limits, "REPLY", 5000)
+    response = httpx.post(f"http://{in_process[0]}/v1/completions", json=ENDLESS | {"stream": False}, timeout=60)
+    assert (response.status_code, "5,000 tokens and log probabilities" in response.text) == (400, True)
 
 
 def test_silent_clients_are_dropped(in_process, monkeypatch):

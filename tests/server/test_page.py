@@ -13,10 +13,13 @@ from tests.support.processes import running_server
 CHROMIUM = os.environ.get("LLMRUN_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 REPLY = """\
 # Title
-Some **bold**, *slanted* and `<code>` text, 2*3*4 and snake_case_name.
+Some **bold**ness, ***slanted*** and `<code>` text, 2*3*4 and snake_case_name.
 
 1. One
    - Inner
+   ```md
+```unindented
+   ```
 2. Two [link](https://example.org/a) [trap](javascript:alert(1)) ![pixel](https://example.org/p.png)
 
 | A | B |
@@ -92,9 +95,9 @@ def test_on_a_phone_markdown_is_drawn_and_html_stays_text(visit, tiny_server):
     page.get_by_role("button", name="Send").tap()
     reply = page.locator("article.assistant")
     for selector, texts in {
-        "pre": ["<script>window.hacked=1</script>"],
+        "pre": ["```unindented", "<script>window.hacked=1</script>"],
         "h3": ["Title"],
-        "strong": ["bold"],
+        "strong": ["bold", "slanted"],
         "em": ["slanted"],
         "p code": ["<code>"],
         "ol > li > ul > li": ["Inner"],

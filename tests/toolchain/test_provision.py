@@ -4,6 +4,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import llama_cpp
 import pytest
@@ -53,8 +54,9 @@ def test_the_first_call_that_needs_rpc_builds_it_and_children_load_that_build(in
     assert Path(subprocess.check_output([sys.executable, "-c", code], text=True)).is_relative_to(builds.own_site())
 
 
-def test_a_users_gpu_is_not_lost_to_a_build_without_its_toolkit(installed):
+def test_a_users_gpu_is_not_lost_to_a_build_without_its_toolkit(installed, monkeypatch):
     libraries, built = installed
+    monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_AR=ar")
     (libraries / "libggml-cuda.so").touch()
     with pytest.raises(SetupError, match=r"needs nvcc.*--backend cpu"):
         provision.ensure(rpc=True)
@@ -63,11 +65,15 @@ def test_a_users_gpu_is_not_lost_to_a_build_without_its_toolkit(installed):
     assert not built and not builds.in_use().is_own
 
 
-def test_a_gpu_gets_a_build_and_a_chosen_backend_outlasts_an_upgrade(installed, monkeypatch):
+def test_a_gpus_build_is_tried_once_and_a_chosen_backend_outlasts_an_upgrade(installed, monkeypatch):
     _, built = installed
     monkeypatch.setattr(backend, "_output", lambda *_: "GPU 0: NVIDIA")
     monkeypatch.setattr(backend, "_find", lambda name, *_: name)
-    assert "CUDA device" in provision.lacking(rpc=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(provision, "ensure_tools", Mock(side_effect=SetupError("It failed.")))
+        provision.ensure()
+        provision.ensure()
+        assert provision.ensure_tools.call_count == 1 and not builds.in_use().is_own
     provision.set_up("vulkan")
     monkeypatch.setattr(builds, "VERSION", f"{VERSION}.1")
     provision.ensure()

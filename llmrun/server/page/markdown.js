@@ -4,7 +4,7 @@ import { element } from "./dom.js";
 
 const FENCE = /^(\s*)(`{3,}|~{3,})[^`]*$/;
 const HEADING = /^(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}(?:-{3,}|\*{3,}|_{3,})\s*$/;
+const RULE = /^ {0,3}([-*_])(?: ?\1){2,}\s*$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^(\s*)(?:[-*+]|(\d{1,9})[.)]) +/;
 const TABLE_RULE = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
@@ -12,11 +12,12 @@ const DEEPEST = 12;
 
 const INLINE = new RegExp(
   [
-    /\\(?<escaped>[\\`*_[\]#|~<>])/,
+    /\\(?<escaped>[\\`*_[\]#|~<>.])/,
     /(?<ticks>`{1,3})(?<code>.{1,2000}?)\k<ticks>(?!`)/,
-    /!?\[(?<label>[^[\]\n]{1,500})\]\((?<address>https?:\/\/[^\s)]{1,2000})\)/,
+    /!?\[(?<label>[^[\]\n]{1,500})\]\((?<address>https?:\/\/(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})\)/,
     // Not inside a word, which keeps 2*3*4 and snake_case_names as they are.
-    /(?<![\w)*])(?<mark>\*{1,3}|_{1,2}|~~)(?<inner>[^\s*_].{0,1000}?)(?<![\s*])\k<mark>(?![\w*])/,
+    /(?<![\w)*])(?<mark>\*\*|__|~~)(?<inner>\S[^]{0,1000}?)(?<!\s)\k<mark>(?![*_])/,
+    /(?<![\w)*])(?<single>[*_])(?<slanted>[^\s*_].{0,1000}?)(?<![\s*])\k<single>(?![\w*])/,
   ]
     .map((each) => each.source)
     .join("|"),
@@ -42,7 +43,12 @@ function blocks(lines, depth) {
     const node = first[2] ? element("ol", { start: Number(first[2]) }) : element("ul");
     for (let item; isSibling((item = ITEM.exec(lines[at] ?? ""))); ) {
       const head = lines[at++].slice(item[0].length);
-      const rest = takeWhile((line) => !line.trim() || line.search(/\S/) > item[1].length + 1);
+      let fence = null; // in which a model may forget the list's indent
+      const rest = takeWhile((line) => {
+        const belongs = fence || !line.trim() || line.search(/\S/) > item[1].length + 1;
+        fence = fence ? !isClosing(line, fence) && fence : FENCE.exec(line)?.[2];
+        return belongs;
+      });
       node.append(element("li", {}, blocks([head, ...dedent(rest, item[0].length)], depth + 1)));
     }
     return node;
@@ -55,7 +61,7 @@ function blocks(lines, depth) {
       at++;
     } else if ((match = FENCE.exec(line))) {
       at++;
-      const code = takeWhile((each) => !each.trim().startsWith(match[2])); // or to the end, while it streams in
+      const code = takeWhile((each) => !isClosing(each, match[2])); // or to the end, while it streams in
       nodes.push(element("pre", { tabIndex: 0 }, element("code", {}, dedent(code, match[1].length).join("\n"))));
       at++;
     } else if ((match = HEADING.exec(line))) {
@@ -80,11 +86,12 @@ function blocks(lines, depth) {
   return nodes;
 }
 
+const isClosing = (line, fence) => line.trim().startsWith(fence) && /^[`~]+$/.test(line.trim());
 const dedent = (lines, width) => lines.map((line) => line.slice(Math.min(width, Math.max(0, line.search(/\S/)))));
 
 function row(line, tag) {
   const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  return element("tr", {}, cells.map((cell) => element(tag, {}, inline(cell.trim()))));
+  return element("tr", {}, cells.map((cell) => element(tag, {}, inline(cell.trim().replaceAll("\\|", "|")))));
 }
 
 function inline(text) {
@@ -97,10 +104,9 @@ function inline(text) {
   return [...nodes, text.slice(end)];
 }
 
-function span({ escaped, code, label, address, mark, inner }) {
+function span({ escaped, code, label, address, mark, inner, slanted }) {
   if (escaped) return escaped;
   if (code) return element("code", {}, code);
   if (label) return element("a", { href: address, title: address, target: "_blank", rel: "noreferrer" }, label);
-  if (mark === "***") return element("strong", {}, element("em", {}, inline(inner)));
-  return element(mark === "~~" ? "del" : mark.length === 2 ? "strong" : "em", {}, inline(inner));
+  return element(slanted ? "em" : mark === "~~" ? "del" : "strong", {}, inline(slanted ?? inner));
 }

@@ -1,7 +1,6 @@
-"""What `serve` and `worker` need to run as a service: a unit that starts them, and a clean end."""
+"""Prints a unit that runs `serve` or `worker` as a service."""
 
 import os
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,16 +15,18 @@ PrintUnit = Annotated[
 ]
 
 # A service starts with a bare environment. These say where models, builds and libraries are.
-_KEPT = ("PATH", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "OLLAMA_MODELS", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
-_KEPT_FAMILIES = ("LLMRUN_", "GGML_", "LLAMA_", "XDG_DATA_HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME")
+_KEPT = ("PATH", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "OLLAMA_MODELS", "LD_LIBRARY_PATH", "CMAKE_ARGS")
+_KEPT_FAMILIES = (
+    "LLMRUN_",
+    "GGML_",
+    "LLAMA_CPP_",
+    "CUDA_",
+    "HIP_",
+    "XDG_DATA_HOME",
+    "XDG_CONFIG_HOME",
+    "XDG_CACHE_HOME",
+)
 _EXIT_S = 15  # after the drain
-
-
-def exit_cleanly_on_request() -> None:
-    """A service manager's signal is no failure."""
-    for name in ("SIGTERM", "SIGBREAK"):  # the latter is Windows'
-        if number := getattr(signal, name, None):
-            signal.signal(number, lambda *_: sys.exit(0))
 
 
 def print_unit(kind: str, command: str, drain_s: float, keys: Sequence[str] = (), instance: str | None = None) -> None:
