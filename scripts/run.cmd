@@ -1,4 +1,6 @@
 @echo off
 rem Sets up .venv if needed, then runs `llmrun ARGS`.
-call "%~dp0setup.cmd" || exit /b 1
+call "%~dp0setup.cmd"
+if errorlevel 1 exit /b 1
 "%~dp0..\.venv\Scripts\llmrun.exe" %*
+exit /b %errorlevel%

@@ -1,4 +1,6 @@
 @echo off
 rem Sets up .venv if needed, then runs the linter, the type checker, the import rules and `pytest ARGS`.
-call "%~dp0setup.cmd" --dev || exit /b 1
+call "%~dp0setup.cmd" --dev
+if errorlevel 1 exit /b 1
 "%~dp0..\.venv\Scripts\python.exe" "%~dp0check.py" %*
+exit /b %errorlevel%

@@ -25,7 +25,7 @@ def machine_at(address: str) -> str:
 
 
 def _tunnel_ports() -> Iterator[int]:
-    for process in psutil.process_iter(["name"]):
-        if process.info["name"] in ("ssh", "ssh.exe"):
-            with contextlib.suppress(psutil.Error):
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):  # Windows has processes that can't even be named
+            if process.name() in ("ssh", "ssh.exe"):
                 yield from (each.laddr.port for each in process.net_connections() if each.status == psutil.CONN_LISTEN)

@@ -72,7 +72,8 @@ def _is_failure(event: dict[str, Any]) -> bool:
 def _use(server: psutil.Process) -> dict[str, float]:
     family = [server, *server.children(recursive=True)]
     return {
-        "MiB": sum(each.memory_info().rss for each in family) / MIB,
+        # Without mapped files, which the system may drop, and which would then hide a leak.
+        "MiB": sum((memory := each.memory_info()).rss - getattr(memory, "shared", 0) for each in family) / MIB,
         "threads": sum(each.num_threads() for each in family),
         "descriptors": sum(each.num_fds() for each in family),
     }
