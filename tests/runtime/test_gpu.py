@@ -13,6 +13,7 @@ from tests.support.processes import running_worker
 from tests.support.replies import GREEDY, assert_same
 
 pytestmark = pytest.mark.gpu
+PROGRAMS = reference_folder()  # before the tests get a home of their own
 
 
 @pytest.fixture(scope="module")
@@ -124,8 +125,8 @@ def test_vectors_are_those_of_the_cpu(gpu, embedder_path):
 
 def test_the_race_runs(gpu, model_path, monkeypatch):
     """Its speeds are for scripts/bench to report."""
-    if not (reference_folder() / "llama-server").exists():
+    if not (PROGRAMS / "llama-server").exists():
         pytest.skip("scripts/bench has not built llama-server")
     monkeypatch.setattr("race.contests.obtain", lambda _: model_path)
-    laps = run_contest("Prose, eight users", reference_folder(), 1, random.Random(1))
+    laps = run_contest("Prose, eight users", PROGRAMS, 1, random.Random(1))
     assert laps[OURS][0]["output_tokens"] == laps[DEFAULTS][0]["output_tokens"] == 8 * 48

@@ -41,7 +41,7 @@ def test_a_stop_or_a_limit_inside_a_draft_ends_the_reply_there(pair):
 
 def test_a_draft_model_stays_on_the_host_and_is_counted(tiny_path, tmp_path, workers):
     draft = tiny.write("llama", tmp_path / "draft.gguf")
-    options = {"rpc": workers[0].address, "gpu_layers": -1, "context": 4096}
+    options = {"rpc": workers[0].address, "devices": ["RPC0"], "gpu_layers": -1, "context": 4096}
     without, plan = (llmrun.plan(tiny_path, draft_model=each, **options) for each in (None, draft))
     local, worker = ([each for each in plan.devices if (":" in each.name) == remote] for remote in (False, True))
     assert sum(each.kv_bytes for each in local) == worker[0].kv_bytes == without.devices[-1].kv_bytes
