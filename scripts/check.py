@@ -6,18 +6,22 @@ from pathlib import Path
 
 ROOT, BIN = Path(__file__).resolve().parent.parent, Path(sys.executable).parent
 
+# It is the standard library that differs between systems. Reading the other packages again would take a minute.
+_OWN_CODE = (
+    *("--no-site-packages", "--ignore-missing-imports", "--allow-subclassing-any", "--allow-untyped-decorators"),
+    *("--no-warn-return-any", "--no-warn-unused-ignores", "--disable-error-code=import-untyped", "llmrun"),
+)
+
 STEPS = (
     ("ruff", "check", "."),
     ("ruff", "format", "--check", "."),
     ("mypy", "--platform=linux"),
-    # These take over the cache of the first, and check again only what depends on the platform.
-    ("mypy", "--platform=darwin"),
-    ("mypy", "--platform=win32"),
+    *(("mypy", f"--platform={each}", f"--cache-dir=.mypy_cache/{each}", *_OWN_CODE) for each in ("darwin", "win32")),
     ("lint-imports",),
     # The tests start hundreds of processes, which may be set to keep no bytecode.
     ("python", "-m", "compileall", "-q", "llmrun", "scripts"),
-    # Most tests wait, or start processes, so two files run at once. `-n 0` runs one.
-    ("pytest", "-n", "2", "--dist", "loadfile", *sys.argv[1:]),
+    # Most tests wait, or start processes, so three files run at once. `-n 0` runs one.
+    ("pytest", "-n", "3", "--dist", "loadfile", *sys.argv[1:]),
 )
 
 if __name__ == "__main__":

@@ -4,8 +4,12 @@ from pathlib import Path
 import pytest
 
 import llmrun
+from llmrun.measure.devices import local_devices
 from tests.support import tiny
 from tests.support.processes import run_cli, running_worker
+
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_VK_VISIBLE_DEVICES": ""}
+GIVEN = dict(os.environ)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,7 +21,20 @@ def home(tmp_path_factory):
         patch.setenv("LLMRUN_NO_MDNS", "1")  # but for tests in network namespaces of their own
         patch.setenv("OMP_WAIT_POLICY", "passive")  # threads that spin would starve the tests beside them
         patch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
+        for name, value in NO_GPUS.items():  # most tests count on placements and on rounding that are the CPU's
+            patch.setenv(name, value)
         yield folder
+
+
+@pytest.fixture(scope="module")
+def gpu(home):
+    """Its name. The module's processes see the GPUs again."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in NO_GPUS:
+            patch.setenv(name, GIVEN[name]) if name in GIVEN else patch.delenv(name)
+        yield next((device.name for device in local_devices() if device.default), None) or pytest.skip(
+            "there is no GPU"
+        )
 
 
 @pytest.fixture

@@ -41,16 +41,20 @@ def run(pool: Pool, access: Access, listener: socket.socket, drain_s: float) -> 
     server.run([listener])
     if failures:
         raise failures[0]
+    if server.was_interrupted:  # uvicorn raises the signal again, but the process may have been told to ignore it
+        raise KeyboardInterrupt
 
 
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, pool: Pool, drain_s: float) -> None:
         super().__init__(config)
         self._pool, self._drain_s, self._drained_at = pool, drain_s, 0.0
+        self.was_interrupted = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Ctrl-C and a second signal wait for nothing."""
         self._drained_at = 0 if sig == signal.SIGINT or self.should_exit else time.monotonic() + self._drain_s
+        self.was_interrupted |= sig == signal.SIGINT
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

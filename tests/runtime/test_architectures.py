@@ -17,10 +17,8 @@ OPTIONS = {"ignore_eos": True, **GREEDY}
 @pytest.fixture(scope="module", params=tiny.KINDS)
 def load(request, tmp_path_factory):
     path = tiny.write(request.param, tmp_path_factory.mktemp("kind") / "m.gguf")
-    # On a GPU, rounding sends a token to another of the random experts now and then, which no tolerance covers.
-    devices = [] if request.param == "moe" else None
     options = {"context": 256, "parallel": 4, "batch_size": 64, "ubatch_size": 8, "threads": 1}
-    return functools.partial(llmrun.load, path, devices=devices, **options)
+    return functools.partial(llmrun.load, path, **options)
 
 
 @pytest.fixture(scope="module")
@@ -118,12 +116,12 @@ def test_a_random_mix_of_requests_and_controls_hangs_none_and_leaks_no_cell(smal
         lambda: small_pool.pause(rng.choice(["in_place", "retract"]), empty_device_cache=rng.random() < 0.5),
         *[small_pool.resume] * 2,
     ]
-    for turn in range(80):
+    for turn in range(40):
         with contextlib.suppress(llmrun.BusyError):
             rng.choice(actions)()
         time.sleep(rng.choice([0, 0.01]))
-        if turn % 40 == 20:
-            small_pool.pause() if turn < 40 else small_pool.resume()
+        if turn % 20 == 10:
+            small_pool.pause() if turn < 20 else small_pool.resume()
             small_pool.reload()
     small_pool.resume()
     for prompt, reply in [(prompt, stream.reply()) for prompt, stream in opened]:

@@ -112,7 +112,9 @@ def test_a_request_that_never_got_a_token_has_still_taken_the_memory_back(tiny_m
 @pytest.mark.parametrize("where", ["host", "worker"])
 def test_emptying_gives_the_kv_back_to_the_system(model_path, where):
     with running_worker() as worker:
-        placement = {"rpc": worker.address, "devices": ["RPC0"], "gpu_layers": -1} if where == "worker" else {"devices": []}
+        placement = (
+            {"rpc": worker.address, "devices": ["RPC0"], "gpu_layers": -1} if where == "worker" else {"devices": []}
+        )
         with llmrun.load(model_path, context=4096, **placement) as model:
             holder = worker.child() if where == "worker" else psutil.Process(model.status()["pid"])
             kv_bytes = sum(each.kv_bytes for each in model.memory().values())

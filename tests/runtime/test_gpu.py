@@ -16,11 +16,6 @@ pytestmark = pytest.mark.gpu
 PROGRAMS = reference_folder()  # before the tests get a home of their own
 
 
-@pytest.fixture(scope="module")
-def gpu():
-    return next((device.name for device in local_devices() if device.default), None) or pytest.skip("there is no GPU")
-
-
 def run(path, **options):
     with llmrun.load(path, context=1024, **options) as model:
         blocks = {each["name"]: each["blocks"] for each in model.status()["plan"]["devices"] if each["blocks"]}
