@@ -20,6 +20,7 @@ from race.contests import CONTESTS, run_contest
 from race.drafts import race_drafts
 from race.embedding import race_embedding
 from race.emptying import measure_emptying
+from race.limits import measure_limits
 from race.prefixes import race_shared, race_turns
 from race.reference import ensure_reference
 from race.split import SPLITS, race_split
@@ -31,14 +32,14 @@ FORMAT_VERSION = 1
 _PENALTY_COST = "penalty-cost"
 _LOCAL = ("chat", "crowd", "long", _PENALTY_COST)
 _SWEEP, _EMPTY, _DRAFTS, _TUNNEL = "sweep", "empty", "drafts", "tunnel"
-_STRUCTURE, _EMBEDDING = "structure", "embedding"
+_STRUCTURE, _EMBEDDING, _LIMITS = "structure", "embedding", "limits"
 _PREFIXES = {"shared": race_shared, "turns": race_turns}
 _SHORT_LAPS_PER_LAP = 8  # an effect of 1% takes many laps to see
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    choices = [*_LOCAL, *_PREFIXES, _EMPTY, _DRAFTS, _TUNNEL, _STRUCTURE, _EMBEDDING, *SPLITS, _SWEEP]
+    choices = [*_LOCAL, *_PREFIXES, _EMPTY, _DRAFTS, _TUNNEL, _STRUCTURE, _EMBEDDING, _LIMITS, *SPLITS, _SWEEP]
     parser.add_argument("models", nargs="*", metavar="MODEL")
     parser.add_argument(
         "--workload", action="append", choices=choices, help="may be repeated; by default the full race"
@@ -101,6 +102,8 @@ def _run(programs: Path, args: argparse.Namespace) -> None:
             results[model][_STRUCTURE] = measure_structure(obtain(model), args.laps, rng)
         if _EMBEDDING in args.workload and model == args.models[0]:  # it has its own models
             results[model][_EMBEDDING] = race_embedding(programs, args.laps, rng)
+        if _LIMITS in args.workload:
+            results[model][_LIMITS] = measure_limits(obtain(model))
         if _EMPTY in args.workload:
             results[model][_EMPTY] = measure_emptying(obtain(model), rng)
         for name in (each for each in args.workload if each in SPLITS):

@@ -52,7 +52,7 @@ async function send() {
       if (event.timings) footer.append(summary(event.timings, finish_reason));
       frame ||= requestAnimationFrame(() => {
         frame = 0;
-        draw(bubble, reply);
+        draw(bubble, { ...reply, content: withBoldClosed(reply.content) });
       });
     }
   } catch (error) {
@@ -71,6 +71,9 @@ async function send() {
     byId("prompt").value ||= question.content;
   }
 }
+
+/** So that a heading in bold doesn't show its stars until it is whole. */
+const withBoldClosed = (text) => text.replace(/(^|\n)(\*\*[^*\n]*[^*\s])[ *]?$/, "$1$2**");
 
 function request(question) {
   const system = byId("system").value.trim() ? [{ role: "system", content: byId("system").value }] : [];
