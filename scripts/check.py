@@ -2,29 +2,30 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT, BIN = Path(__file__).resolve().parent.parent, Path(sys.executable).parent
 
-# It is the standard library that differs between systems. Reading the other packages again would take a minute.
-_OWN_CODE = (
-    *("--no-site-packages", "--ignore-missing-imports", "--allow-subclassing-any", "--allow-untyped-decorators"),
-    *("--no-warn-return-any", "--no-warn-unused-ignores", "--disable-error-code=import-untyped", "llmrun"),
-)
-
-STEPS = (
+CHECKS = (
+    ("mypy", "--platform=linux"),
+    *(("mypy", f"--platform={each}", f"--cache-dir=.mypy_cache/{each}", "llmrun") for each in ("darwin", "win32")),
     ("ruff", "check", "."),
     ("ruff", "format", "--check", "."),
-    ("mypy", "--platform=linux"),
-    *(("mypy", f"--platform={each}", f"--cache-dir=.mypy_cache/{each}", *_OWN_CODE) for each in ("darwin", "win32")),
     ("lint-imports",),
     # The tests start hundreds of processes, which may be set to keep no bytecode.
     ("python", "-m", "compileall", "-q", "llmrun", "scripts"),
-    # Most tests wait, or start processes, so three files run at once. `-n 0` runs one.
-    ("pytest", "-n", "3", "--dist", "loadfile", *sys.argv[1:]),
 )
 
+
+def run(command: tuple[str, ...]) -> int:
+    return subprocess.call([BIN / command[0], *command[1:]], cwd=ROOT)
+
+
 if __name__ == "__main__":
-    for program, *arguments in STEPS:
-        if status := subprocess.call([BIN / program, *arguments], cwd=ROOT):
-            sys.exit(status)
+    with ThreadPoolExecutor(3) as threads:
+        failed = [" ".join(each) for each, status in zip(CHECKS, threads.map(run, CHECKS), strict=True) if status]
+    # Most tests wait, or start processes, so three files run at once. `-n 0` runs one.
+    sys.exit(
+        f"Failed: {'; '.join(failed)}" if failed else run(("pytest", "-n", "3", "--dist", "loadfile", *sys.argv[1:]))
+    )

@@ -38,7 +38,7 @@ def plain_json(name: str, value: object) -> Any:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=dict)
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"{name} is not JSON: {error}.") from None
-    level = [copy := json.loads(checks.text(name, text))]
+    level = [copy := json.loads(checks.text(name, text)) if len(text) <= MOST_BYTES else None]
     for _ in range(MOST_DEPTH):
         parents = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
         level = [child for parent in parents for child in parent]

@@ -63,12 +63,11 @@ class Intake:
             try:
                 if id in self._deferred:
                     self._carry_out(id, command)
-                self._deferred.remove(id)
-            except KeyError:  # it was cancelled meanwhile
-                self._loop.cancel(id)
             except BaseException as error:  # a panic in llguidance is no Exception
-                self._deferred.discard(id)
                 self._emit([(id, Failed(EngineError(f"The request could not be prepared: {error}")))])
+            if id not in self._deferred:  # it was cancelled meanwhile
+                self._loop.cancel(id)
+            self._deferred.discard(id)
 
         self._deferred.add(id)
         thread.submit(carry_out)

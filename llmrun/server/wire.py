@@ -19,6 +19,7 @@ Json = dict[str, Any]
 B = TypeVar("B", bound=pydantic.BaseModel)
 T = TypeVar("T")
 
+_MOST_FAULTS = 1000  # pydantic lists all or none, and takes seconds for very many
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 Items = Annotated[list[T], pydantic.Field(fail_fast=True)]
@@ -52,6 +53,8 @@ def parse_body(data: bytes, shape: type[B]) -> B:
     try:
         return shape.model_validate_json(data)
     except pydantic.ValidationError as error:
+        if error.error_count() > _MOST_FAULTS:
+            raise ArgumentError(f"The request has {error.error_count():,} unknown or wrong fields. Check it.") from None
         first = error.errors(include_url=False)[0]
         field = ".".join(map(str, first["loc"])) or "The request's body"
         shown = "" if first["type"] in ("missing", "json_invalid") else f" (got {brief(first['input'])})"

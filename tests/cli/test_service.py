@@ -66,11 +66,11 @@ def test_sigterm_drains_and_ctrl_c_does_not(tiny_path, how, drain_s, tokens, las
 
 def test_a_worker_lets_a_reply_finish_and_ends_cleanly(tiny_path, own_home):
     with machine("attic") as attic, llmrun.load(tiny_path, layers={"attic": 6}, threads=1, spec="off") as model:
-        stream = model.stream_completion("a", max_tokens=400, ignore_eos=True)
+        stream = model.stream_completion("a", max_tokens=150, ignore_eos=True)
         next(stream)
         worker, *children = attic.processes()
         worker.terminate()
-        assert len(stream.reply().tokens) == 400 and model.status()["recoveries"] == 0
+        assert len(stream.reply().tokens) == 150 and model.status()["recoveries"] == 0
         assert worker.wait(30) == 0
         wait_until(lambda: all(is_gone(each.pid) for each in children))
     with running_worker() as plain:

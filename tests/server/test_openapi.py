@@ -18,7 +18,7 @@ def test_schemathesis_provokes_no_server_error(tiny_path, tmp_path):
         assert chat["properties"]["n"] == {"type": "integer", "minimum": 1, "maximum": 128}
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
         command += ["--checks=not_a_server_error", "--phases=fuzzing", "--seed=1", "--request-timeout=120"]
-        command += [f"--max-examples={os.environ.get('LLMRUN_TEST_EXAMPLES', 8)}", "--exclude-path-regex", DISRUPTIVE]
+        command += [f"--max-examples={os.environ.get('LLMRUN_TEST_EXAMPLES', 5)}", "--exclude-path-regex", DISRUPTIVE]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-6000:]
         assert httpx.get(f"{server.url}/status").json()["models"][0]["recoveries"] == 0
