@@ -13,8 +13,11 @@ if TYPE_CHECKING:
 
 
 def pair(
-    code: Annotated[
-        str | None, typer.Argument(help="From `llmrun worker`. Without one, this machine's worker gets a new code.")
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CODE]", help="From `llmrun worker`. Without one, this machine's worker gets a new code."
+        ),
     ] = None,
     address: Annotated[
         str | None, option("--address", metavar="HOST:PORT", help="Where the worker is, if not where the code says.")
@@ -28,14 +31,14 @@ def pair(
     from llmrun.units import size
 
     show_log(False)
-    if code is None:
+    if not words:
         running = [(each, bound) for each in Station.all() if each.is_running and (bound := each.bound)]
         if address is not None or not running:
             raise ArgumentError("Give the code that `llmrun worker` printed on the other machine: llmrun pair CODE.")
         for station, bound in running:
             show_code(station, bound)
         return
-    peer = pairing.pair(code, address)
+    peer = pairing.pair(" ".join(words).rpartition("llmrun pair")[2], address)  # the whole line will do too
     (answer,) = roll_call([peer])
     if isinstance(answer, WorkerError):
         raise WorkerError(f"Paired with {peer.name}, but it can't be used yet. {answer}")

@@ -73,6 +73,7 @@ class PairedWorker:
     def drain(self, seconds: float) -> None:
         """Takes no new load, lets replies that are under way finish, and tells its clients that it goes."""
         self._is_leaving, deadline = True, time.monotonic() + seconds
+        self._say(f"Stopping. Replies that are under way may take {seconds:g} seconds to finish.")
         while time.monotonic() < min(deadline, self._active_at + _QUIET_S):
             time.sleep(0.1)
         for session in list(self._sessions.values()):

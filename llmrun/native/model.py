@@ -26,7 +26,7 @@ def failure(what: str, log: Transcript, layout: Layout, advice: str) -> ModelErr
     full = next((each.name for each in layout.devices if f" {names_in_log(each)[1]} buffer" in errors), CPU)
     return OutOfMemoryError(
         f"{what}: {full} ran out of memory. Try a shorter context (-c), -ctk q8_0 -ctv q8_0, a lower cap "
-        f"(--memory {full}=SIZE), a smaller quant, or another worker (--rpc).",
+        f"(--memory {full}=SIZE), a smaller quant, or another worker.",
         full,
     )
 

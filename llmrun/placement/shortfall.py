@@ -49,7 +49,7 @@ def explain(sizes: Sizes, cluster: Cluster, wishes: Wishes, q8_share: float) -> 
         ways.append(f"a smaller quant, of {size(sizes.weights_bytes * share)} at most")
     if len(cluster.others) < MAX_DEVICES:
         room = _least(lambda room: fits_with(cluster.with_nodes(Node("", room, remote=True))), most)
-        ways.append(f"another worker (--rpc), with a budget of {size(room)}")
+        ways.append(f"another worker (`llmrun worker` there, then `llmrun pair`), with a budget of {size(room)}")
     if not cluster.host_takes_blocks and fits_with(replace(cluster, host_takes_blocks=True)):
         ways.append(f"letting {host.name} hold a part: add it to -dev")
     if (
@@ -73,7 +73,7 @@ def explain_by_hand(over: Sequence[DevicePlan], context: int, fitting_context: i
         ways.append(f"q8_0 KV ({Q8_KV}) saves {savings}")
     if (cut := max((each.used_bytes - each.budget_bytes) / max(1, each.weights_bytes) for each in over)) < 0.9:
         ways.append(f"a smaller quant, by {math.ceil(cut * 100)}%")
-    ways.append("another worker (--rpc), or leaving the placement to llmrun")
+    ways.append("another worker, or leaving the placement to llmrun")
     shortfalls = (
         f"{each.name} is short by {size(each.used_bytes - each.budget_bytes)}: it would hold {size(each.used_bytes)}, "
         f"and its budget is {size(each.budget_bytes)}"

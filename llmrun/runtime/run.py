@@ -59,6 +59,6 @@ class Run:
                     deadline = time.monotonic() + wait_s
                     _log.warning("%s doesn't fit without %s, and waits for up to %g seconds.", name, names, wait_s)
                 if not loads.roster.wait_for_any(error.absent, deadline, lambda: adopt(None)):
-                    waited = f"{name} waited {wait_s:g} seconds for {names} (--worker-wait)."
+                    waited = f"{name} waited {wait_s:g} seconds for {names} (--worker-wait). Start it again."
                     raise AbsentWorkerError(f"{waited} {error}", error.absent) from None
                 self.is_waiting = False

@@ -258,12 +258,13 @@ class Supervisor:
                     self.recoveries += 1
                     self._begin(heir := Run(run.edition, error), lambda: self._inquire(run, heir, error, sent))
                     return
+                if self.requests or self.last_ready:  # a first load's caller hears of it anyway
+                    _log.info("%s: %s", self.name, str(error).removeprefix(f"{self.name} "))
                 self._detach()
                 if run.edition is self.edition:
                     self._error = error
                     self._fail(error)
                 self.dispatch()
-                _log.info("%s: %s", self.name, error)
         if not run.ready.done():
             run.ready.set_exception(EngineError("The model was closed while it was loading.") if self.closed else error)
 

@@ -39,7 +39,7 @@ def answer_to(connection, data):
 
 def test_a_pairing_from_its_code_to_its_withdrawal_on_each_side(own_home):
     with machine("attic", paired=False) as attic:
-        assert "Paired with attic" in run_cli("pair", attic.code).stderr
+        assert "Paired with attic" in run_cli("pair", "llmrun", "pair", attic.code).stderr
         listed = json.loads(run_cli("devices", "--json").stdout)["devices"][0]
         assert (listed["name"], listed["state"]) == ("attic", "ready") and listed["round_trip_s"] > 0
         secrets = [path for home in (own_home, attic.home) for path in home.rglob("identity.pem")]
