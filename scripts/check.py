@@ -16,6 +16,9 @@ CHECKS = (
     # The tests start hundreds of processes, which may be set to keep no bytecode.
     ("python", "-m", "compileall", "-q", "llmrun", "scripts"),
 )
+# Most tests wait, or start processes, so three files run at once. `-n 0` runs one. By default, xdist would leave the
+# files with the fewest tests, which are the slowest, to run alone at the end.
+TESTS = ("pytest", "-n", "3", "--dist", "loadfile", "--no-loadscope-reorder")
 
 
 def run(command: tuple[str, ...]) -> int:
@@ -25,7 +28,4 @@ def run(command: tuple[str, ...]) -> int:
 if __name__ == "__main__":
     with ThreadPoolExecutor(3) as threads:
         failed = [" ".join(each) for each, status in zip(CHECKS, threads.map(run, CHECKS), strict=True) if status]
-    # Most tests wait, or start processes, so three files run at once. `-n 0` runs one.
-    sys.exit(
-        f"Failed: {'; '.join(failed)}" if failed else run(("pytest", "-n", "3", "--dist", "loadfile", *sys.argv[1:]))
-    )
+    sys.exit(f"Failed: {'; '.join(failed)}" if failed else run((*TESTS, *sys.argv[1:])))
