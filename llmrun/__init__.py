@@ -18,14 +18,14 @@ from llmrun.errors import (
 )
 
 if TYPE_CHECKING:
-    from llmrun.params import ModelParams
-    from llmrun.plans import Plan
-    from llmrun.reply import Chunk, Reply, ToolCall
-    from llmrun.runtime.loading import load
+    from llmrun.config.model_params import ModelParams
+    from llmrun.outputs import Chunk, Reply, ToolCall
+    from llmrun.runtime.api import load
     from llmrun.runtime.model import Model
-    from llmrun.runtime.planning import plan
+    from llmrun.runtime.plan import plan
     from llmrun.runtime.pool import Pool
     from llmrun.runtime.stream import Stream
+    from llmrun.types.plans import Plan
 
 __all__ = [
     "ArgumentError",
@@ -53,16 +53,16 @@ __all__ = [
 
 # Imported on first use: set-up imports this package before its dependencies exist, and `--help` needs none of them.
 _HOMES = {
-    "Chunk": "reply",
+    "Chunk": "outputs",
     "Model": "runtime.model",
-    "ModelParams": "params",
-    "Plan": "plans",
+    "ModelParams": "config.model_params",
+    "Plan": "types.plans",
     "Pool": "runtime.pool",
-    "Reply": "reply",
+    "Reply": "outputs",
     "Stream": "runtime.stream",
-    "ToolCall": "reply",
-    "load": "runtime.loading",
-    "plan": "runtime.planning",
+    "ToolCall": "outputs",
+    "load": "runtime.api",
+    "plan": "runtime.plan",
 }
 
 if not TYPE_CHECKING:

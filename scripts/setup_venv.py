@@ -74,9 +74,8 @@ def install(cmake_args: str, dev: bool) -> None:
         run("Installing llama.cpp into .venv", [uv, *replace, f"--python={VENV}", wheel], cwd=ROOT)
         aligned_new.build(VENV)
         # As an installer would, whatever PYTHONDONTWRITEBYTECODE says: compiling at each start takes a second.
-        imports = (
-            "import llmrun.cli.main, llmrun.cli.repl, llmrun.engine.start, llmrun.runtime.loading, llmrun.server.app"
-        )
+        modules = ("cli.main", "cli.interactive.repl", "engine.bootstrap", "runtime.api", "server.app")
+        imports = "; ".join(f"import llmrun.{each}" for each in modules)
         python = bin_folder(VENV) / "python"
         run("Checking the installation", [python, "-c", imports], cwd=ROOT, env={"PYTHONDONTWRITEBYTECODE": ""})
 

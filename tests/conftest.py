@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import llmrun
-from llmrun.measure.devices import local_devices
+from llmrun.planning.device_list import local_devices
 from tests.support import tiny
 from tests.support.processes import run_cli, running_worker
 

@@ -16,18 +16,19 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import llmrun
-from llmrun.chat.reader import Reader
+from llmrun.chat.output_parser import Reader
 from llmrun.cli.load_flags import load_keywords
-from llmrun.cluster import messages, roll_call
-from llmrun.cluster.code import Code
-from llmrun.cluster.paired_worker import PairedWorker
-from llmrun.cluster.parcels import Receiver
-from llmrun.cluster.peers import Peer
-from llmrun.cluster.station import Station
-from llmrun.cluster.weight_cache import WeightCache
-from llmrun.options import OPTION_NAMES, load_options
-from llmrun.sampling import SETTINGS, Sampling
-from llmrun.store.header import holds_header, read_header, read_tokens
+from llmrun.cluster.client import probe
+from llmrun.cluster.pairing.code import Code
+from llmrun.cluster.pairing.peers import Peer
+from llmrun.cluster.wire import messages
+from llmrun.cluster.wire.weight_cache import WeightCache
+from llmrun.cluster.wire.weight_dedup import Receiver
+from llmrun.cluster.worker.paired_worker import PairedWorker
+from llmrun.cluster.worker.state import Station
+from llmrun.config.load_options import OPTION_NAMES, load_options
+from llmrun.config.sampling_params import SETTINGS, Sampling
+from llmrun.store.gguf_header import holds_header, read_header, read_tokens
 from tests.support import templates
 from tests.support.grammars import turn_of
 
@@ -139,8 +140,8 @@ def test_whatever_a_worker_says_of_itself_is_an_answer_or_its_error(worker, monk
     with peer_that_sends(
         framed({"build": messages.build()}, {}, {"machine": machine, "devices": devices})
     ) as connection:
-        monkeypatch.setattr(roll_call, "dial", SimpleNamespace(find=lambda *_: (connection, "a:1"), cause_of=str))
-        answer = roll_call._call(Peer("attic", worker[1].identity.certificate, ("a:1",)), None, False)
+        monkeypatch.setattr(probe, "dial", SimpleNamespace(find=lambda *_: (connection, "a:1"), cause_of=str))
+        answer = probe._call(Peer("attic", worker[1].identity.certificate, ("a:1",)), None, False)
     assert isinstance(answer, llmrun.WorkerError) or all(
         0 <= each <= 2**60 for pair in answer.memory_bytes for each in pair
     )

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from llmrun import ArgumentError, WorkerError
-from llmrun.rpc import probe, split_endpoint
+from llmrun.rpc.probe import probe, split_endpoint
 from tests.support.sockets import answering, closed_port, hello
 
 

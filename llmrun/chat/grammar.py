@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from llmrun.chat.call_format import CallFormat, pieces
 from llmrun.chat.lark import ANY_TEXT, Lark, spelt, whole
-from llmrun.chat.pairs_grammar import PairsGrammar
-from llmrun.chat.reader import Outline
+from llmrun.chat.output_parser import Outline
 from llmrun.chat.schemas import for_grammar
-from llmrun.chat.tools import Tool
-from llmrun.constraint import Answer, Constraint
+from llmrun.chat.tool_calls.call_format import CallFormat, pieces
+from llmrun.chat.tool_calls.definitions import Tool
+from llmrun.chat.tool_calls.pairs_grammar import PairsGrammar
+from llmrun.types.constraints import Answer, Constraint
 
 _SPACE = '(" " | "\\n"){0,3}'
 _TAIL_PIECES = 48

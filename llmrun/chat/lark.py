@@ -3,9 +3,9 @@
 import json
 import re
 
-from llmrun.chat.call_format import HOLES
 from llmrun.chat.schemas import Schema
-from llmrun.constraint import ON_ONE_LINE
+from llmrun.chat.tool_calls.call_format import HOLES
+from llmrun.types.constraints import ON_ONE_LINE
 
 ANY_TEXT = "/(?s:.*)/"
 

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llmrun import checks
 from llmrun.chat.schemas import plain_json
+from llmrun.config import checks
 from llmrun.errors import ArgumentError
 
 Message = dict[str, Any]

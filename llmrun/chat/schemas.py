@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from llmrun import checks
+from llmrun.config import checks
 from llmrun.errors import ArgumentError
 
 Schema = dict[str, Any]

@@ -13,10 +13,10 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from llmrun import checks
 from llmrun.chat import sandbox
 from llmrun.chat.messages import Message
-from llmrun.chat.tools import Tool
+from llmrun.chat.tool_calls.definitions import Tool
+from llmrun.config import checks
 from llmrun.errors import ArgumentError, RunawayError, TemplateError
 
 _REPLACE_IT = "Give a working one with --chat-template-file (chat_template_file= in Python)."

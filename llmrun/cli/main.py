@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from llmrun.cli import chat, devices, doctor, models, pairing, plan, running, serve, setup, worker
+from llmrun.cli.commands import chat, devices, doctor, models, pairing, plan, running_server, serve, setup, worker
 from llmrun.cli.completion import colons_kept
 from llmrun.cli.environment import add_variables
 from llmrun.cli.output import say
@@ -20,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(chat.chat, serve.serve, plan.plan, running.ps, running.unload),
+    *(chat.chat, serve.serve, plan.plan, running_server.ps, running_server.unload),
     *(models.pull, models.ls, models.rm, devices.devices, worker.worker, pairing.pair, pairing.unpair),
     *(setup.setup, doctor.doctor),
 ):

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
-from llmrun.terminal import printable
+from llmrun.system.terminal import printable
 
 
 def say(message: str) -> None:

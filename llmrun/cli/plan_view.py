@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.text import Text
 
 from llmrun.cli.output import table_lines
-from llmrun.plans import DevicePlan, Plan, Predicted, Quant
-from llmrun.terminal import printable
-from llmrun.units import duration, size
+from llmrun.config.units import duration, size
+from llmrun.system.terminal import printable
+from llmrun.types.plans import DevicePlan, Plan, Predicted, Quant
 
 _BAR_WIDTH = 32
 # A name, a colour, and a mark each with and without Unicode, so that the parts differ without colour too.

@@ -6,16 +6,16 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from llmrun.child import Parent, leave
-from llmrun.engine.duty import Duty
+from llmrun.engine.step_deadline import Duty
 from llmrun.engine.watchdog import read_signs, watch
 from llmrun.errors import Error
+from llmrun.system.child_process import Parent, leave
 from llmrun.toolchain import aligned_new
 
 
 def main(parent: Parent) -> NoReturn:
     aligned_new.preload()
-    from llmrun.engine.start import start  # raises SetupError if llama.cpp can't be loaded
+    from llmrun.engine.bootstrap import start  # raises SetupError if llama.cpp can't be loaded
 
     def watch_workers() -> NoReturn:
         raise watch(duty, load.patience, read_signs)

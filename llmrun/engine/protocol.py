@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llmrun.constraint import Constraint
+from llmrun.config.sampling_params import Sampling
 from llmrun.errors import Error
-from llmrun.plans import Plan
-from llmrun.reply import Logprob
-from llmrun.rpc import Worker
-from llmrun.sampling import Sampling
-from llmrun.store.header import Header
+from llmrun.outputs import Logprob
+from llmrun.rpc.probe import Worker
+from llmrun.store.gguf_header import Header
+from llmrun.types.constraints import Constraint
+from llmrun.types.plans import Plan
 
 WRITES_NO_TEXT = "This model makes vectors or scores, and writes no text. Load a chat model."
 

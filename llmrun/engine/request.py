@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llmrun.engine.draw import draw, top
-from llmrun.engine.grammar import Grammar, is_marker
-from llmrun.engine.penalties import penalties
+from llmrun.engine.detokenizer import TextStream
+from llmrun.engine.model_runner import Logits
 from llmrun.engine.protocol import Finish, Generate, Step
-from llmrun.engine.runner import Logits
-from llmrun.engine.text import TextStream
-from llmrun.engine.vocabulary import Vocabulary
-from llmrun.reply import Logprob
+from llmrun.engine.sample.grammar_matcher import Grammar, is_marker
+from llmrun.engine.sample.penalties import penalties
+from llmrun.engine.sample.sampler import draw, top
+from llmrun.engine.tokenizer import Vocabulary
+from llmrun.outputs import Logprob
 
 
 class Request:

@@ -8,9 +8,9 @@ import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
-from llmrun.engine.cache import Cache, Slot, Tokens, common_prefix
-from llmrun.engine.checkpoints import Checkpoints
-from llmrun.span import Span
+from llmrun.engine.kv.checkpoints import Checkpoints
+from llmrun.engine.kv.prefix_cache import Cache, Slot, Tokens, common_prefix
+from llmrun.types.batch import Span
 
 # Room to grow that each running request must have before another joins, lest that one be preempted at once.
 _HEADROOM_TOKENS = 16

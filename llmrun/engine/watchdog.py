@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from llmrun.engine.duty import Duty
+from llmrun.engine.step_deadline import Duty
 from llmrun.errors import Error, StalledError, WorkerError
 
 _TICK_S = 0.5

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llmrun.config.context_params import ContextShape
+from llmrun.config.load_options import CACHE_TYPES, FLASH_ATTENTION
 from llmrun.errors import EngineError, ModelError
 from llmrun.native.library import ggml, llama
 from llmrun.native.log import recording
 from llmrun.native.model import NativeModel, failure
-from llmrun.options import CACHE_TYPES, FLASH_ATTENTION
-from llmrun.shape import ContextShape
-from llmrun.span import Span
+from llmrun.types.batch import Span
 
 
 def new_context(model: NativeModel, shape: ContextShape) -> tuple[int, str]:

@@ -4,11 +4,11 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 
-from llmrun.devices import Device, remote_devices
 from llmrun.errors import WorkerError
 from llmrun.native.library import DeviceProps, ggml, initialise
 from llmrun.native.log import listening
-from llmrun.rpc import Worker
+from llmrun.rpc.probe import Worker
+from llmrun.types.devices import Device, remote_devices
 
 _KINDS = {0: "cpu", 1: "gpu", 2: "igpu"}  # the others, such as BLAS, hold no layers
 

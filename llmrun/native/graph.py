@@ -9,10 +9,10 @@ import re
 from ctypes import c_char, c_int, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass, field
 
+from llmrun.config.model_params import EXPERT_TENSORS
 from llmrun.errors import ModelError
 from llmrun.native.library import ggml
 from llmrun.native.log import recording
-from llmrun.params import EXPERT_TENSORS
 
 _BLOCK = re.compile(r"^blk\.(\d+)\.|_l(\d+)$")
 _VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from llmrun.child import VERBOSE_VARIABLE
 from llmrun.native.library import llama
+from llmrun.system.child_process import VERBOSE_VARIABLE
 
 _WARNING, _ERROR, _CONTINUED = 3, 4, 5
 

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import IO
 
-from llmrun.devices import Device
 from llmrun.errors import ModelError, OutOfMemoryError
+from llmrun.native.bench import time_transfers
 from llmrun.native.context import Context
 from llmrun.native.devices import free_bytes
 from llmrun.native.library import llama
-from llmrun.native.stopwatch import time_transfers
-from llmrun.plans import DevicePlan
+from llmrun.types.devices import Device
+from llmrun.types.plans import DevicePlan
 
 _DISK_BYTES_PER_S = 500e6
 _PROBE_BYTES = 2**19  # a worker's allocator keeps several times as much afterwards

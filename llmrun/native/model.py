@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llmrun.devices import CPU
+from llmrun.config.model_params import ModelParams
 from llmrun.errors import ArgumentError, ModelError, OutOfMemoryError
-from llmrun.layout import Layout
 from llmrun.native.devices import names_in_log
 from llmrun.native.library import initialise, llama
 from llmrun.native.log import Transcript, recording
 from llmrun.native.model_params import owned
 from llmrun.native.vocabulary import Vocabulary
-from llmrun.params import ModelParams
+from llmrun.types.devices import CPU
+from llmrun.types.layout import Layout
 
 
 def failure(what: str, log: Transcript, layout: Layout, advice: str) -> ModelError:

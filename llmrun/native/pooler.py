@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from llmrun.config.context_params import RANK
 from llmrun.native.context import Context
 from llmrun.native.library import llama
-from llmrun.shape import RANK
-from llmrun.span import Span
+from llmrun.types.batch import Span
 
 
 class Pooler(Context):

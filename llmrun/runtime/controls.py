@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from llmrun.devices import CPU
+from llmrun.config.units import size
 from llmrun.engine.protocol import (
     Answer,
     Command,
@@ -24,12 +24,12 @@ from llmrun.engine.protocol import (
     Resume,
 )
 from llmrun.errors import BusyError, Error, ModelError
-from llmrun.plans import DeviceMemory
-from llmrun.ram import free_ram_bytes
-from llmrun.runtime.edition import Edition
-from llmrun.runtime.supervisor import STARTING, Supervisor
-from llmrun.units import size
-from llmrun.waiting import next_of, result_of
+from llmrun.runtime.lifecycle.supervisor import STARTING, Supervisor
+from llmrun.runtime.model_spec import Edition
+from llmrun.system.interruptible import next_of, result_of
+from llmrun.system.ram import free_ram_bytes
+from llmrun.types.devices import CPU
+from llmrun.types.plans import DeviceMemory
 
 _POLL_S = 0.01  # a cancellation can't take a lock, and so can't notify
 

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from llmrun.config.load_options import LoadOptions
+from llmrun.config.model_params import EXPERT_TENSORS, ModelParams
 from llmrun.errors import ArgumentError, ModelError
-from llmrun.options import LoadOptions
-from llmrun.params import EXPERT_TENSORS, ModelParams
-from llmrun.store.header import Header, read_header, read_tokens
+from llmrun.store.gguf_header import Header, read_header, read_tokens
 
 # A family's sizes pad their vocabularies differently, and may rename a few special tokens.
 _ODD_TOKENS_SHARE = 0.002

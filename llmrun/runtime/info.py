@@ -4,9 +4,9 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmrun.runtime.edition import Edition
-from llmrun.shape import LONGEST_CHOSEN_CONTEXT, RANK
-from llmrun.store.header import shard_names
+from llmrun.config.context_params import LONGEST_CHOSEN_CONTEXT, RANK
+from llmrun.runtime.model_spec import Edition
+from llmrun.store.gguf_header import shard_names
 
 
 @dataclass(frozen=True)

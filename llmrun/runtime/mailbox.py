@@ -5,7 +5,7 @@ import contextlib
 import queue
 from typing import Generic, TypeVar
 
-from llmrun.waiting import next_of
+from llmrun.system.interruptible import next_of
 
 T = TypeVar("T")
 

@@ -7,24 +7,24 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any, Self
 
-from llmrun import checks
 from llmrun.chat.messages import Conversation
-from llmrun.chat.turn import Ask, Turn, bare_turn, chat_turn
+from llmrun.chat.prompt_builder import Ask, Turn, bare_turn, chat_turn
+from llmrun.config import checks
+from llmrun.config.load_options import lora_files
 from llmrun.engine.protocol import WRITES_NO_TEXT, Detokenize, Tokenize
 from llmrun.errors import ArgumentError
-from llmrun.options import lora_files
-from llmrun.plans import DeviceMemory, Plan
-from llmrun.reply import Reply, Results
+from llmrun.outputs import Reply, Results
 from llmrun.runtime.controls import Controls, ask
-from llmrun.runtime.edition import Edition, edition_of
-from llmrun.runtime.homecoming import Homecoming
 from llmrun.runtime.info import Info, info_of
-from llmrun.runtime.ledger import Totals
-from llmrun.runtime.requests import CHAT_OPTIONS, FORM_OPTIONS, ask_of, embed, form_of, generate, ids
+from llmrun.runtime.inputs import CHAT_OPTIONS, FORM_OPTIONS, ask_of, embed, form_of, generate, ids
+from llmrun.runtime.lifecycle.rebalance import Homecoming
+from llmrun.runtime.lifecycle.request_state import Totals
+from llmrun.runtime.lifecycle.supervisor import Supervisor
+from llmrun.runtime.model_spec import Edition, edition_of
 from llmrun.runtime.stream import Stream
-from llmrun.runtime.supervisor import Supervisor
 from llmrun.store.library import Library, PathName
-from llmrun.waiting import result_of
+from llmrun.system.interruptible import result_of
+from llmrun.types.plans import DeviceMemory, Plan
 
 PAUSE_MODES = ("in_place", "retract", "abort")
 

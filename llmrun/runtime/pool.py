@@ -7,18 +7,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self
 
-from llmrun import checks
+from llmrun.config import checks
+from llmrun.config.load_options import LoadOptions, load_options
+from llmrun.config.model_params import ModelParams
 from llmrun.errors import ArgumentError, EngineError, Error, KilledError, ModelError, UnknownModelError, did_you_mean
-from llmrun.options import LoadOptions, load_options
-from llmrun.params import ModelParams
-from llmrun.rpc import probe
-from llmrun.runtime.edition import edition_of
+from llmrun.rpc.probe import probe
 from llmrun.runtime.info import Info, info_of
+from llmrun.runtime.lifecycle.pool_admission import Room
+from llmrun.runtime.lifecycle.supervisor import STARTING, Supervisor
 from llmrun.runtime.model import Model, unloaded_status
-from llmrun.runtime.room import Room
-from llmrun.runtime.supervisor import STARTING, Supervisor
+from llmrun.runtime.model_spec import edition_of
+from llmrun.store.fetch import is_at_hand
 from llmrun.store.library import Library, PathName
-from llmrun.store.obtain import is_at_hand
 from llmrun.store.presets import Preset, index_by_name
 
 

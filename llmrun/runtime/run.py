@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from llmrun.engine.protocol import Ready
 from llmrun.errors import AbsentWorkerError, Error
-from llmrun.runtime.edition import Edition
-from llmrun.runtime.engine import Engine
-from llmrun.runtime.planner import Neighbours
+from llmrun.runtime.lifecycle.engine_client import Engine
+from llmrun.runtime.model_spec import Edition
+from llmrun.runtime.planner_client import Neighbours
 
 DEFAULT_WORKER_WAIT_S = 60.0
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from llmrun.engine.protocol import Accepted, Event, Failed, Step
 from llmrun.errors import ArgumentError, Error
-from llmrun.reply import Chunk, Reply
-from llmrun.runtime.ledger import Sink
+from llmrun.outputs import Chunk, Reply
+from llmrun.runtime.lifecycle.request_state import Sink
 from llmrun.runtime.mailbox import Mailbox
-from llmrun.runtime.record import Record
+from llmrun.runtime.output_processor import Record
 
 
 class Stream:

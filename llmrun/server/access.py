@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 
 from llmrun import ArgumentError
-from llmrun.checks import brief
-from llmrun.listening import is_loopback
+from llmrun.config.checks import brief
+from llmrun.system.sockets import is_loopback
 
 # Nobody else's name server answers for these, so no page can have them point at this machine.
 _OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")

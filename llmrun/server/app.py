@@ -8,11 +8,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from llmrun import Error, Pool
-from llmrun.server import anthropic, control, embeddings, llama_server, ollama, openai, page, responses
+from llmrun.server import control, page
 from llmrun.server.access import Access
+from llmrun.server.anthropic import routes as anthropic
 from llmrun.server.dialects import dialect_of
-from llmrun.server.door import Door
-from llmrun.server.wire import blocking, json_response
+from llmrun.server.http import blocking, json_response
+from llmrun.server.llama_server import routes as llama_server
+from llmrun.server.middleware import Door
+from llmrun.server.ollama import routes as ollama
+from llmrun.server.openai import embeddings, responses
+from llmrun.server.openai import routes as openai
 
 # /health needs no key, so it leaves the reason, with its paths and addresses, to /status.
 _TROUBLES = {

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from llmrun import Chunk
-from llmrun.reply import Choice
+from llmrun.outputs import Choice
 from llmrun.server.generation import Format
-from llmrun.server.wire import Json
+from llmrun.server.http import Json
 
 
 @dataclass

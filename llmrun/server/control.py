@@ -7,11 +7,11 @@ from typing import Literal, TypeVar
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
 from llmrun import ArgumentError, BusyError, Error, Model, Pool, UnknownModelError
-from llmrun.checks import brief, known_names
-from llmrun.listening import is_loopback
+from llmrun.config.checks import brief, known_names
 from llmrun.server import openapi
 from llmrun.server.dialects import Dialect
-from llmrun.server.wire import Body, Items, Json, blocking, json_response, parse_body
+from llmrun.server.http import Body, Items, Json, blocking, json_response, parse_body
+from llmrun.system.sockets import is_loopback
 
 
 class Addressed(Body):

@@ -1,7 +1,7 @@
 """How each vendor's API frames a stream, and words an error."""
 
 from llmrun import ArgumentError, ContextOverflowError, Error, UnknownModelError
-from llmrun.server.wire import Json, encode
+from llmrun.server.http import Json, encode
 
 
 class Dialect:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 from llmrun import ArgumentError
-from llmrun.checks import brief, known_names, one_of
-from llmrun.server.wire import Json
+from llmrun.config.checks import brief, known_names, one_of
+from llmrun.server.http import Json
 
 Neutral = Mapping[str, tuple[object, ...]]
 """What llmrun doesn't do, with the values that ask for nothing. Many clients send those by default."""

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from llmrun import ArgumentError, Chunk, EngineError, Error, Reply, Stream
 from llmrun.server import limits
 from llmrun.server.dialects import Dialect, dialect_of
-from llmrun.server.wire import Json, blocking, json_response, while_connected
+from llmrun.server.http import Json, blocking, json_response, while_connected
 
 KEEP_ALIVE_S = 2.5
 _BURST = 256

@@ -1,6 +1,6 @@
 """What one server takes on. docs/limits.md has these with the others."""
 
-from llmrun.units import KIB, MIB
+from llmrun.config.units import KIB, MIB
 
 HEAD_BYTES = 64 * KIB  # a request's line and headers
 BODY_BYTES = 32 * MIB

@@ -4,8 +4,8 @@ from typing import Any
 
 import pydantic
 
-from llmrun import checks
-from llmrun.sampling import SETTINGS
+from llmrun.config import checks
+from llmrun.config.sampling_params import SETTINGS
 
 _TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
 _TYPES: dict[object, str] = {checks.integer: "integer", checks.number: "number", checks.flag: "boolean"}

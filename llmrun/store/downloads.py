@@ -4,8 +4,8 @@ import contextlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from llmrun.files import read_json, write_json
 from llmrun.store.records import digest, models_folder
+from llmrun.system.stored_json import read_json, write_json
 
 FORMAT_VERSION = 1
 

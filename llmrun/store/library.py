@@ -8,17 +8,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llmrun import checks
+from llmrun.config import checks
+from llmrun.config.load_options import LoadOptions
 from llmrun.errors import ArgumentError, ModelError
-from llmrun.folders import config_folder
-from llmrun.options import LoadOptions
 from llmrun.store.catalogue import catalogue
-from llmrun.store.elsewhere import Stored, stored_elsewhere
-from llmrun.store.obtain import on_disk
+from llmrun.store.external_stores import Stored, stored_elsewhere
+from llmrun.store.fetch import on_disk
 from llmrun.store.presets import Preset, index_by_name, read_presets
 from llmrun.store.quants import best_quant
 from llmrun.store.records import records
 from llmrun.store.references import Source, name_of, parse, short_name
+from llmrun.system.paths import config_folder
 
 PathName = str | os.PathLike[str]
 

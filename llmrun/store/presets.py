@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llmrun import checks
+from llmrun.config import checks
+from llmrun.config.load_options import OPTION_NAMES, LoadOptions, load_options
+from llmrun.config.model_params import ModelParams
+from llmrun.config.sampling_params import DEFAULTABLE, Sampling
 from llmrun.errors import ArgumentError
-from llmrun.files import version_fault
-from llmrun.options import OPTION_NAMES, LoadOptions, load_options
-from llmrun.params import ModelParams
-from llmrun.sampling import DEFAULTABLE, Sampling
+from llmrun.system.stored_json import version_fault
 
 FORMAT_VERSION = 1
 

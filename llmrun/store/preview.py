@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from llmrun.errors import ModelError
-from llmrun.store.header import holds_header
-from llmrun.store.llama_config import read_config, unsupported, with_sizes
-from llmrun.store.obtain import gguf_choice, on_disk
+from llmrun.store.convert.llama_config import read_config, unsupported, with_sizes
+from llmrun.store.fetch import gguf_choice, on_disk
+from llmrun.store.gguf_header import holds_header
 from llmrun.store.quants import conversion_quant, gguf_models, quant_sizes
 from llmrun.store.references import Source, parse
-from llmrun.store.skeleton import LlamaShape, extend, write_llama
+from llmrun.store.synthetic_gguf import LlamaShape, extend, write_llama
 
 _FIRST_BYTES, _MOST_HEADER_BYTES = 2**18, 2**28
 

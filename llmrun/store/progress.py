@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from llmrun.terminal import printable
+from llmrun.system.terminal import printable
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 
 from llmrun.errors import ModelError
-from llmrun.store.header import shard_names
+from llmrun.store.gguf_header import shard_names
 
 QUANT = re.compile(r"(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}){0,3}|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)", re.IGNORECASE)
 

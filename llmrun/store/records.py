@@ -6,8 +6,8 @@ import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from llmrun.files import read_json, write_json
-from llmrun.folders import data_folder
+from llmrun.system.paths import data_folder
+from llmrun.system.stored_json import read_json, write_json
 
 FORMAT_VERSION = 1
 

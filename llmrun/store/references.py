@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmrun import checks
+from llmrun.config import checks
 from llmrun.errors import ArgumentError, ModelError, did_you_mean
 from llmrun.store.catalogue import catalogue
-from llmrun.store.header import shard_names
+from llmrun.store.gguf_header import shard_names
 from llmrun.store.quants import QUANT, gguf_models
 from llmrun.store.records import Record, records
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llmrun.files import read_json, write_json
-from llmrun.folders import cache_folder
+from llmrun.system.paths import cache_folder
+from llmrun.system.stored_json import read_json, write_json
 from llmrun.toolchain.backend import processor
 from llmrun.toolchain.source import VERSION
 

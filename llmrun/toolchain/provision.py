@@ -8,8 +8,8 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
-from llmrun import child
 from llmrun.errors import NoRpcError, SetupError
+from llmrun.system import child_process
 from llmrun.toolchain import aligned_new, builds
 from llmrun.toolchain.backend import BACKEND_NAMES, choose, names_a_backend
 from llmrun.toolchain.source import VERSION
@@ -24,10 +24,10 @@ def call(module: str, purpose: str, argument: object, on_progress: Callable[[Any
     """`child.call`, for a module that loads llama.cpp. Only the planner knows whether it will need RPC."""
     ensure()
     try:
-        return child.call(module, purpose, argument, on_progress)
+        return child_process.call(module, purpose, argument, on_progress)
     except NoRpcError:
         ensure(rpc=True)
-        return child.call(module, purpose, argument, on_progress)
+        return child_process.call(module, purpose, argument, on_progress)
 
 
 def ensure(rpc: bool = False) -> None:

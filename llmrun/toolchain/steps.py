@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from llmrun.errors import SetupError
-from llmrun.folders import cache_folder
+from llmrun.system.paths import cache_folder
 
 
 def toolchain_folder() -> Path:

@@ -4,10 +4,10 @@ import pytest
 
 import llmrun
 from llmrun.chat import template
-from llmrun.chat.habits import Habits
+from llmrun.chat.prompt_builder import Ask, chat_turn
 from llmrun.chat.sandbox import MOST_LENGTH
 from llmrun.chat.template import ChatTemplate
-from llmrun.chat.turn import Ask, chat_turn
+from llmrun.chat.template_analysis import Habits
 
 HI = [{"role": "user", "content": "Hi"}]
 SPIN = "{% set r = range(100000) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"

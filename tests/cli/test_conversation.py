@@ -1,7 +1,7 @@
 import pytest
 
 from llmrun import ArgumentError
-from llmrun.cli.conversation import Conversation
+from llmrun.cli.interactive.conversation import Conversation
 
 FORMAT_1 = """{"version": 1, "system": "Be brief.", "settings": {"stop": ["x"]},
 "messages": [{"role": "user", "content": "é?"}, {"role": "assistant", "content": "ok"}]}"""

@@ -1,7 +1,7 @@
 import json
 import socket
 
-from llmrun.cli import checkup
+from llmrun.cli import diagnostics
 from llmrun.toolchain.builds import Build
 from tests.support.processes import run_cli
 
@@ -31,9 +31,9 @@ def test_each_fault_is_found_and_has_its_fix(own_home):
 
 
 def test_a_gpu_that_the_build_cannot_use(monkeypatch, tmp_path):
-    monkeypatch.setattr(checkup.backend, "gpus_present", lambda: [("CUDA", "nvcc")])
-    (finding,) = checkup._gpus(Build(tmp_path, ""), [])
+    monkeypatch.setattr(diagnostics.backend, "gpus_present", lambda: [("CUDA", "nvcc")])
+    (finding,) = diagnostics._gpus(Build(tmp_path, ""), [])
     assert finding.fix == "Install nvcc, and run `llmrun setup --backend cuda`."
     (tmp_path / "ggml-cuda.dll").touch()
-    (finding,) = checkup._gpus(Build(tmp_path, ""), [])
+    (finding,) = diagnostics._gpus(Build(tmp_path, ""), [])
     assert "driver" in finding.fix

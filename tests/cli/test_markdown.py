@@ -3,7 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
-from llmrun.cli import markdown
+from llmrun.cli.interactive import markdown
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from llmrun.store.skeleton import LlamaShape, write_llama
+from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from tests.support import tiny
 from tests.support.hub import running_hub
 from tests.support.processes import run_cli

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from race.machines import machine
+from benchmarks.machines import machine
 
 import llmrun
 from tests.support.processes import is_gone, run_cli, running_server, running_worker, wait_until

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmrun import ArgumentError
-from llmrun.cluster import station
-from llmrun.cluster.code import Code
+from llmrun.cluster.pairing.code import Code
+from llmrun.cluster.worker import state
 
 CODE = Code("ab" * 16, "cd" * 12, ("10.0.0.2:50060", "192.168.1.7:50060"))
 
@@ -22,9 +22,9 @@ def test_anything_else_is_refused(text):
 
 
 def test_only_the_newest_secret_opens_and_only_once_and_in_time(own_home, monkeypatch):
-    attic = station.Station("attic")
+    attic = state.Station("attic")
     old, new = (attic.invite(("127.0.0.1", 1)).secret for _ in range(2))
     assert [attic.redeem(each) for each in ("", old, new, new)] == [False, False, True, False]
     late = attic.invite(("127.0.0.1", 1)).secret
-    monkeypatch.setattr(station, "CODE_LIFE_S", 0)
+    monkeypatch.setattr(state, "CODE_LIFE_S", 0)
     assert not attic.redeem(late)

@@ -1,12 +1,12 @@
 import logging
 
 import pytest
-from race.machines import machine
+from benchmarks.machines import machine
 
 import llmrun
-from llmrun.cluster.peers import paired_workers
-from llmrun.cluster.roll_call import roll_call
-from llmrun.units import MIB
+from llmrun.cluster.client.probe import roll_call
+from llmrun.cluster.pairing.peers import paired_workers
+from llmrun.config.units import MIB
 from tests.support.processes import wait_until
 from tests.support.replies import GREEDY, assert_same
 

@@ -7,18 +7,19 @@ import ssl
 
 import psutil
 import pytest
-from race.machines import machine
+from benchmarks.machines import machine
 
 import llmrun
-from llmrun.cluster import dial, frames, messages
-from llmrun.cluster.code import Code
-from llmrun.cluster.identity import anonymous_client, identity_in
-from llmrun.cluster.pairing import pair
-from llmrun.cluster.parcels import Sender
-from llmrun.cluster.peers import client_folder, paired_workers
-from llmrun.cluster.roll_call import roll_call
-from llmrun.cluster.tunnel import Tunnel
-from llmrun.rpc import CAPABILITY_BYTES, Command, split_endpoint
+from llmrun.cluster.client import connect
+from llmrun.cluster.client.pair import pair
+from llmrun.cluster.client.probe import roll_call
+from llmrun.cluster.client.tunnel import Tunnel
+from llmrun.cluster.pairing.code import Code
+from llmrun.cluster.pairing.identity import anonymous_client, identity_in
+from llmrun.cluster.pairing.peers import client_folder, paired_workers
+from llmrun.cluster.wire import frames, messages
+from llmrun.cluster.wire.weight_dedup import Sender
+from llmrun.rpc.probe import CAPABILITY_BYTES, Command, split_endpoint
 from tests.support.processes import run_cli, wait_until
 
 pytestmark = pytest.mark.usefixtures("own_home")
@@ -63,19 +64,19 @@ def test_a_machine_in_the_middle_hears_no_secret_and_strangers_reach_no_parser(t
         pin = Code.parse(attic.code).pin
         assert not answer_to(socket.create_connection(split_endpoint(attic.address), 5), HELLO).startswith(b"\x1c")
         for op, refusal in (("hold", "paired clients only"), ("rpc", "paired clients only"), ("pair", "can't read")):
-            with dial.connect(attic.address, pin, anonymous_client(), 5) as stranger:
+            with connect.connect(attic.address, pin, anonymous_client(), 5) as stranger:
                 messages.send(stranger, op=op, session="x")
                 with pytest.raises(llmrun.WorkerError, match=refusal):
                     messages.receive(stranger)
         with (
-            dial.connect(attic.address, pin, identity_in(tmp_path / "stranger").as_client(), 5) as stranger,
+            connect.connect(attic.address, pin, identity_in(tmp_path / "stranger").as_client(), 5) as stranger,
             pytest.raises(ssl.SSLError),
         ):
             messages.receive(stranger)
         old = anonymous_client()
         old.minimum_version = old.maximum_version = ssl.TLSVersion.TLSv1_2
         with pytest.raises(OSError):
-            dial.connect(attic.address, pin, old, 5)
+            connect.connect(attic.address, pin, old, 5)
         assert not attic.servers() and pair(attic.code).name == "attic"
 
 
@@ -86,7 +87,7 @@ def test_the_ways_round_the_tunnel_are_closed(tiny_path):
             assert not answer_to(socket.create_connection(split_endpoint(tunnel.workers[0].address), 5), HELLO)
 
         def opened(op):
-            connection = dial.connect(attic.address, peer.fingerprint, identity_in(client_folder()).as_client(), 20)
+            connection = connect.connect(attic.address, peer.fingerprint, identity_in(client_folder()).as_client(), 20)
             messages.receive(connection)
             messages.send(connection, op=op, session="x")
             messages.receive(connection)

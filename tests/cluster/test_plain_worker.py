@@ -1,6 +1,6 @@
 import pytest
 
-from llmrun.rpc import Worker, probe_each
+from llmrun.rpc.probe import Worker, probe_each
 from tests.support.processes import is_gone, run_cli, running_worker, wait_until
 
 

@@ -5,11 +5,11 @@ import subprocess
 
 import httpx
 import pytest
-from race import servers
-from race.reference import reference_folder
+from benchmarks import servers
+from benchmarks.reference import reference_folder
 
 import llmrun
-from llmrun.rpc import Worker, probe_each
+from llmrun.rpc.probe import Worker, probe_each
 from tests.support.processes import wait_until
 from tests.support.sockets import closed_port
 

@@ -3,8 +3,8 @@ import socket
 import threading
 from pathlib import Path
 
-from llmrun.cluster.parcels import Receiver, Sender
-from llmrun.cluster.weight_cache import WeightCache
+from llmrun.cluster.wire.weight_cache import WeightCache
+from llmrun.cluster.wire.weight_dedup import Receiver, Sender
 
 PIECES = [bytes([number]) * 8192 for number in range(6)]
 

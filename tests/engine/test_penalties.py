@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmrun import ModelParams
-from llmrun.engine.penalties import penalties
-from llmrun.layout import Layout
+from llmrun.config.sampling_params import Sampling
+from llmrun.engine.sample.penalties import penalties
 from llmrun.native.model import NativeModel
-from llmrun.sampling import Sampling
+from llmrun.types.layout import Layout
 from tests.support.fakes import FakeVocabulary
 
 tokens = st.lists(st.integers(0, 11), max_size=150)

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from llmrun.engine.duty import Duty
+from llmrun.engine.step_deadline import Duty
 from llmrun.engine.watchdog import Signs, watch
-from llmrun.span import Span
+from llmrun.types.batch import Span
 
 
 def span(tokens, start=0, outputs=1):

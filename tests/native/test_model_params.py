@@ -7,9 +7,9 @@ import llama_cpp
 import pytest
 
 from llmrun import ArgumentError, ModelParams, WorkerError
+from llmrun.config.model_params import MAX_SHARES
 from llmrun.native import to_c
 from llmrun.native.library import ggml
-from llmrun.params import MAX_SHARES
 from tests.support.sockets import closed_port
 
 

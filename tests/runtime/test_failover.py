@@ -1,11 +1,11 @@
 """Workers that go and come back. scripts/faults does far more of this."""
 
 import pytest
-from drill.faults import Fault, drill
-from race.machines import machine
+from benchmarks.machines import machine
+from chaos.faults import Fault, drill
 
 import llmrun
-from llmrun.runtime import homecoming
+from llmrun.runtime.lifecycle import rebalance
 from tests.support.processes import wait_until
 from tests.support.replies import GREEDY, assert_same
 
@@ -24,7 +24,7 @@ def test_a_few_faults_under_load(model_path):
 
 def test_a_split_by_hand_falls_back_inside_its_list_and_returns(tiny_path, own_home, monkeypatch, caplog):
     for name in ("POLL_S", "IDLE_S", "STEADY_S"):
-        monkeypatch.setattr(homecoming, name, 0.2)
+        monkeypatch.setattr(rebalance, name, 0.2)
     with machine(None) as a, machine(None) as b:
         rpc = [a.name, b.name]
         with llmrun.load(tiny_path, rpc=rpc, devices=["RPC0", "RPC1"], tensor_split=[1, 1], context=512) as model:

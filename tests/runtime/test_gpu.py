@@ -1,12 +1,12 @@
 import random
 
 import pytest
-from race.contests import DEFAULTS, OURS, run_contest
-from race.machines import machine
-from race.reference import reference_folder
+from benchmarks.contests import DEFAULTS, OURS, run_contest
+from benchmarks.machines import machine
+from benchmarks.reference import reference_folder
 
 import llmrun
-from llmrun.measure.devices import local_devices
+from llmrun.planning.device_list import local_devices
 from tests.support import tiny
 from tests.support.plans import assert_as_planned
 from tests.support.processes import running_worker
@@ -122,6 +122,6 @@ def test_the_race_runs(gpu, model_path, monkeypatch):
     """Its speeds are for scripts/bench to report."""
     if not (PROGRAMS / "llama-server").exists():
         pytest.skip("scripts/bench has not built llama-server")
-    monkeypatch.setattr("race.contests.obtain", lambda _: model_path)
+    monkeypatch.setattr("benchmarks.contests.obtain", lambda _: model_path)
     laps = run_contest("Prose, eight users", PROGRAMS, 1, random.Random(1))
     assert laps[OURS][0]["output_tokens"] == laps[DEFAULTS][0]["output_tokens"] == 8 * 48

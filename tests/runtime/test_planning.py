@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from race.workers import FAR, NEAR, WIFI
-from race.workers import workers as workers_behind
+from benchmarks.workers import FAR, NEAR, WIFI
+from benchmarks.workers import workers as workers_behind
 
 import llmrun
-from llmrun.measure.job import run
-from llmrun.rpc import probe
-from llmrun.runtime import planner
-from llmrun.runtime.loading import unloaded
-from llmrun.store.skeleton import LlamaShape, write_llama
-from llmrun.units import GIB, MIB
+from llmrun.config.units import GIB, MIB
+from llmrun.planning.job import run
+from llmrun.rpc.probe import probe
+from llmrun.runtime import planner_client
+from llmrun.runtime.api import unloaded
+from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from tests.support import tiny
 from tests.support.plans import assert_as_planned, used
 from tests.support.processes import running_worker, wait_until
@@ -185,7 +185,7 @@ def test_the_engine_checks_a_plan_against_the_real_worker(tiny_path, rpc, monkey
         smaller = replace(worker, kv_bytes=worker.kv_bytes - 20 * MIB, budget_bytes=worker.used_bytes - 15 * MIB)
         return plan if job.learned else replace(plan, devices=(host, smaller))
 
-    monkeypatch.setattr(planner, "run", underestimate)
+    monkeypatch.setattr(planner_client, "run", underestimate)
     with llmrun.load(tiny_path, rpc=rpc[0], gpu_layers=-1) as model:
         assert model.context < 32768 and "less memory than planned" in caplog.text
 
@@ -243,7 +243,7 @@ def test_a_load_ends_with_an_error_if_planning_again_fails(tiny_path, monkeypatc
         plan = run(job)
         return replace(plan, devices=(replace(plan.devices[0], kv_bytes=0, compute_bytes=0, budget_bytes=2 * MIB),))
 
-    monkeypatch.setattr(planner, "run", too_small_then_broken)
+    monkeypatch.setattr(planner_client, "run", too_small_then_broken)
     with pytest.raises(llmrun.ModelError, match=r"(?s)its budget is 2\.0 MiB.*no memory for a process"):
         llmrun.load(tiny_path, devices=[])
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import llmrun
-from llmrun.runtime.engine import Engine
+from llmrun.runtime.lifecycle.engine_client import Engine
 from tests.support.processes import is_gone, wait_until
 from tests.support.replies import GREEDY, assert_same
 

@@ -11,7 +11,7 @@ import pytest
 import uvicorn
 
 import llmrun
-from llmrun.rpc import split_endpoint
+from llmrun.rpc.probe import split_endpoint
 from llmrun.server import limits
 from llmrun.server.access import Access
 from llmrun.server.app import create_app

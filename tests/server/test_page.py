@@ -5,8 +5,8 @@ import os
 import shutil
 
 import pytest
+from benchmarks.machines import machine
 from playwright.sync_api import expect, sync_playwright
-from race.machines import machine
 
 from tests.support.processes import running_server
 

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import llmrun
-from llmrun.store.obtain import obtain
+from llmrun.store.fetch import obtain
 from llmrun.store.records import records
 from tests.support import safetensors_model
 

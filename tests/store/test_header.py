@@ -4,7 +4,7 @@ import struct
 import pytest
 
 from llmrun import ModelError
-from llmrun.store.header import read_header
+from llmrun.store.gguf_header import read_header
 from tests.support import tiny
 
 

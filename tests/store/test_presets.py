@@ -1,8 +1,8 @@
 import pytest
 
 import llmrun
-from llmrun.folders import config_folder
 from llmrun.store.library import Library
+from llmrun.system.paths import config_folder
 from tests.support import tiny
 
 START = '# context = "é"\n[presets.coder]\nmodel = "smollm2:135m"\naliases = [\n  "a",\n  "b",\n]\n'

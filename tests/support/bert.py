@@ -6,8 +6,8 @@ import math
 import numpy as np
 from tokenizers import Tokenizer
 
+from llmrun.store.convert.safetensors import read_tensors
 from llmrun.store.hub import cached
-from llmrun.store.safetensors import read_tensors
 
 
 class Bert:

@@ -7,13 +7,13 @@ import functools
 import tempfile
 from pathlib import Path
 
-from llmrun.measure.sizing import survey
+from llmrun.config.load_options import load_options
+from llmrun.config.units import GIB
 from llmrun.native.devices import local_devices
-from llmrun.options import load_options
-from llmrun.placement.cluster import Cluster, Link, Node, Speed
-from llmrun.store.header import read_header
-from llmrun.store.skeleton import LlamaShape, write_llama
-from llmrun.units import GIB
+from llmrun.planning.profile.sizing import survey
+from llmrun.planning.search.topology import Cluster, Link, Node, Speed
+from llmrun.store.gguf_header import read_header
+from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 
 Q4_K, MXFP4, Q8_0 = 12, 39, 8
 MODELS = {
@@ -70,7 +70,7 @@ ATTIC, DEN, LAPTOP = (
 )
 
 if __name__ == "__main__":
-    from llmrun.placement import choice, reasons
+    from llmrun.planning.search import choice, reasons
 
     sizes, cluster = sizes_of("70B"), home(ATTIC, DEN, LAPTOP)
     placement = choice.choose(sizes, cluster, choice.Wishes())

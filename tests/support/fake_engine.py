@@ -3,20 +3,20 @@
 import collections
 import itertools
 
-from llmrun.engine.cache import Cache
-from llmrun.engine.controls import Controls, Gauge
-from llmrun.engine.draft_model import DraftModel
-from llmrun.engine.duty import Duty
-from llmrun.engine.lookup import Lookup
-from llmrun.engine.loop import Loop
-from llmrun.engine.outbox import Outbox
+from llmrun.config.sampling_params import Sampling
+from llmrun.engine.cache_controls import Controls, Gauge
+from llmrun.engine.core import Loop
+from llmrun.engine.kv.offload import Stash
+from llmrun.engine.kv.prefix_cache import Cache
+from llmrun.engine.output_buffer import Outbox
 from llmrun.engine.protocol import Generate
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
-from llmrun.engine.speculation import Speculation
-from llmrun.engine.stash import Stash
-from llmrun.folders import cache_folder
-from llmrun.sampling import Sampling
+from llmrun.engine.spec_decode.draft_model import DraftModel
+from llmrun.engine.spec_decode.ngram import Lookup
+from llmrun.engine.spec_decode.policy import Speculation
+from llmrun.engine.step_deadline import Duty
+from llmrun.system.paths import cache_folder
 from tests.support.fakes import FakeRunner, FakeVocabulary, fake_logits
 
 VOCABULARY = FakeVocabulary()

@@ -3,12 +3,12 @@
 import json
 
 from llmrun import ArgumentError
-from llmrun.chat.habits import Habits
-from llmrun.chat.reader import Reader
+from llmrun.chat.output_parser import Reader
+from llmrun.chat.prompt_builder import chat_turn
 from llmrun.chat.template import ChatTemplate
-from llmrun.chat.turn import chat_turn
-from llmrun.engine.grammar import Grammars
-from llmrun.runtime.requests import ask_of
+from llmrun.chat.template_analysis import Habits
+from llmrun.engine.sample.grammar_matcher import Grammars
+from llmrun.runtime.inputs import ask_of
 from tests.support.fakes import FakeVocabulary
 
 GRAMMARS = Grammars(FakeVocabulary())

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmrun.units import MIB
+from llmrun.config.units import MIB
 
 KINDS = ("weights_bytes", "kv_bytes", "compute_bytes")
 

@@ -6,7 +6,7 @@ import pydoc_data.topics
 import numpy as np
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from llmrun.store.tokenizer_kind import _LLAMA3, _TEKKEN
+from llmrun.store.convert.tokenizer_kind import _LLAMA3, _TEKKEN
 
 WIDTH, HEADS, KV_HEADS, HEAD, HIDDEN, BLOCKS, VOCABULARY = 64, 4, 2, 16, 96, 2, 1024
 SPECIAL = ["<unk>", "<s>", "</s>"]

@@ -1,0 +1,1 @@
+"""Tool calls: their definitions, formats, grammars and parser."""

@@ -1,0 +1,96 @@
+"""Checks the tools of a request, which may be plain functions."""
+
+import collections
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llmrun.chat.schemas import Schema, resolved, schema_of
+from llmrun.config import checks
+from llmrun.errors import ArgumentError, did_you_mean
+
+GivenTools = Iterable[Callable[..., object] | Mapping[str, Any]]
+
+MOST_TOOLS = 512
+
+_NAME = re.compile(r"\w[\w.:/-]{0,127}")
+_MODES = ("auto", "required", "none")
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+    strict: bool = False  # a keyword that no grammar can enforce is an error
+
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    shown: tuple[Tool, ...] = ()  # whatever may be called, so that the prompt stays cached
+    callable: tuple[Tool, ...] = ()
+    required: bool = False
+    parallel: bool = True
+
+
+def toolbox(given: GivenTools | None, choice: object, parallel: object) -> Toolbox:
+    entries = () if given is None else checks.items("tools", given)
+    if len(entries) > MOST_TOOLS:
+        raise ArgumentError(f"There are {len(entries)} tools. Give {MOST_TOOLS} at most.")
+    tools = tuple(_tool(f"tools[{index}]", each) for index, each in enumerate(entries))
+    names = collections.Counter(each.name for each in tools)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise ArgumentError(f"Two tools are named {twice[0]!r}. Rename one.")
+    is_parallel = parallel is None or checks.flag("parallel_tool_calls", parallel)
+    if choice == "required" and not tools:
+        raise ArgumentError("tool_choice requires a call, but there are no tools. Give some.")
+    if choice is None or choice in _MODES:
+        return Toolbox(tools, () if choice == "none" else tools, choice == "required", is_parallel)
+    named = choice.get("function", choice) if isinstance(choice, Mapping) else choice
+    name = named.get("name") if isinstance(named, Mapping) else getattr(named, "__name__", named)
+    if not isinstance(name, str) or name not in names:
+        raise ArgumentError(
+            f"tool_choice must be {', '.join(_MODES)} or one of the tools, not {checks.brief(choice)}."
+            f"{did_you_mean(str(name), names)}"
+        )
+    return Toolbox(tools, tuple(each for each in tools if each.name == name), required=True, parallel=False)
+
+
+def _tool(where: str, given: object) -> Tool:
+    given = _described(where, given) if callable(given) else given
+    if isinstance(given, Mapping) and (kind := given.get("type") or "function") != "function":
+        raise ArgumentError(f"{where} has type {checks.brief(kind)}, and llmrun has only function tools. Leave it out.")
+    function = given.get("function", given) if isinstance(given, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise ArgumentError(f"{where} must be a function, or have a name and parameters; not {checks.brief(given)}.")
+    checks.known_names(f"field of {where}", map(str, function), ("type", "name", "description", "parameters", "strict"))
+    if not _NAME.fullmatch(name := checks.text(f"{where}.name", function.get("name"))):
+        raise ArgumentError(f"{where} is named {checks.brief(name)}. Use up to 128 letters, digits and _-.:/")
+    schema = schema_of(f"{where}.parameters", function.get("parameters") or {})
+    parameters = {"type": "object"} | resolved(schema, schema)
+    if parameters["type"] != "object":
+        raise ArgumentError(f"{where}.parameters must have the type 'object', not {checks.brief(parameters['type'])}.")
+    return Tool(
+        name,
+        checks.text(f"{where}.description", function.get("description") or ""),
+        parameters | {"properties": parameters.get("properties") or {}},  # which many templates count on
+        checks.flag(f"{where}.strict", function.get("strict") or False),
+    )
+
+
+def _described(where: str, function: Any) -> dict[str, Any]:
+    import pydantic
+
+    try:
+        parameters = pydantic.TypeAdapter(function).json_schema()
+    except (pydantic.PydanticUserError, NameError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ArgumentError(f"{where} can't be described: {cause} Annotate it with types that JSON has.") from None
+    name = getattr(function, "__name__", "")
+    return {"name": name, "description": inspect.cleandoc(function.__doc__ or ""), "parameters": parameters}

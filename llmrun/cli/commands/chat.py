@@ -1,0 +1,87 @@
+"""`llmrun chat`."""
+
+import io
+import os
+import stat
+import sys
+from typing import Annotated, Any
+
+from llmrun.cli.load_flags import Model, option, with_load_flags
+from llmrun.cli.output import say
+from llmrun.errors import ArgumentError
+from llmrun.system.terminal import printable
+
+
+@with_load_flags
+def chat(
+    keywords: dict[str, Any],
+    model: Model = None,
+    prompt: Annotated[
+        str | None, option("-p", "--prompt", metavar="TEXT", help="Answer this and exit. Piped text is added to it.")
+    ] = None,
+    system: Annotated[str | None, option("--system", metavar="TEXT", help="The system prompt.")] = None,
+    temperature: Annotated[float | None, option("--temperature", "--temp", help="0 takes the likeliest token.")] = None,
+    max_tokens: Annotated[int | None, option("-n", "--max-tokens", help="The longest reply.")] = None,
+    seed: Annotated[int | None, option("--seed", help="Makes replies repeatable.")] = None,
+    assignments: Annotated[
+        list[str] | None, option("--set", metavar="NAME=VALUE", help="Any sampling setting, such as top_k=20.")
+    ] = None,
+) -> None:
+    """Talk to a model. With -p or a pipe, print one plain reply."""
+    from llmrun.cli.interactive.conversation import Conversation
+    from llmrun.cli.interactive.reasoning_view import answer_after_reasoning
+    from llmrun.runtime.api import unloaded
+
+    conversation = Conversation(system)
+    for assignment in assignments or ():
+        conversation.set_from_text(*assignment.partition("=")[::2])
+    for name, value in (("temperature", temperature), ("max_tokens", max_tokens), ("seed", seed)):
+        if value is not None:
+            conversation.set(name, value)
+    interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
+    question = "" if interactive else _question(prompt)
+
+    with unloaded(model, **keywords) as loaded:
+        say(f"Loading {loaded.name}...")
+        say(f"{loaded.load()}.")
+        if interactive:
+            from llmrun.cli.interactive.repl import Repl
+
+            Repl(loaded, conversation).run()
+            return
+        stream = loaded.stream(question, system=system, **conversation.settings)
+        on_terminal = sys.stdout.isatty()
+        for text in answer_after_reasoning(stream, lambda text: print(text, end="", file=sys.stderr, flush=True)):
+            print(printable(text) if on_terminal else text, end="", flush=True)
+        print()
+        if stream.reply().finish_reason == "length" and stream.reply().usage.total_tokens >= loaded.context:
+            say(f"The reply was cut off: with the prompt, it fills the context of {loaded.context} tokens (-c).")
+
+
+def _question(prompt: str | None) -> str:
+    parts = [prompt or ""]
+    if sys.stdin is not None and (prompt is None or _is_redirected()):
+        parts.append(_read_piped())
+    if not (question := "\n\n".join(part for part in parts if part.strip())):
+        raise ArgumentError("There is no prompt. Give one with -p, pipe one in, or run this in a terminal.")
+    return question
+
+
+def _is_redirected() -> bool:
+    mode = os.fstat(sys.stdin.fileno()).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+
+
+def _read_piped() -> str:
+    import json
+    import threading
+
+    reminder = threading.Timer(3, say, ["Waiting for standard input to end. If it has nothing to add, use </dev/null."])
+    reminder.daemon = True
+    reminder.start()
+    data = sys.stdin.buffer.read()
+    reminder.cancel()
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().rstrip("\n")
+    except UnicodeError as error:
+        raise ArgumentError(f"Standard input is not UTF-8 text ({error}). Convert it, with iconv for one.") from None

@@ -1,0 +1,35 @@
+"""`llmrun doctor`."""
+
+from typing import Annotated
+
+import typer
+
+from llmrun.cli.commands.running_server import SERVER_PORT
+from llmrun.cli.load_flags import Presets, Rpc, split_commas
+from llmrun.cli.output import show_log
+from llmrun.system.terminal import printable
+
+
+def doctor(
+    rpc: Rpc = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="That `serve` is to use.")] = SERVER_PORT,
+    presets: Presets = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check the build, GPUs, disk, ports and workers, and say how to mend each fault."""
+    import json
+    from dataclasses import asdict
+
+    from llmrun.cli.diagnostics import examine
+
+    show_log(False)
+    findings = []
+    for finding in examine(split_commas(rpc), port, presets):
+        findings.append(finding)
+        if not as_json:
+            fix = f"\n{'':18}Fix: {finding.fix}" if finding.fix else ""
+            print(printable(f"{finding.level:8}{finding.subject:10}{finding.text}{fix}"), flush=True)
+    if as_json:
+        print(json.dumps({"findings": list(map(asdict, findings))}, indent=2))
+    if any(each.level == "error" for each in findings):
+        raise typer.Exit(1)

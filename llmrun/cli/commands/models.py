@@ -1,0 +1,74 @@
+"""`llmrun pull`, `ls` and `rm`."""
+
+from typing import Annotated
+
+import typer
+
+from llmrun.cli.completion import model_names
+from llmrun.cli.load_flags import ModelsDir, Presets
+from llmrun.cli.output import print_table, say
+from llmrun.config.units import size
+from llmrun.errors import ModelError
+from llmrun.system.terminal import printable
+
+Names = Annotated[
+    list[str],
+    typer.Argument(metavar="MODEL...", help="By any of their names.", show_default=False, autocompletion=model_names),
+]
+
+
+def pull(models: Names, presets: Presets = None, models_dir: ModelsDir = None) -> None:
+    """Fetch models, convert them if need be, and print their paths."""
+    from llmrun.store.fetch import obtain
+    from llmrun.store.gguf_header import read_header
+    from llmrun.store.library import Library
+
+    library = Library(presets, models_dir)
+    for model in models:
+        print(printable(str(read_header(obtain(library.resolve(model).model)).path)))
+
+
+def ls(
+    everything: Annotated[bool, typer.Option("-a", "--all", help="Add the catalogue's other models.")] = False,
+    presets: Presets = None,
+    models_dir: ModelsDir = None,
+) -> None:
+    """List llmrun's models, those of LM Studio, Ollama and the Hugging Face cache, and the presets."""
+    from llmrun.store.catalogue import catalogue
+    from llmrun.store.library import Library
+
+    library = Library(presets, models_dir)
+    rows = {each.name: (each.quant, size(each.size_bytes), each.keeper, str(each.path)) for each in library.on_disk()}
+    rows |= {name: ("", "", "preset", str(each.model)) for name, each in library.presets.items()}
+    if not (rows or everything):
+        say("No models yet. `llmrun ls --all` lists some to pull.")
+        return
+    for name, entry in catalogue().entries.items() if everything else ():
+        about = f"not pulled{'' if entry.tested else ', untested'}: {entry.about}"
+        rows.setdefault(name, (entry.quant, size(entry.gigabytes * 1e9), "catalogue", about))
+    print_table(("NAME", "QUANT", "SIZE", "FROM", "PATH"), ((name, *row) for name, row in rows.items()))
+
+
+def rm(models: Names, models_dir: ModelsDir = None) -> None:
+    """Delete what llmrun fetched or made for these models."""
+    from llmrun.store.library import Library
+    from llmrun.store.removal import removal
+
+    for model in models:
+        try:
+            removal(model)  # one wrong name deletes nothing
+        except ModelError:
+            if found := Library(None, models_dir).elsewhere(model):
+                raise ModelError(
+                    f"{found.name} is not llmrun's to delete: it is read in place from {found.path} ({found.keeper}). "
+                    "Remove it with the program that put it there. Nothing was deleted."
+                ) from None
+            raise
+    for model in dict.fromkeys(models):
+        doomed = removal(model)
+        try:
+            say(f"Removed {model}, freeing {size(doomed.carry_out())}.")
+        except OSError as error:
+            raise ModelError(f"{model} can't be removed: {error}. Close any program that uses it.") from None
+        if doomed.foreign:
+            say(f"Left {len(doomed.foreign)} file(s) in {doomed.foreign[0].parent}, which another program downloaded.")

@@ -1,0 +1,28 @@
+"""`llmrun plan`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from llmrun.cli.load_flags import Model, with_load_flags
+
+
+@with_load_flags
+def plan(
+    keywords: dict[str, Any],
+    model: Model = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    retime: Annotated[bool, typer.Option("--retime", help="Time the devices again, as after a change.")] = False,
+) -> None:
+    """Show how a model would be placed and how fast it would be, without loading or downloading it."""
+    import json
+
+    from llmrun.runtime import plan
+
+    result = plan.plan(model, retime=retime, **keywords)
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2))
+    else:
+        from llmrun.cli.plan_view import show
+
+        show(result)

@@ -1,0 +1,110 @@
+"""`llmrun worker`."""
+
+from typing import Annotated
+
+import typer
+
+from llmrun.cli.load_flags import option, split_commas
+from llmrun.cli.output import say, show_log
+from llmrun.cli.service_unit import PrintUnit, print_unit
+from llmrun.cli.shutdown import DEFAULT_DRAIN_S, drain_seconds, exit_cleanly_on_request
+from llmrun.errors import ArgumentError
+
+
+def worker(
+    listen: Annotated[
+        str | None,
+        option(
+            "--listen",
+            metavar="HOST:PORT",
+            help="By default 0.0.0.0:50060 or the next free port; for --plain, 127.0.0.1:50052.",
+        ),
+    ] = None,
+    name: Annotated[str | None, option("--name", metavar="NAME", help="By default this machine's.")] = None,
+    device: Annotated[
+        list[str] | None, option("--device", metavar="NAME,...", help="What to lend; by default the GPUs and the RAM.")
+    ] = None,
+    memory: Annotated[
+        str | None, option("--memory", metavar="SIZE", help="The most to lend, to all clients together, such as 6G.")
+    ] = None,
+    cache: Annotated[
+        str | None, option("--cache", metavar="SIZE", help="Disk space for weights; by default 32G, and 0 is none.")
+    ] = None,
+    threads: Annotated[int | None, option("-t", "--threads", help="CPU threads; by default one per core.")] = None,
+    plain: Annotated[bool, typer.Option("--plain", help="Speak bare ggml RPC, with no authentication.")] = False,
+    insecure: Annotated[bool, typer.Option("--insecure", help="Let --plain listen beyond loopback.")] = False,
+    drain: Annotated[
+        float | None,
+        option(
+            "--drain", metavar="SECONDS", help=f"How long work may go on after SIGTERM; by default {DEFAULT_DRAIN_S}."
+        ),
+    ] = None,
+    unit: PrintUnit = None,
+    verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Show llama.cpp's log.")] = False,
+) -> None:
+    """Lend this machine's devices to a model that runs elsewhere."""
+    import math
+
+    from llmrun.cluster.pairing.peers import checked_name
+    from llmrun.cluster.worker import plain_worker
+    from llmrun.config import checks
+    from llmrun.config.load_options import LIMITS
+    from llmrun.config.units import parse_size
+    from llmrun.rpc.probe import split_endpoint
+    from llmrun.types.devices import default_threads
+
+    show_log(verbose)
+    exit_cleanly_on_request()
+    threads = default_threads() if threads is None else checks.integer("--threads", threads, *LIMITS["threads"])
+    if insecure and not plain:
+        raise ArgumentError("--insecure is for --plain. Without that, only paired machines get in; leave it out.")
+    for flag, value in (("--name", name), ("--memory", memory), ("--cache", cache), ("--drain", drain)):
+        if plain and value is not None:
+            raise ArgumentError(
+                f"A plain worker has no {flag}. Leave out --plain and pair with it, or leave out {flag}."
+            )
+    cap_bytes = math.inf if memory is None else parse_size("--memory", memory)
+    cache_bytes = 0 if cache == "0" else parse_size("--cache", "32G" if cache is None else cache)
+    drain_s = drain_seconds(drain)
+    if unit is not None:
+        if listen is not None:  # on any port, since the service itself may have that one
+            host, _ = split_endpoint(listen, lowest_port=0)
+            plain_worker.checked_address(f"{host}:0", insecure or not plain)
+        print_unit(unit, "worker", drain_s, instance=None if name is None else checked_name(name))
+    elif plain:
+        plain_worker.run("127.0.0.1:50052" if listen is None else listen, split_commas(device), threads, insecure, say)
+    else:
+        _run_paired(listen, name, split_commas(device), threads, cap_bytes, cache_bytes, drain_s)
+
+
+def _run_paired(
+    listen: str | None,
+    name: str | None,
+    devices: list[str],
+    threads: int,
+    cap_bytes: float,
+    cache_bytes: int,
+    drain_s: float,
+) -> None:
+    import math
+
+    from llmrun.cli.commands.pairing import show_code
+    from llmrun.cluster.worker.memory_budget import Lender
+    from llmrun.cluster.worker.paired_worker import PairedWorker, listener_for
+    from llmrun.cluster.worker.state import Station
+    from llmrun.config.units import size
+
+    with Station.claimed(name) as station, listener_for(station, listen) as listener:
+        lender = Lender(devices, threads, cap_bytes)
+        served = PairedWorker(station, lender, cache_bytes, say)
+        lent = ", ".join(f"{each.name} ({lender.describe(index)})" for index, each in enumerate(lender.devices))
+        ip, port = listener.getsockname()
+        part = "" if cap_bytes == math.inf else f"{size(cap_bytes)} of "
+        say(f"Listening on {ip}:{port} as {station.name}, lending {part}{lent}.")
+        if clients := station.clients.all():
+            say(f"Paired with {', '.join(each.name for each in clients)}.")
+        show_code(station, (ip, port))
+        try:
+            served.run(listener)
+        except SystemExit:  # SIGTERM; a second one ends the wait
+            served.drain(drain_s)

@@ -1,0 +1,189 @@
+"""What `llmrun doctor` looks at. It builds nothing."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from llmrun.cluster.client.probe import roll_call
+from llmrun.cluster.pairing.peers import paired_workers
+from llmrun.cluster.worker.paired_worker import DEFAULT_PORT
+from llmrun.cluster.worker.state import Station
+from llmrun.config.units import GIB, duration, size
+from llmrun.errors import Error, SetupError, WorkerError
+from llmrun.rpc.probe import Worker, probe_each
+from llmrun.store.library import Library
+from llmrun.system import child_process
+from llmrun.system.paths import cache_folder, data_folder
+from llmrun.system.sockets import bind
+from llmrun.toolchain import backend, builds, provision
+from llmrun.toolchain.source import VERSION
+from llmrun.toolchain.wheel import check_machine
+from llmrun.types.devices import Device
+
+_AMPLE_DISK_BYTES = 5 * GIB  # the default model, downloaded and converted
+_SLOW_LINK_S = 0.02
+_GPU_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warning", "error"]
+    subject: str
+    text: str
+    fix: str | None = None
+
+
+def examine(rpc: Sequence[str], port: int, presets: str | None) -> Iterator[Finding]:
+    parts = {
+        "build": _build(),
+        "disk": _disks(),
+        "presets": _presets(presets),
+        "port": _ports(port),
+        "worker": _workers(rpc),
+    }
+    for subject, findings in parts.items():
+        try:
+            yield from findings
+        except Error as error:
+            yield _failed(subject, error, "Correct that, and run this again.")
+
+
+def _build() -> Iterator[Finding]:
+    build, run_setup = builds.in_use(), "Run `llmrun setup`. The first command that needs it would, too."
+    if lack := provision.lacking(rpc=True):
+        yield Finding("warning", "build", lack, run_setup)
+        try:
+            check_machine()
+        except SetupError as error:
+            yield _failed("build", error, "Install a C++ compiler.")
+    if not build or build.version != VERSION:
+        return
+    try:
+        devices = child_process.call("llmrun.planning.device_list_process", "lists the devices", None)
+    except Error as error:
+        fix = (
+            "Mend what it names, such as a driver, or build anew: `llmrun setup --backend cpu`, or your GPU's backend."
+        )
+        yield Finding("error", "build", str(error).removesuffix(" Run `llmrun doctor`."), fix)
+        return
+    yield Finding("ok", "build", f"{build}, in {build.libraries}")
+    yield from _gpus(build, [each for each in devices if each.kind != "cpu"])
+
+
+def _gpus(build: builds.Build, usable: Sequence[Device]) -> Iterator[Finding]:
+    for each in usable:
+        yield Finding("ok", "gpu", f"{each.name}: {each.description}, {size(each.free_bytes)} free")
+    if usable:
+        return
+    if built := " and ".join(build.gpu_backends):
+        fix = "Install or mend the GPU's driver, and check variables such as CUDA_VISIBLE_DEVICES."
+        yield Finding("warning", "gpu", f"The build is for {built}, but finds no such device.", fix)
+    elif present := backend.gpus_present():
+        name, toolkit = min(present, key=lambda each: each[1] is not None)
+        fix = f"{f'Install {toolkit}, and run' if toolkit else 'Run'} `llmrun setup --backend {name.lower()}`."
+        yield Finding("warning", "gpu", f"There is a {name} device, but the build is for the CPU alone.", fix)
+    elif vendors := _cards():
+        fix = "Install its driver, with CUDA for NVIDIA and otherwise the Vulkan SDK. Then run `llmrun setup`."
+        yield Finding("warning", "gpu", f"There is a GPU by {vendors[0]}, but no tool of its driver answers.", fix)
+    else:
+        yield Finding("ok", "gpu", "None was found, so this machine computes on its CPU.")
+
+
+def _cards() -> list[str]:
+    """As Linux lists them."""
+    with contextlib.suppress(OSError):
+        ids = {each.read_text().strip() for each in Path("/sys/class/drm").glob("card*/device/vendor")}
+        return [name for id, name in _GPU_VENDORS.items() if id in ids]
+    return []
+
+
+def _disks() -> Iterator[Finding]:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    places = ((data_folder(), "LLMRUN_HOME"), (cache_folder(), "LLMRUN_HOME"), (Path(HF_HUB_CACHE), "HF_HOME"))
+    for folder, variable in places:
+        there = next((each for each in (folder, *folder.parents) if os.path.exists(each)), folder)  # noqa: PTH110
+        elsewhere = f"or set {variable} to another folder."
+        if not (there.is_dir() and os.access(there, os.W_OK)):
+            yield Finding(
+                "error", "disk", f"{folder} can't be written.", f"Make {there} a folder of yours, {elsewhere}"
+            )
+        elif (free := shutil.disk_usage(there).free) < _AMPLE_DISK_BYTES:
+            fix = f"Free some room, as with `llmrun rm`, {elsewhere}"
+            yield Finding("warning", "disk", f"{folder} has only {size(free)} free.", fix)
+        else:
+            yield Finding("ok", "disk", f"{folder} has {size(free)} free.")
+
+
+def _presets(path: str | None) -> Iterator[Finding]:
+    if presets := Library(path).presets:
+        for preset in presets.values():
+            preset.options(None, {})
+        yield Finding("ok", "presets", ", ".join(presets))
+
+
+def _ports(server_port: int) -> Iterator[Finding]:
+    """A worker takes the next port by itself, but a firewall's rule may name this one."""
+    wanted = [("serve", server_port, "--port")]
+    if running := [(each.name, each.bound) for each in Station.all() if each.is_running and each.bound]:
+        yield from (Finding("ok", "port", f"The worker {name} listens on {ip}:{port}.") for name, (ip, port) in running)
+    else:
+        wanted.append(("worker", DEFAULT_PORT, "--listen"))
+    for command, port, flag in wanted:
+        try:
+            for host in ("127.0.0.1", "0.0.0.0"):  # on macOS and Windows, the one is free while the other is taken
+                bind(host, port).close()
+        except Error:
+            holder = _holder_of(port)
+            if "llmrun" in holder and command in holder:
+                yield Finding("ok", "port", f"`llmrun {command}` is running on port {port}.")
+            else:
+                fix = f"Stop that, or give `llmrun {command}` another port with {flag}."
+                yield Finding(
+                    "warning", "port", f"Port {port} is taken by {next(iter(holder), 'another program')}.", fix
+                )
+        else:
+            yield Finding("ok", "port", f"Port {port} is free for `llmrun {command}`.")
+
+
+def _holder_of(port: int) -> list[str]:
+    """The words of its command line, without folders. Another user's process can't be seen."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if any(each.status == "LISTEN" and each.laddr[1] == port for each in process.net_connections("tcp")):
+                return [Path(word).name.removesuffix(".exe") for word in process.cmdline()]
+    return []
+
+
+def _workers(rpc: Sequence[str]) -> Iterator[Finding]:
+    """Both kinds refuse to answer for another version."""
+    peers = paired_workers().all()
+    for answer in (*probe_each(rpc), *roll_call(peers)):
+        if isinstance(answer, WorkerError):
+            fix = "Start `llmrun worker` there and open its port in the firewall, or withdraw it with `llmrun unpair`."
+            yield _failed("worker", answer, fix)
+        else:
+            yield _reached(answer)
+    if not (rpc or peers):
+        yield Finding("ok", "worker", "None is paired. To add a machine, run `llmrun worker` there.")
+
+
+def _reached(worker: Worker) -> Finding:
+    text = f"{worker.name} has the same version, and answers in {duration(worker.round_trip_s or 0)}."
+    if (worker.round_trip_s or 0) > _SLOW_LINK_S:
+        return Finding("warning", "worker", f"{text} Each token waits that long.", "Connect it by cable.")
+    return Finding("ok", "worker", text)
+
+
+def _failed(subject: str, error: Error, fix: str) -> Finding:
+    """An error's last sentence, if it has several, says what to do."""
+    text, _, last = str(error).rpartition(". ")
+    if text and subject != "presets":  # whose last sentence lists names
+        return Finding("error", subject, f"{text}.", last)
+    return Finding("error", subject, str(error), fix)

@@ -1,0 +1,1 @@
+"""The side that borrows workers' devices. It may use `pairing` and `wire`."""

@@ -1,0 +1,1 @@
+"""What travels between a client and a paired worker. It uses no other part of `cluster`."""

@@ -1,0 +1,1 @@
+"""The side that lends its devices. It may use `pairing` and `wire`."""

@@ -1,0 +1,1 @@
+"""Options as checked, immutable values. It may use `system`, and knows no device."""

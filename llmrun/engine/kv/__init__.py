@@ -1,0 +1,1 @@
+"""The KV cache: prefix sharing, checkpoints, and offloading to disk."""

@@ -1,0 +1,1 @@
+"""The steps of embedding and reranking models."""

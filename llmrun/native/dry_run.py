@@ -1,0 +1,93 @@
+"""A load that allocates nothing, and tells what a real one would."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from llmrun.config.context_params import ContextShape
+from llmrun.config.model_params import ModelParams
+from llmrun.native.context import new_context
+from llmrun.native.graph import Graph, Stored, block_of, read_graph
+from llmrun.native.library import ggml, llama
+from llmrun.native.load_log import Report
+from llmrun.native.model import NativeModel
+from llmrun.types.devices import Device
+from llmrun.types.layout import Layout
+from llmrun.types.plans import DevicePlan
+
+
+class ModelFile(Protocol):
+    @property
+    def path(self) -> Path: ...
+    @property
+    def metadata(self) -> Mapping[str, Any]: ...
+    @property
+    def tensor_bytes(self) -> Mapping[str, int]: ...
+    @property
+    def vocabulary_size(self) -> int: ...
+    @property
+    def pooling(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Footprint:
+    devices: tuple[DevicePlan, ...]  # the host first
+    graph: Graph
+    unseen: tuple[Stored, ...]  # weights that are loaded, but not in the graph
+
+
+class DryModel:
+    def __init__(self, file: ModelFile, params: ModelParams, layout: Layout, cpu: Device) -> None:
+        self._file, self._layout, self._cpu = file, layout, cpu
+        self._by_layer = params.split_mode == "layer"
+        overrides = dict(params.metadata_overrides)
+        if file.vocabulary_size:  # building the tokenizer would take most of the time
+            size_key = f"{file.metadata.get('general.architecture')}.vocab_size"
+            overrides |= {"tokenizer.ggml.model": "none", size_key: file.vocabulary_size}
+        params = replace(params, load_mode="none", metadata_overrides=tuple(overrides.items()))
+        self.model = NativeModel(file.path, params, layout, dry=True, pooling=file.pooling)
+
+    def footprint(self, shape: ContextShape, asked_bytes: dict[str, int] | None = None) -> Footprint:
+        """`asked_bytes` is where stand-ins for the workers note the buffers that they are asked for."""
+        context, log = new_context(self.model, shape)
+        try:
+            exact = self._rehearse(context, shape, asked_bytes) if asked_bytes is not None else {}
+            graph = read_graph(context, llama.llama_n_ctx(context))
+        finally:
+            llama.llama_free(context)
+        # The log has the compute buffers, and 0 for all else.
+        report = Report(self.model.log + log, self._layout, self._cpu, shape)
+        for tensor in graph.stored.values():
+            report.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
+
+        seen = {tensor.name for tensor in graph.stored.values()}
+        seen.update(re.findall(r"model has unused tensor (\S+)", self.model.log))
+        unseen = tuple(
+            Stored(name, True, size_bytes, report.device_name_of(block_of(name)))
+            for name, size_bytes in self._file.tensor_bytes.items()
+            if name not in seen
+        )
+        for tensor in unseen:
+            report.add(tensor.buffer, "weights", tensor.size_bytes, whole=True)
+        devices = (replace(each, compute_bytes=exact.get(each.name, each.compute_bytes)) for each in report.devices())
+        return Footprint(tuple(devices), graph, unseen)
+
+    def _rehearse(self, context: int, shape: ContextShape, asked_bytes: dict[str, int]) -> dict[str, int]:
+        """Reserves compute buffers as a real load does, unless that would allocate on a local GPU.
+
+        The logged sizes are from a graph that is cut a little differently, and off by up to four activations.
+        """
+        if not self._layout.devices or not all(each.worker for each in self._layout.devices) or not self._by_layer:
+            return {}
+        asked_bytes.clear()
+        tokens = min(llama.llama_n_ctx(context), llama.llama_n_ubatch(context))
+        steps = ((tokens, shape.sequences, min(tokens, shape.outputs)), (shape.sequences,) * 3)
+        return dict(asked_bytes) if all(ggml.llama_graph_reserve(context, *each) for each in steps) else {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.model.close()

@@ -1,0 +1,8 @@
+"""Lists this machine's devices without loading native code into the caller."""
+
+from llmrun.toolchain import provision
+from llmrun.types.devices import Device
+
+
+def local_devices() -> list[Device]:
+    return list(provision.call("llmrun.planning.device_list_process", "lists the devices", None))

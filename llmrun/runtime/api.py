@@ -1,0 +1,60 @@
+"""`llmrun.load`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llmrun.config.model_params import ModelParams
+from llmrun.errors import ArgumentError
+from llmrun.rpc.probe import probe
+from llmrun.runtime.lifecycle.supervisor import Supervisor
+from llmrun.runtime.model import Model
+from llmrun.runtime.model_spec import edition_of
+from llmrun.store.library import Library, PathName
+from llmrun.types.plans import Plan
+
+
+def load(
+    model: PathName | Plan | None = None,
+    *,
+    params: ModelParams | None = None,
+    presets: PathName | None = None,
+    models_dir: PathName | Iterable[PathName] | None = None,
+    **options: Any,
+) -> Model:
+    """Fetches the model if need be, and starts an engine for it. With no model, it is the catalogue's default.
+
+    The options are `context`, `threads`, `parallel`, `batch_size`, `ubatch_size`, `flash_attention`, `cache_type_k`,
+    `cache_type_v`, `memory`, `local`, `worker_wait`, `lora`, `chat_template_file`, `spec`, `draft_tokens`,
+    `draft_model`, `draft_context`, `idle_empty`, `idle_unload`, and each field of ModelParams.
+    A Plan brings its own. `presets` and `models_dir` add to the names that `model` may be.
+    """
+    loaded = unloaded(model, params=params, presets=presets, models_dir=models_dir, **options)
+    try:
+        loaded.load()
+    except BaseException:
+        loaded.close()
+        raise
+    return loaded
+
+
+def unloaded(
+    model: PathName | Plan | None,
+    *,
+    params: ModelParams | None = None,
+    presets: PathName | None = None,
+    models_dir: PathName | Iterable[PathName] | None = None,
+    **keywords: Any,
+) -> Model:
+    """Fetched, and loaded by its first request."""
+    library = Library(presets, models_dir)
+    if isinstance(model, Plan):
+        if params or keywords or presets or models_dir:
+            raise ArgumentError("A Plan already holds every option. Give the options to llmrun.plan instead.")
+        recipe = model.recipe
+        name, edition = recipe.name, edition_of(recipe.model, recipe.options, dict(recipe.settings), model)
+    else:
+        preset = library.resolve(model)
+        options = library.with_draft_resolved(preset.options(params, keywords))
+        probe(options.params.rpc)  # planning probes too, but a download would come first
+        name, edition = preset.name, edition_of(preset.model, options, preset.sampling)
+    return Model(Supervisor(name, edition), library)

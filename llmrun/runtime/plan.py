@@ -1,0 +1,91 @@
+"""`llmrun.plan`."""
+
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llmrun.cluster.client.registry import Roster
+from llmrun.config import checks
+from llmrun.config.load_options import LoadOptions
+from llmrun.config.model_params import ModelParams
+from llmrun.errors import SilentWorkerError, WorkerError
+from llmrun.planning.job import Job
+from llmrun.planning.profile.profile_cache import recall_worker, remember_worker
+from llmrun.rpc.probe import DEADLINE_S, Worker, probe_each
+from llmrun.runtime.headers import checked_header, draft_header, suited
+from llmrun.runtime.planner_client import make_plan
+from llmrun.store.library import Library, PathName
+from llmrun.store.preview import preview
+from llmrun.types.plans import Plan
+
+_KNOWN_WORKER_DEADLINE_S = 1.0
+
+
+def plan(
+    model: PathName | None = None,
+    *,
+    params: ModelParams | None = None,
+    presets: PathName | None = None,
+    models_dir: PathName | Iterable[PathName] | None = None,
+    retime: bool = False,
+    **options: Any,
+) -> Plan:
+    """How `load` would place a model, and how fast it would be. It downloads nothing but headers, and loads nothing.
+
+    The options are `load`'s. With `retime`, devices are timed again although their speed is remembered.
+    """
+    library = Library(presets, models_dir)
+    preset = library.resolve(model)
+    checked = library.with_draft_resolved(preset.options(params, options))
+    workers, silent = _workers_even_if_busy(checked)
+    attendance = Roster(checked).attendance(checked, {each.name: each for each in workers})
+    checked = attendance.options
+    with tempfile.TemporaryDirectory(prefix="llmrun-") as folder:
+        seen = preview(preset.model, Path(folder))
+        header, draft = checked_header(seen.path, checked), None
+        if checked.draft_model:
+            (scratch := Path(folder, "draft")).mkdir()
+            draft_seen = preview(checked.draft_model, scratch)
+            draft, checked = draft_header(draft_seen.path, header), replace(checked, draft_model=draft_seen.reference)
+        job = Job(
+            header,
+            suited(checked, header),
+            attendance.present,
+            draft,
+            silent,
+            predict=True,
+            afresh=checks.flag("retime", retime),
+            quant_bytes=seen.quant_bytes,
+        )
+        result = make_plan(job, attendance)
+    busy = (f"Worker {name} is busy or off, so this plan goes by what is known of it from before." for name in silent)
+    recipe = replace(result.recipe, model=seen.reference, name=preset.name, settings=tuple(preset.sampling.items()))
+    return replace(result, notes=(*seen.notes, *busy, *result.notes), _recipe=recipe)
+
+
+def _workers_even_if_busy(options: LoadOptions) -> tuple[tuple[Worker, ...], tuple[str, ...]]:
+    """All of them, and the names of those that didn't answer."""
+    names = options.params.rpc
+    known = {name: recall_worker(name) for name in names}
+    answers = probe_each(names, _KNOWN_WORKER_DEADLINE_S if all(known.values()) else DEADLINE_S)
+    workers, silent, failures = [], [], []
+    for name, answer in zip(names, answers, strict=True):
+        if isinstance(answer, Worker):
+            remember_worker(answer)
+            workers.append(answer)
+        elif isinstance(answer, SilentWorkerError) and (worker := known[name] or _from_cap(name, options)):
+            workers.append(worker)
+            silent.append(name)
+        else:
+            hint = f" To plan for it anyway, give its memory: --memory {name}=SIZE."
+            failures.append(f"{answer}{hint * isinstance(answer, SilentWorkerError)}")
+    if failures:
+        raise WorkerError("\n".join(failures))
+    return tuple(workers), tuple(silent)
+
+
+def _from_cap(name: str, options: LoadOptions) -> Worker | None:
+    cap = dict(options.memory).get(name)
+    return None if cap is None else Worker(name, name, ((2 * cap, 2 * cap),))  # so that the cap is its budget

@@ -1,0 +1,43 @@
+"""Prometheus' format, of what /status counts. Names that llama-server has too are its own."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from llmrun.server.http import Json
+
+_METRICS: dict[str, tuple[str, Callable[[Json], float]]] = {
+    "llamacpp:prompt_tokens_total": ("Prompt tokens computed", lambda s: s["prompt_tokens"] - s["cached_tokens"]),
+    "llamacpp:prompt_seconds_total": ("Time to first tokens", lambda s: s["prefill_s"]),
+    "llamacpp:tokens_predicted_total": ("Tokens written", lambda s: s["completion_tokens"]),
+    "llamacpp:tokens_predicted_seconds_total": ("Time from first to last tokens", lambda s: s["decode_s"]),
+    "llamacpp:requests_processing": ("Open requests, running or queued", lambda s: s["requests"]),
+    "llmrun_replies_total": ("Finished replies", lambda s: s["replies"]),
+    "llmrun_cached_tokens_total": ("Prompt tokens found in the cache", lambda s: s["cached_tokens"]),
+    "llmrun_draft_tokens_total": ("Tokens drafted", lambda s: s["draft_tokens"]),
+    "llmrun_draft_tokens_accepted_total": ("Drafted tokens accepted", lambda s: s["draft_tokens_accepted"]),
+    "llmrun_recoveries_total": ("Failovers", lambda s: s["recoveries"]),
+    "llmrun_ready": ("Whether the model is loaded", lambda s: s["state"] == "ready"),
+    "llmrun_workers_away": ("Workers that don't answer", lambda s: sum(w["state"] == "away" for w in s["workers"])),
+}
+
+
+class _Statuses(Collector):
+    def __init__(self, statuses: list[Json]) -> None:
+        self._statuses = statuses
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (about, read) in _METRICS.items():
+            family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+                name, about, labels=["model"]
+            )
+            for status in self._statuses:
+                family.add_metric([status["name"]], float(read(status)))
+            yield family
+
+
+def metrics_of(statuses: list[Json]) -> bytes:
+    (registry := CollectorRegistry()).register(_Statuses(statuses))
+    return generate_latest(registry)

@@ -1,0 +1,58 @@
+"""llama-server's routes for tokens, properties and metrics."""
+
+from typing import Literal
+
+import pydantic
+from fastapi import APIRouter, Response
+
+from llmrun import Pool
+from llmrun.server import limits
+from llmrun.server.http import Body, Items, json_response, posted
+from llmrun.server.llama_server.metrics import metrics_of
+
+
+class TokenizeRequest(Body):
+    content: str = pydantic.Field(max_length=limits.TOKENIZED_LENGTH)
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: Literal[False] = False
+    model: str | None = None
+
+
+class DetokenizeRequest(Body):
+    tokens: Items[int]
+    model: str | None = None
+
+
+def routes(pool: Pool) -> APIRouter:
+    router = APIRouter()
+
+    @posted(router, "/tokenize", TokenizeRequest)
+    def tokenize(body: TokenizeRequest) -> Response:
+        flags = {"add_special": body.add_special, "parse_special": body.parse_special}
+        return json_response({"tokens": pool.get(body.model).tokenize(body.content, **flags)})
+
+    @posted(router, "/detokenize", DetokenizeRequest)
+    def detokenize(body: DetokenizeRequest) -> Response:
+        return json_response({"content": pool.get(body.model).detokenize(body.tokens)})
+
+    @router.get("/props")
+    def props(model: str | None = None) -> Response:
+        info = (chosen := pool.get(model)).info()
+        return json_response(
+            {
+                "default_generation_settings": {"n_ctx": info.context},
+                "model_alias": chosen.name,
+                "model_path": str(info.path),
+                "chat_template": info.chat_template,
+                "modalities": {"vision": False, "audio": False},
+                "capabilities": list(info.capabilities),
+                "is_sleeping": chosen.status()["state"] == "unloaded",
+            }
+        )
+
+    @router.get("/metrics")
+    def metrics() -> Response:
+        return Response(metrics_of(pool.status()), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    return router

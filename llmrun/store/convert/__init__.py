@@ -1,0 +1,1 @@
+"""Converts safetensors to GGUF without torch."""

@@ -1,0 +1,48 @@
+"""Whether a safetensors BERT is one that llmrun can convert, and how it pools."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from llmrun.config.context_params import CLS, MEAN, RANK
+from llmrun.store.convert.llama_config import read_object, unsupported
+
+MODULES, POOLING = "modules.json", "1_Pooling/config.json"
+
+
+def is_reranker(config: dict[str, Any]) -> bool:
+    return config.get("architectures") == ["BertForSequenceClassification"]
+
+
+def pooling_of(folder: Path, config: dict[str, Any], name: str) -> int:
+    if config.get("hidden_act", "gelu") not in ("gelu", "gelu_new", "gelu_pytorch_tanh"):
+        raise unsupported(name, f"its activation is {config['hidden_act']}")
+    if config.get("position_embedding_type", "absolute") != "absolute":
+        raise unsupported(name, f"its positions are {config['position_embedding_type']}")
+    if is_reranker(config):
+        if (labels := len(config.get("id2label") or range(config.get("num_labels", 2)))) != 1:
+            raise unsupported(name, f"it classifies into {labels} labels, where a reranker gives one score")
+        return RANK
+    for module in json.loads((folder / MODULES).read_bytes()) if (folder / MODULES).exists() else ():
+        if not module["type"].endswith(("Transformer", "Pooling", "Normalize")):
+            raise unsupported(name, f"it has a module {module['type']}")
+    pooling = read_object(folder / POOLING, required=False)
+    modes = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
+    match modes or [str(pooling.get("pooling_mode"))]:
+        case ["mean_tokens" | "mean"]:
+            return MEAN
+        case ["cls_token" | "cls"]:
+            return CLS
+    raise unsupported(name, f"its {POOLING} is missing, or names neither the mean nor the first token")
+
+
+def wordpiece_options(tokenizer: dict[str, Any], name: str) -> dict[str, bool]:
+    match tokenizer:
+        case {
+            "model": {"type": "WordPiece", "continuing_subword_prefix": "##"},
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "normalizer": {"type": "BertNormalizer", "handle_chinese_chars": True, "lowercase": bool(lowercase)},
+        }:
+            strips = tokenizer["normalizer"].get("strip_accents")
+            return {"lowercase": lowercase, "strip_accents": lowercase if strips is None else strips}
+    raise unsupported(name, "its tokenizer is not BERT's WordPiece")

@@ -1,0 +1,1 @@
+"""What llmrun needs of the operating system. It may use only `errors`."""

@@ -1,0 +1,1 @@
+"""Plain values that processes and packages exchange. It may use `config`."""

@@ -1,0 +1,168 @@
+"""Turns ModelParams into llama.cpp's own terms for the devices at hand. Pure.
+
+Whatever llama.cpp would abort on or silently ignore is refused here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from llmrun.config.model_params import EXPERT_TENSORS, ModelParams
+from llmrun.errors import ArgumentError
+from llmrun.types.devices import CPU, Device, find
+
+MAX_DEVICES = 15  # ggml's scheduler asserts 16 backends at most, and the CPU is one
+
+_OUTPUT_TENSORS = r"^output\.|^output_norm\."
+_TIED_OUTPUT_TENSORS = _OUTPUT_TENSORS + r"|^token_embd\.weight$"  # a second copy of the embeddings, under their name
+
+
+@dataclass(frozen=True)
+class Layout:
+    devices: tuple[Device, ...]
+    shares: tuple[float, ...]
+    gpu_layers: int | None
+    overrides: tuple[tuple[str, Device], ...]
+    output: Device | None = None  # where the output layer was sent, if not with the last block
+
+
+def check_combination(params: ModelParams) -> None:
+    """The rules that need no device."""
+    split = f"tensor_split {list(params.tensor_split)}"
+    if params.layers and (params.tensor_split or params.gpu_layers is not None or params.split_mode != "layer"):
+        raise ArgumentError(
+            f"layers {dict(params.layers)} already places every block. Leave out tensor_split (-ts), gpu_layers (-ngl) "
+            "and split_mode (-sm), or leave out layers."
+        )
+    if params.tensor_split and params.split_mode == "none":
+        raise ArgumentError(f"{split} has no effect in split mode 'none', which uses one device. Leave one out.")
+    if params.tensor_split and params.gpu_layers == 0:
+        raise ArgumentError(f"{split} has no effect with gpu_layers 0, which keeps all on the CPU. Leave one out.")
+    if params.main_gpu not in (None, 0) and params.split_mode != "none":
+        raise ArgumentError(
+            f"main_gpu {params.main_gpu!r} has no effect in split mode {params.split_mode!r}. "
+            "Set the split mode to 'none' (-sm none), or leave main_gpu out."
+        )
+
+
+def is_by_hand(params: ModelParams) -> bool:
+    """Whether llama.cpp's own rules place the model, and not the planner."""
+    return (
+        bool(params.tensor_split or params.tensor_overrides)
+        or params.gpu_layers is not None
+        or params.split_mode != "layer"
+    )
+
+
+def resolve(params: ModelParams, found: Sequence[Device], output: str | None = None, tied: bool = True) -> Layout:
+    """`found` has the workers' devices in their order, then this machine's. `output` goes with `layers`."""
+    check_combination(params)
+    cpu = find(CPU, found)
+    layout = _by_layers(params, found, cpu, output) if params.layers else _by_shares(params, found, cpu)
+    if len(layout.devices) > MAX_DEVICES:
+        raise ArgumentError(
+            f"{len(layout.devices)} devices are too many for llama.cpp: {_names(layout.devices)}. "
+            f"Use {MAX_DEVICES} at most."
+        )
+
+    overrides = [(pattern, find(name, found)) for pattern, name in params.tensor_overrides]
+    for pattern, device in overrides:
+        if device != cpu and device not in layout.devices:
+            raise ArgumentError(
+                f"The tensor override {pattern!r} names {device.name}, which the model doesn't use. "
+                f"Add it to the devices, or pick one of: {_names((*layout.devices, cpu))}."
+            )
+    if params.cpu_experts is True:
+        overrides.append((EXPERT_TENSORS, cpu))
+    else:
+        overrides += [(rf"blk\.{block}{EXPERT_TENSORS}", cpu) for block in range(params.cpu_experts)]
+    if layout.output:
+        overrides.append((_TIED_OUTPUT_TENSORS if tied else _OUTPUT_TENSORS, layout.output))
+    elif output and len(layout.devices) > 1 and any(device.worker for device in layout.devices):
+        # This moves nothing. Any override turns off llama.cpp's pipeline, whose four copies of each input gain
+        # nothing over RPC.
+        overrides.append((_OUTPUT_TENSORS, layout.devices[-1]))
+    return replace(layout, overrides=tuple(overrides))
+
+
+def _by_shares(params: ModelParams, found: Sequence[Device], cpu: Device) -> Layout:
+    named = params.devices is not None
+    usual = [device for device in found if device.default and not (device.is_paired and is_by_hand(params))]
+    devices = _each_once(params.devices or (), found) if named else usual
+    shares = params.tensor_split
+    # As in llama.cpp, local GPUs beyond the last share get none. A device that the user named must have one.
+    fewest = len(devices) if named else sum(device.kind == "remote" for device in devices)
+    if shares and not fewest <= len(shares) <= len(devices):
+        fix = (
+            "Give one share per device" if devices else "Add workers with --rpc, name paired ones with -dev, or drop it"
+        )
+        raise ArgumentError(
+            f"tensor_split {list(shares)} has {len(shares)} share(s), but there are {len(devices)} device(s) to "
+            f"split over: {_names(devices)}. {fix}."
+        )
+    if devices == [cpu]:
+        devices, shares = [], ()  # as a listed device, the CPU would miss its repacked kernels
+    if not devices:
+        for name, value, neutral in (
+            ("gpu_layers", params.gpu_layers, (None, -1, 0)),
+            ("main_gpu", params.main_gpu, (None, 0)),
+            ("split_mode", params.split_mode, ("layer", "none")),
+        ):
+            if value not in neutral:
+                raise ArgumentError(
+                    f"{name} {value!r} needs a GPU or a worker, and there is none to use. Leave it out to run on the "
+                    "CPU, add a worker with --rpc, or name a paired one with -dev. `llmrun devices` lists them."
+                )
+    elif params.split_mode == "none":
+        devices = [_main_device(params.main_gpu or 0, devices, found)]
+    elif params.split_mode == "row" and not all(device.name.startswith(("SYCL", "HTP")) for device in devices):
+        raise ArgumentError(
+            f"Split mode 'row' needs SYCL or Hexagon devices, not {_names(devices)}. Use 'layer' or 'tensor'."
+        )
+    return Layout(tuple(devices), shares, params.gpu_layers, ())
+
+
+def _main_device(main_gpu: int | str, devices: Sequence[Device], found: Sequence[Device]) -> Device:
+    if isinstance(main_gpu, int) and main_gpu < len(devices):
+        return devices[main_gpu]
+    if isinstance(main_gpu, str) and (device := find(main_gpu, found)) in devices:
+        return device
+    raise ArgumentError(
+        f"main_gpu {main_gpu!r} is not among the devices: {_names(devices)}. "
+        f"Give one's name, or a number from 0 to {len(devices) - 1}."
+    )
+
+
+def _by_layers(params: ModelParams, found: Sequence[Device], cpu: Device, output_name: str | None) -> Layout:
+    named = _each_once([name for name, _ in params.layers], found)
+    counts = {device: count for device, (_, count) in zip(named, params.layers, strict=True) if count}
+    if params.devices is not None:
+        allowed = _each_once(params.devices, found)
+        if {*allowed, cpu} != {*named, cpu}:
+            raise ArgumentError(
+                f"layers names {_names(named)}, but devices names {_names(allowed)}. Leave devices (-dev) out."
+            )
+    if next(iter(counts)) == cpu:
+        del counts[cpu]  # leading blocks that aren't offloaded stay there, with the CPU's repacked kernels
+    output = find(output_name, found) if output_name else None
+    if output and output != cpu:
+        counts.setdefault(output, 0)
+    if not counts:
+        return Layout((), (), 0, ())
+    devices, shares = tuple(counts), [float(count) for count in counts.values()]
+    shares[-1] += 1  # llama.cpp counts the output layer as the last device's last layer
+    if not output and devices[-1].kind == "remote":
+        # A worker would send every logit over the network, where the last block sends one small vector.
+        output = next((device for device in reversed(devices) if device.kind != "remote"), cpu)
+    return Layout(devices, tuple(shares), int(sum(shares)), (), None if output == devices[-1] else output)
+
+
+def _each_once(names: Sequence[str], found: Sequence[Device]) -> list[Device]:
+    devices = [find(name, found) for name in names]
+    for index, device in enumerate(devices):
+        if device in devices[:index]:
+            raise ArgumentError(f"{names[devices.index(device)]} and {names[index]} are the same device. Name it once.")
+    return devices
+
+
+def _names(devices: Sequence[Device]) -> str:
+    return ", ".join(device.name for device in devices) or "none"

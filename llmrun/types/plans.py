@@ -1,0 +1,155 @@
+"""Where a model sits, why, and how fast it should be there."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from llmrun.config.load_options import LoadOptions
+from llmrun.errors import ArgumentError
+from llmrun.rpc.probe import Worker
+
+
+@dataclass(frozen=True)
+class DevicePlan:
+    name: str
+    blocks: int
+    output: bool
+    weights_bytes: int
+    kv_bytes: int
+    compute_bytes: int
+    budget_bytes: int = 0
+
+    @property
+    def used_bytes(self) -> int:
+        return self.weights_bytes + self.kv_bytes + self.compute_bytes
+
+    def __str__(self) -> str:
+        blocks = [f"{self.blocks} block{'s' * (self.blocks > 1)}"] if self.blocks else []
+        return f"{self.name}: {' and '.join(blocks + ['the output layer'] * self.output) or 'no block'}"
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """What a loaded model holds on a device now."""
+
+    weights_bytes: int
+    kv_bytes: int
+    compute_bytes: int
+    used_bytes: int
+    available_bytes: int  # what is left of its budget, or what the device has free if that is less
+
+
+@dataclass(frozen=True)
+class Unused:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One request with a long prompt, none of it cached."""
+
+    prompt_tokens: int
+    reply_tokens: int
+    first_token_s: float
+    decode_tokens_per_s: float
+
+    @property
+    def total_s(self) -> float:
+        return self.first_token_s + self.reply_tokens / self.decode_tokens_per_s
+
+
+@dataclass(frozen=True)
+class Predicted:
+    decode_tokens_per_s: float  # at the start of a conversation
+    prefill_tokens_per_s: float  # of a 512-token prompt
+    turn: Turn | None = None  # known only where the devices were timed
+
+
+@dataclass(frozen=True)
+class Quant:
+    """One of a repository's quants. The rest is None if it doesn't fit."""
+
+    name: str
+    file_bytes: int
+    fits: bool
+    context: int | None = None
+    decode_tokens_per_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Where a draft model sits."""
+
+    device: str
+    options: LoadOptions  # its own
+    devices: tuple[DevicePlan, ...]
+
+    def added_to(self, devices: Sequence[DevicePlan]) -> tuple[DevicePlan, ...]:
+        """Its bytes, also to the budgets, out of which they were taken beforehand."""
+        merged = {each.name: each for each in devices}
+        for own in self.devices:
+            other = merged.get(own.name, DevicePlan(own.name, 0, False, 0, 0, 0))
+            merged[own.name] = replace(
+                other,
+                weights_bytes=other.weights_bytes + own.weights_bytes,
+                kv_bytes=other.kv_bytes + own.kv_bytes,
+                compute_bytes=other.compute_bytes + own.compute_bytes,
+                budget_bytes=other.budget_bytes + own.used_bytes,
+            )
+        return tuple(merged.values())
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What makes a load land as planned: options with nothing left to choose."""
+
+    options: LoadOptions
+    output: str | None = None  # the output layer's device, where the options' `layers` leave that open
+    model: str = ""
+    name: str = ""
+    settings: tuple[tuple[str, object], ...] = ()  # a preset's sampling defaults
+    draft: Draft | None = None
+    paired: tuple[Worker, ...] = ()  # that the options name
+
+    @property
+    def workers(self) -> tuple[str, ...]:
+        return (*self.options.params.rpc, *(each.name for each in self.paired))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Made by `llmrun.plan`, and taken by `llmrun.load`."""
+
+    context: int  # the KV pool, in tokens
+    devices: tuple[DevicePlan, ...]  # in the order that a token passes them, after the host
+    unused: tuple[Unused, ...]
+    predicted: Predicted | None
+    ubatch_size: int
+    cpu_experts: int = 0  # the leading blocks whose experts stay in RAM
+    notes: tuple[str, ...] = ()
+    llama_server_flags: tuple[str, ...] = ()
+    quants: tuple[Quant, ...] = ()
+    draft_device: str | None = None  # whose bytes include the draft model's
+    _recipe: Recipe | None = field(default=None, repr=False)
+
+    @property
+    def recipe(self) -> Recipe:
+        """For llmrun's own use."""
+        if not self._recipe:
+            raise ArgumentError("This Plan was not made by llmrun.plan, so it names no model. Make it with that.")
+        return self._recipe
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `llmrun plan --json` prints it."""
+        return asdict(self, dict_factory=_json_object)
+
+    def __str__(self) -> str:
+        parts = [str(device) for device in self.devices if device.blocks or device.output]
+        experts = f"; experts of {self.cpu_experts} blocks in RAM" if self.cpu_experts else ""
+        draft = f"; the draft model on {self.draft_device}" if self.draft_device else ""
+        return f"{', '.join(parts)}{experts}{draft}; context {self.context}"
+
+
+def _json_object(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields if name[0] != "_"}

@@ -1,0 +1,78 @@
+"""Starts the servers that race."""
+
+import contextlib
+import http.client
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from llmrun.errors import Error
+from llmrun.types.devices import default_threads
+
+_START_TIMEOUT_S = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    port: int
+    process: psutil.Process
+
+    def memory_bytes(self) -> int:
+        """Resident, over all its processes. A page that several share, such as of the weights, counts in each."""
+        return sum(each.memory_info().rss for each in (self.process, *self.process.children(recursive=True)))
+
+
+def llmrun(models: Path | Sequence[Path], flags: Sequence[str]) -> contextlib.AbstractContextManager[Server]:
+    paths = map(str, [models] if isinstance(models, Path) else models)
+    return _running("llmrun", [sys.executable, "-m", "llmrun", "serve", *paths, "--local", *flags])
+
+
+def llama_server(
+    programs: Path, model: Path, flags: Sequence[str], fair: bool = True
+) -> contextlib.AbstractContextManager[Server]:
+    # Unified KV is its default until -np is given. Its copy of old prompts in RAM would cost it time and memory here.
+    more = ["--kv-unified", "--cache-ram", "0"] * fair
+    return _running("llama-server", [str(programs / "llama-server"), "-m", str(model), *more, *flags])
+
+
+def bindings_server(model: Path) -> contextlib.AbstractContextManager[Server]:
+    # By default it takes half the cores, is too short for the long prompt, and cuts a stream off for the next request.
+    flags = f"--n_threads {default_threads()} --n_ctx 8192 --interrupt_requests false --verbose false".split()
+    flags += ["--n_gpu_layers", "-1"]  # by default it leaves a GPU idle
+    return _running("llama-cpp-python", [sys.executable, "-m", "llama_cpp.server", "--model", str(model), *flags])
+
+
+@contextlib.contextmanager
+def _running(name: str, command: list[str]) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log) as process,
+    ):
+        try:
+            deadline = time.monotonic() + _START_TIMEOUT_S
+            while not _is_healthy(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise Error(f"{name} did not start:\n{log.read().decode(errors='replace')[-2000:]}")
+                time.sleep(0.1)
+            yield Server(name, port, psutil.Process(process.pid))
+        finally:
+            process.kill()
+
+
+def _is_healthy(port: int) -> bool:
+    with contextlib.suppress(OSError), contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/health")
+        # llama-cpp-python lacks the route, and listens once loaded.
+        return connection.getresponse().status in (200, 404)
+    return False

@@ -1,0 +1,97 @@
+"""The search against trying every placement."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+from llmrun.planning.search import choice
+from llmrun.planning.search.model_sizes import Block, Compute, Sizes
+from llmrun.planning.search.placement_cost import Placement, Setup
+from llmrun.planning.search.topology import Cluster, Link, Node, Speed
+
+
+def random_sizes(rng):
+    experts = rng.random() < 0.4
+
+    def block():
+        weights, expert_bytes = rng.uniform(1e7, 5e7), rng.uniform(5e7, 2e8) * experts
+        kv = rng.choice([0, 1024, 4096])
+        picked = expert_bytes / 8
+        return Block(weights, expert_bytes, 0, kv, 20, 12, weights, 2 * weights, picked, 2 * picked, 2 * kv)
+
+    blocks = tuple(block() for _ in range(rng.randint(1, 7)))
+    output = Block(6e7, nodes=3, read_bytes=6e7)
+    compute = Compute(4e4, 2)
+    return Sizes(blocks, output, 6e7, rng.choice([0, 6e7]), 4096, 200_000, 8, compute, compute, 8192, 2 * experts)
+
+
+def random_cluster(rng, sizes):
+    def spread(low, high):
+        return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+    def node(name, link, remote):
+        # Decoding and prefill are drawn apart, so that devices trade one against the other.
+        per_byte, per_mac = spread(1e-11, 1e-10), spread(1e-12, 1e-11)
+        speed = Speed(2e-6, per_byte, per_mac, 0, per_byte, per_mac)
+        room = 1e8 + sizes.weights_bytes * rng.uniform(0.1, 1.2)
+        limits, graph_bytes = (room, room * rng.choice([0.8, 2])), rng.choice([0, 1e5]) * remote
+        helps_host, toll_s = name != "CPU" and not remote and rng.random() < 0.7, rng.choice([0, 0.2]) * remote
+        return Node(name, *limits, speed, link, remote, graph_bytes, helps_host=helps_host, toll_s=toll_s)
+
+    others = []
+    for index in range(rng.randint(1, 4)):
+        remote, rate = rng.random() < 0.75, spread(2e7, 1e9)
+        others.append(
+            node(f"d{index}", Link(spread(1e-4, 1e-2), rate, rate) if remote else Link(2e-5, 2e10, 2e10), remote)
+        )
+    return Cluster(node("CPU", Link(), False), tuple(others), rng.random() < 0.7, rng.random() < 0.5)
+
+
+def every_placement(sizes, cluster, setup):
+    blocks = len(sizes.blocks)
+    names = [node.name for node in (cluster.nodes if cluster.host_takes_blocks else cluster.others)]
+    for count in range(1, len(names) + 1):
+        for order in itertools.permutations(names, count):
+            if "CPU" not in order[1:] and (setup.output or cluster.node(order[-1]).remote):
+                for cuts in itertools.combinations(range(1, blocks), count - 1):
+                    counts = [end - start for start, end in itertools.pairwise((0, *cuts, blocks))]
+                    yield Placement(tuple(zip(order, counts, strict=True)), setup)
+
+
+def brute_force(sizes, cluster, ubatch_size):
+    outputs = [None, *(node.name for node in cluster.nodes if not node.remote)]
+    counts = range(len(sizes.blocks) + 1) if sizes.experts_used and cluster.host_takes_blocks else [0]
+    best = math.inf
+    for output, cpu_experts in itertools.product(outputs, counts):
+        costs = choice.costs_of(sizes, cluster, Setup(4096, ubatch_size, output, cpu_experts))
+        for placement in every_placement(sizes, cluster, costs.setup):
+            if all(costs.fits(*each) for each in costs.holdings(placement)):
+                best = min(best, costs.times(placement).total_s)
+    return best
+
+
+def compare(seed):
+    rng = random.Random(seed)
+    sizes = random_sizes(rng)
+    cluster, ubatch_size = random_cluster(rng, sizes), rng.choice([64, 128, 512, 2048])
+    wishes = choice.Wishes(4096, ubatch_size)
+    expected, found = brute_force(sizes, cluster, ubatch_size), choice.fastest_at(sizes, cluster, wishes, 4096)
+    placement = found.placement if found else None
+    assert choice.fits(sizes, cluster, wishes, 4096) == (expected < math.inf) == (placement is not None)
+    if placement:
+        costs = choice.costs_of(sizes, cluster, placement.setup)
+        assert all(costs.fits(*each) for each in costs.holdings(placement))
+        assert costs.times(placement).total_s == pytest.approx(expected, rel=1e-7)
+    return placement
+
+
+def test_the_search_finds_what_brute_force_does():
+    placements = [compare(seed) for seed in range(80)]
+    found = [each for each in placements if each]
+    # The clusters must be varied enough for that to mean something.
+    assert len(found) < len(placements) and {1, 2, 3} <= {len(each.stages) for each in found}
+    assert any(each.setup.cpu_experts for each in found) and {None, "CPU", "d0"} <= {
+        each.setup.output for each in found
+    }
