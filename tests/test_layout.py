@@ -1,9 +1,9 @@
 import pytest
 
 from llmrun import ArgumentError, ModelParams
-from llmrun.rpc.probe import Worker
 from llmrun.types.devices import Device, remote_devices
 from llmrun.types.layout import resolve
+from llmrun.types.workers import Worker
 
 CPU = Device("CPU", "cpu", "", 1, 1, default=False)
 GPU = Device("CUDA0", "gpu", "", 1, 1)

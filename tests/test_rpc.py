@@ -3,7 +3,8 @@ import socket
 import pytest
 
 from llmrun import ArgumentError, WorkerError
-from llmrun.rpc.probe import probe, split_endpoint
+from llmrun.rpc.probe import probe
+from llmrun.system.sockets import split_endpoint
 from tests.support.sockets import answering, closed_port, hello
 
 

@@ -16,7 +16,7 @@ from llmrun.cluster.worker.paired_worker import DEFAULT_PORT
 from llmrun.cluster.worker.state import Station
 from llmrun.config.units import GIB, duration, size
 from llmrun.errors import Error, SetupError, WorkerError
-from llmrun.rpc.probe import Worker, probe_each
+from llmrun.rpc.probe import probe_each
 from llmrun.store.library import Library
 from llmrun.system import child_process
 from llmrun.system.paths import cache_folder, data_folder
@@ -25,6 +25,7 @@ from llmrun.toolchain import backend, builds, provision
 from llmrun.toolchain.source import VERSION
 from llmrun.toolchain.wheel import check_machine
 from llmrun.types.devices import Device
+from llmrun.types.workers import Worker
 
 _AMPLE_DISK_BYTES = 5 * GIB  # the default model, downloaded and converted
 _SLOW_LINK_S = 0.02

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from llmrun.config.load_options import LIMITS, LoadOptions
-from llmrun.types.devices import default_threads
+from llmrun.system.machine import default_threads
 
 DEFAULT_PARALLEL = 8
 DEFAULT_UBATCH = 512

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmrun.config import checks
-from llmrun.config.model_params import ModelParams
+from llmrun.config.model_params import ModelParams, check_combination
 from llmrun.config.units import parse_size
 from llmrun.errors import ArgumentError
-from llmrun.types.layout import check_combination
 
 
 class CacheType(NamedTuple):

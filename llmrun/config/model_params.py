@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from llmrun.config import checks
 from llmrun.errors import ArgumentError
-from llmrun.rpc.probe import split_endpoint
+from llmrun.system.sockets import split_endpoint
 
 MAX_SHARES = 16  # llama_max_devices()
 SPLIT_MODES = {"none": 0, "layer": 1, "row": 2, "tensor": 3}
@@ -202,3 +202,31 @@ def _metadata_value(key: str, value: object) -> MetadataValue:
     if isinstance(value, numbers.Integral):
         return checks.integer(name, value, -(2**31), 2**32 - 1)  # llama.cpp narrows it to the field's 32 bits
     return checks.number(name, value, -3e38, 3e38)
+
+
+def check_combination(params: ModelParams) -> None:
+    """The rules that need no device."""
+    split = f"tensor_split {list(params.tensor_split)}"
+    if params.layers and (params.tensor_split or params.gpu_layers is not None or params.split_mode != "layer"):
+        raise ArgumentError(
+            f"layers {dict(params.layers)} already places every block. Leave out tensor_split (-ts), gpu_layers (-ngl) "
+            "and split_mode (-sm), or leave out layers."
+        )
+    if params.tensor_split and params.split_mode == "none":
+        raise ArgumentError(f"{split} has no effect in split mode 'none', which uses one device. Leave one out.")
+    if params.tensor_split and params.gpu_layers == 0:
+        raise ArgumentError(f"{split} has no effect with gpu_layers 0, which keeps all on the CPU. Leave one out.")
+    if params.main_gpu not in (None, 0) and params.split_mode != "none":
+        raise ArgumentError(
+            f"main_gpu {params.main_gpu!r} has no effect in split mode {params.split_mode!r}. "
+            "Set the split mode to 'none' (-sm none), or leave main_gpu out."
+        )
+
+
+def is_by_hand(params: ModelParams) -> bool:
+    """Whether llama.cpp's own rules place the model, and not the planner."""
+    return (
+        bool(params.tensor_split or params.tensor_overrides)
+        or params.gpu_layers is not None
+        or params.split_mode != "layer"
+    )

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from llmrun.config.sampling_params import Sampling
 from llmrun.errors import Error
 from llmrun.outputs import Logprob
-from llmrun.rpc.probe import Worker
 from llmrun.store.gguf_header import Header
 from llmrun.types.constraints import Constraint
 from llmrun.types.plans import Plan
+from llmrun.types.workers import Worker
 
 WRITES_NO_TEXT = "This model makes vectors or scores, and writes no text. Load a chat model."
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from llmrun.errors import WorkerError
 from llmrun.native.library import DeviceProps, ggml, initialise
 from llmrun.native.log import listening
-from llmrun.rpc.probe import Worker
 from llmrun.types.devices import Device, remote_devices
+from llmrun.types.workers import Worker
 
 _KINDS = {0: "cpu", 1: "gpu", 2: "igpu"}  # the others, such as BLAS, hold no layers
 

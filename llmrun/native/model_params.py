@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmrun.config import checks
-from llmrun.config.model_params import LOAD_MODES, SPLIT_MODES, ModelParams
+from llmrun.config.model_params import LOAD_MODES, SPLIT_MODES, ModelParams, check_combination
 from llmrun.errors import ArgumentError
 from llmrun.native.devices import all_devices, buffer_type, handle
 from llmrun.native.library import llama
 from llmrun.rpc.probe import probe
-from llmrun.types.layout import Layout, check_combination, resolve
+from llmrun.types.layout import Layout, resolve
 
 _OVERRIDE_TYPES = {int: (0, "val_i64"), float: (1, "val_f64"), bool: (2, "val_bool"), str: (3, "val_str")}
 

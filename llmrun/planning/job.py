@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from llmrun.config.load_options import LoadOptions
 from llmrun.errors import EngineError, WorkerError
-from llmrun.rpc.probe import Worker, probe_each
+from llmrun.rpc.probe import probe_each
 from llmrun.store.gguf_header import Header
 from llmrun.toolchain import provision
 from llmrun.types.plans import Plan
+from llmrun.types.workers import Worker
 
 _log = logging.getLogger("llmrun.progress")
 

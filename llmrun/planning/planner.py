@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from llmrun.config.context_params import context_shape, ubatch_of
 from llmrun.config.load_options import CACHE_TYPES
+from llmrun.config.model_params import is_by_hand
 from llmrun.config.units import size
 from llmrun.errors import ModelError
 from llmrun.planning.job import Job
@@ -17,8 +18,8 @@ from llmrun.planning.search.budgets import HOST_POOL
 from llmrun.planning.search.llama_server_flags import llama_server_flags
 from llmrun.planning.search.placement_cost import Placement, Setup
 from llmrun.planning.search.topology import Cluster
-from llmrun.types.devices import CPU, Device, default_threads, find
-from llmrun.types.layout import is_by_hand
+from llmrun.system.machine import default_threads
+from llmrun.types.devices import CPU, Device, find
 from llmrun.types.plans import DevicePlan, Plan, Quant, Recipe, Unused
 
 _CORRECTIONS = 8

@@ -1,92 +1,17 @@
 """Asks plain workers who they are, with a deadline. llama.cpp's own client has none, and aborts on a bad answer."""
 
-import enum
-import hashlib
-import re
 import socket
 import struct
 import threading
 import time
-import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 
 from llmrun.errors import ArgumentError, SilentWorkerError, WorkerError
+from llmrun.rpc.protocol import CAPABILITY_BYTES, CPU_ALIGNMENT, MAX_WORKER_DEVICES, NO_SIZE_LIMIT, PROTOCOL, Command
+from llmrun.system.sockets import split_endpoint
+from llmrun.types.workers import Worker
 
-PROTOCOL = (10, 0, 2)  # of the pinned llama.cpp
 DEADLINE_S = 5.0  # a worker whose client has just left first finishes its step and frees its memory
-
-# Only the CPU answers with both of these. RPC has no word for the kind of a device.
-CPU_ALIGNMENT, NO_SIZE_LIMIT = 32, 2**64 - 1
-
-CAPABILITY_BYTES = 24
-MAX_WORKER_DEVICES = 64
-
-# An answer to HELLO that offers neither RDMA nor ggml's own cache of tensors.
-BARE_HELLO = bytes(PROTOCOL) + bytes(1 + CAPABILITY_BYTES)
-
-
-class Command(enum.IntEnum):
-    ALLOC_BUFFER = 0
-    GET_ALIGNMENT = 1
-    GET_MAX_SIZE = 2
-    BUFFER_GET_BASE = 3
-    FREE_BUFFER = 4
-    BUFFER_CLEAR = 5
-    SET_TENSOR = 6
-    GET_TENSOR = 8
-    COPY_TENSOR = 9
-    GRAPH_COMPUTE = 10
-    GET_DEVICE_MEMORY = 11
-    INIT_TENSOR = 12
-    GET_ALLOC_SIZE = 13
-    HELLO = 14
-    DEVICE_COUNT = 15
-    GRAPH_RECOMPUTE = 16
-    MEMSET_TENSOR = 17
-    SET_TENSOR_2D = 18
-    GET_TENSOR_2D = 19
-
-
-@dataclass(frozen=True)
-class Paired:
-    """What a paired worker says of itself, beyond what RPC has words for."""
-
-    endpoint: str  # where it answered
-    fingerprint: str
-    machine: str
-    descriptions: tuple[str, ...]  # per device
-    lendable_bytes: tuple[int, ...]  # per device, what is left inside its --memory
-
-
-@dataclass(frozen=True)
-class Worker:
-    name: str  # as the user wrote it
-    address: str  # numeric, so that llama.cpp reaches the machine that was probed
-    memory_bytes: tuple[tuple[int, int], ...]  # free and total, per device
-    cpus: tuple[int, ...] = ()  # the indexes of the devices that are its CPU
-    paired: Paired | None = None  # if so, `address` is a tunnel's, and empty until there is one
-    round_trip_s: float | None = field(default=None, compare=False)  # of one exchange, so only to show
-
-
-def machine_id() -> str:
-    """The same for all that share this machine's memory, containers included."""
-    try:
-        mark = Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        mark = f"{socket.gethostname()} {uuid.getnode()}"
-    return hashlib.sha256(mark.encode()).hexdigest()[:16]
-
-
-def split_endpoint(endpoint: str, lowest_port: int = 1) -> tuple[str, int]:
-    match = re.fullmatch(r"([A-Za-z0-9_][A-Za-z0-9_.-]{0,252}):([0-9]{1,5})", endpoint)
-    if not match or not lowest_port <= int(match[2]) <= 65535:
-        raise ArgumentError(
-            f"{endpoint!r} is not a worker's address. Write HOST:PORT with a host name or an IPv4 address, "
-            "such as 10.0.0.2:50052; llama.cpp's RPC has no IPv6."
-        )
-    return match[1], int(match[2])
 
 
 def probe(endpoints: Sequence[str], deadline_s: float = DEADLINE_S) -> list[Worker]:

@@ -13,12 +13,13 @@ from llmrun.config.model_params import ModelParams
 from llmrun.errors import SilentWorkerError, WorkerError
 from llmrun.planning.job import Job
 from llmrun.planning.profile.profile_cache import recall_worker, remember_worker
-from llmrun.rpc.probe import DEADLINE_S, Worker, probe_each
+from llmrun.rpc.probe import DEADLINE_S, probe_each
 from llmrun.runtime.headers import checked_header, draft_header, suited
 from llmrun.runtime.planner_client import make_plan
 from llmrun.store.library import Library, PathName
 from llmrun.store.preview import preview
 from llmrun.types.plans import Plan
+from llmrun.types.workers import Worker
 
 _KNOWN_WORKER_DEADLINE_S = 1.0
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import socket
 
 from llmrun.errors import ArgumentError, Error
@@ -42,3 +43,13 @@ def is_loopback(address: str) -> bool:
     except ValueError:  # a proxy may forward anything
         return False
     return bool((getattr(ip, "ipv4_mapped", None) or ip).is_loopback)
+
+
+def split_endpoint(endpoint: str, lowest_port: int = 1) -> tuple[str, int]:
+    match = re.fullmatch(r"([A-Za-z0-9_][A-Za-z0-9_.-]{0,252}):([0-9]{1,5})", endpoint)
+    if not match or not lowest_port <= int(match[2]) <= 65535:
+        raise ArgumentError(
+            f"{endpoint!r} is not a worker's address. Write HOST:PORT with a host name or an IPv4 address, "
+            "such as 10.0.0.2:50052; llama.cpp's RPC has no IPv6."
+        )
+    return match[1], int(match[2])

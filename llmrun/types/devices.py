@@ -1,12 +1,11 @@
 """Devices as plain values, and their names."""
 
 import math
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from llmrun.errors import ArgumentError, did_you_mean
-from llmrun.rpc.probe import Worker
+from llmrun.types.workers import Worker
 
 CPU = "CPU"
 
@@ -63,11 +62,3 @@ def find(name: str, devices: Sequence[Device]) -> Device:
     unlisted_worker = ":" in name and not any(each.startswith(name.partition("/")[0]) for each in names)
     hint = " A worker must be given to --rpc (with_rpc) too." if unlisted_worker else did_you_mean(name, names)
     raise ArgumentError(f"There is no device {name!r}.{hint} The devices are: {', '.join(names)}.")
-
-
-def default_threads() -> int:
-    """One per physical core that this process may use: ggml's threads spin, and gain nothing from SMT."""
-    import psutil
-
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores

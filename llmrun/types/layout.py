@@ -6,7 +6,7 @@ Whatever llama.cpp would abort on or silently ignore is refused here.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from llmrun.config.model_params import EXPERT_TENSORS, ModelParams
+from llmrun.config.model_params import EXPERT_TENSORS, ModelParams, check_combination, is_by_hand
 from llmrun.errors import ArgumentError
 from llmrun.types.devices import CPU, Device, find
 
@@ -23,34 +23,6 @@ class Layout:
     gpu_layers: int | None
     overrides: tuple[tuple[str, Device], ...]
     output: Device | None = None  # where the output layer was sent, if not with the last block
-
-
-def check_combination(params: ModelParams) -> None:
-    """The rules that need no device."""
-    split = f"tensor_split {list(params.tensor_split)}"
-    if params.layers and (params.tensor_split or params.gpu_layers is not None or params.split_mode != "layer"):
-        raise ArgumentError(
-            f"layers {dict(params.layers)} already places every block. Leave out tensor_split (-ts), gpu_layers (-ngl) "
-            "and split_mode (-sm), or leave out layers."
-        )
-    if params.tensor_split and params.split_mode == "none":
-        raise ArgumentError(f"{split} has no effect in split mode 'none', which uses one device. Leave one out.")
-    if params.tensor_split and params.gpu_layers == 0:
-        raise ArgumentError(f"{split} has no effect with gpu_layers 0, which keeps all on the CPU. Leave one out.")
-    if params.main_gpu not in (None, 0) and params.split_mode != "none":
-        raise ArgumentError(
-            f"main_gpu {params.main_gpu!r} has no effect in split mode {params.split_mode!r}. "
-            "Set the split mode to 'none' (-sm none), or leave main_gpu out."
-        )
-
-
-def is_by_hand(params: ModelParams) -> bool:
-    """Whether llama.cpp's own rules place the model, and not the planner."""
-    return (
-        bool(params.tensor_split or params.tensor_overrides)
-        or params.gpu_layers is not None
-        or params.split_mode != "layer"
-    )
 
 
 def resolve(params: ModelParams, found: Sequence[Device], output: str | None = None, tied: bool = True) -> Layout:

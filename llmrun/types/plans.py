@@ -6,7 +6,7 @@ from typing import Any
 
 from llmrun.config.load_options import LoadOptions
 from llmrun.errors import ArgumentError
-from llmrun.rpc.probe import Worker
+from llmrun.types.workers import Worker
 
 
 @dataclass(frozen=True)

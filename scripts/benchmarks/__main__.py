@@ -25,8 +25,8 @@ from benchmarks.tunnel import race_tunnel
 from llmrun.errors import Error
 from llmrun.planning.device_list import local_devices
 from llmrun.store.fetch import obtain
+from llmrun.system.machine import default_threads
 from llmrun.system.stored_json import write_json
-from llmrun.types.devices import default_threads
 
 FORMAT_VERSION = 1
 _PENALTY_COST = "penalty-cost"

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from llmrun.errors import Error
-from llmrun.types.devices import default_threads
+from llmrun.system.machine import default_threads
 
 _START_TIMEOUT_S = 600
 

@@ -19,7 +19,8 @@ from llmrun.cluster.pairing.identity import anonymous_client, identity_in
 from llmrun.cluster.pairing.peers import client_folder, paired_workers
 from llmrun.cluster.wire import frames, messages
 from llmrun.cluster.wire.weight_dedup import Sender
-from llmrun.rpc.probe import CAPABILITY_BYTES, Command, split_endpoint
+from llmrun.rpc.protocol import CAPABILITY_BYTES, Command
+from llmrun.system.sockets import split_endpoint
 from tests.support.processes import run_cli, wait_until
 
 pytestmark = pytest.mark.usefixtures("own_home")

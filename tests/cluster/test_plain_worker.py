@@ -1,6 +1,7 @@
 import pytest
 
-from llmrun.rpc.probe import Worker, probe_each
+from llmrun.rpc.probe import probe_each
+from llmrun.types.workers import Worker
 from tests.support.processes import is_gone, run_cli, running_worker, wait_until
 
 

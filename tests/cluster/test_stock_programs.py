@@ -9,7 +9,8 @@ from benchmarks import servers
 from benchmarks.reference import reference_folder
 
 import llmrun
-from llmrun.rpc.probe import Worker, probe_each
+from llmrun.rpc.probe import probe_each
+from llmrun.types.workers import Worker
 from tests.support.processes import wait_until
 from tests.support.sockets import closed_port
 

@@ -3,9 +3,9 @@ import pytest
 from llmrun import ArgumentError
 from llmrun.config.units import GIB
 from llmrun.planning.search import budgets
-from llmrun.rpc.probe import Worker
 from llmrun.types.devices import Device, find, remote_devices
 from llmrun.types.plans import DevicePlan
+from llmrun.types.workers import Worker
 
 
 def worker(address, free, total, cpu=True):

@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from llmrun.rpc.probe import split_endpoint
+from llmrun.system.sockets import split_endpoint
 from tests.support.processes import run_cli, running_server, wait_until
 
 KEY = {"X-Api-Key": "first"}

@@ -11,11 +11,11 @@ import pytest
 import uvicorn
 
 import llmrun
-from llmrun.rpc.probe import split_endpoint
 from llmrun.server import limits
 from llmrun.server.access import Access
 from llmrun.server.app import create_app
 from llmrun.server.connection import Connection
+from llmrun.system.sockets import split_endpoint
 from tests.support.processes import wait_until
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}

@@ -28,8 +28,9 @@ def devices(
     from llmrun.cluster.pairing import discovery
     from llmrun.cluster.pairing.peers import paired_workers
     from llmrun.planning.device_list import local_devices
-    from llmrun.rpc.probe import Worker, probe_each
+    from llmrun.rpc.probe import probe_each
     from llmrun.types.devices import remote_devices
+    from llmrun.types.workers import Worker
 
     show_log(False)
     peers, names = [] if local else paired_workers().all(), split_commas(rpc)

@@ -50,8 +50,8 @@ def worker(
     from llmrun.config import checks
     from llmrun.config.load_options import LIMITS
     from llmrun.config.units import parse_size
-    from llmrun.rpc.probe import split_endpoint
-    from llmrun.types.devices import default_threads
+    from llmrun.system.machine import default_threads
+    from llmrun.system.sockets import split_endpoint
 
     show_log(verbose)
     exit_cleanly_on_request()

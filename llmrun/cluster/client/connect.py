@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from llmrun.cluster.pairing import discovery
 from llmrun.cluster.pairing.identity import peer_fingerprint
 from llmrun.errors import WorkerError
-from llmrun.rpc.probe import split_endpoint
+from llmrun.system.sockets import split_endpoint
 
 DEADLINE_S = 1.5  # what a worker that is off costs a load
 

@@ -9,7 +9,7 @@ from llmrun.cluster.pairing.identity import anonymous_client, identity_in
 from llmrun.cluster.pairing.peers import Peer, checked_name, client_folder, machine_name, paired_workers
 from llmrun.cluster.wire import messages
 from llmrun.errors import ArgumentError, WorkerError
-from llmrun.rpc.probe import split_endpoint
+from llmrun.system.sockets import split_endpoint
 
 _DEADLINE_S = 5.0
 

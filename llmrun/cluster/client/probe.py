@@ -13,7 +13,8 @@ from llmrun.cluster.pairing.identity import identity_in
 from llmrun.cluster.pairing.peers import Peer, client_folder, paired_workers
 from llmrun.cluster.wire import messages
 from llmrun.errors import Error, WorkerError
-from llmrun.rpc.probe import MAX_WORKER_DEVICES, Paired, Worker
+from llmrun.rpc.protocol import MAX_WORKER_DEVICES
+from llmrun.types.workers import Paired, Worker
 
 _ANSWER_DEADLINE_S = 20.0  # once it has shown life. Asking a GPU for its free memory starts a process.
 _KEPT_ENDPOINTS = 4

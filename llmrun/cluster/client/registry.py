@@ -9,12 +9,13 @@ from dataclasses import dataclass, field, replace
 from llmrun.cluster.client.probe import roll_call
 from llmrun.cluster.pairing.peers import Peer, paired_workers
 from llmrun.config.load_options import LoadOptions
+from llmrun.config.model_params import is_by_hand
 from llmrun.errors import AbsentWorkerError, Error, LostWorkerError, WorkerError
 from llmrun.planning.profile.profile_cache import recall_worker, remember_worker
 from llmrun.planning.search import absent_workers
-from llmrun.rpc.probe import Worker, probe_each
-from llmrun.types.layout import is_by_hand
+from llmrun.rpc.probe import probe_each
 from llmrun.types.plans import Plan, Unused
+from llmrun.types.workers import Worker
 
 Answers = dict[str, Worker | WorkerError]
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from llmrun.errors import EngineError, Error, LostWorkerError
-from llmrun.rpc.probe import Worker
 from llmrun.system.child_process import Child
+from llmrun.types.workers import Worker
 
 _ended = collections.deque[str](maxlen=32)
 

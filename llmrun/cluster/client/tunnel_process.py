@@ -18,8 +18,9 @@ from llmrun.cluster.pairing.peers import client_folder
 from llmrun.cluster.wire import frames, messages
 from llmrun.cluster.wire.weight_dedup import Sender
 from llmrun.errors import Error, WorkerError
-from llmrun.rpc.probe import BARE_HELLO, Command, Worker
+from llmrun.rpc.protocol import BARE_HELLO, Command
 from llmrun.system.child_process import Parent, leave
+from llmrun.types.workers import Worker
 
 SILENCE_S = 8.0  # after which a worker counts as lost. It beats every second, whatever it computes.
 

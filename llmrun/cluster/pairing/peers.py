@@ -12,8 +12,8 @@ from filelock import FileLock
 
 from llmrun.cluster.pairing.identity import fingerprint_of
 from llmrun.errors import ArgumentError, Error
-from llmrun.rpc.probe import split_endpoint
 from llmrun.system.paths import data_folder
+from llmrun.system.sockets import split_endpoint
 from llmrun.system.stored_json import read_json, write_json
 
 FORMAT_VERSION = 1

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from llmrun.rpc.probe import Command
+from llmrun.rpc.protocol import Command
 
 HEAD = struct.Struct("<BQ")  # of a request: its command and length. An answer has only a length.
 LENGTH = struct.Struct("<Q")

@@ -6,7 +6,7 @@ import socket
 from typing import Any
 
 from llmrun.errors import WorkerError
-from llmrun.rpc.probe import PROTOCOL
+from llmrun.rpc.protocol import PROTOCOL
 from llmrun.toolchain.source import VERSION
 
 Message = dict[str, Any]

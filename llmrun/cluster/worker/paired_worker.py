@@ -21,8 +21,9 @@ from llmrun.cluster.worker.session import Session
 from llmrun.cluster.worker.state import Station
 from llmrun.config.units import MIB, size
 from llmrun.errors import Error, WorkerError
-from llmrun.rpc.probe import machine_id, split_endpoint
 from llmrun.system import sockets
+from llmrun.system.machine import machine_id
+from llmrun.system.sockets import split_endpoint
 
 DEFAULT_PORT = 50060
 

@@ -8,9 +8,8 @@ from typing import NoReturn
 
 from llmrun.cluster.worker.rpc_config import Offer
 from llmrun.errors import ArgumentError, EngineError
-from llmrun.rpc.probe import split_endpoint
 from llmrun.system import child_process
-from llmrun.system.sockets import bind, is_loopback
+from llmrun.system.sockets import bind, is_loopback, split_endpoint
 from llmrun.toolchain import provision
 from llmrun.types.devices import Device
 

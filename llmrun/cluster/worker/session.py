@@ -17,7 +17,7 @@ from llmrun.cluster.wire.weight_cache import WeightCache
 from llmrun.cluster.wire.weight_dedup import Receiver
 from llmrun.cluster.worker.memory_budget import Lender, Loan
 from llmrun.errors import WorkerError
-from llmrun.rpc.probe import CAPABILITY_BYTES, Command
+from llmrun.rpc.protocol import CAPABILITY_BYTES, Command
 from llmrun.system.child_process import Child
 
 CLIENT_SILENCE_S = 30.0  # after which its memory is freed

@@ -10,9 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llmrun.rpc.probe import Worker
 from llmrun.system.paths import cache_folder
 from llmrun.system.stored_json import read_json, write_json
+from llmrun.types.workers import Worker
 
 FORMAT_VERSION = 1
 _MAX_AGE_S = 30 * 24 * 3600

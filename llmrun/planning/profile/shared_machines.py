@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import psutil
 
 from llmrun.planning.search.budgets import HERE
-from llmrun.rpc.probe import Worker, machine_id
+from llmrun.system.machine import machine_id
+from llmrun.types.workers import Worker
 
 
 def machine_of(worker: Worker) -> str:

@@ -12,10 +12,10 @@ from llmrun.native.dry_run import DryModel, Footprint
 from llmrun.native.graph import block_of
 from llmrun.planning.profile.stub_rpc_server import StandIn
 from llmrun.planning.search.model_sizes import Block, Compute, Sizes
-from llmrun.rpc.probe import Worker
 from llmrun.store.gguf_header import Header
 from llmrun.types.devices import CPU, Device, find, remote_devices
 from llmrun.types.layout import Layout
+from llmrun.types.workers import Worker
 
 _CONTEXTS = (4096, 32768)  # between and beyond which memory is taken to be linear
 _Q8_0 = 8

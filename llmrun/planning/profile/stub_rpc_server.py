@@ -7,8 +7,9 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llmrun.rpc.probe import BARE_HELLO, CPU_ALIGNMENT, NO_SIZE_LIMIT, Command, Worker
+from llmrun.rpc.protocol import BARE_HELLO, CPU_ALIGNMENT, NO_SIZE_LIMIT, Command
 from llmrun.types.devices import Device
+from llmrun.types.workers import Worker
 
 _ADDRESS = 2**40  # of every buffer; the client only adds to it
 _LONGEST_REQUEST = 2**26

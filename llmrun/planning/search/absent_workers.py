@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from llmrun.config.load_options import LoadOptions
-from llmrun.config.model_params import ModelParams
-from llmrun.rpc.probe import Worker
+from llmrun.config.model_params import ModelParams, is_by_hand
 from llmrun.types.devices import remote_devices
-from llmrun.types.layout import is_by_hand
+from llmrun.types.workers import Worker
 
 
 def named_devices(params: ModelParams) -> Iterator[str]:

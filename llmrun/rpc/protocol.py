@@ -1,0 +1,36 @@
+"""The version, commands and constants of ggml's RPC protocol."""
+
+import enum
+
+PROTOCOL = (10, 0, 2)  # of the pinned llama.cpp
+
+# Only the CPU answers with both of these. RPC has no word for the kind of a device.
+CPU_ALIGNMENT, NO_SIZE_LIMIT = 32, 2**64 - 1
+
+CAPABILITY_BYTES = 24
+MAX_WORKER_DEVICES = 64
+
+# An answer to HELLO that offers neither RDMA nor ggml's own cache of tensors.
+BARE_HELLO = bytes(PROTOCOL) + bytes(1 + CAPABILITY_BYTES)
+
+
+class Command(enum.IntEnum):
+    ALLOC_BUFFER = 0
+    GET_ALIGNMENT = 1
+    GET_MAX_SIZE = 2
+    BUFFER_GET_BASE = 3
+    FREE_BUFFER = 4
+    BUFFER_CLEAR = 5
+    SET_TENSOR = 6
+    GET_TENSOR = 8
+    COPY_TENSOR = 9
+    GRAPH_COMPUTE = 10
+    GET_DEVICE_MEMORY = 11
+    INIT_TENSOR = 12
+    GET_ALLOC_SIZE = 13
+    HELLO = 14
+    DEVICE_COUNT = 15
+    GRAPH_RECOMPUTE = 16
+    MEMSET_TENSOR = 17
+    SET_TENSOR_2D = 18
+    GET_TENSOR_2D = 19
