@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import llmrun
-from llmrun.chat.output_parser import Reader
+from llmrun.chat.output_parser import OutputParser
 from llmrun.cli.load_flags import load_keywords
 from llmrun.cluster.client import probe
 from llmrun.cluster.pairing.code import Code
@@ -25,9 +25,9 @@ from llmrun.cluster.wire import messages
 from llmrun.cluster.wire.weight_cache import WeightCache
 from llmrun.cluster.wire.weight_dedup import Receiver
 from llmrun.cluster.worker.paired_worker import PairedWorker
-from llmrun.cluster.worker.state import Station
+from llmrun.cluster.worker.state import WorkerState
 from llmrun.config.load_options import OPTION_NAMES, load_options
-from llmrun.config.sampling_params import SETTINGS, Sampling
+from llmrun.config.sampling_params import SETTINGS, SamplingParams
 from llmrun.store.gguf_header import holds_header, read_header, read_tokens
 from tests.support import templates
 from tests.support.grammars import turn_of
@@ -110,7 +110,7 @@ def framed(*sent):
 
 @pytest.fixture(scope="module")
 def worker():
-    station = Station("fuzzed")
+    station = WorkerState("fuzzed")
     station.invite(("127.0.0.1", 1))
     return PairedWorker(station, None, 0, print), station
 
@@ -140,7 +140,7 @@ def test_whatever_a_worker_says_of_itself_is_an_answer_or_its_error(worker, monk
     with peer_that_sends(
         framed({"build": messages.build()}, {}, {"machine": machine, "devices": devices})
     ) as connection:
-        monkeypatch.setattr(probe, "dial", SimpleNamespace(find=lambda *_: (connection, "a:1"), cause_of=str))
+        monkeypatch.setattr(probe, "connect", SimpleNamespace(find=lambda *_: (connection, "a:1"), cause_of=str))
         answer = probe._call(Peer("attic", worker[1].identity.certificate, ("a:1",)), None, False)
     assert isinstance(answer, llmrun.WorkerError) or all(
         0 <= each <= 2**60 for pair in answer.memory_bytes for each in pair
@@ -160,15 +160,15 @@ def test_parcels_yield_only_bytes_that_were_sent(tmp_path, parcels, tail):
 
 @pytest.mark.parametrize("format", templates.CALLS)
 def test_any_reply_reads_the_same_however_it_is_cut(format):
-    habits = templates.habits(format)
+    analysis = templates.analysis(format)
     tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "string"}, "b": {"type": "array"}}}}]
     call = {"id": "123456789", "function": {"name": "f", "arguments": {"a": "x", "b": [1, {"c": "d"}]}}}
-    whole, outline = habits.written({"content": "", "tool_calls": [call] * 2}), turn_of(habits, tools=tools).outline
+    whole, outline = analysis.written({"content": "", "tool_calls": [call] * 2}), turn_of(analysis, tools=tools).outline
     starts = st.integers(0, len(whole)).map(lambda end: whole[:end])
     bits = st.sampled_from([*outline.markers, *'fab"\\{}[], \n']) | st.text(max_size=2) | starts
 
     def read(pieces):
-        reader = Reader(outline)
+        reader = OutputParser(outline)
         parts = [*map(reader.feed, pieces), reader.feed("", "stop")]
         names = [each.name for part in parts for each in part.calls if each.name]
         return "".join(each.reasoning for each in parts), "".join(each.text for each in parts), names
@@ -185,7 +185,7 @@ def test_any_reply_reads_the_same_however_it_is_cut(format):
 @given(st.sampled_from([*SETTINGS, *OPTION_NAMES]), values)
 def test_an_options_value_is_taken_or_refused_in_words(name, value):
     try:
-        Sampling().updated({name: value}) if name in SETTINGS else load_options(None, {name: value})
+        SamplingParams().updated({name: value}) if name in SETTINGS else load_options(None, {name: value})
     except llmrun.ArgumentError as error:
         assert str(error).endswith((".", "?"))
 

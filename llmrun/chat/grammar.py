@@ -8,14 +8,14 @@ from llmrun.chat.schemas import for_grammar
 from llmrun.chat.tool_calls.call_format import CallFormat, pieces
 from llmrun.chat.tool_calls.definitions import Tool
 from llmrun.chat.tool_calls.pairs_grammar import PairsGrammar
-from llmrun.types.constraints import Answer, Constraint
+from llmrun.types.constraints import Constraint, ResponseFormat
 
 _SPACE = '(" " | "\\n"){0,3}'
 _TAIL_PIECES = 48
 _OPEN_KEYS = frozenset(("additionalProperties", "patternProperties", "required", "$ref", "anyOf", "oneOf", "allOf"))
 
 
-def constraint_for(outline: Outline, answer: Answer | None) -> Constraint | None:
+def constraint_for(outline: Outline, answer: ResponseFormat | None) -> Constraint | None:
     if not (outline.tools or answer):
         return None
     lark = Lark()
@@ -46,7 +46,7 @@ def _free(lark: Lark, outline: Outline) -> str:
     return " | ".join(options)
 
 
-def _bound(lark: Lark, outline: Outline, answer: Answer | None) -> str:
+def _bound(lark: Lark, outline: Outline, answer: ResponseFormat | None) -> str:
     options = [f"{_SPACE} {spelt(format.lead)} {_calls(lark, format, outline)}" for format in outline.formats]
     if answer:
         options.append(f"{_SPACE} {spelt(outline.text_lead)} {_SPACE} @answer" if outline.text_lead else "@answer")

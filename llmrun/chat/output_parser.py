@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from llmrun.chat.reasoning import Reasoning
 from llmrun.chat.tool_calls.call_format import CallFormat
 from llmrun.chat.tool_calls.definitions import Tool
-from llmrun.chat.tool_calls.tool_parser import CallReader
+from llmrun.chat.tool_calls.tool_parser import ToolParser
 from llmrun.outputs import ToolCallPiece
 
 
@@ -38,14 +38,14 @@ class Parts:
     calls: list[ToolCallPiece] = field(default_factory=list)
 
 
-class Reader:
+class OutputParser:
     def __init__(self, outline: Outline) -> None:
         self._outline, self._held = outline, ""
         self._is_reasoning, self._may_reason = outline.is_reasoning, bool(outline.reasoning)
         self._is_at_start = True  # of the reasoning, or of a stretch of the answer
         self._trims = outline.is_reasoning
         self._triggers = {format.trigger: format for format in outline.formats}
-        self._calls: CallReader | None = None
+        self._calls: ToolParser | None = None
 
     @property
     def has_called(self) -> bool:
@@ -74,7 +74,7 @@ class Reader:
             else:
                 parts.text, self._may_reason = parts.text + text, False
         if format := next((each for each in self._outline.formats if marker in (each.trigger, each.plain_lead)), None):
-            self._calls = CallReader(format, self._outline.tools)
+            self._calls = ToolParser(format, self._outline.tools)
         elif marker:
             reasoning = self._outline.reasoning
             self._is_reasoning = bool(reasoning and marker == reasoning.open)

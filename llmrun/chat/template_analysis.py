@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llmrun.chat.messages import Message
-from llmrun.chat.output_parser import Outline, Reader
+from llmrun.chat.output_parser import Outline, OutputParser
 from llmrun.chat.reasoning import HARMONY, Reasoning, find_reasoning
 from llmrun.chat.template import ChatTemplate
 from llmrun.chat.tool_calls.call_format import ANY_ID, ANY_NUMBER, CallFormat, Pairs, pieces
@@ -33,7 +33,7 @@ _HARMONY_CALLS = tuple(
 )
 
 
-class Habits:
+class TemplateAnalysis:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
 
@@ -129,7 +129,7 @@ class Habits:
     def _reads_back(self, format: CallFormat) -> bool:
         calls: list[Arguments] = [{_KEY: 'Two\nlines, "é" & {}', _NEXT_KEY: 12}, {_KEY: "7"}]
         calls = calls[: 1 if format.separator is None else 2]
-        reader = Reader(Outline(formats=(format,), tools=_TOOLS))
+        reader = OutputParser(Outline(formats=(format,), tools=_TOOLS))
         parts = reader.feed(self._calls_text(*calls), "stop")
         texts = ["".join(each.arguments for each in parts.calls if each.index == i) for i in range(len(calls))]
         try:

@@ -10,10 +10,10 @@ from typing import Literal
 
 import psutil
 
-from llmrun.cluster.client.probe import roll_call
+from llmrun.cluster.client.probe import probe_paired
 from llmrun.cluster.pairing.peers import paired_workers
 from llmrun.cluster.worker.paired_worker import DEFAULT_PORT
-from llmrun.cluster.worker.state import Station
+from llmrun.cluster.worker.state import WorkerState
 from llmrun.config.units import GIB, duration, size
 from llmrun.errors import Error, SetupError, WorkerError
 from llmrun.rpc.probe import probe_each
@@ -132,7 +132,7 @@ def _presets(path: str | None) -> Iterator[Finding]:
 def _ports(server_port: int) -> Iterator[Finding]:
     """A worker takes the next port by itself, but a firewall's rule may name this one."""
     wanted = [("serve", server_port, "--port")]
-    if running := [(each.name, each.bound) for each in Station.all() if each.is_running and each.bound]:
+    if running := [(each.name, each.bound) for each in WorkerState.all() if each.is_running and each.bound]:
         yield from (Finding("ok", "port", f"The worker {name} listens on {ip}:{port}.") for name, (ip, port) in running)
     else:
         wanted.append(("worker", DEFAULT_PORT, "--listen"))
@@ -165,7 +165,7 @@ def _holder_of(port: int) -> list[str]:
 def _workers(rpc: Sequence[str]) -> Iterator[Finding]:
     """Both kinds refuse to answer for another version."""
     peers = paired_workers().all()
-    for answer in (*probe_each(rpc), *roll_call(peers)):
+    for answer in (*probe_each(rpc), *probe_paired(peers)):
         if isinstance(answer, WorkerError):
             fix = "Start `llmrun worker` there and open its port in the firewall, or withdraw it with `llmrun unpair`."
             yield _failed("worker", answer, fix)

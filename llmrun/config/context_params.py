@@ -25,7 +25,7 @@ class Traits(Protocol):
 
 
 @dataclass(frozen=True)
-class ContextShape:
+class ContextParams:
     context: int
     parallel: int
     sequences: int
@@ -42,7 +42,7 @@ def ubatch_of(options: LoadOptions) -> int:
     return options.ubatch_size or min(DEFAULT_UBATCH, options.batch_size or DEFAULT_UBATCH)
 
 
-def context_shape(options: LoadOptions, context: int, model: Traits | None = None) -> ContextShape:
+def context_params_of(options: LoadOptions, context: int, model: Traits | None = None) -> ContextParams:
     ubatch_size = ubatch_of(options)
     # By default a step is one ubatch: a larger one computes no faster, and makes streams and cancellations wait.
     # With a sliding window it must be. llama.cpp tries a step's ubatches out first, and in undoing that it doesn't
@@ -52,7 +52,7 @@ def context_shape(options: LoadOptions, context: int, model: Traits | None = Non
     spare = max(_LEAST_SPARE_STATES, min(parallel, DEFAULT_PARALLEL)) if model and model.recurrent else _SPARE_SEQUENCES
     sequences = min(parallel + spare, LIMITS["parallel"][1])
     wanted = parallel * (options.draft_tokens + 1) if options.draft_tokens else _DRAFT_OUTPUTS * options.speculates
-    return ContextShape(
+    return ContextParams(
         context=context,
         parallel=parallel,
         sequences=sequences,

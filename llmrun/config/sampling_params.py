@@ -45,7 +45,7 @@ def _option(default: Any, check: Callable[..., Any], **bounds: float) -> Any:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The defaults, and the order in which the settings apply, are llama-server's."""
 
     max_tokens: int | None = _option(None, checks.integer, low=0, high=2**63)
@@ -82,6 +82,8 @@ class Sampling:
         )
 
 
-SETTINGS: dict[str, Callable[[str, object], Any]] = {each.name: each.metadata["check"] for each in fields(Sampling)}
+SETTINGS: dict[str, Callable[[str, object], Any]] = {
+    each.name: each.metadata["check"] for each in fields(SamplingParams)
+}
 # The others change the shape of a reply, which is for each request to ask for.
 DEFAULTABLE = [name for name in SETTINGS if name != "n" and "logprobs" not in name]

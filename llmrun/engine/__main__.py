@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from llmrun.engine.step_deadline import Duty
+from llmrun.engine.step_deadline import StepDeadline
 from llmrun.engine.watchdog import read_signs, watch
 from llmrun.errors import Error
 from llmrun.system.child_process import Parent, leave
@@ -18,12 +18,12 @@ def main(parent: Parent) -> NoReturn:
     from llmrun.engine.bootstrap import start  # raises SetupError if llama.cpp can't be loaded
 
     def watch_workers() -> NoReturn:
-        raise watch(duty, load.patience, read_signs)
+        raise watch(step_deadline, load.patience, read_signs)
 
-    load, duty = parent.receive(), Duty()
+    load, step_deadline = parent.receive(), StepDeadline()
     if load.plan.recipe.workers:
         threading.Thread(target=run_to_the_end, args=(parent, watch_workers), daemon=True).start()
-    loop, intake, ready = start(load, parent.send, duty)
+    loop, intake, ready = start(load, parent.send, step_deadline)
     parent.on_arrival = lambda message: intake.hurry(*message)
     parent.send(ready)
 

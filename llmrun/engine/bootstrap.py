@@ -5,30 +5,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from llmrun.config.context_params import context_shape
+from llmrun.config.context_params import context_params_of
 from llmrun.config.units import size
-from llmrun.engine.cache_controls import Controls, Gauge
-from llmrun.engine.core import Loop
-from llmrun.engine.input_processor import Intake
-from llmrun.engine.kv.offload import Stash
-from llmrun.engine.kv.prefix_cache import Cache
-from llmrun.engine.output_buffer import Emit, Outbox
+from llmrun.engine.cache_controls import CacheControls, Gauge
+from llmrun.engine.core import EngineCore
+from llmrun.engine.input_processor import InputProcessor
+from llmrun.engine.kv.offload import KVOffload
+from llmrun.engine.kv.prefix_cache import PrefixCache
+from llmrun.engine.output_buffer import Emit, OutputBuffer
 from llmrun.engine.pooling.embedding import EmbeddingLoop
-from llmrun.engine.pooling.inputs import Passages
+from llmrun.engine.pooling.inputs import PoolingInputs
 from llmrun.engine.protocol import Load, Ready
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
-from llmrun.engine.spec_decode.draft_model import DraftModel
-from llmrun.engine.spec_decode.jump_forward import Forced
-from llmrun.engine.spec_decode.ngram import Lookup
-from llmrun.engine.spec_decode.policy import Speculation
-from llmrun.engine.spec_decode.proposer import Drafter
-from llmrun.engine.step_deadline import OTHER_WORK_S, Duty
+from llmrun.engine.spec_decode.draft_model import DraftModelProposer
+from llmrun.engine.spec_decode.jump_forward import JumpForwardProposer
+from llmrun.engine.spec_decode.ngram import NgramProposer
+from llmrun.engine.spec_decode.policy import SpeculationPolicy
+from llmrun.engine.spec_decode.proposer import Proposer
+from llmrun.engine.step_deadline import OTHER_WORK_S, StepDeadline
 from llmrun.errors import OutOfMemoryError
 from llmrun.native.context import Context
 from llmrun.native.devices import all_devices, free_bytes, prepare_for
 from llmrun.native.dry_run import DryModel
-from llmrun.native.load_log import Report
+from llmrun.native.load_log import LoadLog
 from llmrun.native.log import recording
 from llmrun.native.memory import CacheMemory
 from llmrun.native.model import NativeModel
@@ -46,10 +46,12 @@ _CPU_STEP = 512  # tokens of short texts to embed together; each attends to all,
 _SHORT_STEP = [Span(0, 0, [0], True)]
 
 
-def start(load: Load, emit: Emit, duty: Duty) -> tuple[Loop | EmbeddingLoop, Intake | EmbeddingLoop, Ready]:
+def start(
+    load: Load, emit: Emit, step_deadline: StepDeadline
+) -> tuple[EngineCore | EmbeddingLoop, InputProcessor | EmbeddingLoop, Ready]:
     plan, options = load.plan, load.plan.recipe.options
     # A worker says nothing while it clears a large buffer.
-    duty.work(OTHER_WORK_S + max(each.used_bytes for each in plan.devices) / _LEAST_BYTES_PER_S)
+    step_deadline.work(OTHER_WORK_S + max(each.used_bytes for each in plan.devices) / _LEAST_BYTES_PER_S)
     workers = [*probe(options.params.rpc), *load.paired]
     prepare_for(workers)
     with recording():
@@ -58,17 +60,17 @@ def start(load: Load, emit: Emit, duty: Duty) -> tuple[Loop | EmbeddingLoop, Int
     if workers:
         _check_on_real_devices(load, layout, found)
     model = NativeModel(load.header.path, options.params, layout, options.lora, pooling=load.header.pooling)
-    shape = context_shape(options, plan.context, model)
+    shape = context_params_of(options, plan.context, model)
     context = Pooler(model, shape) if model.pooling else Context(model, shape)
     draft = _load_draft(load, found)
 
     # The first step pages the weights in and compiles kernels, and shows whether this placement computes at all.
-    duty.work(_FIRST_STEP_S + max(each.used_bytes for each in plan.devices) / _LEAST_BYTES_PER_S)
+    step_deadline.work(_FIRST_STEP_S + max(each.used_bytes for each in plan.devices) / _LEAST_BYTES_PER_S)
     _step_s(context, 1)
     if workers:  # so that the first request has a deadline too
-        duty.observe(_SHORT_STEP, _step_s(context, 1))
+        step_deadline.observe(_SHORT_STEP, _step_s(context, 1))
     budgets = {device.name: device.budget_bytes for device in plan.devices}
-    real = Report(model.log + context.log, layout, find(CPU, found), shape).devices()
+    real = LoadLog(model.log + context.log, layout, find(CPU, found), shape).devices()
     real = draft.placed.added_to(real) if draft else real
     _check_budgets(plan, real)
     devices = tuple(replace(each, budget_bytes=budgets.get(each.name, 0)) for each in real)
@@ -79,23 +81,25 @@ def start(load: Load, emit: Emit, duty: Duty) -> tuple[Loop | EmbeddingLoop, Int
     gauge = Gauge(devices, lambda name: free_bytes(find(name, found)))
     if isinstance(context, Pooler):
         step_tokens = shape.batch_size if any(each.blocks for each in devices[1:]) else min(shape.batch_size, _CPU_STEP)
-        passages = Passages(model.vocabulary, load.header, max_length)
-        embedding = EmbeddingLoop(context, passages, memory, gauge, step_tokens, emit, duty)
+        passages = PoolingInputs(model.vocabulary, load.header, max_length)
+        embedding = EmbeddingLoop(context, passages, memory, gauge, step_tokens, emit, step_deadline)
         return embedding, embedding, Ready(plan, max_length)
 
-    cache, checkpoints = Cache(context, shape.sequences, shape.context), bool(model.window or model.recurrent)
+    cache, checkpoints = PrefixCache(context, shape.sequences, shape.context), bool(model.window or model.recurrent)
     scheduler = Scheduler[Request](cache, shape.parallel, shape.batch_size, checkpoints, shape.outputs)
-    drafters: list[Drafter] = [Forced(), Lookup(hopeless_too=bool(options.draft_tokens))] if options.speculates else []
+    drafters: list[Proposer] = (
+        [JumpForwardProposer(), NgramProposer(hopeless_too=bool(options.draft_tokens))] if options.speculates else []
+    )
     drafters += [draft.drafter] if draft else []
-    speculation = Speculation(drafters, shape.outputs, options.draft_tokens, recomputes=model.recurrent)
-    stash = Stash(memory, cache, scheduler, speculation, cache_folder())
-    loop = Loop(context, scheduler, speculation, stash, Outbox(emit), duty)
-    controls = Controls(loop, scheduler, stash, gauge)
-    return loop, Intake(loop, controls, model.vocabulary, max_length, emit), Ready(plan, max_length)
+    speculation = SpeculationPolicy(drafters, shape.outputs, options.draft_tokens, recomputes=model.recurrent)
+    stash = KVOffload(memory, cache, scheduler, speculation, cache_folder())
+    loop = EngineCore(context, scheduler, speculation, stash, OutputBuffer(emit), step_deadline)
+    controls = CacheControls(loop, scheduler, stash, gauge)
+    return loop, InputProcessor(loop, controls, model.vocabulary, max_length, emit), Ready(plan, max_length)
 
 
 class _LoadedDraft(NamedTuple):
-    drafter: DraftModel
+    drafter: DraftModelProposer
     context: Context
     placed: Draft  # with its real sizes
 
@@ -105,13 +109,15 @@ def _load_draft(load: Load, found: Sequence[Device]) -> _LoadedDraft | None:
         return None
     layout = resolve(draft.options.params, found, None, load.draft.is_tied)
     model = NativeModel(load.draft.path, draft.options.params, layout)
-    shape = context_shape(draft.options, draft.options.context or 0, model)
+    shape = context_params_of(draft.options, draft.options.context or 0, model)
     context = Context(model, shape)
     _step_s(context, 1)
-    cache = Cache(context, shape.sequences, shape.context)
+    cache = PrefixCache(context, shape.sequences, shape.context)
     vocabulary_size = min(model.vocabulary_size, load.header.vocabulary_size)
-    drafter = DraftModel(context, cache, shape.batch_size, vocabulary_size, bool(model.window or model.recurrent))
-    devices = Report(model.log + context.log, layout, find(CPU, found), shape).devices()
+    drafter = DraftModelProposer(
+        context, cache, shape.batch_size, vocabulary_size, bool(model.window or model.recurrent)
+    )
+    devices = LoadLog(model.log + context.log, layout, find(CPU, found), shape).devices()
     return _LoadedDraft(drafter, context, replace(draft, devices=devices))
 
 
@@ -120,7 +126,7 @@ def _check_on_real_devices(load: Load, layout: Layout, found: Sequence[Device]) 
     options = load.plan.recipe.options
     with DryModel(load.header, options.params, layout, find(CPU, found)) as dry:
         _check_budgets(
-            load.plan, dry.footprint(context_shape(options, load.plan.context, dry.model)).devices, _DRY_ERROR
+            load.plan, dry.footprint(context_params_of(options, load.plan.context, dry.model)).devices, _DRY_ERROR
         )
 
 

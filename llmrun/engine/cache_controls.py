@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from llmrun.engine.core import Loop
-from llmrun.engine.kv.offload import Stash
+from llmrun.engine.core import EngineCore
+from llmrun.engine.kv.offload import KVOffload
 from llmrun.engine.protocol import Control, EmptyDeviceCache, FlushCache, Pause, ReportMemory, Resume
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
@@ -27,8 +27,8 @@ class Gauge:
         return DeviceMemory(device.weights_bytes, device.kv_bytes, device.compute_bytes, device.used_bytes, available)
 
 
-class Controls:
-    def __init__(self, loop: Loop, scheduler: Scheduler[Request], stash: Stash, gauge: Gauge) -> None:
+class CacheControls:
+    def __init__(self, loop: EngineCore, scheduler: Scheduler[Request], stash: KVOffload, gauge: Gauge) -> None:
         self._loop, self._scheduler, self._stash, self._gauge = loop, scheduler, stash, gauge
 
     def carry_out(self, control: Control) -> object:

@@ -5,37 +5,37 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from llmrun.engine.kv.offload import Stash
-from llmrun.engine.model_runner import Logits, Runner
-from llmrun.engine.output_buffer import Outbox
-from llmrun.engine.prefill_budget import Pace
+from llmrun.engine.kv.offload import KVOffload
+from llmrun.engine.model_runner import Logits, ModelRunner
+from llmrun.engine.output_buffer import OutputBuffer
+from llmrun.engine.prefill_budget import PrefillBudget
 from llmrun.engine.protocol import Answer, Event, Failed, Step
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
-from llmrun.engine.spec_decode.policy import Speculation
-from llmrun.engine.step_deadline import Duty
+from llmrun.engine.spec_decode.policy import SpeculationPolicy
+from llmrun.engine.step_deadline import StepDeadline
 from llmrun.errors import Error
 from llmrun.types.batch import Span
 
 _QUICK_DRAFT_TOKENS = 8
 
 
-class Loop:
+class EngineCore:
     """`submit`, `cancel` and `call` are for any thread, and take effect before the next step."""
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         scheduler: Scheduler[Request],
-        speculation: Speculation,
-        stash: Stash,
-        outbox: Outbox,
-        duty: Duty,
+        speculation: SpeculationPolicy,
+        stash: KVOffload,
+        outbox: OutputBuffer,
+        step_deadline: StepDeadline,
     ) -> None:
         self._runner, self._scheduler, self._stash, self._outbox = runner, scheduler, stash, outbox
-        self._speculation, self._duty = speculation, duty
+        self._speculation, self._step_deadline = speculation, step_deadline
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.pace = Pace()
+        self.pace = PrefillBudget()
         self.paused = False
 
     @property
@@ -64,9 +64,9 @@ class Loop:
         while True:
             if not self.has_work:
                 self._outbox.flush()
-                self._duty.rest()
+                self._step_deadline.rest()
                 message = self._inbox.get()
-                self._duty.work()
+                self._step_deadline.work()
                 message()
             self.take_messages()
             if self.has_work:
@@ -89,11 +89,11 @@ class Loop:
         draft_tokens = sum(span.outputs - 1 for span in spans if span.outputs)
         if has_prompt or draft_tokens > _QUICK_DRAFT_TOKENS:  # which may take far longer than the steps before it
             self._outbox.flush()
-        self._duty.begin_step(spans)
+        self._step_deadline.begin_step(spans)
         started = time.perf_counter()
         rows = self._runner.decode(spans)
         seconds = time.perf_counter() - started
-        self._duty.end_step(seconds)
+        self._step_deadline.end_step(seconds)
         self._speculation.observe(draft_tokens, seconds)
         if has_prompt:
             self.pace.observe(sum(len(span.tokens) for span in spans), seconds, len(rows) > 0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from llmrun.outputs import Logprob
 
 
-class TextStream:
+class Detokenizer:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

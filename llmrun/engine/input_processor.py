@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from llmrun.engine.cache_controls import Controls
-from llmrun.engine.core import Loop
+from llmrun.engine.cache_controls import CacheControls
+from llmrun.engine.core import EngineCore
 from llmrun.engine.output_buffer import Emit
 from llmrun.engine.protocol import Accepted, Answer, Cancel, Command, Detokenize, Embed, Failed, Generate, Tokenize
 from llmrun.engine.request import Request
@@ -17,8 +17,10 @@ _QUICK_LENGTH = 2**13  # characters or tokens, which take some milliseconds
 _MOST_COUNTED = 2**20  # tokens
 
 
-class Intake:
-    def __init__(self, loop: Loop, controls: Controls, vocabulary: Vocabulary, max_length: int, emit: Emit) -> None:
+class InputProcessor:
+    def __init__(
+        self, loop: EngineCore, controls: CacheControls, vocabulary: Vocabulary, max_length: int, emit: Emit
+    ) -> None:
         self._loop, self._vocabulary, self._max_length, self._emit = loop, vocabulary, max_length, emit
         self._controls, self._grammars = controls, Grammars(vocabulary)
         # For grammars and for long texts, so that plain requests wait for neither.

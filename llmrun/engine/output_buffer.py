@@ -14,7 +14,7 @@ Emit = Callable[[list[tuple[int, Event]]], None]
 MAX_DELAY_S = 0.05  # twenty updates a second still read as a steady stream
 
 
-class Outbox:
+class OutputBuffer:
     def __init__(self, emit: Emit, clock: Callable[[], float] = time.monotonic) -> None:
         self._emit, self._clock = emit, clock
         self._held: list[tuple[int, Event]] = []

@@ -6,7 +6,7 @@ _STALL_S = 0.3
 _STALL_IN_LEAST_STEPS = 2.2
 
 
-class Pace:
+class PrefillBudget:
     def __init__(self) -> None:
         self.tokens = _LEAST_TOKENS  # a power of two, since each new size of step costs a worker round trips
         self._least_step_s = 0.0

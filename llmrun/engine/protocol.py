@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llmrun.config.sampling_params import Sampling
+from llmrun.config.sampling_params import SamplingParams
 from llmrun.errors import Error
 from llmrun.outputs import Logprob
 from llmrun.store.gguf_header import Header
@@ -39,7 +39,7 @@ class Generate:
     """Answered by Accepted and then Steps until every choice has finished, or at any point by Failed."""
 
     prompt: str | tuple[int, ...]
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
     # By choice, what an earlier engine drew, to go on from. None is a choice that has finished.
     made: tuple[tuple[Drawn, ...] | None, ...] = ()

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llmrun.engine.detokenizer import TextStream
+from llmrun.engine.detokenizer import Detokenizer
 from llmrun.engine.model_runner import Logits
 from llmrun.engine.protocol import Finish, Generate, Step
 from llmrun.engine.sample.grammar_matcher import Grammar, is_marker
 from llmrun.engine.sample.penalties import penalties
 from llmrun.engine.sample.sampler import draw, top
-from llmrun.engine.tokenizer import Vocabulary
+from llmrun.engine.tokenizer import Tokenizer
 from llmrun.outputs import Logprob
 
 
@@ -24,7 +24,7 @@ class Request:
         choice: int,
         command: Generate,
         prompt: Sequence[int],
-        vocabulary: Vocabulary,
+        vocabulary: Tokenizer,
         max_length: int,
         grammar: Grammar | None = None,
     ) -> None:
@@ -41,7 +41,7 @@ class Request:
         max_tokens = self._sampling.max_tokens
         self._max_length = max_length if max_tokens is None else min(max_length, len(prompt) + max_tokens)
         self._penalties = penalties(self._sampling, prompt, vocabulary)
-        self._text = TextStream(self._sampling.stop)
+        self._text = Detokenizer(self._sampling.stop)
         self._cached_tokens = self.draft_tokens = self._accepted_tokens = 0
         self._started_at = self._first_token_at = 0.0
         for token, logprob in (command.made[choice] if command.made else None) or ():

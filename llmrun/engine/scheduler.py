@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from llmrun.engine.kv.checkpoints import Checkpoints
-from llmrun.engine.kv.prefix_cache import Cache, Slot, Tokens, common_prefix
+from llmrun.engine.kv.prefix_cache import PrefixCache, Slot, Tokens, common_prefix
 from llmrun.types.batch import Span
 
 # Room to grow that each running request must have before another joins, lest that one be preempted at once.
@@ -34,7 +34,7 @@ Propose = Callable[[Sequence[R], int], Mapping[R, Sequence[int]]]
 
 
 class Scheduler(Generic[R]):
-    def __init__(self, cache: Cache, parallel: int, budget: int, checkpoints: bool, outputs: int = 0) -> None:
+    def __init__(self, cache: PrefixCache, parallel: int, budget: int, checkpoints: bool, outputs: int = 0) -> None:
         """No request may have more tokens than the cache has cells. Then the oldest can always run, and all finish."""
         self._cache, self._parallel, self._budget, self._takes_checkpoints = cache, parallel, budget, checkpoints
         self._outputs = outputs  # rows of logits in a step, if that is more than one for each request

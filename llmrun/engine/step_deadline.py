@@ -24,7 +24,7 @@ class _Work(NamedTuple):
         return _Work(self.tokens + other.tokens, self.attention + other.attention, self.seconds + other.seconds)
 
 
-class Duty:
+class StepDeadline:
     """The decode thread tells it, and any thread may ask."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 
-class Vocabulary(Protocol):
+class Tokenizer(Protocol):
     size: int
     end_tokens: frozenset[int]
     suppressed_tokens: frozenset[int]

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from llmrun.engine.step_deadline import Duty
+from llmrun.engine.step_deadline import StepDeadline
 from llmrun.errors import Error, StalledError, WorkerError
 
 _TICK_S = 0.5
@@ -29,20 +29,26 @@ class Signs(NamedTuple):
     has_dead_connection: bool = False
 
 
-def watch(duty: Duty, patience: float, read: Callable[[], Signs], sleep: Callable[[float], None] = time.sleep) -> Error:
+def watch(
+    step_deadline: StepDeadline, patience: float, read: Callable[[], Signs], sleep: Callable[[float], None] = time.sleep
+) -> Error:
     """Returns when the engine is to end. Time counts only while this machine neither computes nor reads nor sends.
 
     It is counted in ticks, so that a time in which this process stood still itself is not held against a worker.
     """
-    before, serial, silent_s = read(), duty.serial, 0.0
+    before, serial, silent_s = read(), step_deadline.serial, 0.0
     while True:
         sleep(_TICK_S)
-        now, deadline_s = read(), duty.deadline_s
+        now, deadline_s = read(), step_deadline.deadline_s
         if now.has_dead_connection and before.has_dead_connection:
             return WorkerError("A worker closed its connection.")
-        is_alive = duty.serial != serial or now.cpu_s - before.cpu_s > _BUSY_SHARE * _TICK_S or now[1:3] != before[1:3]
-        before, serial, silent_s = now, duty.serial, 0 if is_alive else silent_s + _TICK_S
-        if now.traffic_bytes is None and not duty.is_stepping:
+        is_alive = (
+            step_deadline.serial != serial
+            or now.cpu_s - before.cpu_s > _BUSY_SHARE * _TICK_S
+            or now[1:3] != before[1:3]
+        )
+        before, serial, silent_s = now, step_deadline.serial, 0 if is_alive else silent_s + _TICK_S
+        if now.traffic_bytes is None and not step_deadline.is_stepping:
             deadline_s = max(deadline_s, _BLIND_WORK_S)
         if silent_s > deadline_s * patience:
             return StalledError(f"The engine waited {silent_s:.0f} seconds for a worker.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llmrun.config.context_params import ContextShape
+from llmrun.config.context_params import ContextParams
 from llmrun.config.load_options import CACHE_TYPES, FLASH_ATTENTION
 from llmrun.errors import EngineError, ModelError
 from llmrun.native.library import ggml, llama
@@ -16,7 +16,7 @@ from llmrun.native.model import NativeModel, failure
 from llmrun.types.batch import Span
 
 
-def new_context(model: NativeModel, shape: ContextShape) -> tuple[int, str]:
+def new_context(model: NativeModel, shape: ContextParams) -> tuple[int, str]:
     """A llama_context, and the log of making it."""
     params = llama.llama_context_default_params()
     # llama.cpp clamps the batch to n_ctx, and aborts if that leaves fewer tokens than sequences.
@@ -45,7 +45,7 @@ def new_context(model: NativeModel, shape: ContextShape) -> tuple[int, str]:
 class Context:
     """Use it from one thread: under OpenMP, each calling thread gets a team of its own."""
 
-    def __init__(self, model: NativeModel, shape: ContextShape) -> None:
+    def __init__(self, model: NativeModel, shape: ContextParams) -> None:
         self._model, self.shape = model, shape
         self._batch = _Batch(shape.batch_size, shape.sequences, shape.outputs)
         self.open()

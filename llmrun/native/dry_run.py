@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from llmrun.config.context_params import ContextShape
+from llmrun.config.context_params import ContextParams
 from llmrun.config.model_params import ModelParams
 from llmrun.native.context import new_context
-from llmrun.native.graph import Graph, Stored, block_of, read_graph
+from llmrun.native.graph import Graph, StoredTensor, block_of, read_graph
 from llmrun.native.library import ggml, llama
-from llmrun.native.load_log import Report
+from llmrun.native.load_log import LoadLog
 from llmrun.native.model import NativeModel
 from llmrun.types.devices import Device
 from llmrun.types.layout import Layout
@@ -35,7 +35,7 @@ class ModelFile(Protocol):
 class Footprint:
     devices: tuple[DevicePlan, ...]  # the host first
     graph: Graph
-    unseen: tuple[Stored, ...]  # weights that are loaded, but not in the graph
+    unseen: tuple[StoredTensor, ...]  # weights that are loaded, but not in the graph
 
 
 class DryModel:
@@ -49,7 +49,7 @@ class DryModel:
         params = replace(params, load_mode="none", metadata_overrides=tuple(overrides.items()))
         self.model = NativeModel(file.path, params, layout, dry=True, pooling=file.pooling)
 
-    def footprint(self, shape: ContextShape, asked_bytes: dict[str, int] | None = None) -> Footprint:
+    def footprint(self, shape: ContextParams, asked_bytes: dict[str, int] | None = None) -> Footprint:
         """`asked_bytes` is where stand-ins for the workers note the buffers that they are asked for."""
         context, log = new_context(self.model, shape)
         try:
@@ -58,14 +58,14 @@ class DryModel:
         finally:
             llama.llama_free(context)
         # The log has the compute buffers, and 0 for all else.
-        report = Report(self.model.log + log, self._layout, self._cpu, shape)
+        report = LoadLog(self.model.log + log, self._layout, self._cpu, shape)
         for tensor in graph.stored.values():
             report.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
 
         seen = {tensor.name for tensor in graph.stored.values()}
         seen.update(re.findall(r"model has unused tensor (\S+)", self.model.log))
         unseen = tuple(
-            Stored(name, True, size_bytes, report.device_name_of(block_of(name)))
+            StoredTensor(name, True, size_bytes, report.device_name_of(block_of(name)))
             for name, size_bytes in self._file.tensor_bytes.items()
             if name not in seen
         )
@@ -74,7 +74,7 @@ class DryModel:
         devices = (replace(each, compute_bytes=exact.get(each.name, each.compute_bytes)) for each in report.devices())
         return Footprint(tuple(devices), graph, unseen)
 
-    def _rehearse(self, context: int, shape: ContextShape, asked_bytes: dict[str, int]) -> dict[str, int]:
+    def _rehearse(self, context: int, shape: ContextParams, asked_bytes: dict[str, int]) -> dict[str, int]:
         """Reserves compute buffers as a real load does, unless that would allocate on a local GPU.
 
         The logged sizes are from a graph that is cut a little differently, and off by up to four activations.

@@ -37,7 +37,7 @@ class Tensor(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A weight, or a part of the KV cache or recurrent state."""
 
     name: str
@@ -61,7 +61,7 @@ class Work:
 
 @dataclass
 class Graph:
-    stored: dict[int, Stored] = field(default_factory=dict)  # by address, since a tied weight has two copies
+    stored: dict[int, StoredTensor] = field(default_factory=dict)  # by address, since a tied weight has two copies
     work: dict[int | None, Work] = field(default_factory=lambda: collections.defaultdict(Work))  # None: no block's
     type_bytes: collections.Counter[int] = field(default_factory=collections.Counter)  # read by blocks, per ggml type
 
@@ -87,10 +87,10 @@ def read_graph(context: int, cells: int) -> Graph:
     return graph
 
 
-def _stored(graph: Graph, address: int) -> Stored | None:
+def _stored(graph: Graph, address: int) -> StoredTensor | None:
     address = Tensor.from_address(address).view_src or address
     if address not in graph.stored and (tensor := Tensor.from_address(address)).buffer:
-        graph.stored[address] = Stored(
+        graph.stored[address] = StoredTensor(
             tensor.name.decode(errors="replace"),
             ggml.ggml_backend_buffer_get_usage(tensor.buffer) == _WEIGHTS_USAGE,
             ggml.ggml_nbytes(address),
@@ -99,7 +99,7 @@ def _stored(graph: Graph, address: int) -> Stored | None:
     return graph.stored.get(address)
 
 
-def _count(graph: Graph, block: int | None, node: Tensor, sources: list[Stored | None], cells: int) -> None:
+def _count(graph: Graph, block: int | None, node: Tensor, sources: list[StoredTensor | None], cells: int) -> None:
     operation, work = ggml.ggml_op_name(node.op).decode(), graph.work[block]
     if operation in _VIEWS:
         work.views += 1

@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Sequence
 
-from llmrun.config.context_params import ContextShape
+from llmrun.config.context_params import ContextParams
 from llmrun.native.devices import names_in_log
 from llmrun.types.devices import Device
 from llmrun.types.layout import Layout
@@ -16,8 +16,8 @@ _LAZY = re.compile(r"\(size = (\d+) MiB\) lazy read enabled")
 _CLASSES = {"model": "weights", "LoRA": "weights", "KV": "kv", "RS": "kv", "compute": "compute", "output": "compute"}
 
 
-class Report:
-    def __init__(self, log: str, layout: Layout, cpu: Device, shape: ContextShape) -> None:
+class LoadLog:
+    def __init__(self, log: str, layout: Layout, cpu: Device, shape: ContextParams) -> None:
         self._layout, self._cpu = layout, cpu
         self._by_name = {name: device for device in layout.devices for name in names_in_log(device)}
         self._layers = list(dict(_LAYER.findall(log)).values())  # the blocks, then the output layer

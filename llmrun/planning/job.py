@@ -16,7 +16,7 @@ _log = logging.getLogger("llmrun.progress")
 
 
 @dataclass(frozen=True)
-class Job:
+class PlanJob:
     header: Header
     options: LoadOptions
     workers: tuple[Worker, ...]
@@ -32,7 +32,7 @@ class Job:
     quant_bytes: dict[str, int] = field(default_factory=dict)  # files to say of whether they would fit too
 
 
-def run(job: Job) -> Plan:
+def run(job: PlanJob) -> Plan:
     def follow(progress: str | WorkerError) -> None:
         if isinstance(progress, WorkerError):  # the child is stuck, and can't raise it itself
             raise progress

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from llmrun.errors import WorkerError
-from llmrun.planning.job import Job
+from llmrun.planning.job import PlanJob
 from llmrun.system.child_process import answer
 from llmrun.toolchain import aligned_new
 from llmrun.types.devices import Device
@@ -14,7 +14,7 @@ from llmrun.types.plans import Plan
 DEADLINE_S = 30  # for one short step on a worker. llama.cpp itself would wait for ever.
 
 
-def plan(job: Job, report: Callable[[str | WorkerError], None]) -> Plan:
+def plan(job: PlanJob, report: Callable[[str | WorkerError], None]) -> Plan:
     aligned_new.preload()  # so that the CPU is timed as the engine will run it
     from llmrun.planning.planner import Planner
 

@@ -1,6 +1,6 @@
 """The child process that finds out whether llama.cpp can read a model and its adapters, without loading the model."""
 
-from llmrun.config.context_params import context_shape
+from llmrun.config.context_params import context_params_of
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import ModelParams
 from llmrun.store.gguf_header import Header
@@ -15,7 +15,7 @@ def check(job: tuple[Header, LoadOptions], _: object) -> None:
     header, options = job
     params = ModelParams(load_mode="none", metadata_overrides=options.params.metadata_overrides)
     model = NativeModel(header.path, params, Layout((), (), 0, ()), options.lora, dry=True, pooling=header.pooling)
-    new_context(model, context_shape(options, 256, model))
+    new_context(model, context_params_of(options, 256, model))
 
 
 if __name__ == "__main__":

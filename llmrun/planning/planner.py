@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from llmrun.config.context_params import context_shape, ubatch_of
+from llmrun.config.context_params import context_params_of, ubatch_of
 from llmrun.config.load_options import CACHE_TYPES
 from llmrun.config.model_params import is_by_hand
 from llmrun.config.units import size
 from llmrun.errors import ModelError
-from llmrun.planning.job import Job
-from llmrun.planning.profile.memory_estimator import Scales, Weighed
-from llmrun.planning.profile.profiler import Stopwatch
+from llmrun.planning.job import PlanJob
+from llmrun.planning.profile.memory_estimator import MemoryEstimator, Weighed
+from llmrun.planning.profile.profiler import Profiler
 from llmrun.planning.profile.timing import Alive, trial_width
 from llmrun.planning.search import choice, reasons, shortfall
 from llmrun.planning.search.budgets import HOST_POOL
@@ -26,10 +26,10 @@ _CORRECTIONS = 8
 
 
 class Planner:
-    def __init__(self, job: Job, alive: Alive, say: Callable[[str], None]) -> None:
+    def __init__(self, job: PlanJob, alive: Alive, say: Callable[[str], None]) -> None:
         self._job, self._alive, self._say = job, alive, say
         self._options, self._params = job.options, job.options.params
-        self._scales = Scales(job)
+        self._scales = MemoryEstimator(job)
         self._found = self._scales.found
         self._given = Recipe(job.options, job.output)
         self._offered = [each for each in self._scales.layout(self._given).devices if each.kind != "cpu"]
@@ -98,20 +98,20 @@ class Planner:
         return replace(plan, predicted=predicted, notes=tuple(self._notes), quants=self._quants(cluster))
 
     def _searched(self) -> Plan:
-        sizes, wishes, cluster = self._scales.survey[0], self._wishes, self._cluster(self._offered)
-        if choice.fits(sizes, cluster, wishes, wishes.context or choice.contexts(sizes.trained_context)[-1]):
+        sizes, constraints, cluster = self._scales.survey[0], self._constraints, self._cluster(self._offered)
+        if choice.fits(sizes, cluster, constraints, constraints.context or choice.contexts(sizes.trained_context)[-1]):
             cluster = self._timed(cluster) if cluster.others or self._job.predict else cluster
             for _ in range(_CORRECTIONS):
-                if not (placement := choice.choose(sizes, cluster, wishes)):
+                if not (placement := choice.choose(sizes, cluster, constraints)):
                     break
                 recipe = self._recipe_for(placement)
                 ((_, devices),) = self._scales.weigh(recipe)
                 if _within_budgets(devices):
                     return self._plan_of_search(recipe, devices, cluster, placement)
                 cluster = choice.corrected(sizes, cluster, placement, devices)
-        if wishes.stages:
+        if constraints.stages:
             return self._as_given(self._given, *self._weigh_by_hand())
-        message = shortfall.explain(sizes, cluster, wishes, self._q8_share)
+        message = shortfall.explain(sizes, cluster, constraints, self._q8_share)
         raise ModelError(message + shortfall.list_quants(self._quants(cluster)))
 
     def _plan_of_search(
@@ -177,9 +177,9 @@ class Planner:
         return Cluster(self._scales.nodes[CPU], others, takes_blocks, host_overlaps=not contended)
 
     def _timed(self, cluster: Cluster) -> Cluster:
-        (sizes, weight_type), shape = self._scales.survey, context_shape(self._options, 1)
+        (sizes, weight_type), shape = self._scales.survey, context_params_of(self._options, 1)
         width = trial_width(sizes.activation_bytes // 4)
-        stopwatch = Stopwatch(self._found, self._job.silent, shape, weight_type, width, self._alive, self._say)
+        stopwatch = Profiler(self._found, self._job.silent, shape, weight_type, width, self._alive, self._say)
         cluster, guessed = stopwatch.timed(cluster, self._job.afresh)
         self._alive(None)
         if guessed:
@@ -193,13 +193,13 @@ class Planner:
         if len(self._job.quant_bytes) > 1 and cluster.others:
             self._say(f"Trying the repository's {len(self._job.quant_bytes)} quants.")
         return tuple(
-            reasons.quant(*each, sizes, cluster, self._wishes) for each in self._job.quant_bytes.items() if sizes
+            reasons.quant(*each, sizes, cluster, self._constraints) for each in self._job.quant_bytes.items() if sizes
         )
 
     @functools.cached_property
-    def _wishes(self) -> choice.Wishes:
+    def _constraints(self) -> choice.PlacementConstraints:
         options, sizes, experts = self._options, self._scales.survey[0], self._params.cpu_experts
-        return choice.Wishes(
+        return choice.PlacementConstraints(
             context=sizes.trained_context if options.context == 0 else options.context,
             ubatch_size=options.ubatch_size,
             batch_size=options.batch_size,

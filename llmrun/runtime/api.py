@@ -8,7 +8,7 @@ from llmrun.errors import ArgumentError
 from llmrun.rpc.probe import probe
 from llmrun.runtime.lifecycle.supervisor import Supervisor
 from llmrun.runtime.model import Model
-from llmrun.runtime.model_spec import edition_of
+from llmrun.runtime.model_spec import model_spec_of
 from llmrun.store.library import Library, PathName
 from llmrun.types.plans import Plan
 
@@ -51,10 +51,10 @@ def unloaded(
         if params or keywords or presets or models_dir:
             raise ArgumentError("A Plan already holds every option. Give the options to llmrun.plan instead.")
         recipe = model.recipe
-        name, edition = recipe.name, edition_of(recipe.model, recipe.options, dict(recipe.settings), model)
+        name, model_spec = recipe.name, model_spec_of(recipe.model, recipe.options, dict(recipe.settings), model)
     else:
         preset = library.resolve(model)
         options = library.with_draft_resolved(preset.options(params, keywords))
         probe(options.params.rpc)  # planning probes too, but a download would come first
-        name, edition = preset.name, edition_of(preset.model, options, preset.sampling)
-    return Model(Supervisor(name, edition), library)
+        name, model_spec = preset.name, model_spec_of(preset.model, options, preset.sampling)
+    return Model(Supervisor(name, model_spec), library)

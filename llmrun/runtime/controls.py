@@ -25,7 +25,7 @@ from llmrun.engine.protocol import (
 )
 from llmrun.errors import BusyError, Error, ModelError
 from llmrun.runtime.lifecycle.supervisor import STARTING, Supervisor
-from llmrun.runtime.model_spec import Edition
+from llmrun.runtime.model_spec import ModelSpec
 from llmrun.system.interruptible import next_of, result_of
 from llmrun.system.ram import free_ram_bytes
 from llmrun.types.devices import CPU
@@ -92,21 +92,21 @@ class Controls:
                 raise BusyError(f"{self._supervisor.name} is still loading. Try again when it is ready.")
             self._supervisor.unload()
 
-    def reload(self, renew: Callable[[Edition], Edition], timeout_s: float, abort: bool) -> None:
+    def reload(self, renew: Callable[[ModelSpec], ModelSpec], timeout_s: float, abort: bool) -> None:
         """The new weights get a new engine, which is how no old KV can meet them."""
         supervisor = self._supervisor
         with self._reloading:
-            edition = renew(supervisor.edition)
-            edition.loads.check()
+            model_spec = renew(supervisor.model_spec)
+            model_spec.loads.check()
             with supervisor.holding():
                 if abort:
                     supervisor.abort()
                 with self.quiet(timeout_s):
-                    self._swap(edition)
+                    self._swap(model_spec)
 
-    def _swap(self, edition: Edition) -> None:
+    def _swap(self, model_spec: ModelSpec) -> None:
         supervisor = self._supervisor
-        if not edition.has_tokens_of(supervisor.edition) and any(each.has_begun for each in supervisor.requests):
+        if not model_spec.has_tokens_of(supervisor.model_spec) and any(each.has_begun for each in supervisor.requests):
             raise BusyError(
                 "Paused replies can't go on in a model with another vocabulary. Resume them first, or abort them."
             )
@@ -114,7 +114,7 @@ class Controls:
             supervisor.load().exception()
         was_loaded = supervisor.state == "ready"
         try:
-            result_of(supervisor.load(edition))
+            result_of(supervisor.load(model_spec))
         except Error as error:
             if was_loaded and not supervisor.closed and (also := supervisor.load().exception()):
                 raise ModelError(f"{error}\nThe previous model can't be loaded again either. {also}") from None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmrun.config.context_params import LONGEST_CHOSEN_CONTEXT, RANK
-from llmrun.runtime.model_spec import Edition
+from llmrun.runtime.model_spec import ModelSpec
 from llmrun.store.gguf_header import shard_names
 
 
@@ -22,14 +22,18 @@ class Info:
     chat_template: str
 
 
-def info_of(edition: Edition, context: int | None) -> Info:
-    header, habits = edition.loads.header, edition.habits
-    asked, trained = edition.loads.options.context, int(header.of_architecture("context_length") or 0)
+def info_of(model_spec: ModelSpec, context: int | None) -> Info:
+    header, analysis = model_spec.loads.header, model_spec.analysis
+    asked, trained = model_spec.loads.options.context, int(header.of_architecture("context_length") or 0)
     likely = min(filter(None, (trained, LONGEST_CHOSEN_CONTEXT if asked is None else asked)), default=0)
     if header.pooling:
         capabilities = ["rerank" if header.pooling == RANK else "embedding"]
     else:
-        capabilities = ["completion", *["tools"] * bool(habits.template.source), *["thinking"] * bool(habits.reasoning)]
+        capabilities = [
+            "completion",
+            *["tools"] * bool(analysis.template.source),
+            *["thinking"] * bool(analysis.reasoning),
+        ]
     stats = []
     with contextlib.suppress(OSError):  # a loaded model's file may be gone
         stats = [header.path.with_name(each).stat() for each in shard_names(header.path.name)]
@@ -42,5 +46,5 @@ def info_of(edition: Edition, context: int | None) -> Info:
         trained,
         context or likely,
         tuple(capabilities),
-        habits.template.source,
+        analysis.template.source,
     )

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from llmrun.chat.messages import Conversation, normalise
-from llmrun.chat.prompt_builder import Ask, Turn, answer_of, reasoning_of
-from llmrun.chat.tool_calls.definitions import toolbox
+from llmrun.chat.prompt_builder import ChatRequest, PreparedPrompt, reasoning_of, response_format_of
+from llmrun.chat.tool_calls.definitions import tool_set_of
 from llmrun.config import checks
 from llmrun.config.sampling_params import SETTINGS
 from llmrun.engine.protocol import Embed, Generate
@@ -16,49 +16,49 @@ from llmrun.errors import ArgumentError
 from llmrun.outputs import Results
 from llmrun.runtime.controls import ask
 from llmrun.runtime.lifecycle.supervisor import Supervisor
-from llmrun.runtime.model_spec import Edition
-from llmrun.runtime.output_processor import Record
+from llmrun.runtime.model_spec import ModelSpec
+from llmrun.runtime.output_processor import OutputProcessor
 from llmrun.runtime.stream import Stream
-from llmrun.types.constraints import Answer
+from llmrun.types.constraints import ResponseFormat
 
 FORM_OPTIONS = ("schema", "regex", "grammar")
 CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning", "continue_final_message", *FORM_OPTIONS)
 
 
-def ask_of(messages: Conversation, system: str | None, options: Mapping[str, Any]) -> Ask:
+def chat_request_of(messages: Conversation, system: str | None, options: Mapping[str, Any]) -> ChatRequest:
     continues = options.get("continue_final_message")
-    return Ask(
+    return ChatRequest(
         normalise(messages, system),
-        toolbox(options.get("tools"), options.get("tool_choice"), options.get("parallel_tool_calls")),
+        tool_set_of(options.get("tools"), options.get("tool_choice"), options.get("parallel_tool_calls")),
         form_of(options),
         reasoning_of(options.get("reasoning")),
         continues is not None and checks.flag("continue_final_message", continues),
     )
 
 
-def form_of(options: Mapping[str, Any]) -> Answer | None:
-    return answer_of(*map(options.get, FORM_OPTIONS))
+def form_of(options: Mapping[str, Any]) -> ResponseFormat | None:
+    return response_format_of(*map(options.get, FORM_OPTIONS))
 
 
 def generate(
     supervisor: Supervisor,
     owner: object,
-    write: Callable[[Edition], Turn],
+    write: Callable[[ModelSpec], PreparedPrompt],
     options: Mapping[str, object],
     own: tuple[str, ...],
 ) -> Stream:
     """`write` has dealt with its `own` options. The stream keeps the owner alive."""
     checks.known_names("sampling option", options, [*SETTINGS, *own])
     settings = {name: value for name, value in options.items() if name not in own and value is not None}
-    asked = supervisor.edition.defaults.updated(settings)
+    asked = supervisor.model_spec.defaults.updated(settings)
     seed = secrets.randbits(31) if asked.seed is None or asked.seed == -1 else asked.seed  # llama.cpp's "any"
     given: dict[str, Any] = {name: getattr(asked, name) for name in settings}
     if asked.top_logprobs:
         given["logprobs"] = True
-    record = Record(asked.n, seed, options.get("schema"), asked.top_logprobs)
+    record = OutputProcessor(asked.n, seed, options.get("schema"), asked.top_logprobs)
 
-    def order(edition: Edition) -> Generate:
-        turn, sampling = write(edition), replace(edition.defaults, **given)
+    def order(model_spec: ModelSpec) -> Generate:
+        turn, sampling = write(model_spec), replace(model_spec.defaults, **given)
         if turn.constraint and sampling.ignore_eos:
             raise ArgumentError("ignore_eos would keep a schema, a grammar or a tool call from ending. Leave it out.")
         record.outline = turn.outline

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from typing import Any, Self
 
 from llmrun.chat.messages import Conversation
-from llmrun.chat.prompt_builder import Ask, Turn, bare_turn, chat_turn
+from llmrun.chat.prompt_builder import ChatRequest, PreparedPrompt, build_chat_prompt, build_completion_prompt
 from llmrun.config import checks
 from llmrun.config.load_options import lora_files
 from llmrun.engine.protocol import WRITES_NO_TEXT, Detokenize, Tokenize
@@ -16,11 +16,11 @@ from llmrun.errors import ArgumentError
 from llmrun.outputs import Reply, Results
 from llmrun.runtime.controls import Controls, ask
 from llmrun.runtime.info import Info, info_of
-from llmrun.runtime.inputs import CHAT_OPTIONS, FORM_OPTIONS, ask_of, embed, form_of, generate, ids
+from llmrun.runtime.inputs import CHAT_OPTIONS, FORM_OPTIONS, chat_request_of, embed, form_of, generate, ids
 from llmrun.runtime.lifecycle.rebalance import Homecoming
 from llmrun.runtime.lifecycle.request_state import Totals
 from llmrun.runtime.lifecycle.supervisor import Supervisor
-from llmrun.runtime.model_spec import Edition, edition_of
+from llmrun.runtime.model_spec import ModelSpec, model_spec_of
 from llmrun.runtime.stream import Stream
 from llmrun.store.library import Library, PathName
 from llmrun.system.interruptible import result_of
@@ -39,7 +39,7 @@ class Model:
         self.name, self.aliases = supervisor.name, aliases
         self._supervisor, self._library, self._controls = supervisor, library, Controls(supervisor)
         self._close = weakref.finalize(self, supervisor.close)
-        self.keep_alive(supervisor.edition.options.idle_unload)
+        self.keep_alive(supervisor.model_spec.options.idle_unload)
         threading.Thread(target=Homecoming(supervisor).watch, name="llmrun_homecoming", daemon=True).start()
 
     @property
@@ -50,7 +50,7 @@ class Model:
     def info(self) -> Info:
         """It loads nothing."""
         ready = self._supervisor.last_ready
-        return info_of(self._supervisor.edition, ready.max_length if ready else None)
+        return info_of(self._supervisor.model_spec, ready.max_length if ready else None)
 
     def chat(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Reply:
         """Answers one user message, or a list of messages with `role` and `content`.
@@ -62,8 +62,8 @@ class Model:
 
     def stream(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Stream:
         """`chat`, as it is written."""
-        asked = ask_of(messages, system, options)
-        return generate(self._supervisor, self, lambda edition: _chat_turn(edition, asked), options, CHAT_OPTIONS)
+        asked = chat_request_of(messages, system, options)
+        return generate(self._supervisor, self, lambda model_spec: _chat_turn(model_spec, asked), options, CHAT_OPTIONS)
 
     def complete(self, prompt: str | Iterable[int], **options: Any) -> Reply:
         """Continues a text, or exactly these tokens, without the chat template. It takes `schema` and its like too."""
@@ -72,7 +72,7 @@ class Model:
     def stream_completion(self, prompt: str | Iterable[int], **options: Any) -> Stream:
         """`complete`, as it is written."""
         checked = checks.text("prompt", prompt) if isinstance(prompt, str) else ids("prompt", prompt)
-        turn = bare_turn(checked, form_of(options))
+        turn = build_completion_prompt(checked, form_of(options))
         return generate(self._supervisor, self, lambda _: turn, options, FORM_OPTIONS)
 
     def embed(
@@ -96,7 +96,7 @@ class Model:
     def count_tokens(self, messages: Conversation, *, system: str | None = None, **options: Any) -> int:
         """The length of the prompt that `chat` would make. It takes `chat`'s options, but for the settings."""
         checks.known_names("option of count_tokens", options, CHAT_OPTIONS)
-        prompt = str(_chat_turn(self._supervisor.edition, ask_of(messages, system, options)).prompt)
+        prompt = str(_chat_turn(self._supervisor.model_spec, chat_request_of(messages, system, options)).prompt)
         return int(ask(self._supervisor, Tokenize(prompt, as_prompt=True))())
 
     def flush_cache(self, *, timeout: float | None = 0) -> None:
@@ -142,14 +142,14 @@ class Model:
         if preset and (preset.load or preset.sampling):
             raise ArgumentError(f"A reload keeps the options, and {preset.name} has its own. Give {preset.model}.")
 
-        def renew(old: Edition) -> Edition:
+        def renew(old: ModelSpec) -> ModelSpec:
             options = old.options if adapters is None else replace(old.options, lora=adapters)
             if not preset and (ready := self._supervisor.last_ready):  # the same model keeps its context
                 options = replace(options, context=ready.plan.context)
-            edition = edition_of(
-                preset.model if preset else old.reference, options, old.settings, None, old.loads.roster
+            model_spec = model_spec_of(
+                preset.model if preset else old.reference, options, old.settings, None, old.loads.registry
             )
-            return replace(edition, options=replace(options, context=old.options.context))
+            return replace(model_spec, options=replace(options, context=old.options.context))
 
         self._controls.reload(renew, timeout_s, abort)
 
@@ -167,7 +167,7 @@ class Model:
 
     def keep_alive(self, seconds: float | None) -> None:
         """Sets `idle_unload` anew. None is for ever."""
-        self._controls.set_idle_timers(self._supervisor.edition.options.idle_empty, _seconds(seconds, "seconds"))
+        self._controls.set_idle_timers(self._supervisor.model_spec.options.idle_empty, _seconds(seconds, "seconds"))
 
     def status(self) -> dict[str, Any]:
         """This model's entry in the server's /status."""
@@ -178,7 +178,7 @@ class Model:
             "state": state,
             "error": str(error) if error and state != "ready" else None,
             "recoveries": supervisor.recoveries,
-            "workers": supervisor.edition.loads.roster.status(used),
+            "workers": supervisor.model_spec.loads.registry.status(used),
             "progress": supervisor.progress,
             "pid": supervisor.pid,
             "requests": len(supervisor.requests),
@@ -208,10 +208,10 @@ def unloaded_status(name: str) -> dict[str, Any]:
     return {"name": name, "state": "unloaded", **counts, **nothing, "workers": [], "progress": {}}
 
 
-def _chat_turn(edition: Edition, asked: Ask) -> Turn:
-    if edition.loads.header.pooling:
+def _chat_turn(model_spec: ModelSpec, asked: ChatRequest) -> PreparedPrompt:
+    if model_spec.loads.header.pooling:
         raise ArgumentError(WRITES_NO_TEXT)
-    return chat_turn(edition.habits, asked)
+    return build_chat_prompt(model_spec.analysis, asked)
 
 
 def _seconds(timeout: object, name: str = "timeout") -> float:

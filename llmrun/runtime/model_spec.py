@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from llmrun.chat.template import ChatTemplate
-from llmrun.chat.template_analysis import Habits
-from llmrun.cluster.client.registry import Roster
+from llmrun.chat.template_analysis import TemplateAnalysis
+from llmrun.cluster.client.registry import WorkerRegistry
 from llmrun.config.load_options import LoadOptions
-from llmrun.config.sampling_params import Sampling
+from llmrun.config.sampling_params import SamplingParams
 from llmrun.errors import ArgumentError
-from llmrun.runtime.lifecycle.loader import Loads
-from llmrun.store.fetch import obtain
+from llmrun.runtime.lifecycle.loader import Loader
+from llmrun.store.fetch import fetch_model
 from llmrun.store.gguf_header import Header
 from llmrun.types.plans import Plan
 
@@ -20,28 +20,28 @@ _RECOMMENDED = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_
 
 
 @dataclass(frozen=True, eq=False)
-class Edition:
+class ModelSpec:
     reference: str | os.PathLike[str]
     options: LoadOptions
     settings: Mapping[str, object]  # a preset's, on top of the publisher's
-    loads: Loads
-    habits: Habits
-    defaults: Sampling
+    loads: Loader
+    analysis: TemplateAnalysis
+    defaults: SamplingParams
 
-    def has_tokens_of(self, other: "Edition") -> bool:
+    def has_tokens_of(self, other: "ModelSpec") -> bool:
         return self.loads.header.vocabulary_digest == other.loads.header.vocabulary_digest
 
 
-def edition_of(
+def model_spec_of(
     reference: str | os.PathLike[str],
     options: LoadOptions,
     settings: Mapping[str, object],
     settled: Plan | None = None,
-    roster: Roster | None = None,
-) -> Edition:
+    registry: WorkerRegistry | None = None,
+) -> ModelSpec:
     """Fetches the model if need be."""
-    path, draft = obtain(reference), obtain(options.draft_model) if options.draft_model else None
-    loads = Loads(path, draft, options, settled, roster)
+    path, draft = fetch_model(reference), fetch_model(options.draft_model) if options.draft_model else None
+    loads = Loader(path, draft, options, settled, registry)
     header = loads.header
     if options.chat_template_file:
         template = ChatTemplate.from_file(options.chat_template_file, header.special_tokens)
@@ -49,11 +49,13 @@ def edition_of(
         template = ChatTemplate(header.metadata.get("tokenizer.chat_template"), header.special_tokens)
     # A relative path must outlive a change of the working folder.
     lasting = os.path.abspath(reference) if os.path.exists(reference) else reference  # noqa: PTH100, PTH110
-    return Edition(lasting, options, settings, loads, Habits(template), _recommended_sampling(header).updated(settings))
+    return ModelSpec(
+        lasting, options, settings, loads, TemplateAnalysis(template), _recommended_sampling(header).updated(settings)
+    )
 
 
-def _recommended_sampling(header: Header) -> Sampling:
-    sampling = Sampling()
+def _recommended_sampling(header: Header) -> SamplingParams:
+    sampling = SamplingParams()
     for name, key in _RECOMMENDED.items():
         with contextlib.suppress(ArgumentError):  # a publisher's slip shouldn't make the model unusable
             sampling = sampling.updated({name: header.metadata.get(f"general.sampling.{key}")})

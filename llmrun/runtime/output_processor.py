@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from llmrun.chat.output_parser import Outline, Reader
+from llmrun.chat.output_parser import Outline, OutputParser
 from llmrun.engine.protocol import Finish, Step
 from llmrun.outputs import Choice, Chunk, Reply, Timings, ToolCall, Usage
 from llmrun.runtime.lifecycle.request_state import CANCELLED
@@ -10,7 +10,7 @@ from llmrun.runtime.lifecycle.request_state import CANCELLED
 
 @dataclass
 class _Choice:
-    reader: Reader | None = None
+    reader: OutputParser | None = None
     chunks: list[Chunk] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     reasoning_tokens: int = 0
@@ -35,7 +35,7 @@ class _Choice:
         )
 
 
-class Record:
+class OutputProcessor:
     def __init__(self, choices: int, seed: int, schema: object, top_logprobs: int) -> None:
         self.top_logprobs = top_logprobs
         self.choices, self._seed, self._schema = choices, seed, schema
@@ -46,7 +46,7 @@ class Record:
     def add(self, step: Step) -> Chunk:
         choice, reason = self._choices[step.choice], step.finish.reason if step.finish else None
         if not choice.chunks and self.outline.markers:
-            choice.reader = Reader(self.outline)
+            choice.reader = OutputParser(self.outline)
         if step.token is not None:
             choice.tokens.append(step.token)
         choice.finish = step.finish or choice.finish

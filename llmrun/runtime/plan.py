@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llmrun.cluster.client.registry import Roster
+from llmrun.cluster.client.registry import WorkerRegistry
 from llmrun.config import checks
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import ModelParams
 from llmrun.errors import SilentWorkerError, WorkerError
-from llmrun.planning.job import Job
+from llmrun.planning.job import PlanJob
 from llmrun.planning.profile.profile_cache import recall_worker, remember_worker
 from llmrun.rpc.probe import DEADLINE_S, probe_each
 from llmrun.runtime.headers import checked_header, draft_header, suited
@@ -41,8 +41,8 @@ def plan(
     preset = library.resolve(model)
     checked = library.with_draft_resolved(preset.options(params, options))
     workers, silent = _workers_even_if_busy(checked)
-    attendance = Roster(checked).attendance(checked, {each.name: each for each in workers})
-    checked = attendance.options
+    availability = WorkerRegistry(checked).availability(checked, {each.name: each for each in workers})
+    checked = availability.options
     with tempfile.TemporaryDirectory(prefix="llmrun-") as folder:
         seen = preview(preset.model, Path(folder))
         header, draft = checked_header(seen.path, checked), None
@@ -50,17 +50,17 @@ def plan(
             (scratch := Path(folder, "draft")).mkdir()
             draft_seen = preview(checked.draft_model, scratch)
             draft, checked = draft_header(draft_seen.path, header), replace(checked, draft_model=draft_seen.reference)
-        job = Job(
+        job = PlanJob(
             header,
             suited(checked, header),
-            attendance.present,
+            availability.present,
             draft,
             silent,
             predict=True,
             afresh=checks.flag("retime", retime),
             quant_bytes=seen.quant_bytes,
         )
-        result = make_plan(job, attendance)
+        result = make_plan(job, availability)
     busy = (f"Worker {name} is busy or off, so this plan goes by what is known of it from before." for name in silent)
     recipe = replace(result.recipe, model=seen.reference, name=preset.name, settings=tuple(preset.sampling.items()))
     return replace(result, notes=(*seen.notes, *busy, *result.notes), _recipe=recipe)

@@ -4,10 +4,10 @@ import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from llmrun.cluster.client.registry import Attendance
+from llmrun.cluster.client.registry import Availability
 from llmrun.cluster.client.tunnel import Tunnel
 from llmrun.errors import AbsentWorkerError, ModelError
-from llmrun.planning.job import Job, run
+from llmrun.planning.job import PlanJob, run
 from llmrun.planning.search.eviction import Resident
 from llmrun.types.devices import remote_devices
 from llmrun.types.plans import Plan
@@ -25,7 +25,7 @@ class Neighbours:
         """The plain ones, which answer nobody but the model that they hold."""
         return {name for each in (*self.staying, *self.leaving) for name in each.workers}
 
-    def counted_in(self, job: Job, learned: Mapping[str, int]) -> Job:
+    def counted_in(self, job: PlanJob, learned: Mapping[str, int]) -> PlanJob:
         kept = [worker for worker in job.workers if any(worker.name in each.workers for each in self.staying)]
         held, freeable = collections.Counter[str](), collections.Counter[str]()
         for each in self.staying:
@@ -38,11 +38,11 @@ class Neighbours:
         return replace(job, silent=tuple(self.workers), learned=learned, held=held, freeable=freeable)
 
 
-def make_plan(job: Job, attendance: Attendance) -> Plan:
+def make_plan(job: PlanJob, availability: Availability) -> Plan:
     try:
         with Tunnel(job.workers, "a speed test") as tunnel:
-            return attendance.noted_in(run(replace(job, workers=tunnel.workers)))
+            return availability.noted_in(run(replace(job, workers=tunnel.workers)))
     except ModelError as error:
-        if not (absent := attendance.absent):
+        if not (absent := availability.absent):
             raise
-        raise AbsentWorkerError(f"{attendance.excuses}\nWithout {' and '.join(absent)}: {error}", absent) from None
+        raise AbsentWorkerError(f"{availability.excuses}\nWithout {' and '.join(absent)}: {error}", absent) from None

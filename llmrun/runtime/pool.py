@@ -16,7 +16,7 @@ from llmrun.runtime.info import Info, info_of
 from llmrun.runtime.lifecycle.pool_admission import Room
 from llmrun.runtime.lifecycle.supervisor import STARTING, Supervisor
 from llmrun.runtime.model import Model, unloaded_status
-from llmrun.runtime.model_spec import edition_of
+from llmrun.runtime.model_spec import model_spec_of
 from llmrun.store.fetch import is_at_hand
 from llmrun.store.library import Library, PathName
 from llmrun.store.presets import Preset, index_by_name
@@ -144,7 +144,7 @@ class Pool:
                 return info
             if is_at_hand(reference := self._library.in_place(preset.model)):
                 options = replace(self._options_of(preset), draft_model=None)
-                self._infos[preset.name] = info_of(edition_of(reference, options, {}), None)
+                self._infos[preset.name] = info_of(model_spec_of(reference, options, {}), None)
                 return self._infos[preset.name]
         return None
 
@@ -155,11 +155,11 @@ class Pool:
             for each in filter(None, (reference, options.draft_model)):
                 if not (may_fetch or is_at_hand(each)):
                     raise ModelError(f"{preset.name} is not on this machine yet. Fetch it with `llmrun pull {each}`.")
-            edition = edition_of(reference, options, preset.sampling)
+            model_spec = model_spec_of(reference, options, preset.sampling)
             with self._lock:
                 if self._closed:
                     raise EngineError("This pool has been closed. Make another.")
                 if preset.name not in self._models:
-                    self._room.add(supervisor := Supervisor(preset.name, edition, self._room.turn), preset.pinned)
+                    self._room.add(supervisor := Supervisor(preset.name, model_spec, self._room.turn), preset.pinned)
                     self._models[preset.name] = Model(supervisor, self._library, preset.aliases)
         return self._models[preset.name]

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from llmrun.engine.protocol import Ready
 from llmrun.errors import AbsentWorkerError, Error
-from llmrun.runtime.lifecycle.engine_client import Engine
-from llmrun.runtime.model_spec import Edition
+from llmrun.runtime.lifecycle.engine_client import EngineClient
+from llmrun.runtime.model_spec import ModelSpec
 from llmrun.runtime.planner_client import Neighbours
 
 DEFAULT_WORKER_WAIT_S = 60.0
@@ -22,10 +22,10 @@ _log = logging.getLogger("llmrun")
 
 @dataclass(eq=False)
 class Run:
-    edition: Edition
+    model_spec: ModelSpec
     cause: Error | None = None  # of the last engine's end, if this one takes over from it
     ready: Future[Ready] = field(default_factory=Future)
-    engine: Engine | None = None
+    engine: EngineClient | None = None
     is_waiting: bool = False
     ready_at: float = 0
 
@@ -39,11 +39,11 @@ class Run:
         self,
         name: str,
         turn: Callable[[], contextlib.AbstractContextManager[Neighbours]],
-        adopt: Callable[[Engine | None], None],
-        on_ready: Callable[[Engine, Ready], None],
-    ) -> Engine:
+        adopt: Callable[[EngineClient | None], None],
+        on_ready: Callable[[EngineClient, Ready], None],
+    ) -> EngineClient:
         """If a model that has run fits only with a worker that is away, it waits for that, and others may load."""
-        loads, wait_s, deadline, waits = self.edition.loads, self.edition.options.worker_wait, 0.0, 0
+        loads, wait_s, deadline, waits = self.model_spec.loads, self.model_spec.options.worker_wait, 0.0, 0
         wait_s = DEFAULT_WORKER_WAIT_S if wait_s is None else wait_s
         while True:
             try:
@@ -58,7 +58,7 @@ class Run:
                 if (waits := waits + 1) <= _FULL_WAITS:
                     deadline = time.monotonic() + wait_s
                     _log.warning("%s doesn't fit without %s, and waits for up to %g seconds.", name, names, wait_s)
-                if not loads.roster.wait_for_any(error.absent, deadline, lambda: adopt(None)):
+                if not loads.registry.wait_for_any(error.absent, deadline, lambda: adopt(None)):
                     waited = f"{name} waited {wait_s:g} seconds for {names} (--worker-wait). Start it again."
                     raise AbsentWorkerError(f"{waited} {error}", error.absent) from None
                 self.is_waiting = False

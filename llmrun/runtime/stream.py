@@ -10,7 +10,7 @@ from llmrun.errors import ArgumentError, Error
 from llmrun.outputs import Chunk, Reply
 from llmrun.runtime.lifecycle.request_state import Sink
 from llmrun.runtime.mailbox import Mailbox
-from llmrun.runtime.output_processor import Record
+from llmrun.runtime.output_processor import OutputProcessor
 
 
 class Stream:
@@ -20,7 +20,7 @@ class Stream:
     when a wait for it is interrupted, and when the Stream is dropped. One reader at a time; any thread may cancel.
     """
 
-    def __init__(self, record: Record, submit: Callable[[Sink], Callable[[], None]], model: object) -> None:
+    def __init__(self, record: OutputProcessor, submit: Callable[[Sink], Callable[[], None]], model: object) -> None:
         self._model = model  # keeps it alive
         self._record = record
         self._unfinished = record.choices

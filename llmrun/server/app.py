@@ -14,7 +14,7 @@ from llmrun.server.anthropic import routes as anthropic
 from llmrun.server.dialects import dialect_of
 from llmrun.server.http import blocking, json_response
 from llmrun.server.llama_server import routes as llama_server
-from llmrun.server.middleware import Door
+from llmrun.server.middleware import AdmissionMiddleware
 from llmrun.server.ollama import routes as ollama
 from llmrun.server.openai import embeddings, responses
 from llmrun.server.openai import routes as openai
@@ -50,7 +50,7 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
         app.include_router(router)
 
     unqueued = {getattr(each, "path", "") for each in controls.routes}
-    app.add_middleware(Door, access=access, public={"/health", *page.PATHS}, unqueued=unqueued)
+    app.add_middleware(AdmissionMiddleware, access=access, public={"/health", *page.PATHS}, unqueued=unqueued)
     if access.origins:  # outermost, since a browser's preflight has no key
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
 

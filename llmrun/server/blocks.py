@@ -12,7 +12,7 @@ from llmrun.server.http import Json
 
 
 @dataclass
-class Block:
+class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
     index: int
     pieces: list[str] = field(default_factory=list)
@@ -24,30 +24,32 @@ class Block:
         return "".join(self.pieces)
 
 
-def blocks_of(choice: Choice) -> list[Block]:
-    blocks = [Block("reasoning", 0, [choice.reasoning])] if choice.reasoning else []
-    blocks += [Block("text", len(blocks), [choice.text])] if choice.text else []
+def blocks_of(choice: Choice) -> list[ContentBlock]:
+    blocks = [ContentBlock("reasoning", 0, [choice.reasoning])] if choice.reasoning else []
+    blocks += [ContentBlock("text", len(blocks), [choice.text])] if choice.text else []
     calls = enumerate(choice.tool_calls, len(blocks))
-    return blocks + [Block("call", index, [each.arguments_json], each.id, each.name) for index, each in calls]
+    return blocks + [ContentBlock("call", index, [each.arguments_json], each.id, each.name) for index, each in calls]
 
 
 class BlockFormat(Format):
     def __init__(self) -> None:
-        self._blocks: list[Block] = []
+        self._blocks: list[ContentBlock] = []
 
     @abstractmethod
-    def _begin(self, block: Block) -> Iterator[Json]: ...
+    def _begin(self, block: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _delta(self, block: Block, piece: str) -> Json: ...
+    def _delta(self, block: ContentBlock, piece: str) -> Json: ...
 
     @abstractmethod
-    def _end(self, block: Block, is_cut: bool) -> Iterator[Json]: ...
+    def _end(self, block: ContentBlock, is_cut: bool) -> Iterator[Json]: ...
 
     def events(self, prompt: int, chunk: Chunk) -> Iterator[Json]:
         blocks = self._blocks
-        parts = [(Block("reasoning", 0), chunk.reasoning), (Block("text", 0), chunk.text)]
-        parts += [(Block("call", 0, [], each.id or "", each.name or ""), each.arguments) for each in chunk.tool_calls]
+        parts = [(ContentBlock("reasoning", 0), chunk.reasoning), (ContentBlock("text", 0), chunk.text)]
+        parts += [
+            (ContentBlock("call", 0, [], each.id or "", each.name or ""), each.arguments) for each in chunk.tool_calls
+        ]
         for block, piece in parts:
             if block.name or (piece and not (blocks and blocks[-1].kind == block.kind)):
                 yield from self._end(blocks[-1], False) if blocks else ()

@@ -15,7 +15,7 @@ from llmrun.server.http import json_response
 _TOO_LARGE = f"The request's body is larger than {size(limits.BODY_BYTES)}. Send less at a time."
 
 
-class Door:
+class AdmissionMiddleware:
     def __init__(self, app: ASGIApp, access: Access, public: Collection[str], unqueued: Collection[str]) -> None:
         """The `public` paths need no key. The `unqueued` ones must get through to a server that is full."""
         self._app, self._access, self._public, self._unqueued = app, access, public, unqueued

@@ -17,7 +17,7 @@ _ODD_JSON = (OSError, ValueError, KeyError, TypeError, RuntimeError)
 
 
 @dataclass(frozen=True)
-class Stored:
+class ExternalModel:
     names: tuple[str, ...]  # the best first, for when another model has it already
     files: tuple[Path, ...]  # its shards
     quant: str
@@ -25,7 +25,7 @@ class Stored:
     repo: str = ""  # on Hugging Face
 
 
-def stored_elsewhere(folders: Iterable[Path]) -> Iterator[Stored]:
+def stored_elsewhere(folders: Iterable[Path]) -> Iterator[ExternalModel]:
     yield from _in_lm_studio()
     yield from _in_hub_cache()
     yield from _in_ollama()
@@ -33,7 +33,7 @@ def stored_elsewhere(folders: Iterable[Path]) -> Iterator[Stored]:
         yield from _in_folder(folder)
 
 
-def _in_lm_studio() -> Iterator[Stored]:
+def _in_lm_studio() -> Iterator[ExternalModel]:
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
     with contextlib.suppress(OSError, ValueError):
         homes.insert(0, Path((Path.home() / ".lmstudio-home-pointer").read_text(encoding="utf-8").strip()))
@@ -46,7 +46,7 @@ def _in_lm_studio() -> Iterator[Stored]:
             yield from _in_repo(repo, f"{repo.parent.name}/{repo.name}", "LM Studio")
 
 
-def _in_hub_cache() -> Iterator[Stored]:
+def _in_hub_cache() -> Iterator[ExternalModel]:
     """By huggingface_hub's rules, since importing it takes too long."""
     env = os.environ
     home = env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
@@ -60,7 +60,7 @@ def _in_hub_cache() -> Iterator[Stored]:
             yield from _in_repo(snapshot, "/".join(repo.name.split("--", 2)[1:]), "Hugging Face cache")
 
 
-def _in_ollama() -> Iterator[Stored]:
+def _in_ollama() -> Iterator[ExternalModel]:
     folders = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]  # the second is its service's
     for folder in [Path(given)] if (given := os.environ.get("OLLAMA_MODELS")) else folders:
         for manifest in _glob(folder, "manifests/*/*/*/*"):
@@ -68,7 +68,7 @@ def _in_ollama() -> Iterator[Stored]:
                 yield from _in_manifest(folder, manifest)
 
 
-def _in_manifest(folder: Path, path: Path) -> Iterator[Stored]:
+def _in_manifest(folder: Path, path: Path) -> Iterator[ExternalModel]:
     def blob(layer: dict[str, str]) -> Path:
         if not re.fullmatch(r"sha256:\w+", layer["digest"]):
             raise ValueError
@@ -80,22 +80,22 @@ def _in_manifest(folder: Path, path: Path) -> Iterator[Stored]:
         quant = str(_json(blob(manifest["config"]))["file_type"])
     name = "/".join(path.parts[-4:-1]).removeprefix("registry.ollama.ai/").removeprefix("library/") + f":{path.name}"
     if len(files) == 1 and files[0].is_file():
-        yield Stored((name, f"ollama/{name}"), tuple(files), quant, OLLAMA)
+        yield ExternalModel((name, f"ollama/{name}"), tuple(files), quant, OLLAMA)
 
 
-def _in_repo(folder: Path, repo: str, keeper: str) -> Iterator[Stored]:
+def _in_repo(folder: Path, repo: str, keeper: str) -> Iterator[ExternalModel]:
     for quant, shards in gguf_models(_ggufs(folder)).items():
-        yield Stored((f"{repo}:{quant}",), tuple(folder / each for each in shards), quant, keeper, repo)
+        yield ExternalModel((f"{repo}:{quant}",), tuple(folder / each for each in shards), quant, keeper, repo)
 
 
-def _in_folder(folder: Path) -> Iterator[Stored]:
+def _in_folder(folder: Path) -> Iterator[ExternalModel]:
     models: dict[str, list[str]] = {}
     for name in _ggufs(folder):
         models.setdefault(stem_of(name), []).append(name)
     for stem, files in models.items():
         for shards in gguf_models(files).values():
             names = (stem.rpartition("/")[2], f"{folder.name}/{stem}", str(folder / shards[0]))
-            yield Stored(names, tuple(folder / each for each in shards), named_quant(shards[0]), "--models-dir")
+            yield ExternalModel(names, tuple(folder / each for each in shards), named_quant(shards[0]), "--models-dir")
 
 
 def _ggufs(folder: Path) -> list[str]:

@@ -29,7 +29,7 @@ _SMALL_FILES = (
 )
 
 
-def obtain(reference: str | os.PathLike[str]) -> Path:
+def fetch_model(reference: str | os.PathLike[str]) -> Path:
     """Needs no network for a model that is on disk."""
     source = parse(reference)
     if isinstance(source, Path):

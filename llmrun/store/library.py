@@ -12,7 +12,7 @@ from llmrun.config import checks
 from llmrun.config.load_options import LoadOptions
 from llmrun.errors import ArgumentError, ModelError
 from llmrun.store.catalogue import catalogue
-from llmrun.store.external_stores import Stored, stored_elsewhere
+from llmrun.store.external_stores import ExternalModel, stored_elsewhere
 from llmrun.store.fetch import on_disk
 from llmrun.store.presets import Preset, index_by_name, read_presets
 from llmrun.store.quants import best_quant
@@ -58,7 +58,9 @@ class Library:
     def on_disk(self) -> list[Listed]:
         """llmrun's own, then those of other programs."""
         own = [record for record in records() if record.is_whole]
-        listed = [_listed(Stored((name_of(each),), tuple(map(Path, each.files)), each.quant, "llmrun")) for each in own]
+        listed = [
+            _listed(ExternalModel((name_of(each),), tuple(map(Path, each.files)), each.quant, "llmrun")) for each in own
+        ]
         found = sorted(filter(None, listed), key=lambda each: each.name)
         taken = {*catalogue().entries, *(each.name for each in found), *(record.reference for record in own)}
         own_files = {os.path.realpath(record.files[0]) for record in own}
@@ -122,7 +124,7 @@ def _of_repo(source: Source, others: list[Listed]) -> Listed | None:
     return quants[best_quant({quant: each.size_bytes for quant, each in quants.items()})]
 
 
-def _listed(stored: Stored) -> Listed | None:
+def _listed(stored: ExternalModel) -> Listed | None:
     try:
         size_bytes = sum(file.stat().st_size for file in stored.files)
     except OSError:  # it has just been deleted

@@ -12,7 +12,7 @@ from typing import Any
 from llmrun.config import checks
 from llmrun.config.load_options import OPTION_NAMES, LoadOptions, load_options
 from llmrun.config.model_params import ModelParams
-from llmrun.config.sampling_params import DEFAULTABLE, Sampling
+from llmrun.config.sampling_params import DEFAULTABLE, SamplingParams
 from llmrun.errors import ArgumentError
 from llmrun.system.stored_json import version_fault
 
@@ -106,7 +106,7 @@ class _File:
         sampling = self._table((*keys, "sampling"), "sampling option", DEFAULTABLE)
         for setting, value in sampling.items():
             with self._blaming(*keys, "sampling", setting):
-                Sampling().updated({setting: value})
+                SamplingParams().updated({setting: value})
         load = dict(self._table((*keys, "load"), "load option", OPTION_NAMES))
         for option in load.keys() & {"lora", "chat_template_file", "draft_model"}:
             value = load[option]

@@ -16,13 +16,13 @@ from llmrun.errors import SetupError
 
 
 @dataclass(frozen=True)
-class Choice:
+class BackendChoice:
     backend: str
     reason: str
     cmake_args: tuple[str, ...]
 
 
-def choose(user_cmake_args: str, asked: str | None = None) -> Choice:
+def choose(user_cmake_args: str, asked: str | None = None) -> BackendChoice:
     """The user's arguments come last, so they win; a backend that they switch on or off is not detected."""
     try:
         user = tuple(shlex.split(user_cmake_args.replace(os.sep, "/")))
@@ -33,7 +33,7 @@ def choose(user_cmake_args: str, asked: str | None = None) -> Choice:
         return _as_asked(asked, user, switches)
     for backend in _BACKENDS:
         if switches.get(backend.option):
-            return Choice(backend.name, f"CMAKE_ARGS sets {backend.option}", user)
+            return BackendChoice(backend.name, f"CMAKE_ARGS sets {backend.option}", user)
 
     reason = "no GPU was found"
     for backend in _BACKENDS:
@@ -43,9 +43,9 @@ def choose(user_cmake_args: str, asked: str | None = None) -> Choice:
             toolkit_args = backend.toolkit_args()
             if toolkit_args is not None:
                 args = (f"-D{backend.option}=ON", *toolkit_args, *user)
-                return Choice(backend.name, "its toolkit and a device are here", args)
+                return BackendChoice(backend.name, "its toolkit and a device are here", args)
             reason = f"a {backend.name} device is here, but {backend.toolkit} is not"
-    return Choice("CPU", reason, user)
+    return BackendChoice("CPU", reason, user)
 
 
 def names_a_backend(cmake_args: str) -> bool:
@@ -68,18 +68,18 @@ def processor() -> str:
     return f"{platform.machine()} {' '.join(sorted(sets)) or platform.processor()}"
 
 
-def _as_asked(name: str, user: tuple[str, ...], switches: dict[str, bool]) -> Choice:
+def _as_asked(name: str, user: tuple[str, ...], switches: dict[str, bool]) -> BackendChoice:
     for each in _BACKENDS:
         if switches.get(each.option, is_it := each.name.lower() == name) != is_it:
             raise SetupError(f"CMAKE_ARGS sets {each.option}, which contradicts --backend {name}. Leave one out.")
     if not (backend := next((each for each in _BACKENDS if each.name.lower() == name), None)):
-        return Choice("CPU", "as asked", (*["-DLLMRUN_NO_METAL=ON"] * (sys.platform == "darwin"), *user))
+        return BackendChoice("CPU", "as asked", (*["-DLLMRUN_NO_METAL=ON"] * (sys.platform == "darwin"), *user))
     if (toolkit_args := backend.toolkit_args()) is None:
         raise SetupError(
             f"A build for {backend.name} needs {backend.toolkit}, which was not found. Install it, or do without the "
             "GPU: `llmrun setup --backend cpu`."
         )
-    return Choice(backend.name, "as asked", (f"-D{backend.option}=ON", *toolkit_args, *user))
+    return BackendChoice(backend.name, "as asked", (f"-D{backend.option}=ON", *toolkit_args, *user))
 
 
 def _switches(args: tuple[str, ...]) -> dict[str, bool]:

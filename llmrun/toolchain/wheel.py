@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from llmrun.errors import SetupError
-from llmrun.toolchain.backend import Choice, processor
+from llmrun.toolchain.backend import BackendChoice, processor
 from llmrun.toolchain.source import VERSION, ensure_source
 from llmrun.toolchain.steps import run, say, toolchain_folder
 from llmrun.toolchain.tools import Tools
@@ -21,12 +21,12 @@ build_wheel(sys.argv[1], {"build-dir": sys.argv[2], "cmake.verbose": "false"})
 """
 
 
-def cmake_args(choice: Choice) -> list[str]:
+def cmake_args(choice: BackendChoice) -> list[str]:
     """What decides the speed of the libraries. The benchmark builds llama-server with the same."""
     return ["-DGGML_RPC=ON", "-DGGML_NATIVE=ON", *choice.cmake_args]
 
 
-def build_folder(kind: str, choice: Choice) -> Path:
+def build_folder(kind: str, choice: BackendChoice) -> Path:
     """Named after all that makes a build differ."""
     compilers = [os.environ.get(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS")]
     identity = repr((cmake_args(choice), compilers, sys.platform, processor()))
@@ -34,7 +34,7 @@ def build_folder(kind: str, choice: Choice) -> Path:
     return toolchain_folder() / f"{kind}-{VERSION}-{choice.backend.lower()}-{digest}"
 
 
-def ensure_wheel(tools: Tools, choice: Choice) -> Path:
+def ensure_wheel(tools: Tools, choice: BackendChoice) -> Path:
     folder = build_folder("wheel", choice)
     say(f"llama.cpp backend: {choice.backend} ({choice.reason}), with RPC.")
     if not (folder / "dist").exists():
@@ -43,7 +43,7 @@ def ensure_wheel(tools: Tools, choice: Choice) -> Path:
     return next((folder / "dist").glob("*.whl"))
 
 
-def _build(tools: Tools, choice: Choice, folder: Path) -> None:
+def _build(tools: Tools, choice: BackendChoice, folder: Path) -> None:
     source = ensure_source(tools)
     # Every build also installs into the source tree, from where another backend's libraries would enter this wheel.
     shutil.rmtree(source / "llama_cpp" / "lib", ignore_errors=True)

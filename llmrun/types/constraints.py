@@ -12,7 +12,7 @@ ON_ONE_LINE = {
 }
 
 
-class Answer(NamedTuple):
+class ResponseFormat(NamedTuple):
     """The form that a user asked for. The kinds are the keywords of `chat`."""
 
     kind: Literal["schema", "regex", "grammar"]
@@ -22,4 +22,4 @@ class Answer(NamedTuple):
 @dataclass(frozen=True)
 class Constraint:
     lark: str  # in llguidance's dialect, where @answer stands for the answer
-    answer: Answer | None = None
+    answer: ResponseFormat | None = None

@@ -46,7 +46,7 @@ class Unused:
 
 
 @dataclass(frozen=True)
-class Turn:
+class PredictedTurn:
     """One request with a long prompt, none of it cached."""
 
     prompt_tokens: int
@@ -63,7 +63,7 @@ class Turn:
 class Predicted:
     decode_tokens_per_s: float  # at the start of a conversation
     prefill_tokens_per_s: float  # of a 512-token prompt
-    turn: Turn | None = None  # known only where the devices were timed
+    turn: PredictedTurn | None = None  # known only where the devices were timed
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from benchmarks.sweep import CLUSTERS, sweep
 from benchmarks.tunnel import race_tunnel
 from llmrun.errors import Error
 from llmrun.planning.device_list import local_devices
-from llmrun.store.fetch import obtain
+from llmrun.store.fetch import fetch_model
 from llmrun.system.machine import default_threads
 from llmrun.system.stored_json import write_json
 
@@ -93,24 +93,24 @@ def _run(programs: Path, args: argparse.Namespace) -> None:
         results[model] = _race_model(model, programs, flags, args) if {*args.workload} & {*_LOCAL} else {}
         rng = random.Random(args.seed)
         for name in (each for each in args.workload if each in _PREFIXES):
-            results[model][name] = _PREFIXES[name](obtain(model), programs, flags, args.laps, rng)
+            results[model][name] = _PREFIXES[name](fetch_model(model), programs, flags, args.laps, rng)
         if _DRAFTS in args.workload and model == args.models[0]:  # it has its own pair
             results[model][_DRAFTS] = race_drafts(args.laps, rng)
         if _TUNNEL in args.workload:
-            results[model][_TUNNEL] = race_tunnel(obtain(model), args.laps, rng)
+            results[model][_TUNNEL] = race_tunnel(fetch_model(model), args.laps, rng)
         if _STRUCTURE in args.workload:
-            results[model][_STRUCTURE] = measure_structure(obtain(model), args.laps, rng)
+            results[model][_STRUCTURE] = measure_structure(fetch_model(model), args.laps, rng)
         if _EMBEDDING in args.workload and model == args.models[0]:  # it has its own models
             results[model][_EMBEDDING] = race_embedding(programs, args.laps, rng)
         if _LIMITS in args.workload:
-            results[model][_LIMITS] = measure_limits(obtain(model))
+            results[model][_LIMITS] = measure_limits(fetch_model(model))
         if _EMPTY in args.workload:
-            results[model][_EMPTY] = measure_emptying(obtain(model), rng)
+            results[model][_EMPTY] = measure_emptying(fetch_model(model), rng)
         for name in (each for each in args.workload if each in SPLITS):
-            results[model][name] = race_split(name, obtain(model), programs, flags, args.laps, rng)
+            results[model][name] = race_split(name, fetch_model(model), programs, flags, args.laps, rng)
         if _SWEEP in args.workload:
             results[model][_SWEEP] = {
-                name: sweep(name, obtain(model), args.laps, rng) for name in args.cluster or CLUSTERS
+                name: sweep(name, fetch_model(model), args.laps, rng) for name in args.cluster or CLUSTERS
             }
         if args.json:
             write_json(
@@ -119,7 +119,7 @@ def _run(programs: Path, args: argparse.Namespace) -> None:
 
 
 def _race_model(model: str, programs: Path, flags: list[str], args: argparse.Namespace) -> dict[str, Any]:
-    path, rng = obtain(model), random.Random(args.seed)
+    path, rng = fetch_model(model), random.Random(args.seed)
     print(f"\n{model}: llmrun / llama-server\n")
     print("| Workload | Speed ratio | Range | Tokens/s | First token, ms | Per token, ms |\n|---|---|---|---|---|---|")
     done = []

@@ -14,7 +14,7 @@ from benchmarks import races, servers
 from benchmarks.client import Lap, count_tokens, run_lap
 from benchmarks.workers import WIFI, workers
 from benchmarks.workloads import WORKLOADS, CountTokens, code_edit, is_edit, shared_system_prompt
-from llmrun.store.fetch import obtain
+from llmrun.store.fetch import fetch_model
 from llmrun.store.gguf_header import read_header
 
 OURS, DEFAULTS, HAND_SET, BINDINGS = "llmrun", "llama-server", "llama-server, hand-set", "llama-cpp-python"
@@ -84,7 +84,7 @@ def _field(
     contest: Contest, programs: Path, stack: contextlib.ExitStack
 ) -> dict[str, contextlib.AbstractContextManager[servers.Server]]:
     """In running order, in which llmrun is next to both llama-servers."""
-    model = obtain(contest.model)
+    model = fetch_model(contest.model)
 
     def rpc() -> list[str]:
         return ["--rpc", ",".join(stack.enter_context(workers([WIFI, WIFI])))] if contest.over_wifi else []

@@ -12,13 +12,13 @@ from benchmarks.contests import in_halves
 from benchmarks.link import Link
 from benchmarks.workers import workers
 from benchmarks.workloads import WORKLOADS
-from llmrun.store.fetch import obtain
+from llmrun.store.fetch import fetch_model
 
 _PLACES = {"local": [], "two workers at 20 ms": [Link(20, 1000)] * 2}
 
 
 def race_drafts(laps: int, rng: random.Random) -> dict[str, Any]:
-    target, draft = obtain("smollm2:1.7b"), ["-md", str(obtain("smollm2:135m"))]
+    target, draft = fetch_model("smollm2:1.7b"), ["-md", str(fetch_model("smollm2:135m"))]
     modes = {"adaptive": draft, "off": ["--spec", "off"], "K = 7": [*draft, "--draft-tokens", "7"]}
     print(
         "\n1.7B with 135M as draft\n\n| Target | Drafts | Per token, ms | Speed over off | Range |\n" + "|---" * 5 + "|"

@@ -10,7 +10,7 @@ import httpx
 
 from benchmarks import servers
 from benchmarks.workloads import document
-from llmrun.store.fetch import obtain
+from llmrun.store.fetch import fetch_model
 
 # The least and most words of a text, the texts of a request, and the requests of a lap.
 _LOADS = {"one query at a time": (5, 15, 1, 32), "64 sentences": (8, 30, 64, 1), "16 passages": (60, 80, 16, 1)}
@@ -22,7 +22,7 @@ def race_embedding(programs: Path, laps: int, rng: random.Random) -> dict[str, A
     print("\n| Route | Workload | llmrun, texts/s | Over llama-server | Range |\n|---|---|---|---|---|")
     results = {}
     for route, model in _MODELS.items():
-        path = obtain(model)
+        path = fetch_model(model)
         with (
             servers.llmrun(path, []) as ours,
             servers.llama_server(programs, path, [f"--{route}"]) as theirs,

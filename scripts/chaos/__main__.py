@@ -10,7 +10,7 @@ import sys
 
 from chaos.faults import Fault, drill
 from llmrun.errors import Error
-from llmrun.store.fetch import obtain
+from llmrun.store.fetch import fetch_model
 
 
 def main() -> int:
@@ -24,7 +24,7 @@ def main() -> int:
     print(f"Seed {args.seed}")
     rng, failures = random.Random(args.seed), 0
     gaps_s: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
-    with drill(obtain(args.model)) as cluster:
+    with drill(fetch_model(args.model)) as cluster:
         for number in range(1, args.count + 1):
             outcome = cluster.run(fault := Fault.drawn(rng))
             print(f"{number}: {fault}: {outcome.gap_s:.1f} s", *outcome.problems, sep="; ", flush=True)

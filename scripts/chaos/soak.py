@@ -19,7 +19,7 @@ from benchmarks.workloads import question
 
 from llmrun.config.units import MIB
 from llmrun.errors import Error
-from llmrun.store.fetch import obtain
+from llmrun.store.fetch import fetch_model
 
 _SAMPLES = 60
 # What may be added from the second quarter to the last. The first fills the KV pool and the pools of threads.
@@ -82,7 +82,7 @@ def _use(server: psutil.Process) -> dict[str, float]:
 def soak(model: str, seconds: float, clients: int, seed: int, say: Callable[[str], None]) -> list[str]:
     """Returns what went wrong."""
     outcomes, samples, stop = list[str](), list[dict[str, float]](), threading.Event()
-    with servers.llmrun([obtain(model), obtain("all-minilm")], ["-c", "4096"]) as server:
+    with servers.llmrun([fetch_model(model), fetch_model("all-minilm")], ["-c", "4096"]) as server:
         url = f"http://127.0.0.1:{server.port}"
         names = [each["name"] for each in httpx.get(f"{url}/status").json()["models"]]
 

@@ -27,20 +27,20 @@ THOUGHT = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
 )
 @pytest.mark.parametrize("step", [1, 100])
 def test_reasoning_is_split_from_the_text(start, text, expected, step):
-    assert read(turn_of(templates.habits(start=start)), text, step) == (*expected, [])
+    assert read(turn_of(templates.analysis(start=start)), text, step) == (*expected, [])
 
 
 def test_a_schema_holds_only_after_the_reasoning():
     texts = ("true", "<think>Maybe.</think>\ntrue", "Maybe.</think>true", "<think>Maybe.</think>maybe")
     for start, expected in (("", [True, True, False, False]), ("<think>", [False, True, True, False])):
-        turn = turn_of(templates.habits(start=start), schema={"type": "boolean"})
+        turn = turn_of(templates.analysis(start=start), schema={"type": "boolean"})
         assert [allows(turn, each) for each in texts] == expected
 
 
 def test_switching_it_off_and_setting_an_effort():
-    switched = templates.habits(start="{{ '<think>' if enable_thinking else '<think></think>' }}")
+    switched = templates.analysis(start="{{ '<think>' if enable_thinking else '<think></think>' }}")
     assert [turn_of(switched, reasoning=each).outline.is_reasoning for each in (True, "low", False)] == [1, 1, 0]
-    assert turn_of(templates.habits(start="<think>"), reasoning="none").prompt.endswith("<think></think>")
+    assert turn_of(templates.analysis(start="<think>"), reasoning="none").prompt.endswith("<think></think>")
     assert turn_of(CHANNELS, reasoning="xhigh").prompt.startswith("Effort: high")
     with pytest.raises(ArgumentError, match="does not support thinking"):
         turn_of(habits_of("{{ messages }}"), reasoning=True)

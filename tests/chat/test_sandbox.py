@@ -4,10 +4,10 @@ import pytest
 
 import llmrun
 from llmrun.chat import template
-from llmrun.chat.prompt_builder import Ask, chat_turn
+from llmrun.chat.prompt_builder import ChatRequest, build_chat_prompt
 from llmrun.chat.sandbox import MOST_LENGTH
 from llmrun.chat.template import ChatTemplate
-from llmrun.chat.template_analysis import Habits
+from llmrun.chat.template_analysis import TemplateAnalysis
 
 HI = [{"role": "user", "content": "Hi"}]
 SPIN = "{% set r = range(100000) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
@@ -69,7 +69,9 @@ def test_a_runaway_is_stopped_in_bounded_memory(source):
 
 
 def test_a_conversation_that_makes_it_spin_is_tried_once_and_spoils_no_other():
-    habits = Habits(ChatTemplate(f"{{% if messages[0].content == 'Spin' %}}{SPIN}{{% endif %}}ok", {}))
+    analysis = TemplateAnalysis(ChatTemplate(f"{{% if messages[0].content == 'Spin' %}}{SPIN}{{% endif %}}ok", {}))
     with pytest.raises(llmrun.TemplateError, match="too long"):
-        chat_turn(habits, Ask([{"role": "system", "content": "Spin"}, *HI]))  # a plainer form would pass
-    assert chat_turn(habits, Ask(HI)).prompt == "ok"
+        build_chat_prompt(
+            analysis, ChatRequest([{"role": "system", "content": "Spin"}, *HI])
+        )  # a plainer form would pass
+    assert build_chat_prompt(analysis, ChatRequest(HI)).prompt == "ok"

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from llmrun import ArgumentError
-from llmrun.chat.tool_calls.definitions import toolbox
+from llmrun.chat.tool_calls.definitions import tool_set_of
 from llmrun.toolchain.steps import toolchain_folder
 from tests.support import templates
 from tests.support.grammars import allows, grammar_of, habits_of, read, turn_of
@@ -47,37 +47,37 @@ BOUNDED = {
 }
 
 
-def written(habits, calls, tools=TOOLS):
-    calls = calls[: 1 if habits.formats[-1].separator is None else None]
+def written(analysis, calls, tools=TOOLS):
+    calls = calls[: 1 if analysis.formats[-1].separator is None else None]
     made = [
         {"id": f"12345678{i}", "type": "function", "function": {"name": n, "arguments": a}}
         for i, (n, a) in enumerate(calls)
     ]
-    return habits.written({"content": "", "tool_calls": made}, toolbox(tools, None, None).shown).rstrip(), calls
+    return analysis.written({"content": "", "tool_calls": made}, tool_set_of(tools, None, None).shown).rstrip(), calls
 
 
 @pytest.fixture(params=templates.CALLS)
-def habits(request):
-    return templates.habits(request.param)
+def analysis(request):
+    return templates.analysis(request.param)
 
 
 @pytest.mark.parametrize("step", [1, 7, 1000])
-def test_calls_are_allowed_and_read_back_however_they_are_cut(habits, step):
-    text, calls = written(habits, CALLS)
-    assert read(turn_of(habits, tools=TOOLS), f"<think>\nHm. </think>\n{text}", step) == ("Hm.", "", calls)
-    assert all(allows(turn_of(habits, tools=TOOLS, tool_choice=each), text) for each in ("auto", "required"))
+def test_calls_are_allowed_and_read_back_however_they_are_cut(analysis, step):
+    text, calls = written(analysis, CALLS)
+    assert read(turn_of(analysis, tools=TOOLS), f"<think>\nHm. </think>\n{text}", step) == ("Hm.", "", calls)
+    assert all(allows(turn_of(analysis, tools=TOOLS, tool_choice=each), text) for each in ("auto", "required"))
 
 
 @pytest.mark.parametrize(
     "wrong", [{"place": {"city": "Oslo", "floor": 12}}, {"unit": "k"}, {"quiet": "yes"}, {"other": 1}, {"note": None}]
 )
-def test_arguments_against_the_schema_are_not_allowed(habits, wrong):
+def test_arguments_against_the_schema_are_not_allowed(analysis, wrong):
     arguments = {key: value for key, value in (ARGUMENTS | wrong).items() if value is not None}
-    assert not allows(turn_of(habits, tools=TOOLS), written(habits, [("book", arguments)])[0])
+    assert not allows(turn_of(analysis, tools=TOOLS), written(analysis, [("book", arguments)])[0])
 
 
-def test_whatever_the_grammar_lets_through_is_valid(habits):
-    turn = turn_of(habits, tools=[{"name": "f", "parameters": BOUNDED}], tool_choice="f", reasoning=False)
+def test_whatever_the_grammar_lets_through_is_valid(analysis):
+    turn = turn_of(analysis, tools=[{"name": "f", "parameters": BOUNDED}], tool_choice="f", reasoning=False)
     for seed in range(12):
         grammar, rng, tokens = grammar_of(turn), np.random.default_rng(seed), []
         while 256 not in tokens:
@@ -89,13 +89,13 @@ def test_whatever_the_grammar_lets_through_is_valid(habits):
         jsonschema.validate(arguments, BOUNDED)
 
 
-def test_the_choice_of_tools(habits):
-    both, one = written(habits, CALLS[::-1])[0], written(habits, CALLS[1:])[0]
+def test_the_choice_of_tools(analysis):
+    both, one = written(analysis, CALLS[::-1])[0], written(analysis, CALLS[1:])[0]
 
     def allowed(**options):
-        return [allows(turn_of(habits, tools=TOOLS, **options), each) for each in ("No <call.", one, both)]
+        return [allows(turn_of(analysis, tools=TOOLS, **options), each) for each in ("No <call.", one, both)]
 
-    several = habits.formats[0].separator is not None
+    several = analysis.formats[0].separator is not None
     assert allowed() == [True, True, True]
     assert allowed(tool_choice="required", parallel_tool_calls=False) == [False, True, not several]
     assert allowed(tool_choice="none") == [True, False, False]
@@ -103,10 +103,10 @@ def test_the_choice_of_tools(habits):
 
 
 def test_text_may_come_before_a_call_and_an_answer_in_place_of_one():
-    habits = templates.habits("xml")
-    text, calls = written(habits, CALLS)
-    assert read(turn_of(habits, tools=TOOLS), f"A <ca l.\n\n{text}") == ("", "A <ca l.", calls)
-    turn, answer = turn_of(habits, tools=TOOLS, schema=Place), '{"city": "<call>"}'
+    analysis = templates.analysis("xml")
+    text, calls = written(analysis, CALLS)
+    assert read(turn_of(analysis, tools=TOOLS), f"A <ca l.\n\n{text}") == ("", "A <ca l.", calls)
+    turn, answer = turn_of(analysis, tools=TOOLS, schema=Place), '{"city": "<call>"}'
     assert [allows(turn, each) for each in (text, answer, "Oslo")] == [True, True, False]
     assert read(turn, answer) == ("", answer, [])
 
@@ -161,15 +161,15 @@ DEFINED = Tree.model_json_schema()["$defs"]
 )
 @pytest.mark.parametrize("call", ["json", "xml", "quoted"])
 def test_schemas_as_real_tools_have_them(call, schema, good, bad):
-    tools, habits = [{"name": "f", "parameters": schema}], templates.habits(call)
-    turn, text = turn_of(habits, tools=tools), written(habits, [("f", good)], tools)[0]
+    tools, analysis = [{"name": "f", "parameters": schema}], templates.analysis(call)
+    turn, text = turn_of(analysis, tools=tools), written(analysis, [("f", good)], tools)[0]
     assert allows(turn, text) and read(turn, text)[2] == [("f", good)]
-    assert bad is None or not allows(turn, written(habits, [("f", bad)], tools)[0])
+    assert bad is None or not allows(turn, written(analysis, [("f", bad)], tools)[0])
 
 
 def test_a_bare_string_ends_at_its_tag_and_reasoning_may_mention_a_call():
     turn = turn_of(
-        templates.habits("xml"), tools=[{"name": "f", "parameters": {"additionalProperties": {"type": "string"}}}]
+        templates.analysis("xml"), tools=[{"name": "f", "parameters": {"additionalProperties": {"type": "string"}}}]
     )
     call = "<call><fn=f><arg=a>\n</arg><arg=b>\nx</arg></fn></call>"
     for text in (f"<think>Use <call> tags.</think>{call}", f"<think>Use <call> tags.{call}"):
@@ -178,7 +178,7 @@ def test_a_bare_string_ends_at_its_tag_and_reasoning_may_mention_a_call():
 
 
 def test_a_conversation_is_made_plainer_until_its_template_takes_all_of_it():
-    habits = habits_of(
+    analysis = habits_of(
         "{% for m in messages if (m.role != 'system' or m is sameas messages[0]) %}"
         "{{ raise_exception('alternate') if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' }}"
         "{{ m.content }}{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}|{% endfor %}"
@@ -186,19 +186,19 @@ def test_a_conversation_is_made_plainer_until_its_template_takes_all_of_it():
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
     roles = ("system", "developer", "user", None, "tool", "user")
     prompt = turn_of(
-        habits, [{"role": role, "content": str(at)} if role else call for at, role in enumerate(roles)]
+        analysis, [{"role": role, "content": str(at)} if role else call for at, role in enumerate(roles)]
     ).prompt
-    assert habits.formats and prompt.startswith("0\n\n1|2|") and prompt.endswith("|4\n\n5|")
+    assert analysis.formats and prompt.startswith("0\n\n1|2|") and prompt.endswith("|4\n\n5|")
 
 
 def test_a_template_without_tools_gets_them_by_prompt():
-    habits = habits_of(
+    analysis = habits_of(
         "{% for m in messages %}{{ raise_exception('no') if m.role not in ('user', 'assistant') }}"
         "{{ m.role }}: {{ m.content }}|{% endfor %}"
     )
     call = {"id": "x", "function": {"name": "book_all", "arguments": "{}"}}
     messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call, call]}]
-    turn = turn_of(habits, messages + [{"role": "tool", "content": "42"}] * 2, tools=TOOLS)
+    turn = turn_of(analysis, messages + [{"role": "tool", "content": "42"}] * 2, tools=TOOLS)
     assert turn.prompt.count("user: ") == turn.prompt.count("\n42\n") == 2 and "Books a room." in turn.prompt
     said = turn.prompt.partition("assistant: ")[2].partition("|")[0]
     assert allows(turn, said) and read(turn, said) == ("", "", [("book_all", {})] * 2)
@@ -211,10 +211,12 @@ def test_keywords_beyond_a_grammar_are_refused_only_for_a_strict_tool(call):
         "at": {"type": "string", "format": "path"},
         "more": {"type": "object", "propertyNames": {"type": "string"}},
     }
-    tool, habits = {"name": "f", "parameters": {"properties": fields}}, templates.habits(call)
-    assert allows(turn_of(habits, tools=[tool]), written(habits, [("f", {"ids": [1], "more": {"a": 1}})], [tool])[0])
+    tool, analysis = {"name": "f", "parameters": {"properties": fields}}, templates.analysis(call)
+    assert allows(
+        turn_of(analysis, tools=[tool]), written(analysis, [("f", {"ids": [1], "more": {"a": 1}})], [tool])[0]
+    )
     with pytest.raises(ArgumentError, match=r"uniqueItems|look-around"):
-        grammar_of(turn_of(habits, tools=[tool | {"strict": True}]))
+        grammar_of(turn_of(analysis, tools=[tool | {"strict": True}]))
 
 
 @pytest.mark.parametrize(
@@ -231,7 +233,7 @@ def test_keywords_beyond_a_grammar_are_refused_only_for_a_strict_tool(call):
 )
 def test_bad_options_are_refused(options, problem):
     with pytest.raises(ArgumentError, match=problem):
-        turn_of(templates.habits(), **options)
+        turn_of(templates.analysis(), **options)
 
 
 def test_the_templates_in_llama_cpps_source():
@@ -241,9 +243,9 @@ def test_the_templates_in_llama_cpps_source():
     tool = {"name": "f", "parameters": {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}}
     passed = set()
     for path in paths:
-        if (habits := habits_of(path.read_text(encoding="utf-8"))).formats:
-            text, calls = written(habits, [("f", {"a": 'x "y"\nz', "b": 3}), ("f", {"a": "1"})], [tool])
-            turn = turn_of(habits, tools=[tool], tool_choice="required")
+        if (analysis := habits_of(path.read_text(encoding="utf-8"))).formats:
+            text, calls = written(analysis, [("f", {"a": 'x "y"\nz', "b": 3}), ("f", {"a": "1"})], [tool])
+            turn = turn_of(analysis, tools=[tool], tool_choice="required")
             text = turn.outline.reasoning.close + text if turn.outline.is_reasoning else text
             assert allows(turn, text) and read(turn, text) == ("", "", calls), path.name
             passed.add(path.stem)

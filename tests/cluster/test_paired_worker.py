@@ -4,7 +4,7 @@ import pytest
 from benchmarks.machines import machine
 
 import llmrun
-from llmrun.cluster.client.probe import roll_call
+from llmrun.cluster.client.probe import probe_paired
 from llmrun.cluster.pairing.peers import paired_workers
 from llmrun.config.units import MIB
 from tests.support.processes import wait_until
@@ -16,7 +16,7 @@ def reply(model):
 
 
 def lendable_bytes():
-    return roll_call(paired_workers().all())[0].paired.lendable_bytes[0]
+    return probe_paired(paired_workers().all())[0].paired.lendable_bytes[0]
 
 
 def test_several_models_share_the_cap_and_a_second_load_sends_almost_nothing(

@@ -12,7 +12,7 @@ from benchmarks.machines import machine
 import llmrun
 from llmrun.cluster.client import connect
 from llmrun.cluster.client.pair import pair
-from llmrun.cluster.client.probe import roll_call
+from llmrun.cluster.client.probe import probe_paired
 from llmrun.cluster.client.tunnel import Tunnel
 from llmrun.cluster.pairing.code import Code
 from llmrun.cluster.pairing.identity import anonymous_client, identity_in
@@ -51,7 +51,7 @@ def test_a_pairing_from_its_code_to_its_withdrawal_on_each_side(own_home):
 
         (client,) = attic.home.glob("data/cluster/workers/attic/clients/*.json")
         assert on(attic, "unpair", json.loads(client.read_text())["name"]).returncode == 0
-        assert "has withdrawn the pairing" in str(roll_call(paired_workers().all())[0])
+        assert "has withdrawn the pairing" in str(probe_paired(paired_workers().all())[0])
 
         assert pair(on(attic, "pair").stdout.split()[-1]).name == "attic" and client.exists()
         assert run_cli("unpair", "attic").returncode == 0
@@ -84,7 +84,7 @@ def test_a_machine_in_the_middle_hears_no_secret_and_strangers_reach_no_parser(t
 def test_the_ways_round_the_tunnel_are_closed(tiny_path):
     with machine("attic") as attic:
         (peer,) = paired_workers().all()
-        with Tunnel(roll_call([peer]), "a test") as tunnel:
+        with Tunnel(probe_paired([peer]), "a test") as tunnel:
             assert not answer_to(socket.create_connection(split_endpoint(tunnel.workers[0].address), 5), HELLO)
 
         def opened(op):
@@ -117,7 +117,7 @@ def test_another_build_is_named_and_a_silent_worker_costs_a_note(tiny_path, monk
     with machine("attic") as attic:
         with monkeypatch.context() as patch:
             patch.setattr(messages, "PROTOCOL", (11, 0, 0))
-            (refusal,) = roll_call(paired_workers().all())
+            (refusal,) = probe_paired(paired_workers().all())
         assert all(words in str(refusal) for words in ("attic", "RPC 10.0.2", "RPC 11.0.0", "Update llmrun"))
         attic.kill()
         attic.cable.whole.clear()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from llmrun.config.sampling_params import Sampling
+from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.protocol import EmptyDeviceCache, Failed, FlushCache, Generate, Pause, Resume
 from llmrun.engine.request import Request
 from tests.support.fake_engine import VOCABULARY, Engine
@@ -166,7 +166,7 @@ def test_a_request_goes_on_from_any_point_with_the_same_steps():
         return [step._replace(finish=None) for step in made]
 
     options = {"max_tokens": 60, "ignore_eos": True, "logprobs": True, "stop": ["abz", "cz", "ddz"], **PENALTIES}
-    whole = steps(command := Generate("", Sampling().updated(options), seed=1))
+    whole = steps(command := Generate("", SamplingParams().updated(options), seed=1))
     assert any(not step.logprobs for step in whole)  # some were held back, with what might have become a stop
     for count in range(1, 60):
         made = tuple((step.token, step.logprob) for step in whole[:count])

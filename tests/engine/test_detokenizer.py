@@ -1,14 +1,14 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmrun.engine.detokenizer import TextStream
+from llmrun.engine.detokenizer import Detokenizer
 from llmrun.outputs import Logprob
 
 ALPHABET = "ab 한😀"
 
 
 def run(pieces, stops):
-    stream, texts, logprobs = TextStream(stops), [], []
+    stream, texts, logprobs = Detokenizer(stops), [], []
     for index, piece in enumerate(pieces):
         text, released = stream.feed(piece, Logprob(index, piece, 0.0), last=index == len(pieces) - 1)
         texts.append(text)

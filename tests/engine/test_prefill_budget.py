@@ -1,6 +1,6 @@
 import pytest
 
-from llmrun.engine.prefill_budget import Pace
+from llmrun.engine.prefill_budget import PrefillBudget
 
 
 @pytest.mark.parametrize(
@@ -9,7 +9,7 @@ from llmrun.engine.prefill_budget import Pace
     ids=["a CPU", "a slow GPU", "a fast GPU", "weights uploaded for each step"],
 )
 def test_steps_settle_at_a_size_that_stalls_streams_only_briefly(fixed_s, token_s, expected):
-    pace, sizes = Pace(), []
+    pace, sizes = PrefillBudget(), []
     for _ in range(10):
         sizes.append(tokens := min(512, pace.tokens))
         pace.observe(tokens, fixed_s + tokens * token_s, was_awaited=True)
@@ -17,7 +17,7 @@ def test_steps_settle_at_a_size_that_stalls_streams_only_briefly(fixed_s, token_
 
 
 def test_a_step_that_returned_early_sets_no_pace_but_counts_as_work():
-    pace = Pace()
+    pace = PrefillBudget()
     pace.observe(512, 0.001, was_awaited=False)
     assert pace.tokens == 32
     pace.observe(512, 10.239, was_awaited=True)

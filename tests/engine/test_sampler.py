@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmrun import EngineError
-from llmrun.config.sampling_params import Sampling
+from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.sample.sampler import candidates, draw, top
 
-OFF = Sampling(top_k=0, top_p=1.0, min_p=0.0, temperature=1.0)
+OFF = SamplingParams(top_k=0, top_p=1.0, min_p=0.0, temperature=1.0)
 
 
 def random_logits(seed, size=9000, spread=3):

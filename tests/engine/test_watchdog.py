@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from llmrun.engine.step_deadline import Duty
+from llmrun.engine.step_deadline import StepDeadline
 from llmrun.engine.watchdog import Signs, watch
 from llmrun.types.batch import Span
 
@@ -14,13 +14,13 @@ def span(tokens, start=0, outputs=1):
 
 
 def stepping(step, seen_s=0.1):
-    duty = Duty()
-    duty.observe([span(1)], seen_s)
-    duty.begin_step([step])
-    return duty
+    step_deadline = StepDeadline()
+    step_deadline.observe([span(1)], seen_s)
+    step_deadline.begin_step([step])
+    return step_deadline
 
 
-def waited_s(duty, signs=lambda _: Signs(0, 0, 0)):
+def waited_s(step_deadline, signs=lambda _: Signs(0, 0, 0)):
     """Until the watchdog gives up, or ten hours."""
     ticks = itertools.count()
     slept = [0]
@@ -31,7 +31,7 @@ def waited_s(duty, signs=lambda _: Signs(0, 0, 0)):
             raise TimeoutError
 
     try:
-        watch(duty, 1, lambda: signs(next(ticks)), sleep)
+        watch(step_deadline, 1, lambda: signs(next(ticks)), sleep)
     except TimeoutError:
         return None
     return slept[0]
@@ -44,10 +44,10 @@ def test_a_stalled_token_is_noticed_soon_and_a_long_prefill_gets_its_time():
 
 
 def test_a_step_waits_for_those_that_the_workers_have_not_finished():
-    duty = stepping(span(512, outputs=0))
-    duty.end_step(0.001)
-    duty.begin_step([span(1, start=512)])
-    assert waited_s(duty) > 512 * 0.1
+    step_deadline = stepping(span(512, outputs=0))
+    step_deadline.end_step(0.001)
+    step_deadline.begin_step([span(1, start=512)])
+    assert waited_s(step_deadline) > 512 * 0.1
 
 
 @pytest.mark.parametrize("signs", [lambda n: Signs(n, 0, 0), lambda n: Signs(0, n, 0), lambda n: Signs(0, 0, n)])
@@ -70,5 +70,5 @@ print(read_signs().cpu_s - before)
 
 
 def test_an_idle_engine_waits_for_ever_unless_a_connection_has_closed():
-    assert waited_s(Duty()) is None
-    assert waited_s(Duty(), lambda _: Signs(0, 0, 0, True)) < 2
+    assert waited_s(StepDeadline()) is None
+    assert waited_s(StepDeadline(), lambda _: Signs(0, 0, 0, True)) < 2

@@ -76,10 +76,10 @@ def compare(seed):
     rng = random.Random(seed)
     sizes = random_sizes(rng)
     cluster, ubatch_size = random_cluster(rng, sizes), rng.choice([64, 128, 512, 2048])
-    wishes = choice.Wishes(4096, ubatch_size)
-    expected, found = brute_force(sizes, cluster, ubatch_size), choice.fastest_at(sizes, cluster, wishes, 4096)
+    constraints = choice.PlacementConstraints(4096, ubatch_size)
+    expected, found = brute_force(sizes, cluster, ubatch_size), choice.fastest_at(sizes, cluster, constraints, 4096)
     placement = found.placement if found else None
-    assert choice.fits(sizes, cluster, wishes, 4096) == (expected < math.inf) == (placement is not None)
+    assert choice.fits(sizes, cluster, constraints, 4096) == (expected < math.inf) == (placement is not None)
     if placement:
         costs = choice.costs_of(sizes, cluster, placement.setup)
         assert all(costs.fits(*each) for each in costs.holdings(placement))

@@ -7,14 +7,14 @@ import pytest
 
 from llmrun.config.units import GIB, parse_size
 from llmrun.planning.search import choice, reasons, shortfall
-from llmrun.planning.search.choice import Wishes
+from llmrun.planning.search.choice import PlacementConstraints
 from llmrun.planning.search.topology import Cluster, Node
 from tests.support.described import ATTIC, DEN, ETHERNET, LAPTOP, WIFI, home, node, sizes_of
 
 
-def place(model, cluster, **wishes):
+def place(model, cluster, **constraints):
     sizes = sizes_of(model)
-    placement = choice.choose(sizes, cluster, Wishes(**wishes))
+    placement = choice.choose(sizes, cluster, PlacementConstraints(**constraints))
     costs = choice.costs_of(sizes, cluster, placement.setup)
     assert sum(count for _, count in placement.stages) == len(sizes.blocks)
     assert all(costs.bytes_on(*each) <= each[0].limit_bytes for each in costs.holdings(placement))
@@ -80,7 +80,7 @@ def test_workers_that_share_a_memory_stay_inside_it_together():
     placement, _ = place("70B", cluster, context=4096)
     costs = choice.costs_of(sizes_of("70B"), cluster, placement.setup)
     assert 28 * GIB < sum(costs.bytes_on(*each) for each in costs.holdings(placement) if each[0].pool) <= 30 * GIB
-    assert choice.choose(sizes_of("70B"), replace(cluster, others=tuple(twins)), Wishes()) is None
+    assert choice.choose(sizes_of("70B"), replace(cluster, others=tuple(twins)), PlacementConstraints()) is None
 
 
 def test_a_worker_is_charged_for_its_graphs_against_its_ram_but_not_against_a_cap():
@@ -88,20 +88,20 @@ def test_a_worker_is_charged_for_its_graphs_against_its_ram_but_not_against_a_ca
         cluster = Cluster(
             node("CPU", "desktop CPU"), (Node("w", remote=True, bytes_per_graph_node=1e6, **limits),), False
         )
-        return choice.fits(sizes_of("70B"), cluster, Wishes(), 512)
+        return choice.fits(sizes_of("70B"), cluster, PlacementConstraints(), 512)
 
     assert fits(room_bytes=50 * GIB, cap_bytes=37 * GIB) and not fits(room_bytes=37 * GIB)
 
 
 def test_every_way_out_of_a_shortfall_works_and_is_tight():
     sizes, cluster = sizes_of("70B"), Cluster(node("CPU", "desktop CPU"), (ATTIC, LAPTOP), host_takes_blocks=False)
-    message = shortfall.explain(sizes, cluster, Wishes(40960), q8_share=17 / 32)
+    message = shortfall.explain(sizes, cluster, PlacementConstraints(40960), q8_share=17 / 32)
 
     def amount(pattern):
         return parse_size("", re.search(pattern.replace("SIZE", r"([\d.]+ [MG]iB)"), message)[1])
 
     def fits(sizes=sizes, cluster=cluster, context=40960):
-        return choice.fits(sizes, cluster, Wishes(), context)
+        return choice.fits(sizes, cluster, PlacementConstraints(), context)
 
     context, short, worker = int(re.search(r"-c (\d+)", message)[1]), amount("short by SIZE"), amount("budget of SIZE")
     assert fits(context=context) and not fits(context=context + 512)
@@ -120,9 +120,9 @@ def test_a_worker_on_the_same_memory_never_makes_a_model_fit_less():
 
 
 def test_a_worker_that_saves_next_to_nothing_is_left_out():
-    sizes, wishes = sizes_of("70B"), Wishes(4096)
+    sizes, constraints = sizes_of("70B"), PlacementConstraints(4096)
     cluster = Cluster(node("CPU", "desktop CPU"), (node("small", "RTX 3090", ETHERNET, gibibytes=2.3),))
-    assert "small" in dict(choice.fastest_at(sizes, cluster, wishes, 4096).placement.stages)
-    placement = choice.choose(sizes, cluster, wishes)
+    assert "small" in dict(choice.fastest_at(sizes, cluster, constraints, 4096).placement.stages)
+    placement = choice.choose(sizes, cluster, constraints)
     assert placement.stages == (("CPU", 80),)
     assert "would save only" in reasons.why_unused(sizes, cluster, placement, cluster.others[0])

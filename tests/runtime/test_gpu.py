@@ -122,6 +122,6 @@ def test_the_race_runs(gpu, model_path, monkeypatch):
     """Its speeds are for scripts/bench to report."""
     if not (PROGRAMS / "llama-server").exists():
         pytest.skip("scripts/bench has not built llama-server")
-    monkeypatch.setattr("benchmarks.contests.obtain", lambda _: model_path)
+    monkeypatch.setattr("benchmarks.contests.fetch_model", lambda _: model_path)
     laps = run_contest("Prose, eight users", PROGRAMS, 1, random.Random(1))
     assert laps[OURS][0]["output_tokens"] == laps[DEFAULTS][0]["output_tokens"] == 8 * 48

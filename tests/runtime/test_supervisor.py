@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import llmrun
-from llmrun.runtime.lifecycle.engine_client import Engine
+from llmrun.runtime.lifecycle.engine_client import EngineClient
 from tests.support.processes import is_gone, wait_until
 from tests.support.replies import GREEDY, assert_same
 
@@ -32,8 +32,8 @@ def test_a_request_that_keeps_crashing_the_engine_fails_alone(tiny_path, monkeyp
         else:
             send(engine, id, command)
 
-    send = Engine.send
-    monkeypatch.setattr(Engine, "send", send_and_crash)
+    send = EngineClient.send
+    monkeypatch.setattr(EngineClient, "send", send_and_crash)
     with llmrun.load(tiny_path, context=2048) as model:
         before, poison, after = (
             model.stream_completion(prompt, max_tokens=500, ignore_eos=True) for prompt in ("a", "poison", "b")
@@ -58,8 +58,8 @@ def test_closing_while_it_plans_leaves_no_engine(tiny_path, monkeypatch):
         start(engine, *args)
         pids.append(engine.pid)
 
-    start, pids, model = Engine.__init__, [], llmrun.Pool(tiny_path).get()
-    monkeypatch.setattr(Engine, "__init__", close_and_start)
+    start, pids, model = EngineClient.__init__, [], llmrun.Pool(tiny_path).get()
+    monkeypatch.setattr(EngineClient, "__init__", close_and_start)
     with pytest.raises(llmrun.EngineError, match="closed"):
         model.load()
     assert is_gone(pids[0])

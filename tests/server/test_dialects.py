@@ -31,7 +31,7 @@ def prompts():
 @pytest.fixture(scope="module")
 def url(tmp_path_factory, prompts):
     def submit(supervisor, order, sink):
-        prompts.append(order(supervisor.edition).prompt)
+        prompts.append(order(supervisor.model_spec).prompt)
         sink(Accepted(5))
         for letter in SCRIPT:
             sink(Step(0, 1, letter, (), None))

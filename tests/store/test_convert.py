@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import llmrun
-from llmrun.store.fetch import obtain
+from llmrun.store.fetch import fetch_model
 from llmrun.store.records import records
 from tests.support import safetensors_model
 
@@ -81,10 +81,10 @@ def test_the_converted_model_computes_what_the_original_does(tmp_path, changes):
 
 def test_a_folder_is_converted_once_and_again_when_it_changes(tmp_path):
     safetensors_model.write(tmp_path)
-    made = obtain(tmp_path).stat().st_mtime_ns
-    assert obtain(tmp_path).stat().st_mtime_ns == made
+    made = fetch_model(tmp_path).stat().st_mtime_ns
+    assert fetch_model(tmp_path).stat().st_mtime_ns == made
     safetensors_model.write(tmp_path, rope_theta=9.0)
-    assert obtain(tmp_path).stat().st_mtime_ns != made
+    assert fetch_model(tmp_path).stat().st_mtime_ns != made
 
 
 @pytest.mark.parametrize(
@@ -101,14 +101,14 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(tmp_path):
 def test_what_cannot_be_converted_exactly_is_refused(tmp_path, changes, message):
     safetensors_model.write(tmp_path, **changes)
     with pytest.raises(llmrun.ModelError, match=message):
-        obtain(tmp_path)
+        fetch_model(tmp_path)
 
 
 def test_cut_weights_are_named_and_leave_nothing_behind(tmp_path, home):
     safetensors_model.write(tmp_path)
     os.truncate(tmp_path / "model.safetensors", 100_000)
     with pytest.raises(llmrun.ModelError, match=r"model\.safetensors is cut short"):
-        obtain(tmp_path)
+        fetch_model(tmp_path)
     assert {path.suffix for path in home.rglob(f"{tmp_path.name}*")} <= {".lock"}
 
 
@@ -118,4 +118,4 @@ def test_a_record_of_format_1_opens(tmp_path, monkeypatch, tiny_path):
     record = {"source": "me/old", "quant": "Q8_0", "default": True, "files": [str(tiny_path)], "inputs": []}
     (folder / "old.json").write_text(json.dumps({"version": 1, "fingerprint": "", **record}))
     (folder / "damaged.json").write_text("{")
-    assert obtain("me/old") == Path(tiny_path)
+    assert fetch_model("me/old") == Path(tiny_path)

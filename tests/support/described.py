@@ -73,7 +73,7 @@ if __name__ == "__main__":
     from llmrun.planning.search import choice, reasons
 
     sizes, cluster = sizes_of("70B"), home(ATTIC, DEN, LAPTOP)
-    placement = choice.choose(sizes, cluster, choice.Wishes())
+    placement = choice.choose(sizes, cluster, choice.PlacementConstraints())
     costs = choice.costs_of(sizes, cluster, placement.setup)
     print(placement, reasons.predict(sizes, cluster, placement), sep="\n")
     for each, *span in costs.holdings(placement):

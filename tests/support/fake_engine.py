@@ -3,19 +3,19 @@
 import collections
 import itertools
 
-from llmrun.config.sampling_params import Sampling
-from llmrun.engine.cache_controls import Controls, Gauge
-from llmrun.engine.core import Loop
-from llmrun.engine.kv.offload import Stash
-from llmrun.engine.kv.prefix_cache import Cache
-from llmrun.engine.output_buffer import Outbox
+from llmrun.config.sampling_params import SamplingParams
+from llmrun.engine.cache_controls import CacheControls, Gauge
+from llmrun.engine.core import EngineCore
+from llmrun.engine.kv.offload import KVOffload
+from llmrun.engine.kv.prefix_cache import PrefixCache
+from llmrun.engine.output_buffer import OutputBuffer
 from llmrun.engine.protocol import Generate
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
-from llmrun.engine.spec_decode.draft_model import DraftModel
-from llmrun.engine.spec_decode.ngram import Lookup
-from llmrun.engine.spec_decode.policy import Speculation
-from llmrun.engine.step_deadline import Duty
+from llmrun.engine.spec_decode.draft_model import DraftModelProposer
+from llmrun.engine.spec_decode.ngram import NgramProposer
+from llmrun.engine.spec_decode.policy import SpeculationPolicy
+from llmrun.engine.step_deadline import StepDeadline
 from llmrun.system.paths import cache_folder
 from tests.support.fakes import FakeRunner, FakeVocabulary, fake_logits
 
@@ -39,26 +39,26 @@ class Engine:
     ):
         self.capacity = capacity
         self.runner = FakeRunner(parallel + spare, capacity, budget, recurrent, logits)
-        drafters = [Lookup(hopeless_too=bool(fixed))] * lookup
+        drafters = [NgramProposer(hopeless_too=bool(fixed))] * lookup
         if draft_logits:
             self.draft_runner = FakeRunner(parallel + spare, capacity, budget, recurrent, draft_logits)
-            draft_cache = Cache(self.draft_runner, parallel + spare, capacity)
-            drafters.append(DraftModel(self.draft_runner, draft_cache, budget, VOCABULARY.size, recurrent))
-        speculation = Speculation(drafters, 64, fixed, recomputes=recurrent)
-        self.cache = Cache(self.runner, parallel + spare, capacity)
+            draft_cache = PrefixCache(self.draft_runner, parallel + spare, capacity)
+            drafters.append(DraftModelProposer(self.draft_runner, draft_cache, budget, VOCABULARY.size, recurrent))
+        speculation = SpeculationPolicy(drafters, 64, fixed, recomputes=recurrent)
+        self.cache = PrefixCache(self.runner, parallel + spare, capacity)
         self.scheduler = Scheduler(self.cache, parallel, budget, checkpoints=recurrent)
-        self.stash = Stash(self.runner, self.cache, self.scheduler, speculation, cache_folder())
+        self.stash = KVOffload(self.runner, self.cache, self.scheduler, speculation, cache_folder())
         self.events = collections.defaultdict(list)
-        outbox = Outbox(self._record, itertools.count(step_s, step_s).__next__)  # slow steps hold nothing back
-        self.loop = Loop(self.runner, self.scheduler, speculation, self.stash, outbox, Duty())
-        self.control = Controls(self.loop, self.scheduler, self.stash, Gauge((), len)).carry_out
+        outbox = OutputBuffer(self._record, itertools.count(step_s, step_s).__next__)  # slow steps hold nothing back
+        self.loop = EngineCore(self.runner, self.scheduler, speculation, self.stash, outbox, StepDeadline())
+        self.control = CacheControls(self.loop, self.scheduler, self.stash, Gauge((), len)).carry_out
 
     def _record(self, events):
         for id, event in events:
             self.events[id].append(event)
 
     def request(self, id, prompt, **options):
-        command = Generate("", Sampling(ignore_eos=True).updated(options), seed=id)
+        command = Generate("", SamplingParams(ignore_eos=True).updated(options), seed=id)
         return Request(id, 0, command, prompt, VOCABULARY, self.capacity)
 
     def submit(self, id, prompt, **options):

@@ -3,23 +3,23 @@
 import json
 
 from llmrun import ArgumentError
-from llmrun.chat.output_parser import Reader
-from llmrun.chat.prompt_builder import chat_turn
+from llmrun.chat.output_parser import OutputParser
+from llmrun.chat.prompt_builder import build_chat_prompt
 from llmrun.chat.template import ChatTemplate
-from llmrun.chat.template_analysis import Habits
+from llmrun.chat.template_analysis import TemplateAnalysis
 from llmrun.engine.sample.grammar_matcher import Grammars
-from llmrun.runtime.inputs import ask_of
+from llmrun.runtime.inputs import chat_request_of
 from tests.support.fakes import FakeVocabulary
 
 GRAMMARS = Grammars(FakeVocabulary())
 
 
 def habits_of(source):
-    return Habits(ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"}))
+    return TemplateAnalysis(ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"}))
 
 
-def turn_of(habits, messages="Hello", **options):
-    return chat_turn(habits, ask_of(messages, None, options))
+def turn_of(analysis, messages="Hello", **options):
+    return build_chat_prompt(analysis, chat_request_of(messages, None, options))
 
 
 def grammar_of(turn):
@@ -39,7 +39,7 @@ def allows(turn, text):
 
 def read(turn, text, step=1):
     """The reasoning, the text and the calls, when the reply comes in pieces of that length."""
-    reader = Reader(turn.outline)
+    reader = OutputParser(turn.outline)
     parts = [*(reader.feed(text[at : at + step]) for at in range(0, len(text), step)), reader.feed("", "stop")]
     pieces = [piece for each in parts for piece in each.calls]
     calls = [

@@ -37,5 +37,5 @@ def source(call="json", start=""):
     return _QUOTED + _FRAME.replace("REPLY", _THOUGHT + _EACH.replace("CALL", CALLS[call])).replace("START", start)
 
 
-def habits(call="json", start=""):
+def analysis(call="json", start=""):
     return habits_of(source(call, start))

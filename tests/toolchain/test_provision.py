@@ -47,7 +47,7 @@ def test_the_first_call_that_needs_rpc_builds_it_and_children_load_that_build(in
     libraries, built = installed
     provision.ensure()
     assert not built
-    monkeypatch.setattr(provision.child, "call", call)
+    monkeypatch.setattr(provision.child_process, "call", call)
     assert [provision.call("", "", None) for _ in range(2)] == ["planned"] * 2 and built == ["CPU"]
     assert "has no RPC" in capsys.readouterr().err and not list(libraries.iterdir())
     code = "from llmrun.native.library import llama; print(llama.llama_cpp._lib._name)"

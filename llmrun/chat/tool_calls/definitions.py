@@ -32,14 +32,14 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Toolbox:
+class ToolSet:
     shown: tuple[Tool, ...] = ()  # whatever may be called, so that the prompt stays cached
     callable: tuple[Tool, ...] = ()
     required: bool = False
     parallel: bool = True
 
 
-def toolbox(given: GivenTools | None, choice: object, parallel: object) -> Toolbox:
+def tool_set_of(given: GivenTools | None, choice: object, parallel: object) -> ToolSet:
     entries = () if given is None else checks.items("tools", given)
     if len(entries) > MOST_TOOLS:
         raise ArgumentError(f"There are {len(entries)} tools. Give {MOST_TOOLS} at most.")
@@ -51,7 +51,7 @@ def toolbox(given: GivenTools | None, choice: object, parallel: object) -> Toolb
     if choice == "required" and not tools:
         raise ArgumentError("tool_choice requires a call, but there are no tools. Give some.")
     if choice is None or choice in _MODES:
-        return Toolbox(tools, () if choice == "none" else tools, choice == "required", is_parallel)
+        return ToolSet(tools, () if choice == "none" else tools, choice == "required", is_parallel)
     named = choice.get("function", choice) if isinstance(choice, Mapping) else choice
     name = named.get("name") if isinstance(named, Mapping) else getattr(named, "__name__", named)
     if not isinstance(name, str) or name not in names:
@@ -59,7 +59,7 @@ def toolbox(given: GivenTools | None, choice: object, parallel: object) -> Toolb
             f"tool_choice must be {', '.join(_MODES)} or one of the tools, not {checks.brief(choice)}."
             f"{did_you_mean(str(name), names)}"
         )
-    return Toolbox(tools, tuple(each for each in tools if each.name == name), required=True, parallel=False)
+    return ToolSet(tools, tuple(each for each in tools if each.name == name), required=True, parallel=False)
 
 
 def _tool(where: str, given: object) -> Tool:

@@ -23,7 +23,7 @@ _WORD = re.compile(r"[\w.$+-]+")
 _NEVER = "(?!)"
 
 
-class CallReader:
+class ToolParser:
     def __init__(self, format: CallFormat, tools: Sequence[Tool]) -> None:
         self._format, self._tools = format, {each.name: each for each in tools}
         self._text, self._is_last, self._is_between_pairs = "", False, False

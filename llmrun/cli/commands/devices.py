@@ -24,7 +24,7 @@ def devices(
     import json
     from concurrent.futures import ThreadPoolExecutor
 
-    from llmrun.cluster.client.probe import roll_call
+    from llmrun.cluster.client.probe import probe_paired
     from llmrun.cluster.pairing import discovery
     from llmrun.cluster.pairing.peers import paired_workers
     from llmrun.planning.device_list import local_devices
@@ -37,7 +37,7 @@ def devices(
     with ThreadPoolExecutor() as threads:
         nearby = threads.submit(lambda: [] if local else discovery.nearby())
         plain = probe_each(names)
-        answers = dict(zip((*names, *(peer.name for peer in peers)), (*plain, *roll_call(peers)), strict=True))
+        answers = dict(zip((*names, *(peer.name for peer in peers)), (*plain, *probe_paired(peers)), strict=True))
         own = local_devices()
     rows = [*map(_present, (*remote_devices(each for each in answers.values() if isinstance(each, Worker)), *own))]
     others = [

@@ -19,13 +19,13 @@ Names = Annotated[
 
 def pull(models: Names, presets: Presets = None, models_dir: ModelsDir = None) -> None:
     """Fetch models, convert them if need be, and print their paths."""
-    from llmrun.store.fetch import obtain
+    from llmrun.store.fetch import fetch_model
     from llmrun.store.gguf_header import read_header
     from llmrun.store.library import Library
 
     library = Library(presets, models_dir)
     for model in models:
-        print(printable(str(read_header(obtain(library.resolve(model).model)).path)))
+        print(printable(str(read_header(fetch_model(library.resolve(model).model)).path)))
 
 
 def ls(

@@ -9,7 +9,7 @@ from llmrun.cli.output import say, show_log
 from llmrun.errors import ArgumentError, WorkerError, did_you_mean
 
 if TYPE_CHECKING:
-    from llmrun.cluster.worker.state import Station
+    from llmrun.cluster.worker.state import WorkerState
 
 
 def pair(
@@ -25,21 +25,21 @@ def pair(
 ) -> None:
     """Use another machine's worker from now on."""
     from llmrun.cluster.client import pair
-    from llmrun.cluster.client.probe import roll_call
-    from llmrun.cluster.worker.state import Station
+    from llmrun.cluster.client.probe import probe_paired
+    from llmrun.cluster.worker.state import WorkerState
     from llmrun.config.units import size
     from llmrun.types.devices import remote_devices
 
     show_log(False)
     if not words:
-        running = [(each, bound) for each in Station.all() if each.is_running and (bound := each.bound)]
+        running = [(each, bound) for each in WorkerState.all() if each.is_running and (bound := each.bound)]
         if address is not None or not running:
             raise ArgumentError("Give the code that `llmrun worker` printed on the other machine: llmrun pair CODE.")
         for station, bound in running:
             show_code(station, bound)
         return
     peer = pair.pair(" ".join(words).rpartition("llmrun pair")[2], address)  # the whole line will do too
-    (answer,) = roll_call([peer])
+    (answer,) = probe_paired([peer])
     if isinstance(answer, WorkerError):
         raise WorkerError(f"Paired with {peer.name}, but it can't be used yet. {answer}")
     lent = (f"{size(min(each.free_bytes, each.cap_bytes))} of {each.description}" for each in remote_devices([answer]))
@@ -50,11 +50,11 @@ def unpair(name: Annotated[str, typer.Argument(help="A worker, or a client of th
     """Withdraw a pairing, from either side."""
     from llmrun.cluster.client import pair
     from llmrun.cluster.pairing.peers import paired_workers
-    from llmrun.cluster.worker.state import Station
+    from llmrun.cluster.worker.state import WorkerState
 
     show_log(False)
     workers = paired_workers().all()
-    clients = [(station, client) for station in Station.all() for client in station.clients.all()]
+    clients = [(station, client) for station in WorkerState.all() for client in station.clients.all()]
     withdrawn = [(station, client) for station, client in clients if client.name.casefold() == name.casefold()]
     if worker := next((each for each in workers if each.name.casefold() == name.casefold()), None):
         heard = pair.unpair(worker)
@@ -72,7 +72,7 @@ def unpair(name: Annotated[str, typer.Argument(help="A worker, or a client of th
         say(f"{client.name} may no longer use the worker {station.name}.")
 
 
-def show_code(station: "Station", bound: tuple[str, int]) -> None:
+def show_code(station: "WorkerState", bound: tuple[str, int]) -> None:
     from llmrun.cluster.worker.state import CODE_LIFE_S
 
     code = station.invite(bound)

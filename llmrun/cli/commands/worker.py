@@ -89,13 +89,13 @@ def _run_paired(
     import math
 
     from llmrun.cli.commands.pairing import show_code
-    from llmrun.cluster.worker.memory_budget import Lender
+    from llmrun.cluster.worker.memory_budget import MemoryBudget
     from llmrun.cluster.worker.paired_worker import PairedWorker, listener_for
-    from llmrun.cluster.worker.state import Station
+    from llmrun.cluster.worker.state import WorkerState
     from llmrun.config.units import size
 
-    with Station.claimed(name) as station, listener_for(station, listen) as listener:
-        lender = Lender(devices, threads, cap_bytes)
+    with WorkerState.claimed(name) as station, listener_for(station, listen) as listener:
+        lender = MemoryBudget(devices, threads, cap_bytes)
         served = PairedWorker(station, lender, cache_bytes, say)
         lent = ", ".join(f"{each.name} ({lender.describe(index)})" for index, each in enumerate(lender.devices))
         ip, port = listener.getsockname()

@@ -20,7 +20,7 @@ _ANSWER_DEADLINE_S = 20.0  # once it has shown life. Asking a GPU for its free m
 _KEPT_ENDPOINTS = 4
 
 
-def roll_call(peers: Sequence[Peer], briefly: bool = False) -> list[Worker | WorkerError]:
+def probe_paired(peers: Sequence[Peer], briefly: bool = False) -> list[Worker | WorkerError]:
     """All at once. `briefly` spares a worker asking its GPUs, so its figures may be old."""
     if not peers:
         return []

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from llmrun.cluster.client.probe import roll_call
+from llmrun.cluster.client.probe import probe_paired
 from llmrun.cluster.pairing.peers import Peer, paired_workers
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import is_by_hand
@@ -24,7 +24,7 @@ _REMEMBERED_LOSS_S = 3600
 
 
 @dataclass(frozen=True)
-class Attendance:
+class Availability:
     options: LoadOptions  # for those present
     present: tuple[Worker, ...] = ()  # the plain ones first
     absent: Mapping[str, WorkerError] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Attendance:
         return replace(plan, notes=(*notes, *plan.notes), unused=(*plan.unused, *away))
 
 
-class Roster:
+class WorkerRegistry:
     """A plain worker must answer once, since the user asked for it. After that it may be away, like a paired one."""
 
     def __init__(self, options: LoadOptions) -> None:
@@ -53,9 +53,9 @@ class Roster:
         self._latest: Answers = {}
         self._fresh: tuple[float, Answers] = (0, {})
         self._losses: dict[str, list[float]] = collections.defaultdict(list)
-        self.last = Attendance(options)  # that a load went by
+        self.last = Availability(options)  # that a load went by
 
-    def call(self, options: LoadOptions, taken: Collection[str] = (), given: Answers | None = None) -> Attendance:
+    def call(self, options: LoadOptions, taken: Collection[str] = (), given: Answers | None = None) -> Availability:
         """The `taken` plain workers hold other models of this process, and answer nobody else."""
         (asked_at, answers), self._fresh = self._fresh, (0, {})
         answers = (answers if time.monotonic() - asked_at < _FRESH_S else {}) | (given or {})
@@ -64,15 +64,15 @@ class Roster:
             if not (known := recall_worker(name)):
                 raise WorkerError(f"Worker {name} holds another model. Unload that one first.")
             answers[name] = known
-        attendance = self.attendance(options, answers)
+        availability = self.availability(options, answers)
         if is_new:  # a pool plans twice for one load, and each call would wait for those that are off
             self._fresh = (
                 time.monotonic(),
-                {name: each for name, each in attendance.absent.items() if name not in self._rpc},
+                {name: each for name, each in availability.absent.items() if name not in self._rpc},
             )
-        return attendance
+        return availability
 
-    def attendance(self, options: LoadOptions, answers: Answers) -> Attendance:
+    def availability(self, options: LoadOptions, answers: Answers) -> Availability:
         """It asks those whose answers aren't given."""
         peers = self._peers()
         self._ever_paired.update(peers)
@@ -86,13 +86,13 @@ class Roster:
             options = absent_workers.with_lasting_names(options, [self._plain[name] for name in self._rpc])
             fell_back = absent_workers.is_spoilt(options.params, absent)
             if not (left := absent_workers.without(options, absent)):
-                excuses = Attendance(options, (), absent).excuses
+                excuses = Availability(options, (), absent).excuses
                 raise AbsentWorkerError(f"{excuses}\nNo other device is among those asked for (-dev).", absent)
             options, answers = left, self._ask([*answers, *_wanted(peers, left)], peers, answers)
         present = tuple(each for each in answers.values() if isinstance(each, Worker))
         paired = self._ever_paired | {peer.name for peer in paired_workers().all()}
         unheard = paired - {each.name for each in present}
-        return Attendance(absent_workers.without_caps(options, unheard), present, _absent(answers), fell_back)
+        return Availability(absent_workers.without_caps(options, unheard), present, _absent(answers), fell_back)
 
     def missing(self, options: LoadOptions) -> list[str]:
         """Those that were away at the last load, or have been paired since."""
@@ -149,7 +149,7 @@ class Roster:
         plain = [name for name in names if name in self._rpc and name not in known]
         paired = [name for name in dict.fromkeys(names) if name in peers and name not in known]
         with ThreadPoolExecutor(1, "llmrun_roster") as thread:
-            called = thread.submit(roll_call, [peers[name] for name in paired], briefly)
+            called = thread.submit(probe_paired, [peers[name] for name in paired], briefly)
             answers = known | dict(zip((*plain, *paired), (*probe_each(plain), *called.result()), strict=True))
         for name in plain:
             if isinstance(worker := answers[name], Worker):

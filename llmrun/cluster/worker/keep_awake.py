@@ -14,7 +14,7 @@ _INHIBITORS = (
 _ES_CONTINUOUS, _ES_SYSTEM_REQUIRED = 0x80000000, 1
 
 
-class Awake:
+class KeepAwake:
     """For one thread."""
 
     def __init__(self) -> None:

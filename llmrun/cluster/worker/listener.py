@@ -11,7 +11,7 @@ from collections.abc import Callable
 from llmrun.cluster.pairing.identity import peer_fingerprint
 from llmrun.cluster.pairing.peers import Peer
 from llmrun.cluster.wire import messages
-from llmrun.cluster.worker.state import Station
+from llmrun.cluster.worker.state import WorkerState
 from llmrun.errors import Error
 
 Serve = Callable[[ssl.SSLSocket, Peer | None, messages.Message], None]
@@ -21,8 +21,8 @@ _DEADLINE_S = 10.0  # for the handshake and the first message together
 _MOST_WAITING, _MOST_WAITING_PER_HOST = 256, 32
 
 
-class Gate:
-    def __init__(self, listener: socket.socket, station: Station, serve: Serve) -> None:
+class Listener:
+    def __init__(self, listener: socket.socket, station: WorkerState, serve: Serve) -> None:
         self._listener, self._station, self._serve = listener, station, serve
         self._lock = threading.Lock()
         # A twin of each connection, its host, and since when.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
-from llmrun.cluster.worker.rpc_config import Offer
+from llmrun.cluster.worker.rpc_config import RpcConfig
 from llmrun.system import child_process
 from llmrun.system.ram import free_ram_bytes
 from llmrun.toolchain import provision
@@ -16,7 +16,7 @@ from llmrun.types.devices import Device
 
 
 @dataclass(eq=False)
-class Loan:
+class SessionMemory:
     """One session's."""
 
     pid: int = 0
@@ -26,13 +26,13 @@ class Loan:
         return sum(size for index, size in list(self.buffers.values()) if device in (None, index))
 
 
-class Lender:
+class MemoryBudget:
     def __init__(self, names: Sequence[str], threads: int, cap_bytes: float = math.inf) -> None:
         provision.ensure(rpc=True)
-        self.devices = _survey(Offer(tuple(names), threads, with_ram=True))
-        self.offer = Offer(tuple(each.name for each in self.devices), threads)
+        self.devices = _survey(RpcConfig(tuple(names), threads, with_ram=True))
+        self.offer = RpcConfig(tuple(each.name for each in self.devices), threads)
         self._cap_bytes, self._lock = cap_bytes, threading.Lock()
-        self._loans: set[Loan] = set()
+        self._loans: set[SessionMemory] = set()
 
     def describe(self, index: int) -> str:
         device, threads = self.devices[index], self.offer.threads
@@ -54,7 +54,7 @@ class Lender:
                 left -= min(left, free)
         return stock
 
-    def reserve(self, loan: Loan, index: int, size_bytes: int) -> bool:
+    def reserve(self, loan: SessionMemory, index: int, size_bytes: int) -> bool:
         """Under the address 0, until `settle`. A GPU refuses too much by itself, but RAM would be promised."""
         with self._lock:
             if index >= len(self.devices) or size_bytes > self._left_bytes():
@@ -65,13 +65,13 @@ class Lender:
             loan.buffers[0] = index, size_bytes
         return True
 
-    def settle(self, loan: Loan, address: int) -> None:
+    def settle(self, loan: SessionMemory, address: int) -> None:
         """An allocation that failed has the address 0."""
         with self._lock:
             if (buffer := loan.buffers.pop(0, None)) and address:
                 loan.buffers[address] = buffer
 
-    def end(self, loan: Loan) -> None:
+    def end(self, loan: SessionMemory) -> None:
         with self._lock:
             self._loans.discard(loan)
             loan.buffers.clear()
@@ -88,5 +88,5 @@ class Lender:
         return max(0, free_ram_bytes() - untouched_bytes)
 
 
-def _survey(offer: Offer) -> list[Device]:
+def _survey(offer: RpcConfig) -> list[Device]:
     return list(child_process.call("llmrun.cluster.worker.rpc_server", "lists the devices", offer))

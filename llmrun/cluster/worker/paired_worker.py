@@ -14,11 +14,11 @@ from llmrun.cluster.pairing.identity import fingerprint_of
 from llmrun.cluster.pairing.peers import Peer, checked_name
 from llmrun.cluster.wire import messages
 from llmrun.cluster.wire.weight_cache import WeightCache
-from llmrun.cluster.worker.keep_awake import Awake
-from llmrun.cluster.worker.listener import Gate
-from llmrun.cluster.worker.memory_budget import Lender
+from llmrun.cluster.worker.keep_awake import KeepAwake
+from llmrun.cluster.worker.listener import Listener
+from llmrun.cluster.worker.memory_budget import MemoryBudget
 from llmrun.cluster.worker.session import Session
-from llmrun.cluster.worker.state import Station
+from llmrun.cluster.worker.state import WorkerState
 from llmrun.config.units import MIB, size
 from llmrun.errors import Error, WorkerError
 from llmrun.system import sockets
@@ -32,7 +32,7 @@ _AWAKE_S = 600  # after the last request
 _QUIET_S = 3  # without a step, after which no reply seems to be under way
 
 
-def listener_for(station: Station, listen: str | None) -> socket.socket:
+def listener_for(station: WorkerState, listen: str | None) -> socket.socket:
     """By default on every interface: at the port that it had before, or the first free one of a few."""
     if listen is not None:
         return _listening(*split_endpoint(listen, lowest_port=0))
@@ -48,7 +48,9 @@ def _listening(host: str, port: int) -> socket.socket:
 
 
 class PairedWorker:
-    def __init__(self, station: Station, lender: Lender, cache_bytes: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, station: WorkerState, lender: MemoryBudget, cache_bytes: int, say: Callable[[str], None]
+    ) -> None:
         self._station, self._lender, self._say = station, lender, say
         self._cache = WeightCache(station.cache_folder, cache_bytes)
         self._sessions: dict[tuple[str, str], Session] = {}  # by the client's certificate and its name for it
@@ -56,7 +58,7 @@ class PairedWorker:
 
     def run(self, listener: socket.socket) -> NoReturn:
         """Until interrupted."""
-        gate, awake, shown, before = Gate(listener, self._station, self._serve), Awake(), "", ""
+        gate, awake, shown, before = Listener(listener, self._station, self._serve), KeepAwake(), "", ""
         with self._advertised(listener.getsockname()):
             while True:
                 time.sleep(messages.BEAT_S)

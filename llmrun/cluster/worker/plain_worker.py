@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from llmrun.cluster.worker.rpc_config import Offer
+from llmrun.cluster.worker.rpc_config import RpcConfig
 from llmrun.errors import ArgumentError, EngineError
 from llmrun.system import child_process
 from llmrun.system.sockets import bind, is_loopback, split_endpoint
@@ -48,7 +48,7 @@ def run(listen: str, devices: Sequence[str], threads: int, insecure: bool, say: 
             child_process.call(
                 "llmrun.cluster.worker.rpc_server",
                 "serves RPC",
-                Offer(tuple(devices), threads, address=f"{ip}:{port}"),
+                RpcConfig(tuple(devices), threads, address=f"{ip}:{port}"),
                 lambda lent: threading.Thread(target=announce, args=(lent,), daemon=True).start(),
             )
         except EngineError as error:

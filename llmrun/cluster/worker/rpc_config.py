@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Offer:
+class RpcConfig:
     devices: tuple[str, ...]  # none is the GPUs, or else the CPU
     threads: int
     with_ram: bool = False  # the CPU beside those GPUs too

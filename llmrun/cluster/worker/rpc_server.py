@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from llmrun.cluster.worker.rpc_config import Offer
+from llmrun.cluster.worker.rpc_config import RpcConfig
 from llmrun.errors import ArgumentError, WorkerError
 from llmrun.system.child_process import answer, leave
 from llmrun.toolchain import aligned_new
@@ -18,7 +18,7 @@ from llmrun.types.devices import CPU, Device, find
 _KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPALIVE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
-def serve(offer: Offer, announce: Callable[[list[Device]], None]) -> list[Device]:
+def serve(offer: RpcConfig, announce: Callable[[list[Device]], None]) -> list[Device]:
     aligned_new.preload()
     if offer.only_port:
         os.environ["GGML_RPC_NO_RDMA"] = "1"
@@ -35,7 +35,7 @@ def serve(offer: Offer, announce: Callable[[list[Device]], None]) -> list[Device
     raise WorkerError(f"llama.cpp's RPC server could not listen on {offer.address}. Check that the port is free.")
 
 
-def _chosen(offer: Offer, found: Sequence[Device]) -> list[Device]:
+def _chosen(offer: RpcConfig, found: Sequence[Device]) -> list[Device]:
     if devices := [find(name, found) for name in offer.devices]:
         if len(set(devices)) < len(devices):
             raise ArgumentError(f"--device {','.join(offer.devices)} names a device twice. Name it once.")
@@ -45,7 +45,7 @@ def _chosen(offer: Offer, found: Sequence[Device]) -> list[Device]:
     return gpus + [find(CPU, found)] * with_cpu
 
 
-def _admit(offer: Offer, earlier: int) -> None:
+def _admit(offer: RpcConfig, earlier: int) -> None:
     """ggml has accepted a connection, and not yet read from it."""
     port, peers = int(offer.address.rpartition(":")[2]), []
     try:

@@ -15,7 +15,7 @@ from llmrun.cluster.pairing.peers import Peer
 from llmrun.cluster.wire import frames, messages
 from llmrun.cluster.wire.weight_cache import WeightCache
 from llmrun.cluster.wire.weight_dedup import Receiver
-from llmrun.cluster.worker.memory_budget import Lender, Loan
+from llmrun.cluster.worker.memory_budget import MemoryBudget, SessionMemory
 from llmrun.errors import WorkerError
 from llmrun.rpc.protocol import CAPABILITY_BYTES, Command
 from llmrun.system.child_process import Child
@@ -27,13 +27,13 @@ _HELD_BYTES = 2**18
 
 
 class Session:
-    def __init__(self, client: Peer, purpose: str, lender: Lender, cache: WeightCache) -> None:
+    def __init__(self, client: Peer, purpose: str, lender: MemoryBudget, cache: WeightCache) -> None:
         self.client, self.purpose, self._lender, self._cache = client, purpose, lender, cache
         self.active_at, self.cause = time.monotonic(), ""
         self._ended, self._ending, self._has_relay = threading.Event(), threading.RLock(), threading.Lock()
         self._connections: list[socket.socket] = []
         self._child: Child | None = None
-        self.loan = Loan()
+        self.loan = SessionMemory()
 
     def hold(self, beats: ssl.SSLSocket) -> None:
         """The session lasts as long as the client answers its heartbeats."""

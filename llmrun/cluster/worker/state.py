@@ -21,7 +21,7 @@ from llmrun.system.stored_json import read_json, write_json
 CODE_LIFE_S = 600
 
 
-class Station:
+class WorkerState:
     def __init__(self, name: str) -> None:
         self.name = name
         folder = data_folder() / "cluster" / "workers" / name.lower()

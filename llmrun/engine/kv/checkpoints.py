@@ -1,6 +1,6 @@
 """Where to keep a request's state, on a model that can't go back freely."""
 
-from llmrun.engine.kv.prefix_cache import Cache, Kind, Slot
+from llmrun.engine.kv.prefix_cache import Kind, PrefixCache, Slot
 
 # From the prompt's end. The next turn often lacks the last few tokens, such as an opened <think>; and another question
 # about the same document lacks some more.
@@ -11,7 +11,7 @@ _REPLY_TOKENS = 64  # between moves of the checkpoint that follows the reply, wh
 class Checkpoints:
     """Of one running request."""
 
-    def __init__(self, cache: Cache, slot: Slot, prompt_length: int, branch: int) -> None:
+    def __init__(self, cache: PrefixCache, slot: Slot, prompt_length: int, branch: int) -> None:
         """At `branch`, the prompt parts from an earlier one. Others are likely to part there too."""
         self._cache, self._slot = cache, slot
         start, self._marks = len(slot.tokens), dict[int, Kind]()

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from llmrun.config.units import GIB
-from llmrun.engine.kv.prefix_cache import Cache, common_prefix
+from llmrun.engine.kv.prefix_cache import PrefixCache, common_prefix
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
-from llmrun.engine.spec_decode.policy import Speculation
+from llmrun.engine.spec_decode.policy import SpeculationPolicy
 
 MOST_BYTES, _MOST_OF_FREE_DISK = 8 * GIB, 0.25
 _UNNOTICED_SAVE_S, _UNNOTICED_RESTORE_S = 0.05, 1.0
@@ -29,9 +29,14 @@ class Memory(Protocol):
     def restore(self, file: IO[bytes]) -> bool: ...
 
 
-class Stash:
+class KVOffload:
     def __init__(
-        self, memory: Memory, cache: Cache, scheduler: Scheduler[Request], speculation: Speculation, folder: Path
+        self,
+        memory: Memory,
+        cache: PrefixCache,
+        scheduler: Scheduler[Request],
+        speculation: SpeculationPolicy,
+        folder: Path,
     ) -> None:
         self._memory, self._cache, self._scheduler, self._folder = memory, cache, scheduler, folder
         self._speculation = speculation

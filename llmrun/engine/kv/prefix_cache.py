@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from llmrun.engine.model_runner import Runner
+from llmrun.engine.model_runner import ModelRunner
 
 Tokens: TypeAlias = "array[int]"
 
@@ -49,8 +49,8 @@ class Match(NamedTuple):
     seen: int  # the longest that any slot shares, whether or not the model can go back there
 
 
-class Cache:
-    def __init__(self, runner: Runner, sequences: int, capacity: int) -> None:
+class PrefixCache:
+    def __init__(self, runner: ModelRunner, sequences: int, capacity: int) -> None:
         self._runner, self.capacity = runner, capacity
         self._now = 0
         self.slots = [Slot(sequence) for sequence in range(sequences)]

@@ -13,7 +13,7 @@ from llmrun.engine.cache_controls import Gauge
 from llmrun.engine.input_processor import translate
 from llmrun.engine.kv.offload import Memory
 from llmrun.engine.output_buffer import Emit
-from llmrun.engine.pooling.inputs import Passages
+from llmrun.engine.pooling.inputs import PoolingInputs
 from llmrun.engine.protocol import (
     WRITES_NO_TEXT,
     Answer,
@@ -29,7 +29,7 @@ from llmrun.engine.protocol import (
     Resume,
     Tokenize,
 )
-from llmrun.engine.step_deadline import Duty
+from llmrun.engine.step_deadline import StepDeadline
 from llmrun.errors import ArgumentError, EngineError, Error
 from llmrun.native.pooler import Pooler
 from llmrun.types.batch import Span
@@ -47,10 +47,17 @@ class EmbeddingLoop:
     """`hurry` and `handle` are for the thread that takes commands."""
 
     def __init__(
-        self, pooler: Pooler, passages: Passages, memory: Memory, gauge: Gauge, step_tokens: int, emit: Emit, duty: Duty
+        self,
+        pooler: Pooler,
+        passages: PoolingInputs,
+        memory: Memory,
+        gauge: Gauge,
+        step_tokens: int,
+        emit: Emit,
+        step_deadline: StepDeadline,
     ) -> None:
         self._pooler, self._passages, self._memory, self._gauge = pooler, passages, memory, gauge
-        self._step_tokens, self._emit, self._duty = step_tokens, emit, duty
+        self._step_tokens, self._emit, self._step_deadline = step_tokens, emit, step_deadline
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._jobs: dict[int, _Job] = {}
         self._is_paused = self._is_released = False
@@ -80,9 +87,9 @@ class EmbeddingLoop:
     def run(self) -> NoReturn:
         while True:
             if self._is_paused or not self._jobs or not self._inbox.empty():
-                self._duty.rest()
+                self._step_deadline.rest()
                 message = self._inbox.get()
-                self._duty.work()
+                self._step_deadline.work()
                 message()
             else:
                 self._step()
@@ -112,10 +119,10 @@ class EmbeddingLoop:
                 room -= len(tokens := job.texts.popleft())
                 spans.append(Span(len(spans), 0, tokens, len(tokens)))
                 owners.append(id)
-        self._duty.begin_step(spans)
+        self._step_deadline.begin_step(spans)
         started = time.perf_counter()
         rows = self._pooler.decode(spans)
-        self._duty.end_step(time.perf_counter() - started)
+        self._step_deadline.end_step(time.perf_counter() - started)
         damaged = {id for id, row in zip(owners, rows, strict=True) if not np.isfinite(row).all()}
         for id, row in zip(owners, rows, strict=True):
             job = self._jobs[id]

@@ -10,7 +10,7 @@ from llmrun.native.vocabulary import Vocabulary
 from llmrun.store.gguf_header import SECOND_SEGMENT, Header
 
 
-class Passages:
+class PoolingInputs:
     def __init__(self, vocabulary: Vocabulary, header: Header, max_length: int) -> None:
         self.vocabulary, self._max_length, self._ranks = vocabulary, max_length, header.pooling == RANK
         self._template = header.metadata.get("tokenizer.chat_template.rerank")

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmrun.config.sampling_params import Sampling
+from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.model_runner import Logits
-from llmrun.engine.sample.token_history import History
-from llmrun.engine.tokenizer import Vocabulary
+from llmrun.engine.sample.token_history import TokenHistory
+from llmrun.engine.tokenizer import Tokenizer
 
 _LOG_FLOAT32_MAX = 88.7228391
 # llama.cpp's limits on a breaker.
@@ -32,7 +32,7 @@ class Breakers:
 
     @staticmethod
     @functools.lru_cache(maxsize=16)
-    def of(vocabulary: Vocabulary, strings: tuple[str, ...]) -> "Breakers":
+    def of(vocabulary: Tokenizer, strings: tuple[str, ...]) -> "Breakers":
         pieces = [vocabulary.piece(token)[0] for token in range(vocabulary.size)]
         whole: set[int] = set()
         heads = collections.defaultdict(set)
@@ -46,8 +46,8 @@ class Breakers:
         return Breakers(frozenset(whole), dict(heads))
 
 
-class Dry:
-    def __init__(self, sampling: Sampling, breakers: Breakers, prompt: Sequence[int]) -> None:
+class DryPenalty:
+    def __init__(self, sampling: SamplingParams, breakers: Breakers, prompt: Sequence[int]) -> None:
         self._multiplier, self._base = sampling.dry_multiplier, sampling.dry_base
         self._allowed = sampling.dry_allowed_length
         self._window = sampling.dry_penalty_last_n if sampling.dry_penalty_last_n > 0 else 2**31
@@ -58,7 +58,7 @@ class Dry:
 
         # Matches longer than the largest exponent all weigh the same, so the prompt's end is enough to start from.
         replayed = self._allowed + min(self._max_exponent, _PROMPT_MATCH_TOKENS) + _TAIL_TOKENS
-        self._history = History(prompt[:-replayed])
+        self._history = TokenHistory(prompt[:-replayed])
         # By position in the window: how many of the tokens just before it equal the last tokens of the history.
         self._matches = np.zeros(min(len(self._history.tokens), self._window), np.intp)
         for token in prompt[-replayed:]:

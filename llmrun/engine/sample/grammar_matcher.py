@@ -12,9 +12,9 @@ import numpy as np
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from llmrun.engine.model_runner import Logits
-from llmrun.engine.tokenizer import Vocabulary
+from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import ArgumentError
-from llmrun.types.constraints import ON_ONE_LINE, Answer, Constraint
+from llmrun.types.constraints import ON_ONE_LINE, Constraint, ResponseFormat
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 # Quick calls into C hand the interpreter's lock back and take it again before the decode thread can wake.
@@ -76,7 +76,7 @@ class Grammar:
 class Grammars:
     """Compiles them, on one thread that is not the decode loop's."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Tokenizer) -> None:
         self._vocabulary = vocabulary
         self.compile = functools.lru_cache(16)(self._compile)  # an agent sends the same tools each time
 
@@ -115,7 +115,7 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Tokenizer) -> None:
         self._vocabulary, self.eos_token_id = vocabulary, min(vocabulary.end_tokens)
         self.tokens = []
         for id in range(vocabulary.size):
@@ -135,7 +135,7 @@ class _Tokens:
         return tokens
 
 
-def _grammar(answer: Answer) -> dict[str, object]:
+def _grammar(answer: ResponseFormat) -> dict[str, object]:
     if answer.kind == "schema":
         return {"json_schema": json.loads(answer.source) | {"x-guidance": ON_ONE_LINE}}
     if answer.kind == "regex":

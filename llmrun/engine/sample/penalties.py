@@ -7,11 +7,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from llmrun.config.sampling_params import Sampling
+from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.model_runner import Logits
-from llmrun.engine.sample.dry_penalty import Breakers, Dry
-from llmrun.engine.sample.token_history import History
-from llmrun.engine.tokenizer import Vocabulary
+from llmrun.engine.sample.dry_penalty import Breakers, DryPenalty
+from llmrun.engine.sample.token_history import TokenHistory
+from llmrun.engine.tokenizer import Tokenizer
 
 
 class Penalty(Protocol):
@@ -19,7 +19,7 @@ class Penalty(Protocol):
     def apply(self, logits: Logits) -> None: ...
 
 
-def penalties(sampling: Sampling, prompt: Sequence[int], vocabulary: Vocabulary) -> list[Penalty]:
+def penalties(sampling: SamplingParams, prompt: Sequence[int], vocabulary: Tokenizer) -> list[Penalty]:
     """Those that are on, in the order in which they apply."""
     chain: list[Penalty] = []
     banned = vocabulary.suppressed_tokens | (vocabulary.end_tokens if sampling.ignore_eos else frozenset())
@@ -34,7 +34,7 @@ def penalties(sampling: Sampling, prompt: Sequence[int], vocabulary: Vocabulary)
     if sampling.frequency_penalty or sampling.presence_penalty:
         chain.append(Occurrences(sampling.frequency_penalty, sampling.presence_penalty))
     if sampling.dry_multiplier and sampling.dry_penalty_last_n:
-        chain.append(Dry(sampling, Breakers.of(vocabulary, sampling.dry_sequence_breakers), prompt))
+        chain.append(DryPenalty(sampling, Breakers.of(vocabulary, sampling.dry_sequence_breakers), prompt))
     return chain
 
 
@@ -54,7 +54,7 @@ class EverSeen:
     def __init__(self, penalty: float, prompt: Sequence[int]) -> None:
         self._penalty = penalty
         self._seen = set(prompt)
-        self._distinct = History(sorted(self._seen))
+        self._distinct = TokenHistory(sorted(self._seen))
 
     def accept(self, token: int) -> None:
         if token not in self._seen:
@@ -68,7 +68,7 @@ class EverSeen:
 class RecentlySeen:
     def __init__(self, penalty: float, window: int, prompt: Sequence[int]) -> None:
         self._penalty, self._window = penalty, window
-        self._history = History(prompt[-window:])
+        self._history = TokenHistory(prompt[-window:])
 
     def accept(self, token: int) -> None:
         self._history.append(token)
@@ -83,7 +83,7 @@ class Occurrences:
     def __init__(self, frequency: float, presence: float) -> None:
         self._frequency, self._presence = frequency, presence
         self._places: dict[int, int] = {}
-        self._distinct, self._counts = History(), History()
+        self._distinct, self._counts = TokenHistory(), TokenHistory()
 
     def accept(self, token: int) -> None:
         if token not in self._places:

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from llmrun.config.sampling_params import Sampling
+from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.model_runner import Logits
 from llmrun.errors import EngineError
 
@@ -19,7 +19,7 @@ _SHIFTS = tuple(np.uint64(each) for each in (30, 27, 12))
 _NOISE_SPAN = 41.0
 
 
-def draw(logits: Logits, sampling: Sampling, key: tuple[int, int, int]) -> int:
+def draw(logits: Logits, sampling: SamplingParams, key: tuple[int, int, int]) -> int:
     """`key` is (seed, choice, position), and the only source of chance.
 
     Each candidate gets Gumbel noise hashed from the key and its own id, and the highest sum wins. A small change
@@ -41,7 +41,7 @@ def draw(logits: Logits, sampling: Sampling, key: tuple[int, int, int]) -> int:
     return int(ids[scores.argmax()])
 
 
-def candidates(logits: Logits, peak: float, sampling: Sampling) -> Ids:
+def candidates(logits: Logits, peak: float, sampling: SamplingParams) -> Ids:
     floor = peak - _NOISE_SPAN * sampling.temperature
     if sampling.min_p:
         floor = max(floor, peak + math.log(sampling.min_p))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class History:
+class TokenHistory:
     def __init__(self, tokens: Sequence[int] = ()) -> None:
         self._buffer = np.zeros(len(tokens) + 64, np.intp)
         self._buffer[: len(tokens)] = tokens

@@ -19,13 +19,13 @@ _FIRST_EXTRA = 0.15  # of one draft token, before any has been tried
 _SHALLOW_TOKENS = 256
 
 
-class Crowd(NamedTuple):
+class BatchShape(NamedTuple):
     streams: int
     depth: int  # a class, which doubles
 
     @staticmethod
-    def of(lengths: list[int]) -> "Crowd":
-        return Crowd(len(lengths), (sum(lengths) // len(lengths) // _SHALLOW_TOKENS).bit_length())
+    def of(lengths: list[int]) -> "BatchShape":
+        return BatchShape(len(lengths), (sum(lengths) // len(lengths) // _SHALLOW_TOKENS).bit_length())
 
 
 @dataclass
@@ -48,20 +48,20 @@ class _Table:
         return min(above, below + (above - below) * (count - low) / (sizes[at] - low))
 
 
-class StepCosts:
+class StepCostModel:
     def __init__(self) -> None:
-        self._tables: dict[Crowd, _Table] = {}
+        self._tables: dict[BatchShape, _Table] = {}
         self._steps = 0
         self._last: tuple[int, int] | None = None  # the last step's streams and draft tokens
         self._returns = collections.deque([0.0], _SAMPLES)
         self.return_extra = 0.0  # of the plain step after a draft, which over RPC sends its graph again
 
-    def plain_s(self, crowd: Crowd) -> float | None:
+    def plain_s(self, crowd: BatchShape) -> float | None:
         """None if plain steps must be timed first."""
         table = self._tables.get(crowd)
         return table.plain_s if table and self._steps - table.plain_at < _STALE_STEPS else None
 
-    def extra(self, crowd: Crowd, count: int) -> float:
+    def extra(self, crowd: BatchShape, count: int) -> float:
         """Of that many draft tokens, in plain steps. The crowd must have a `plain_s`."""
         table = self._tables[crowd]
         if count not in table.extras:
@@ -75,7 +75,7 @@ class StepCosts:
         """A step had a prompt in it."""
         self._last = None
 
-    def observe(self, crowd: Crowd, count: int, seconds: float) -> None:
+    def observe(self, crowd: BatchShape, count: int, seconds: float) -> None:
         last, self._last = self._last, (crowd.streams, count)
         self._steps += 1
         if self._steps % _FORGETTING_STEPS == 0:
@@ -104,7 +104,7 @@ class StepCosts:
         else:  # the first after a change of shape is slow, if anything
             table.plain_s = min(table.plain_s, seconds)
 
-    def _from_elsewhere(self, crowd: Crowd, count: int) -> float:
+    def _from_elsewhere(self, crowd: BatchShape, count: int) -> float:
         """The same seconds as in the most alike crowd that has tried any."""
         tried = [each for each, table in self._tables.items() if table.samples and each != crowd]
         if not tried:

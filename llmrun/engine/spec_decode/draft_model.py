@@ -6,8 +6,8 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from llmrun.engine.kv.prefix_cache import Cache, Slot, common_prefix
-from llmrun.engine.model_runner import Logits, Runner
+from llmrun.engine.kv.prefix_cache import PrefixCache, Slot, common_prefix
+from llmrun.engine.model_runner import Logits, ModelRunner
 from llmrun.engine.request import Request
 from llmrun.errors import Error
 from llmrun.types.batch import Span
@@ -51,8 +51,10 @@ class _Seat:
     draft: list[int] = field(default_factory=list)
 
 
-class DraftModel:
-    def __init__(self, runner: Runner, cache: Cache, budget: int, vocabulary_size: int, checkpoints: bool) -> None:
+class DraftModelProposer:
+    def __init__(
+        self, runner: ModelRunner, cache: PrefixCache, budget: int, vocabulary_size: int, checkpoints: bool
+    ) -> None:
         """`vocabulary_size` is the smaller of the two models'."""
         self._runner, self._cache, self._budget = runner, cache, budget
         self._vocabulary_size, self._checkpoints = vocabulary_size, checkpoints

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from llmrun.engine.request import Request
 
 
-class Forced:
+class JumpForwardProposer:
     def chances(self, request: Request, most: int) -> list[float]:
         return [1.0] * min(most, len(request.forced))
 

@@ -17,7 +17,7 @@ _HOPELESS = 0.03
 _FIRST_MISSES, _FIRST_EXPOSURE, _KEPT_AT_A_MISS = 1.5, 0.5, 0.9
 
 
-class Lookup:
+class NgramProposer:
     def __init__(self, hopeless_too: bool) -> None:
         """Leaving out tokens that have next to no chance saves time in each step."""
         self._least_chance = 0 if hopeless_too else _HOPELESS

@@ -4,22 +4,22 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 
 from llmrun.engine.request import Request
-from llmrun.engine.spec_decode.cost_model import Crowd, StepCosts
-from llmrun.engine.spec_decode.proposer import Drafter
+from llmrun.engine.spec_decode.cost_model import BatchShape, StepCostModel
+from llmrun.engine.spec_decode.proposer import Proposer
 
 # Of a step with drafts. Kernels like these, few sizes are soon measured, and each new one costs a worker round trips.
 _STEP_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _LEAST_GAIN = 1.03  # for what the estimates miss
 
-Offers = dict[Request, tuple[Drafter, list[float]]]
+Offers = dict[Request, tuple[Proposer, list[float]]]
 
 
-class Speculation:
-    def __init__(self, drafters: Sequence[Drafter], outputs: int, fixed: int | None, recomputes: bool) -> None:
+class SpeculationPolicy:
+    def __init__(self, drafters: Sequence[Proposer], outputs: int, fixed: int | None, recomputes: bool) -> None:
         """A step has at most `outputs` rows of logits. A model that `recomputes` can only undo a draft as a whole."""
         self._drafters, self._outputs, self._fixed, self._recomputes = drafters, outputs, fixed, recomputes
-        self._costs = StepCosts()
-        self._crowd: Crowd | None = None  # of the step that is under way, if it has only streams
+        self._costs = StepCostModel()
+        self._crowd: BatchShape | None = None  # of the step that is under way, if it has only streams
 
     def follow(self, running: Collection[Request]) -> None:
         for drafter in self._drafters:
@@ -33,7 +33,7 @@ class Speculation:
         """For a step of one token from each, which has room for that many more."""
         if not self._drafters:
             return {}
-        self._crowd = crowd = Crowd.of([len(each.tokens) for each in requests])
+        self._crowd = crowd = BatchShape.of([len(each.tokens) for each in requests])
         room, plain_s = min(room, self._outputs - len(requests)), self._costs.plain_s(crowd)
         if room <= 0 or not (plain_s or self._fixed):
             return {}
@@ -63,7 +63,9 @@ class Speculation:
         else:
             self._costs.interrupt()
 
-    def _best_count(self, crowd: Crowd, plain_s: float, ranked: list[tuple[float, Request]], offers: Offers) -> int:
+    def _best_count(
+        self, crowd: BatchShape, plain_s: float, ranked: list[tuple[float, Request]], offers: Offers
+    ) -> int:
         costs, streams = self._costs, crowd.streams
         best_rate, best_count = _LEAST_GAIN * streams, 0
         for count in (size - streams for size in _STEP_SIZES if 0 < size - streams <= len(ranked)):
@@ -77,14 +79,14 @@ class Speculation:
         return best_count
 
 
-def _worth(request: Request, offer: tuple[Drafter, list[float]], plain_s: float | None) -> float:
+def _worth(request: Request, offer: tuple[Proposer, list[float]], plain_s: float | None) -> float:
     """Of a short draft, as if checking it were free."""
     drafter, chances = offer[0], offer[1][:4]
     return (1 + sum(chances)) / (1 + (drafter.seconds({request: len(chances)}) / plain_s if plain_s else 0))
 
 
-def _by_drafter(ranked: list[tuple[float, Request]], offers: Offers) -> Mapping[Drafter, Mapping[Request, int]]:
-    counts: dict[Drafter, collections.Counter[Request]] = collections.defaultdict(collections.Counter)
+def _by_drafter(ranked: list[tuple[float, Request]], offers: Offers) -> Mapping[Proposer, Mapping[Request, int]]:
+    counts: dict[Proposer, collections.Counter[Request]] = collections.defaultdict(collections.Counter)
     for _, request in ranked:
         counts[offers[request][0]][request] += 1
     return counts

@@ -6,7 +6,7 @@ from typing import Protocol
 from llmrun.engine.request import Request
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     def chances(self, request: Request, most: int) -> list[float]:
         """For each token that it could draft, the chance that this one and all before it are accepted."""
 

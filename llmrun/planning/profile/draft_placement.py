@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from llmrun.config.context_params import context_shape
+from llmrun.config.context_params import context_params_of
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import ModelParams
 from llmrun.config.units import size
@@ -32,7 +32,7 @@ def place_draft(header: Header, options: LoadOptions, found: Sequence[Device], n
         params = ModelParams(devices=() if device is cpu else (device.name,))
         own = replace(options, params=params, context=context, lora=(), draft_tokens=0, draft_model=None)
         with DryModel(header, params, resolve(params, found, None, header.is_tied), cpu) as dry:
-            devices = dry.footprint(context_shape(own, context, dry.model)).devices
+            devices = dry.footprint(context_params_of(own, context, dry.model)).devices
         if all(each.used_bytes <= nodes[each.name].limit_bytes for each in devices):
             return Draft(device.name, own, devices)
     raise ModelError(

@@ -6,15 +6,15 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from llmrun.config.context_params import context_shape
+from llmrun.config.context_params import context_params_of
 from llmrun.native.devices import all_devices, prepare_for
 from llmrun.native.dry_run import DryModel
 from llmrun.native.log import recording
-from llmrun.planning.job import Job
+from llmrun.planning.job import PlanJob
 from llmrun.planning.profile.draft_placement import place_draft
 from llmrun.planning.profile.shared_machines import machine_of
 from llmrun.planning.profile.sizing import survey
-from llmrun.planning.profile.stub_rpc_server import StandIn
+from llmrun.planning.profile.stub_rpc_server import StubRpcServer
 from llmrun.planning.search import budgets
 from llmrun.planning.search.choice import contexts
 from llmrun.planning.search.model_sizes import Sizes
@@ -28,8 +28,8 @@ Weighed = tuple[int, tuple[DevicePlan, ...]]
 """A context, and what each device then holds and may hold."""
 
 
-class Scales:
-    def __init__(self, job: Job) -> None:
+class MemoryEstimator:
+    def __init__(self, job: PlanJob) -> None:
         self._job = job
         prepare_for(job.workers)
         with recording():
@@ -43,7 +43,7 @@ class Scales:
         for each in self.draft.devices if self.draft else ():
             self._held[each.name] += each.used_bytes
             self.found = budgets.with_more_free(self.found, {each.name: -each.used_bytes})
-        self._stand_in = StandIn(self.found)
+        self._stand_in = StubRpcServer(self.found)
         self.nodes = self._nodes()
 
     @functools.cached_property
@@ -62,7 +62,7 @@ class Scales:
                 wanted = options.context or dry.model.trained_context or ladder[0]
                 ladder = [wanted, *(each for each in ladder if every_context and each < wanted)]
             for context in ladder:
-                footprint = dry.footprint(context_shape(options, context, dry.model), self._stand_in.buffer_bytes)
+                footprint = dry.footprint(context_params_of(options, context, dry.model), self._stand_in.buffer_bytes)
                 blocks = [work for block, work in footprint.graph.work.items() if block is not None]
                 nodes_per_block = sum(work.nodes + work.views for work in blocks) / max(1, len(blocks))
                 yield context, budgets.with_budgets(footprint.devices, self.nodes, nodes_per_block)

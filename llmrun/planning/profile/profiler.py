@@ -4,7 +4,7 @@ import platform
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from llmrun.config.context_params import ContextShape
+from llmrun.config.context_params import ContextParams
 from llmrun.errors import OutOfMemoryError
 from llmrun.native.bench import time_transfers
 from llmrun.native.library import llama
@@ -17,10 +17,10 @@ _ASSUMED_LINK = Link(0.002, 100e6, 100e6)  # gigabit Ethernet
 
 
 @dataclass(frozen=True)
-class Stopwatch:
+class Profiler:
     found: Sequence[Device]
     silent: Collection[str]  # the names of workers that can't be asked now
-    shape: ContextShape
+    shape: ContextParams
     weight_type: int
     width: int  # a `trial_width`
     alive: Alive

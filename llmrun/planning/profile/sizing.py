@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from llmrun.config.context_params import context_shape
+from llmrun.config.context_params import context_params_of
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import EXPERT_TENSORS
 from llmrun.native.dry_run import DryModel, Footprint
 from llmrun.native.graph import block_of
-from llmrun.planning.profile.stub_rpc_server import StandIn
+from llmrun.planning.profile.stub_rpc_server import StubRpcServer
 from llmrun.planning.search.model_sizes import Block, Compute, Sizes
 from llmrun.store.gguf_header import Header
 from llmrun.types.devices import CPU, Device, find, remote_devices
@@ -23,9 +23,9 @@ _Q8_0 = 8
 
 def survey(header: Header, options: LoadOptions, found: Sequence[Device]) -> tuple[Sizes, int]:
     """With all of the model on one stand-in. Also gives the ggml type that most of the work is in."""
-    (device,) = StandIn(remote_devices([Worker("stand-in", "", ((1, 1),))])).devices
+    (device,) = StubRpcServer(remote_devices([Worker("stand-in", "", ((1, 1),))])).devices
     with DryModel(header, options.params, Layout((device,), (), None, ()), find(CPU, found)) as dry:
-        shapes = [context_shape(options, context, dry.model) for context in _CONTEXTS]
+        shapes = [context_params_of(options, context, dry.model) for context in _CONTEXTS]
         small, large = map(dry.footprint, shapes)
         model, sequences = dry.model, shapes[0].sequences
 

@@ -22,7 +22,7 @@ _ANSWERS: dict[int, bytes] = {
 }
 
 
-class StandIn:
+class StubRpcServer:
     """`devices` are those given, with the remote ones on a server that lasts as long as this process."""
 
     def __init__(self, devices: Sequence[Device]) -> None:

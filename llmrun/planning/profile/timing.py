@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from llmrun.config.context_params import ContextShape
+from llmrun.config.context_params import ContextParams
 from llmrun.config.model_params import ModelParams
 from llmrun.config.units import MIB
 from llmrun.native.bench import ZeroModel
@@ -44,7 +44,7 @@ class Trial:
 
     device: Device
     link: Link
-    shape: ContextShape
+    shape: ContextParams
     weight_type: int
     width: int
     room_bytes: int
@@ -74,7 +74,7 @@ def trial_width(model_width: int) -> int:
 
 
 def trial_for(
-    device: Device, link: Link, shape: ContextShape, weight_type: int, width: int, limit_bytes: float
+    device: Device, link: Link, shape: ContextParams, weight_type: int, width: int, limit_bytes: float
 ) -> Trial | None:
     """None if the device has too little memory to be timed."""
     room_bytes = int(min(limit_bytes, (176 if device.is_processor else 1280) * MIB))

@@ -24,7 +24,7 @@ _EXPERT_STEPS = 6
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PlacementConstraints:
     """What the user has set. None is for the planner to choose."""
 
     context: int | None = None
@@ -43,21 +43,21 @@ def costs_of(sizes: Sizes, cluster: Cluster, setup: Setup) -> Costs:
     return Costs(sizes, cluster, setup, Workload.typical(setup.context))
 
 
-def choose(sizes: Sizes, cluster: Cluster, wishes: Wishes) -> Placement | None:
+def choose(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints) -> Placement | None:
     """None if nothing fits."""
-    ladder = [wishes.context] if wishes.context else contexts(sizes.trained_context)
+    ladder = [constraints.context] if constraints.context else contexts(sizes.trained_context)
     longer = [each for each in ladder if each > USEFUL_CONTEXT]
     shorter = ladder[len(longer) :] or [longer.pop()]
-    if not (base := fastest_at(sizes, cluster, wishes, shorter[0])):
-        fitting = next((each for each in shorter[1:] if fits(sizes, cluster, wishes, each)), None)
-        base, longer = fastest_at(sizes, cluster, wishes, fitting) if fitting else None, []
+    if not (base := fastest_at(sizes, cluster, constraints, shorter[0])):
+        fitting = next((each for each in shorter[1:] if fits(sizes, cluster, constraints, each)), None)
+        base, longer = fastest_at(sizes, cluster, constraints, fitting) if fitting else None, []
     if not base:
         return None
     toll_s = _WORKER_TOLL * base.total_s
     tolled = cluster.with_nodes(*(replace(node, toll_s=toll_s) for node in cluster.others if node.remote))
 
     def worthwhile_at(context: int) -> Found | None:
-        if not (found := fastest_at(sizes, tolled, wishes, context)):
+        if not (found := fastest_at(sizes, tolled, constraints, context)):
             return None
         return Found(costs_of(sizes, cluster, found.placement.setup).times(found.placement).total_s, found.placement)
 
@@ -74,24 +74,24 @@ def choose(sizes: Sizes, cluster: Cluster, wishes: Wishes) -> Placement | None:
     return best.placement
 
 
-def fastest_at(sizes: Sizes, cluster: Cluster, wishes: Wishes, context: int) -> Found | None:
-    counts = _expert_counts(sizes, cluster, wishes, context)
+def fastest_at(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints, context: int) -> Found | None:
+    counts = _expert_counts(sizes, cluster, constraints, context)
     stride = -(-len(counts) // _EXPERT_STEPS) if len(counts) > 2 * _EXPERT_STEPS else 1
-    setups = _setups(cluster, wishes, context, {*counts[::stride], counts[-1]})
-    best = _fastest_of(sizes, cluster, wishes, setups)
+    setups = _setups(cluster, constraints, context, {*counts[::stride], counts[-1]})
+    best = _fastest_of(sizes, cluster, constraints, setups)
     if best and stride > 1:
         setup = best.placement.setup
         nearby = [replace(setup, cpu_experts=each) for each in counts if abs(each - setup.cpu_experts) < stride]
-        best = _fastest_of(sizes, cluster, replace(wishes, ubatch_size=setup.ubatch_size), nearby) or best
+        best = _fastest_of(sizes, cluster, replace(constraints, ubatch_size=setup.ubatch_size), nearby) or best
     return best
 
 
-def fits(sizes: Sizes, cluster: Cluster, wishes: Wishes, context: int) -> bool:
+def fits(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints, context: int) -> bool:
     """Quicker than finding the fastest."""
-    counts = _expert_counts(sizes, cluster, wishes, context)
-    setups = _setups(cluster, wishes, context, {counts[0], counts[-1]})
+    counts = _expert_counts(sizes, cluster, constraints, context)
+    setups = _setups(cluster, constraints, context, {counts[0], counts[-1]})
     smallest = min(setup.ubatch_size for setup in setups)
-    return any(_fastest_of(sizes, cluster, wishes, [setup]) for setup in setups if setup.ubatch_size == smallest)
+    return any(_fastest_of(sizes, cluster, constraints, [setup]) for setup in setups if setup.ubatch_size == smallest)
 
 
 def corrected(sizes: Sizes, cluster: Cluster, placement: Placement, exact: Sequence[DevicePlan]) -> Cluster:
@@ -107,36 +107,40 @@ def corrected(sizes: Sizes, cluster: Cluster, placement: Placement, exact: Seque
     return cluster.with_nodes(*nodes)
 
 
-def _setups(cluster: Cluster, wishes: Wishes, context: int, expert_counts: Iterable[int]) -> list[Setup]:
+def _setups(
+    cluster: Cluster, constraints: PlacementConstraints, context: int, expert_counts: Iterable[int]
+) -> list[Setup]:
     """Of equally fast ones, the first wins."""
     gpus = [node.name for node in cluster.others if not node.remote]
     outputs = [*gpus, cluster.host.name, *[None] * any(node.remote for node in cluster.others)]
     setups = []
     for output, cpu_experts in itertools.product(outputs, sorted(expert_counts)):
         offloads = output is not None and cluster.node(output).helps_host and cluster.host_takes_blocks
-        sizes = [wishes.ubatch_size] if wishes.ubatch_size else [*_UBATCHES, *_OFFLOAD_UBATCHES * offloads]
-        allowed = dict.fromkeys(min(size, wishes.batch_size or size) for size in sizes)
+        sizes = [constraints.ubatch_size] if constraints.ubatch_size else [*_UBATCHES, *_OFFLOAD_UBATCHES * offloads]
+        allowed = dict.fromkeys(min(size, constraints.batch_size or size) for size in sizes)
         setups += [Setup(context, size, output, cpu_experts) for size in allowed]
     return setups
 
 
-def _expert_counts(sizes: Sizes, cluster: Cluster, wishes: Wishes, context: int) -> Sequence[int]:
+def _expert_counts(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints, context: int) -> Sequence[int]:
     """From none to as many as the host has room for."""
-    if wishes.cpu_experts is not None:
-        return [wishes.cpu_experts]
-    if wishes.stages or not (cluster.host_takes_blocks and cluster.others and sizes.experts_used):
+    if constraints.cpu_experts is not None:
+        return [constraints.cpu_experts]
+    if constraints.stages or not (cluster.host_takes_blocks and cluster.others and sizes.experts_used):
         return [0]
-    ubatch_size = wishes.ubatch_size or _UBATCHES[-1]
+    ubatch_size = constraints.ubatch_size or _UBATCHES[-1]
     counts = range(1, len(sizes.blocks) + 1)
     costs = (costs_of(sizes, cluster, Setup(context, ubatch_size, None, count)) for count in counts)
     return range(1 + sum(bool(each.fits(cluster.host, 0, 0)) for each in costs))
 
 
-def _fastest_of(sizes: Sizes, cluster: Cluster, wishes: Wishes, setups: Sequence[Setup]) -> Found | None:
-    if wishes.stages:
-        return _fastest_as_wished(sizes, cluster, wishes, setups)
+def _fastest_of(
+    sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints, setups: Sequence[Setup]
+) -> Found | None:
+    if constraints.stages:
+        return _fastest_as_wished(sizes, cluster, constraints, setups)
 
-    larger = [setup for setup in setups if setup.ubatch_size > (wishes.ubatch_size or _UBATCHES[0])]
+    larger = [setup for setup in setups if setup.ubatch_size > (constraints.ubatch_size or _UBATCHES[0])]
 
     def search(cluster: Cluster) -> Found | None:
         found = fastest(costs_of(sizes, cluster, setup) for setup in setups if setup not in larger)
@@ -157,11 +161,13 @@ def _best(found: Iterable[Found | None]) -> Found | None:
     return min(filter(None, found), key=lambda each: each.total_s, default=None)
 
 
-def _fastest_as_wished(sizes: Sizes, cluster: Cluster, wishes: Wishes, setups: Sequence[Setup]) -> Found | None:
+def _fastest_as_wished(
+    sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints, setups: Sequence[Setup]
+) -> Found | None:
     found = []
     for setup in setups:
-        costs, placement = costs_of(sizes, cluster, setup), Placement(wishes.stages, setup)
-        usable = setup.output or cluster.node(wishes.stages[-1][0]).remote
+        costs, placement = costs_of(sizes, cluster, setup), Placement(constraints.stages, setup)
+        usable = setup.output or cluster.node(constraints.stages[-1][0]).remote
         if usable and all(costs.fits(*each) for each in costs.holdings(placement)):
             found += (
                 [] if shared_memory.divisions(costs, placement) else [Found(costs.times(placement).total_s, placement)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from llmrun.config.context_params import context_shape
+from llmrun.config.context_params import context_params_of
 from llmrun.config.load_options import LoadOptions
 from llmrun.types.devices import Device
 from llmrun.types.layout import Layout
@@ -21,7 +21,7 @@ def llama_server_flags(options: LoadOptions, layout: Layout, found: Sequence[Dev
     def buffer(device: Device) -> str:
         return f"RPC{device.index}[{device.worker.name}]" if device.worker else device.name
 
-    shape, params = context_shape(options, options.context or 0), options.params
+    shape, params = context_params_of(options, options.context or 0), options.params
     flags = {
         "--rpc": ",".join(worker.name for worker in workers),
         "-dev": ",".join(map(name, layout.devices)) or "none",

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from llmrun.config.units import duration, size
-from llmrun.planning.search.choice import Wishes, choose, costs_of
+from llmrun.planning.search.choice import PlacementConstraints, choose, costs_of
 from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement_cost import Costs, Placement, Workload
 from llmrun.planning.search.topology import Cluster, Node
-from llmrun.types.plans import Predicted, Quant, Turn
+from llmrun.types.plans import Predicted, PredictedTurn, Quant
 
 
 def predict(sizes: Sizes, cluster: Cluster, placement: Placement) -> Predicted:
@@ -18,14 +18,14 @@ def predict(sizes: Sizes, cluster: Cluster, placement: Placement) -> Predicted:
     return Predicted(
         1 / short.per_token_s,
         prompt.prompt_tokens / filled.first_token_s,
-        Turn(typical.prompt_tokens, typical.reply_tokens, turn.first_token_s, 1 / turn.per_token_s),
+        PredictedTurn(typical.prompt_tokens, typical.reply_tokens, turn.first_token_s, 1 / turn.per_token_s),
     )
 
 
-def quant(name: str, file_bytes: int, sizes: Sizes, cluster: Cluster, wishes: Wishes) -> Quant:
+def quant(name: str, file_bytes: int, sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints) -> Quant:
     """An estimate for another file of the same model, from its size alone."""
     sizes = sizes.scaled(weights=file_bytes / sizes.weights_bytes)
-    if not (placement := choose(sizes, cluster, wishes)):
+    if not (placement := choose(sizes, cluster, constraints)):
         return Quant(name, file_bytes, fits=False)
     return Quant(
         name, file_bytes, True, placement.setup.context, predict(sizes, cluster, placement).decode_tokens_per_s

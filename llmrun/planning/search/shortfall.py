@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from llmrun.config.units import size
-from llmrun.planning.search.choice import Wishes, contexts, costs_of, fits
+from llmrun.planning.search.choice import PlacementConstraints, contexts, costs_of, fits
 from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement_cost import Setup
 from llmrun.planning.search.topology import Cluster, Node
@@ -15,21 +15,21 @@ from llmrun.types.plans import DevicePlan, Quant
 Q8_KV = "-ctk q8_0 -ctv q8_0"
 
 
-def explain(sizes: Sizes, cluster: Cluster, wishes: Wishes, q8_share: float) -> str:
+def explain(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints, q8_share: float) -> str:
     """`q8_share` is the size of a q8_0 KV pool over that of the one asked for. Every way out has been tried."""
-    context = wishes.context or contexts(sizes.trained_context)[-1]
+    context = constraints.context or contexts(sizes.trained_context)[-1]
     kv_bytes = sum(block.state_bytes + block.kv_bytes_per_token * context for block in sizes.blocks)
     budgets = ", ".join(f"{node.name} {size(node.limit_bytes)}" for node in _holders(cluster))
     most = 2 * (sizes.weights_bytes + kv_bytes) + 2**33 + sizes.device_compute.bytes_for(context, 2048)
 
     def fits_with(cluster: Cluster) -> bool:
-        return fits(sizes, cluster, wishes, context)
+        return fits(sizes, cluster, constraints, context)
 
-    host, least = cluster.host, Setup(context, wishes.ubatch_size or 64, None, wishes.cpu_experts or 0)
+    host, least = cluster.host, Setup(context, constraints.ubatch_size or 64, None, constraints.cpu_experts or 0)
     if (needed := float(costs_of(sizes, cluster, least).bytes_on(host, 0, 0))) > host.limit_bytes:
         return (
             f"The model doesn't fit: {host.name} is short by {size(needed - host.limit_bytes)}. It needs "
-            f"{size(needed)} even without blocks, for the embeddings{', experts' * bool(wishes.cpu_experts)} and "
+            f"{size(needed)} even without blocks, for the embeddings{', experts' * bool(constraints.cpu_experts)} and "
             f"buffers, and has {size(host.limit_bytes)}. Free some RAM, raise its cap (--memory), or take a smaller "
             "quant or a shorter context (-c)."
         )
@@ -37,15 +37,15 @@ def explain(sizes: Sizes, cluster: Cluster, wishes: Wishes, q8_share: float) -> 
     roomiest = max(_holders(cluster), key=lambda node: node.limit_bytes)
     short = _least(lambda more: fits_with(_enlarged(cluster, roomiest, more)), most)
     ways = [f"{size(short)} more on {roomiest.name}, by freeing memory or raising its cap (--memory)"]
-    cut = _least(lambda cut: fits(sizes, cluster, wishes, context - 256 * math.ceil(cut)), (context - 1) // 256, 1)
+    cut = _least(lambda cut: fits(sizes, cluster, constraints, context - 256 * math.ceil(cut)), (context - 1) // 256, 1)
     if cut < math.inf:
         ways.append(f"a shorter context: -c {context - 256 * math.ceil(cut)}")
     elif context > 256:
         ways.append("a shorter context (-c) is not enough alone")
     if q8_share < 1 and kv_bytes:
-        enough = fits(sizes.scaled(kv=q8_share), cluster, wishes, context)
+        enough = fits(sizes.scaled(kv=q8_share), cluster, constraints, context)
         ways.append(f"q8_0 KV ({Q8_KV}) saves {size(kv_bytes * (1 - q8_share))}{', not enough alone' * (not enough)}")
-    if (share := 1 - _least(lambda less: fits(sizes.scaled(1 - less), cluster, wishes, context), 0.9, 0.01)) > 0:
+    if (share := 1 - _least(lambda less: fits(sizes.scaled(1 - less), cluster, constraints, context), 0.9, 0.01)) > 0:
         ways.append(f"a smaller quant, of {size(sizes.weights_bytes * share)} at most")
     if len(cluster.others) < MAX_DEVICES:
         room = _least(lambda room: fits_with(cluster.with_nodes(Node("", room, remote=True))), most)
@@ -55,7 +55,7 @@ def explain(sizes: Sizes, cluster: Cluster, wishes: Wishes, q8_share: float) -> 
     if (
         cluster.host_takes_blocks
         and host.cap_bytes > host.room_bytes
-        and fits(sizes.scaled(0), cluster, wishes, context)
+        and fits(sizes.scaled(0), cluster, constraints, context)
     ):
         ways.append("-ngl 0, which reads the weights from the disk as they are needed, and is very slow")
     return _message(

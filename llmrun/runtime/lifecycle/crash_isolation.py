@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Mapping
 
-from llmrun.runtime.lifecycle.request_state import Entry
+from llmrun.runtime.lifecycle.request_state import RequestState
 
 _SUSPICIOUS, GUILTY = 2, 3  # crashes since a request's last token
 PATIENCE = 2  # times as many, where a worker was lost. The request may have crashed that too.
 
 
 class Blame:
-    def __init__(self, entries: Mapping[int, Entry]) -> None:
+    def __init__(self, entries: Mapping[int, RequestState]) -> None:
         self._entries, self._suspects = entries, list[int]()
 
     @property

@@ -18,7 +18,7 @@ _PROGRESS_S = 1.0
 _progress = logging.getLogger("llmrun.progress")
 
 
-class Engine:
+class EngineClient:
     def __init__(self, load: Load, name: str) -> None:
         self._plan, self._shown_at = load.plan, dict[str, float]()
         self.loaded: dict[str, float] = {}  # the share of each paired device's weights

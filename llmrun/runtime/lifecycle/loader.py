@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from llmrun.cluster.client.registry import Answers, Attendance, Roster
+from llmrun.cluster.client.registry import Answers, Availability, WorkerRegistry
 from llmrun.config.load_options import LoadOptions
 from llmrun.engine.protocol import Load, Ready
 from llmrun.errors import (
@@ -21,9 +21,9 @@ from llmrun.errors import (
     StalledError,
     WorkerError,
 )
-from llmrun.planning.job import Job
+from llmrun.planning.job import PlanJob
 from llmrun.runtime.headers import checked_header, draft_header, suited
-from llmrun.runtime.lifecycle.engine_client import Engine
+from llmrun.runtime.lifecycle.engine_client import EngineClient
 from llmrun.runtime.planner_client import Neighbours, make_plan
 from llmrun.toolchain import provision
 from llmrun.types.plans import Plan
@@ -34,15 +34,20 @@ _PAIRED_PATIENCE = 8  # heartbeats watch those, and other clients may slow them
 _log = logging.getLogger("llmrun")
 
 
-class Loads:
+class Loader:
     def __init__(
-        self, path: Path, draft: Path | None, options: LoadOptions, settled: Plan | None, roster: Roster | None
+        self,
+        path: Path,
+        draft: Path | None,
+        options: LoadOptions,
+        settled: Plan | None,
+        registry: WorkerRegistry | None,
     ) -> None:
         self.header = checked_header(path, options)
         self._draft = draft_header(draft, self.header) if draft else None
         self.options = options = suited(options, self.header)
         self._settled = settled
-        self.roster = roster or Roster(options)
+        self.registry = registry or WorkerRegistry(options)
         self.has_begun = False  # so the model is known to fit when all its workers are there
         self.least_context: Callable[[], int] = lambda: 0  # that the open requests need
         # A later load, after an unload or a crash, must not shorten the context under a program's feet.
@@ -56,23 +61,25 @@ class Loads:
         except EngineError as error:
             raise ModelError(f"llama.cpp can't load {self.header.path}. {error}") from None
 
-    def start(self, neighbours: Neighbours, adopt: Callable[[Engine | None], None], name: str) -> tuple[Engine, Ready]:
+    def start(
+        self, neighbours: Neighbours, adopt: Callable[[EngineClient | None], None], name: str
+    ) -> tuple[EngineClient, Ready]:
         """`adopt` hears of each attempt and then of its engine, and raises if the load is no longer wanted."""
         learned: dict[str, int] = {}
         started, replans, retries, shortage = time.monotonic(), 0, 0, None
         while True:
             adopt(None)
-            self.roster.last = attendance = self._attendance(neighbours, self.roster.unsteady(started))
+            self.registry.last = availability = self._availability(neighbours, self.registry.unsteady(started))
             plan = None
             try:
-                plan = self._plan(attendance, neighbours, learned)
+                plan = self._plan(availability, neighbours, learned)
                 if shortage:
                     _log.warning("%s had less memory than planned. The new plan: %s.", shortage.device, plan)
                 for note in plan.notes:
                     _log.warning("%s", note)
                 self.has_begun, shortage = True, None
                 patience = self._patience * (1 if plan.recipe.options.params.rpc else _PAIRED_PATIENCE)
-                adopt(engine := Engine(Load(self.header, plan, self._draft, patience), name))
+                adopt(engine := EngineClient(Load(self.header, plan, self._draft, patience), name))
                 ready = engine.wait_ready()
             except AbsentWorkerError:
                 raise
@@ -92,40 +99,42 @@ class Loads:
                 _log.warning("%s\nLoading %s again.", cause, name)
             else:
                 if not self._context or plan.context > self._context:
-                    self._context, self._context_is_makeshift = plan.context, bool(attendance.absent)
-                self._context_is_makeshift &= bool(attendance.absent)
+                    self._context, self._context_is_makeshift = plan.context, bool(availability.absent)
+                self._context_is_makeshift &= bool(availability.absent)
                 return engine, ready
 
     def plan(self, neighbours: Neighbours) -> Plan:
-        return self._plan(self.roster.call(self.options, neighbours.workers), neighbours, {})
+        return self._plan(self.registry.call(self.options, neighbours.workers), neighbours, {})
 
     def missing(self) -> list[str]:
-        return self.roster.missing(self.options)
+        return self.registry.missing(self.options)
 
     def diagnose(self, error: Error, plan: Plan | None, neighbours: Neighbours | None = None) -> tuple[Error, bool]:
         """Once an engine has ended: the best account of why, and whether a worker is gone."""
-        present = {each.name for each in self.roster.last.present} - (neighbours or Neighbours()).workers
-        if lost := self.roster.diagnose(error, plan.recipe.workers if plan else present):
+        present = {each.name for each in self.registry.last.present} - (neighbours or Neighbours()).workers
+        if lost := self.registry.diagnose(error, plan.recipe.workers if plan else present):
             is_named = isinstance(error, LostWorkerError)
             return error if is_named else WorkerError(f"A worker was lost. {' '.join(map(str, lost.values()))}"), True
         if isinstance(error, StalledError):  # all answer, so one may only have been slow
             self._patience *= 2
         return error, False
 
-    def _attendance(self, neighbours: Neighbours, shunned: Answers) -> Attendance:
+    def _availability(self, neighbours: Neighbours, shunned: Answers) -> Availability:
         try:
-            return self.roster.call(self.options, neighbours.workers, shunned)
+            return self.registry.call(self.options, neighbours.workers, shunned)
         except AbsentWorkerError as error:
-            self.roster.last = Attendance(self.options, (), error.absent)
+            self.registry.last = Availability(self.options, (), error.absent)
             raise
 
-    def _plan(self, attendance: Attendance, neighbours: Neighbours, learned: Mapping[str, int]) -> Plan:
-        settled = None if attendance.fell_back else self._settled
+    def _plan(self, availability: Availability, neighbours: Neighbours, learned: Mapping[str, int]) -> Plan:
+        settled = None if availability.fell_back else self._settled
 
         def plan_with(context: int | None) -> Plan:
-            job = Job(self.header, replace(attendance.options, context=context), attendance.present, self._draft)
+            job = PlanJob(
+                self.header, replace(availability.options, context=context), availability.present, self._draft
+            )
             job = replace(job, settled=True, output=settled.recipe.output) if settled else job
-            plan = make_plan(neighbours.counted_in(job, learned), attendance)
+            plan = make_plan(neighbours.counted_in(job, learned), availability)
             return replace(plan, unused=settled.unused, predicted=settled.predicted) if settled else plan
 
         if not self._context or self.options.context is not None:
@@ -139,7 +148,7 @@ class Loads:
         except AbsentWorkerError:
             if (plan := plan_with(None)).context < min(self.least_context(), self._context):
                 raise
-        note = f"Until {' or '.join(attendance.absent)} is back, the context is {plan.context}, not {self._context}."
+        note = f"Until {' or '.join(availability.absent)} is back, the context is {plan.context}, not {self._context}."
         return replace(plan, notes=(*plan.notes, note))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from llmrun.errors import BusyError
 from llmrun.planning.search.eviction import Resident, resident, victims
 from llmrun.runtime.controls import Controls
-from llmrun.runtime.lifecycle.loader import Loads
+from llmrun.runtime.lifecycle.loader import Loader
 from llmrun.runtime.lifecycle.supervisor import Supervisor
 from llmrun.runtime.planner_client import Neighbours
 
@@ -25,7 +25,7 @@ class Room:
         self._is_pinned[supervisor] = pinned
 
     @contextlib.contextmanager
-    def turn(self, newcomer: Supervisor, loads: Loads) -> Iterator[Neighbours]:
+    def turn(self, newcomer: Supervisor, loads: Loader) -> Iterator[Neighbours]:
         """The newcomer is placed as well as it would be with only the pinned models there."""
         with contextlib.ExitStack() as held:
             while True:
@@ -37,7 +37,7 @@ class Room:
                 for each in busy:  # meanwhile, models that need no room can load
                     held.enter_context(Controls(each).quiet(math.inf))
 
-    def _make_room(self, newcomer: Supervisor, loads: Loads) -> list[Supervisor]:
+    def _make_room(self, newcomer: Supervisor, loads: Loader) -> list[Supervisor]:
         """Returns those that must go but are busy."""
         newcomer.check_open()
         present, busy = self._present(), []

@@ -35,9 +35,9 @@ class Homecoming:
                 self.look()
 
     def look(self) -> None:
-        supervisor, loads = self._supervisor, self._supervisor.edition.loads
+        supervisor, loads = self._supervisor, self._supervisor.model_spec.loads
         if supervisor.state == "stopped" and isinstance(error := supervisor.error, AbsentWorkerError):
-            if loads.has_begun and loads.roster.answering(error.absent):
+            if loads.has_begun and loads.registry.answering(error.absent):
                 supervisor.load()
             return
         if supervisor.state != "ready":
@@ -45,8 +45,8 @@ class Homecoming:
             return
         if (ready := supervisor.last_ready) and time.monotonic() - self._spares_seen_at > _SPARES_S:
             self._spares_seen_at = time.monotonic()
-            loads.roster.answering(loads.roster.spares(ready.plan.recipe.workers))  # for /status
-        up, now = loads.roster.answering(loads.missing()), time.monotonic()
+            loads.registry.answering(loads.registry.spares(ready.plan.recipe.workers))  # for /status
+        up, now = loads.registry.answering(loads.missing()), time.monotonic()
         self._up_since = {name: self._up_since.get(name, now) for name in up}
         self._weighed.intersection_update(up)
         steady = {name for name in up if now - self._up_since[name] >= self._steady_s(name)}
@@ -55,7 +55,7 @@ class Homecoming:
             self._weighed |= steady
 
     def _steady_s(self, name: str) -> float:
-        losses = self._supervisor.edition.loads.roster.losses(name)
+        losses = self._supervisor.model_spec.loads.registry.losses(name)
         return min(_MOST_STEADY_S, STEADY_S * 2.0 ** min(max(0, losses - 1), 16))
 
     def _is_idle(self) -> bool:
@@ -69,7 +69,7 @@ class Homecoming:
         supervisor = self._supervisor
         ready = supervisor.last_ready
         assert ready
-        plan = supervisor.edition.loads.plan(Neighbours(leaving=[resident(ready.plan, False, False, 0)]))
+        plan = supervisor.model_spec.loads.plan(Neighbours(leaving=[resident(ready.plan, False, False, 0)]))
         if used := names.intersection(plan.recipe.workers):
             with Controls(supervisor).quiet(0):
                 if supervisor.state == "ready" and supervisor.last_ready is ready and not supervisor.pause:

@@ -18,12 +18,12 @@ from llmrun.engine.protocol import (
     Step,
 )
 from llmrun.errors import EngineError
-from llmrun.runtime.model_spec import Edition
+from llmrun.runtime.model_spec import ModelSpec
 
 Sink = Callable[[Event], None]
 """Takes a request's next event, without blocking."""
 
-Order = Callable[[Edition], Command]
+Order = Callable[[ModelSpec], Command]
 """Writes a request for a model. One that waits through a reload is written again, with the new template."""
 
 CANCELLED = Finish("cancelled", 0, 0.0, 0.0)
@@ -53,10 +53,10 @@ class Totals:
                 setattr(self, name, getattr(self, name) + getattr(finish, name))
 
 
-class Entry:
-    def __init__(self, order: Order, edition: Edition, sink: Sink, totals: Totals) -> None:
-        self._order, self._edition, self._sink, self._totals = order, edition, sink, totals
-        self.command = order(edition)
+class RequestState:
+    def __init__(self, order: Order, model_spec: ModelSpec, sink: Sink, totals: Totals) -> None:
+        self._order, self._model_spec, self._sink, self._totals = order, model_spec, sink, totals
+        self.command = order(model_spec)
         self.generates = isinstance(self.command, Generate | Embed)
         self.is_control = isinstance(self.command, Control)
         self.sent = self._accepted = self._is_replayed = False
@@ -89,11 +89,11 @@ class Entry:
         prompt_tokens = self._prompt_tokens or (len(prompt.encode()) // 2 if isinstance(prompt, str) else len(prompt))
         return prompt_tokens + (self.command.sampling.max_tokens or made + _ROOM_TO_FINISH)
 
-    def command_for(self, edition: Edition) -> Command:
-        if edition is not self._edition:
-            if self.has_token_ids and not edition.has_tokens_of(self._edition):
+    def command_for(self, model_spec: ModelSpec) -> Command:
+        if model_spec is not self._model_spec:
+            if self.has_token_ids and not model_spec.has_tokens_of(self._model_spec):
                 raise EngineError("The model was replaced by one with other token ids. Send the request again.")
-            self.command, self._edition = self.command if self.has_begun else self._order(edition), edition
+            self.command, self._model_spec = self.command if self.has_begun else self._order(model_spec), model_spec
         if isinstance(self.command, Generate) and self.has_begun:
             self._is_replayed = True
             return replace(self.command, made=tuple(None if each is None else tuple(each) for each in self._made))

@@ -13,14 +13,14 @@ from concurrent.futures import Future
 from llmrun.engine.protocol import Answer, Cancel, Event, Failed, Pause, Ready, Step
 from llmrun.errors import EngineError, Error, ModelError, OutOfMemoryError
 from llmrun.runtime.lifecycle.crash_isolation import GUILTY, PATIENCE, Blame
-from llmrun.runtime.lifecycle.engine_client import Engine
-from llmrun.runtime.lifecycle.loader import Loads
-from llmrun.runtime.lifecycle.request_state import Entry, Order, Sink, Totals
-from llmrun.runtime.model_spec import Edition
+from llmrun.runtime.lifecycle.engine_client import EngineClient
+from llmrun.runtime.lifecycle.loader import Loader
+from llmrun.runtime.lifecycle.request_state import Order, RequestState, Sink, Totals
+from llmrun.runtime.model_spec import ModelSpec
 from llmrun.runtime.planner_client import Neighbours
 from llmrun.runtime.run import Run
 
-Turn = Callable[["Supervisor", Loads], contextlib.AbstractContextManager[Neighbours]]
+Turn = Callable[["Supervisor", Loader], contextlib.AbstractContextManager[Neighbours]]
 """Waits until a model may load, and says beside what. The turn lasts until the load has ended."""
 
 STARTING = ("loading", "recovering", "waiting")  # the states in which an engine is on its way
@@ -33,14 +33,14 @@ _log = logging.getLogger("llmrun")
 class Supervisor:
     """Safe from any thread. Only `unload` and `close` block, until the process has ended."""
 
-    def __init__(self, name: str, edition: Edition, turn: Turn | None = None) -> None:
-        self.name, self.edition = name, edition
+    def __init__(self, name: str, model_spec: ModelSpec, turn: Turn | None = None) -> None:
+        self.name, self.model_spec = name, model_spec
         self._turn: Turn = turn or (lambda *_: contextlib.nullcontext(Neighbours()))
         self.lock = threading.RLock()  # a finaliser may close the model on a thread that has it
         self._ids, self._owner = itertools.count(), os.getpid()
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, RequestState] = {}
         self._run: Run | None = None
-        self._detached: Engine | None = None
+        self._detached: EngineClient | None = None
         self._holds = 0
         self.closed = self.is_emptied = False
         self.pause: Pause | None = None
@@ -73,13 +73,13 @@ class Supervisor:
         return engine.pid if run and (engine := run.engine) else None
 
     @property
-    def requests(self) -> list[Entry]:
+    def requests(self) -> list[RequestState]:
         return [entry for entry in list(self._entries.values()) if not entry.is_control]
 
     def submit(self, order: Order, sink: Sink) -> Callable[[], None]:
         """Loads the model if need be; but a control is then answered with None. Returns a function that cancels."""
         self.check_open()
-        entry = Entry(order, self.edition, sink, self.totals)
+        entry = RequestState(order, self.model_spec, sink, self.totals)
         with self.lock:
             self.check_open()
             if entry.is_control and self.state != "ready":
@@ -89,17 +89,17 @@ class Supervisor:
             self._dispatch(id)
         return lambda: self._cancel(id)
 
-    def load(self, edition: Edition | None = None) -> Future[Ready]:
+    def load(self, model_spec: ModelSpec | None = None) -> Future[Ready]:
         """Another edition takes the place of the present one if it loads. If not, no request fails for that."""
         with self.lock:
             self.check_open()
-            if edition or not self._run:
-                self._begin(Run(edition or self.edition))
+            if model_spec or not self._run:
+                self._begin(Run(model_spec or self.model_spec))
             assert self._run
             return self._run.ready
 
     def restart(self) -> None:
-        self.load(self.edition)
+        self.load(self.model_spec)
 
     def unload(self) -> None:
         """Open requests stay open, and go on in the next engine."""
@@ -165,7 +165,7 @@ class Supervisor:
             self.load()
         elif run and run.engine and run.ready.done() and (entry.is_control or self._blame.on_trial in (None, id)):
             try:
-                run.engine.send(id, entry.command_for(run.edition))
+                run.engine.send(id, entry.command_for(run.model_spec))
             except Error as error:
                 self._deliver(id, Failed(error))
             entry.sent = True
@@ -202,7 +202,7 @@ class Supervisor:
         try:
             self.stop_detached()
             first()
-            loads = run.edition.loads
+            loads = run.model_spec.loads
             loads.least_context = lambda: max((each.needed_tokens for each in self.requests), default=0)
             adopt, on_ready = functools.partial(self._adopt, run), functools.partial(self._on_ready, run)
             for events in run.start(self.name, lambda: self._turn(self, loads), adopt, on_ready).events():
@@ -217,16 +217,16 @@ class Supervisor:
             _log.debug("The supervisor failed.", exc_info=True)
             self._end(run, EngineError(f"{self.name} failed unexpectedly: {error!r}."))
 
-    def _adopt(self, run: Run, engine: Engine | None) -> None:
+    def _adopt(self, run: Run, engine: EngineClient | None) -> None:
         with self.lock:
             run.engine = engine if self._run is run else engine or run.engine  # which `_end` must still stop
             if self._run is not run:
                 raise EngineError("The model was reloaded while it was loading.")
 
-    def _on_ready(self, run: Run, engine: Engine, ready: Ready) -> None:
+    def _on_ready(self, run: Run, engine: EngineClient, ready: Ready) -> None:
         with self.lock:
             self._adopt(run, engine)
-            self.edition, self.last_ready, self.last_used = run.edition, ready, time.monotonic()
+            self.model_spec, self.last_ready, self.last_used = run.model_spec, ready, time.monotonic()
             if self.pause:
                 engine.send(next(self._ids), self.pause)
             run.ready_at, has_trials = time.monotonic(), self._blame.on_trial is not None
@@ -256,12 +256,12 @@ class Supervisor:
                 if run.ready.done() and (self.requests or self._vain_engines < GUILTY):
                     sent = [id for id, entry in list(self._entries.items()) if entry.sent and not entry.is_control]
                     self.recoveries += 1
-                    self._begin(heir := Run(run.edition, error), lambda: self._inquire(run, heir, error, sent))
+                    self._begin(heir := Run(run.model_spec, error), lambda: self._inquire(run, heir, error, sent))
                     return
                 if self.requests or self.last_ready:  # a first load's caller hears of it anyway
                     _log.info("%s: %s", self.name, str(error).removeprefix(f"{self.name} "))
                 self._detach()
-                if run.edition is self.edition:
+                if run.model_spec is self.model_spec:
                     self._error = error
                     self._fail(error)
                 self.dispatch()
@@ -269,7 +269,7 @@ class Supervisor:
             run.ready.set_exception(EngineError("The model was closed while it was loading.") if self.closed else error)
 
     def _inquire(self, ended: Run, heir: Run, error: Error, sent: list[int]) -> None:
-        heir.cause, is_explained = ended.edition.loads.diagnose(error, ended.ready.result().plan)
+        heir.cause, is_explained = ended.model_spec.loads.diagnose(error, ended.ready.result().plan)
         _log.warning("%s\nLoading %s again. Open requests will go on.", heir.cause, self.name)
         with self.lock:
             if (guilty := self._blame.crashed_with(sent, is_explained)) is not None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from llmrun import Chunk, Reply, Stream
-from llmrun.server.blocks import Block, BlockFormat, blocks_of
+from llmrun.server.blocks import BlockFormat, ContentBlock, blocks_of
 from llmrun.server.http import Json, timings_of
 
 _SIGNATURE = "llmrun"  # clients want one, and send it back unread
@@ -45,20 +45,20 @@ class MessageFormat(BlockFormat):
     def heartbeat(self) -> Json | None:
         return {"type": "ping"}
 
-    def _begin(self, block: Block) -> Iterator[Json]:
+    def _begin(self, block: ContentBlock) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, "")}
 
-    def _delta(self, block: Block, piece: str) -> Json:
+    def _delta(self, block: ContentBlock, piece: str) -> Json:
         kind, key = _DELTAS[block.kind]
         return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}
 
-    def _end(self, block: Block, is_cut: bool) -> Iterator[Json]:
+    def _end(self, block: ContentBlock, is_cut: bool) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield self._delta(block, "") | {"delta": {"type": "signature_delta", "signature": _SIGNATURE}}
         yield {"type": "content_block_stop", "index": block.index}
 
 
-def _content(block: Block, signature: str = _SIGNATURE) -> Json:
+def _content(block: ContentBlock, signature: str = _SIGNATURE) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": signature}
     if block.kind == "text":

@@ -31,13 +31,13 @@ _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _BUDGETS = ((4096, "low"), (16384, "medium"))
 
 
-class Turn(Body, extra="ignore"):
+class InputMessage(Body, extra="ignore"):
     role: str
     content: str | Items[dict[str, Any]]
 
 
 class CountRequest(Body, extra="allow"):
-    messages: Items[Turn] = pydantic.Field(max_length=MOST_MESSAGES)
+    messages: Items[InputMessage] = pydantic.Field(max_length=MOST_MESSAGES)
     model: str | None = None
     system: str | Items[dict[str, Any]] | None = None
     tools: Items[dict[str, Any]] | None = None
@@ -116,7 +116,7 @@ def _tool(tool: Json) -> Json:
     return {"parameters": fields.pop("input_schema", None), **fields, "type": "function"}
 
 
-def _messages(name: str, turn: Turn, is_newest: bool) -> Iterator[Json]:
+def _messages(name: str, turn: InputMessage, is_newest: bool) -> Iterator[Json]:
     """Each result of a tool becomes a message of its own."""
     one_of(f"{name}.role", turn.role, ("user", "assistant", "system"))
     blocks = [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content

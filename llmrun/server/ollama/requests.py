@@ -69,7 +69,7 @@ class _Generation(_Request):
         )
 
 
-class ChatRequest(_Generation):
+class OllamaChatRequest(_Generation):
     described = {"messages": openapi.MESSAGES}  # noqa: RUF012
 
     messages: Items[dict[str, Any]] | None = None

@@ -13,7 +13,7 @@ from llmrun.server import limits
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import Json, json_response, posted, timestamp
 from llmrun.server.ollama.replies import NANOSECONDS, OllamaFormat
-from llmrun.server.ollama.requests import ChatRequest, EmbedRequest, GenerateRequest, ShowRequest
+from llmrun.server.ollama.requests import EmbedRequest, GenerateRequest, OllamaChatRequest, ShowRequest
 from llmrun.server.openai.embeddings import shortened
 from llmrun.server.openai.requests import several
 from llmrun.store.quants import named_quant
@@ -32,9 +32,12 @@ def routes(pool: Pool) -> APIRouter:
             else:
                 threading.Thread(target=_unload_when_idle, args=[model], daemon=True).start()
 
-    def write(body: ChatRequest | GenerateRequest) -> Response:
+    def write(body: OllamaChatRequest | GenerateRequest) -> Response:
         model, seconds, messages = pool.get(body.model or None), body.keep_alive_s, body.conversation()
-        format, settings = OllamaFormat(body.model or model.name, isinstance(body, ChatRequest)), body.settings(model)
+        format, settings = (
+            OllamaFormat(body.model or model.name, isinstance(body, OllamaChatRequest)),
+            body.settings(model),
+        )
         if not messages:  # which asks to load or to unload
             keep(model, seconds)
             if seconds != 0:
@@ -45,12 +48,12 @@ def routes(pool: Pool) -> APIRouter:
                 raise ArgumentError("A raw prompt has no template, and so no system, images or think. Leave them out.")
             stream = model.stream_completion(body.prompt or "", **settings)
         else:
-            tools = body.tools if isinstance(body, ChatRequest) else None
+            tools = body.tools if isinstance(body, OllamaChatRequest) else None
             stream = model.stream(messages, tools=tools, reasoning=body.think, **settings)
         keep(model, seconds)
         return GenerationResponse([stream], format, body.stream is not False)
 
-    posted(router, "/chat", ChatRequest)(write)
+    posted(router, "/chat", OllamaChatRequest)(write)
     posted(router, "/generate", GenerateRequest)(write)
 
     @posted(router, "/embed", EmbedRequest)

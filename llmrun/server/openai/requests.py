@@ -57,7 +57,7 @@ class _Generation(Body, extra="allow"):
         return given | {"max_tokens": limit, "schema": schema, "grammar": given.get("grammar") or None}
 
 
-class ChatRequest(_Generation):
+class ChatCompletionRequest(_Generation):
     own_fields: ClassVar[Json] = {
         "tools": {"type": "array", "items": OBJECT},
         "tool_choice": {"anyOf": [TEXT, OBJECT]},

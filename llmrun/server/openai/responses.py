@@ -12,7 +12,7 @@ from llmrun.server.fields import Neutral, honoured, schema_in
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import Body, Items, Json, name_for, posted
 from llmrun.server.openai.requests import METADATA, StreamOptions
-from llmrun.server.openai.responses_replies import NAMESPACE_MARK, ResponseFormat
+from llmrun.server.openai.responses_replies import NAMESPACE_MARK, ResponsesFormat
 
 _NEUTRAL: Neutral = {
     "background": (False,),
@@ -73,7 +73,7 @@ def routes(pool: Pool) -> APIRouter:
         stream = model.stream(body.conversation(), **body.options())
         asked = body.model_dump(exclude={"input", "stream", "stream_options", "include"}, exclude_none=True)
         return GenerationResponse(
-            [stream], ResponseFormat(asked | {"model": name_for(model, body.model)}), bool(body.stream)
+            [stream], ResponsesFormat(asked | {"model": name_for(model, body.model)}), bool(body.stream)
         )
 
     return router

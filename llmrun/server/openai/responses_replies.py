@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 from llmrun import Reply
-from llmrun.server.blocks import Block, BlockFormat, blocks_of
+from llmrun.server.blocks import BlockFormat, ContentBlock, blocks_of
 from llmrun.server.http import Json, timings_of
 
 NAMESPACE_MARK = "::"  # between a namespace and its function, in the one name that a model sees
@@ -15,7 +15,7 @@ _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-class ResponseFormat(BlockFormat):
+class ResponsesFormat(BlockFormat):
     def __init__(self, asked: Json) -> None:
         super().__init__()
         self._id, self._numbers, self._has_begun = uuid.uuid4().hex, itertools.count(), False
@@ -60,16 +60,16 @@ class ResponseFormat(BlockFormat):
         yield from () if self._has_begun else self.opening()
         yield self._event("failed", response=self._response | {"status": "failed", "error": error})
 
-    def _begin(self, block: Block) -> Iterator[Json]:
+    def _begin(self, block: ContentBlock) -> Iterator[Json]:
         item: Json = self._item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield self._in_item("content_part.added", block, part=_part(block))
 
-    def _delta(self, block: Block, piece: str) -> Json:
+    def _delta(self, block: ContentBlock, piece: str) -> Json:
         return self._in_item(f"{_EVENTS[block.kind]}.delta", block, delta=piece)
 
-    def _end(self, block: Block, is_cut: bool) -> Iterator[Json]:
+    def _end(self, block: ContentBlock, is_cut: bool) -> Iterator[Json]:
         if block.kind == "call":
             yield self._in_item("function_call_arguments.done", block, arguments=block.text, name=block.name)
         else:
@@ -77,7 +77,7 @@ class ResponseFormat(BlockFormat):
             yield self._in_item("content_part.done", block, part=_part(block))
         yield self._event("output_item.done", output_index=block.index, item=self._item(block, _status(is_cut)))
 
-    def _item(self, block: Block, status: str) -> Json:
+    def _item(self, block: ContentBlock, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
             namespace, _, name = block.name.rpartition(NAMESPACE_MARK)
@@ -88,10 +88,10 @@ class ResponseFormat(BlockFormat):
         )
         return item | own | {"content": [_part(block)]}
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{_PREFIXES[block.kind]}_{self._id}{block.index}"
 
-    def _in_item(self, kind: str, block: Block, **fields: object) -> Json:
+    def _in_item(self, kind: str, block: ContentBlock, **fields: object) -> Json:
         fields |= {} if block.kind == "call" else {"content_index": 0}
         fields |= {"logprobs": []} if kind.startswith("output_text") else {}
         return self._event(kind, item_id=self._item_id(block), output_index=block.index, **fields)
@@ -100,7 +100,7 @@ class ResponseFormat(BlockFormat):
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     return {"type": _EVENTS[block.kind], "text": block.text} | ({"annotations": []} if block.kind == "text" else {})
 
 

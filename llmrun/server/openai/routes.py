@@ -9,7 +9,7 @@ from llmrun.runtime.info import Info
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import Json, json_response, name_for, posted, timestamp
 from llmrun.server.openai.replies import ChatFormat, CompletionFormat
-from llmrun.server.openai.requests import ChatRequest, CompletionRequest
+from llmrun.server.openai.requests import ChatCompletionRequest, CompletionRequest
 
 
 def routes(pool: Pool) -> APIRouter:
@@ -24,12 +24,14 @@ def routes(pool: Pool) -> APIRouter:
         context = dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), info.context)
         return ours | context | {"meta": {"n_ctx": info.context, "n_ctx_train": info.trained_context}}
 
-    def shape(model: Model, body: ChatRequest | CompletionRequest, options: Json) -> tuple[str, int, bool, bool]:
+    def shape(
+        model: Model, body: ChatCompletionRequest | CompletionRequest, options: Json
+    ) -> tuple[str, int, bool, bool]:
         logprobs = bool(options.get("logprobs") or options.get("top_logprobs"))
         return name_for(model, body.model), options.get("n", 1), logprobs, body.include_usage
 
-    @posted(router, "/chat/completions", ChatRequest)
-    def chat(body: ChatRequest) -> Response:
+    @posted(router, "/chat/completions", ChatCompletionRequest)
+    def chat(body: ChatCompletionRequest) -> Response:
         options, model = body.options(), pool.get(body.model or None)
         streams = [model.stream(body.messages, **options)]
         return GenerationResponse(streams, ChatFormat(*shape(model, body, options)), bool(body.stream))
