@@ -12,6 +12,9 @@ class Paired:
     machine: str
     descriptions: tuple[str, ...]  # per device
     lendable_bytes: tuple[int, ...]  # per device, what is left inside its --memory
+    # Each client that holds its memory now, with the bytes held, largest first. The client that asked is among them,
+    # under the name that the worker knows it by. It is only for showing, and empty from a worker too old to say.
+    holders: tuple[tuple[str, int], ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def test_anything_else_is_refused(text):
 
 
 def test_only_the_newest_secret_opens_and_only_once_and_in_time(own_home, monkeypatch):
-    attic = state.Station("attic")
+    attic = state.WorkerState("attic")
     old, new = (attic.invite(("127.0.0.1", 1)).secret for _ in range(2))
     assert [attic.redeem(each) for each in ("", old, new, new)] == [False, False, True, False]
     late = attic.invite(("127.0.0.1", 1)).secret

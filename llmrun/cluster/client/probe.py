@@ -68,10 +68,17 @@ def _interview(peer: Peer, connection: ssl.SSLSocket, endpoint: str, briefly: bo
         messages.text(answer["machine"]),
         tuple(messages.text(each["description"]) for each in devices),
         tuple(_bytes(each["lendable_bytes"]) for each in devices),
+        _holders(answer),
     )
     memory = tuple((_bytes(each["free_bytes"]), _bytes(each["total_bytes"])) for each in devices)
     cpus = tuple(index for index, each in enumerate(devices) if each["is_cpu"])
     return Worker(peer.name, "", memory, cpus, paired, round_trip_s)
+
+
+def _holders(answer: messages.Message) -> tuple[tuple[str, int], ...]:
+    """Returns who holds the worker's memory, largest first. An older worker leaves the field out."""
+    holders = [(messages.text(each["name"]), _bytes(each["held_bytes"])) for each in answer.get("holders", ())]
+    return tuple(sorted(holders, key=lambda holder: holder[1], reverse=True))
 
 
 def _bytes(value: int) -> int:

@@ -1,5 +1,6 @@
 """A worker that serves the clients that it has paired with, several at once."""
 
+import collections
 import contextlib
 import math
 import socket
@@ -163,7 +164,14 @@ class PairedWorker:
             }
             for index, (device, lendable_bytes) in enumerate(stock)
         ]
-        messages.send(connection, machine=machine_id(), devices=devices)
+        messages.send(connection, machine=machine_id(), devices=devices, holders=self._holders())
+
+    def _holders(self) -> list[messages.Message]:
+        """Returns each client that holds memory, with its bytes over all of its sessions, largest first."""
+        held_bytes = collections.Counter[str]()
+        for session in list(self._sessions.values()):
+            held_bytes[session.client.name] += session.loan.held_bytes()
+        return [{"name": name, "held_bytes": count} for name, count in held_bytes.most_common() if count]
 
     def _hold(self, connection: ssl.SSLSocket, key: tuple[str, str], session: Session) -> None:
         if len(self._sessions) >= _MOST_SESSIONS or self._sessions.setdefault(key, session) is not session:
