@@ -1,4 +1,4 @@
-"""The docs' examples, run on small models and workers that stand for those that they name."""
+"""Runs the docs' examples, with small models and local workers in place of those that the examples name."""
 
 import contextlib
 import os
@@ -18,15 +18,19 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These install, build, delete, need a particular machine, or are run with what they need by other tests.
 ONLY_PARSED = re.compile(r"llmrun (setup|worker|pair|pull|rm|ps|unload)|attic|CUDA0|CMAKE_ARGS")
-# For pages whose examples go on from a loaded model. They may await.
+# Runs a page's Python examples in one scope. An example may await, and may use a `model` that it doesn't load itself.
 RUNNER = """
 import ast, asyncio, sys
 import llmrun
+model_name, *sources = sys.argv[1:]
 scope = {"llmrun": llmrun, "asyncio": asyncio}
-for source in sys.argv[1:]:
-    if "model." in source and "as model" not in source and "closed" in repr(scope.get("model", "closed")):
-        scope["model"] = llmrun.load("smollm2:135m")
-    if coroutine := eval(compile(source, source, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), scope):
+for source in sources:
+    needs_model = "model." in source and "as model" not in source
+    has_model = "model" in scope and "closed" not in repr(scope["model"])
+    if needs_model and not has_model:
+        scope["model"] = llmrun.load(model_name)
+    coroutine = eval(compile(source, source, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), scope)
+    if coroutine:
         asyncio.run(coroutine)
 """
 
@@ -35,21 +39,38 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
 
 
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [each for each in PAGES if blocks(each, language)], ids=lambda page: page.name
+    )
+
+
 def shell_lines(page):
+    """Returns the page's commands, one a line and without their comments."""
     lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
     return [re.sub(r"\s+# .*", "", line).replace("scripts/run", "llmrun") for line in lines]
 
 
+def anchors(page):
+    """Returns the anchors that GitHub makes of the page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+    return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
 @pytest.fixture
-def stand_ins(own_home, tmp_path, monkeypatch, model_path, tiny_path, embedder_path, reranker_path):
-    """Gives the docs' names to the tests' models. Only structured output needs one that can write."""
-    models = {"smollm2:135m": model_path, "smollm2:360m": tiny_path, "smollm2:1.7b": tiny_path}
-    models |= {"all-minilm": embedder_path, "ms-marco-minilm": reranker_path}
-    presets = (f"[presets.'{name}']\nmodel = '{path}'\nload.context = 512\n" for name, path in models.items())
+def small_models(own_home, tmp_path, monkeypatch, model_path, tiny_path, embedder_path, reranker_path):
+    """Gives the docs' names to the tests' models. Only smollm2:135m is a trained chat model."""
+    models = {
+        "smollm2:135m": model_path,
+        "smollm2:360m": tiny_path,
+        "smollm2:1.7b": tiny_path,
+        "all-minilm": embedder_path,
+        "ms-marco-minilm": reranker_path,
+    }
+    settings = "load.context = 512\nsampling.max_tokens = 48\nsampling.temperature = 0\n"
+    presets = "".join(f"[presets.'{name}']\nmodel = '{path}'\n{settings}" for name, path in models.items())
     (own_home / "config").mkdir(parents=True)
-    (own_home / "config/presets.toml").write_text(
-        "".join(f"{each}sampling.max_tokens = 48\nsampling.temperature = 0\n" for each in presets)
-    )
+    (own_home / "config/presets.toml").write_text(presets)
     for name in ("big.gguf", "small.gguf"):
         (tmp_path / name).symlink_to(tiny_path)
     (tmp_path / "notes.txt").write_text("Some notes.")
@@ -59,39 +80,53 @@ def stand_ins(own_home, tmp_path, monkeypatch, model_path, tiny_path, embedder_p
 
 
 def with_workers(text, workers):
-    a, b = (each.address for each in workers)
-    text = text.replace('rpc="attic:50052"', f'rpc=["{a}", "{b}"]').replace(
-        'rpc("10.0.0.2:50052")', f'rpc(["{a}", "{b}"])'
-    )
-    return re.sub(r"CUDA0|127\.0\.0\.1:50053", b, re.sub(r"(10\.0\.0\.2|127\.0\.0\.1):50052", a, text))
+    """Returns the example with the tests' two workers in place of its workers and its GPU."""
+    first, second = (each.address for each in workers)
+    text = text.replace('rpc="attic:50052"', f'rpc=["{first}", "{second}"]')
+    text = text.replace('rpc("10.0.0.2:50052")', f'rpc(["{first}", "{second}"])')
+    text = re.sub(r"(10\.0\.0\.2|127\.0\.0\.1):50052", first, text)
+    return re.sub(r"CUDA0|127\.0\.0\.1:50053", second, text)
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, "python")], ids=lambda page: page.name)
-def test_python_examples_run(page, stand_ins, workers):
+def run_command(line):
+    result = subprocess.run(line, shell=True, input="Hello", capture_output=True, text=True)
+    assert result.returncode == 0, (line, result.stdout, result.stderr)
+
+
+@pages_with("python")
+def test_python_examples_run(page, small_models, workers):
     sources = [with_workers(each, workers) for each in blocks(page, "python")]
-    result = subprocess.run([sys.executable, "-c", RUNNER, *sources], capture_output=True, text=True)
+    # Random weights wouldn't finish a JSON value or a tool call. For the other pages they do, and are quicker.
+    model_name = "smollm2:135m" if page.name == "tools.md" else "smollm2:360m"
+    result = subprocess.run([sys.executable, "-c", RUNNER, model_name, *sources], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, "sh")], ids=lambda page: page.name)
-def test_commands_parse_and_run(page, stand_ins, workers):
-    lines, group = shell_lines(page), commands()
+@pages_with("sh")
+def test_commands_parse_and_run(page, small_models, workers):
+    """A page's `curl` lines go to the server that the page started last."""
+    group = commands()
+    address = None
     with contextlib.ExitStack() as servers:
-        for line in lines:
-            if match := re.search(r"(?:^|\" )llmrun (\w+)([^<>]*)", line):
-                command, arguments = match[1], shlex.split(match[2])
-                assert group.commands[command].make_context(command, list(arguments)).params
-            if not (match or line.startswith("curl")) or (ONLY_PARSED.search(line) and "--print-unit" not in line):
+        for line in shell_lines(page):
+            if line.startswith("curl"):
+                run_command(f"{line.replace('127.0.0.1:8080', address)} --fail-with-body")
                 continue
-            if match and command == "serve" and "--print-unit" not in line:
+            match = re.search(r"(?:^|\" )llmrun (\w+)([^<>]*)", line)
+            if not match:
+                continue
+            command = match[1]
+            arguments = shlex.split(match[2])
+            assert group.commands[command].make_context(command, list(arguments)).params
+            if "--print-unit" in line:
+                run_command(line)
+            elif ONLY_PARSED.search(line):
+                continue
+            elif command == "serve":
                 servers.close()
                 address = servers.enter_context(running_server(*arguments)).address
-                continue
-            line = (
-                with_workers(line, workers) if match else f"{line.replace('127.0.0.1:8080', address)} --fail-with-body"
-            )
-            result = subprocess.run(line, shell=True, input="Hello", capture_output=True, text=True)
-            assert result.returncode == 0, (line, result.stdout, result.stderr)
+            else:
+                run_command(with_workers(line, workers))
 
 
 def test_the_option_reference_is_current():
@@ -103,5 +138,4 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / file if file else page
         assert target.exists(), file
-        headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (file, anchor)
+        assert not anchor or anchor in anchors(target), (file, anchor)
