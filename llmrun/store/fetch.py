@@ -8,7 +8,7 @@ from pathlib import Path
 from llmrun.errors import ModelError
 from llmrun.store import downloads
 from llmrun.store.convert.bert_config import MODULES, POOLING, wordpiece_options
-from llmrun.store.convert.llama_config import read_config, read_object, weight_files
+from llmrun.store.convert.hf_config import read_config, read_object, weight_files
 from llmrun.store.convert.tokenizer_kind import tokenizer_kind
 from llmrun.store.progress import progress
 from llmrun.store.quants import best_quant, conversion_quant, gguf_models, quant_sizes

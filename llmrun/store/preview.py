@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llmrun.errors import ModelError
-from llmrun.store.convert.llama_config import read_config, unsupported, with_sizes
+from llmrun.store.convert.hf_config import read_config, unsupported, with_sizes
 from llmrun.store.fetch import gguf_choice, on_disk
 from llmrun.store.gguf_header import holds_header
 from llmrun.store.quants import conversion_quant, gguf_models, quant_sizes

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmrun.store.convert.bert_config import is_reranker, pooling_of, wordpiece_options
-from llmrun.store.convert.llama_config import read_object, unsupported
+from llmrun.store.convert.hf_config import read_object, unsupported
 from llmrun.store.convert.safetensors import to_float32
 from llmrun.store.gguf_header import SECOND_SEGMENT
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llmrun.config.context_params import CLS, MEAN, RANK
-from llmrun.store.convert.llama_config import read_object, unsupported
+from llmrun.store.convert.hf_config import read_object, unsupported
 
 MODULES, POOLING = "modules.json", "1_Pooling/config.json"
 

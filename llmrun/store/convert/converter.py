@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from llmrun.errors import ModelError
 from llmrun.native.quantise import quantise
 from llmrun.store.convert.bert import describe_bert
-from llmrun.store.convert.llama_config import read_config, read_object, unsupported, weight_files, with_sizes
+from llmrun.store.convert.hf_config import read_config, read_object, unsupported, weight_files, with_sizes
 from llmrun.store.convert.safetensors import read_tensors, to_float32
 from llmrun.store.convert.tokenizer import write_tokenizer
 from llmrun.system.child_process import answer

@@ -6,7 +6,7 @@ from typing import Any
 
 import gguf
 
-from llmrun.store.convert.llama_config import read_object, unsupported
+from llmrun.store.convert.hf_config import read_object, unsupported
 from llmrun.store.convert.tokenizer_kind import steps_of, tokenizer_kind
 
 

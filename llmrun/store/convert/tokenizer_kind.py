@@ -6,7 +6,7 @@ match would run, and quietly give the model tokens that it wasn't trained on.
 
 from typing import Any
 
-from llmrun.store.convert.llama_config import unsupported
+from llmrun.store.convert.hf_config import unsupported
 
 _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
