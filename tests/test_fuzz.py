@@ -110,25 +110,25 @@ def framed(*sent):
 
 @pytest.fixture(scope="module")
 def worker():
-    station = WorkerState("fuzzed")
-    station.invite(("127.0.0.1", 1))
-    return PairedWorker(station, None, 0, print), station
+    state = WorkerState("fuzzed")
+    state.invite(("127.0.0.1", 1))
+    return PairedWorker(state, None, 0, print), state
 
 
 @fuzzing
 @given(st.data())
 def test_no_first_message_of_a_stranger_gets_it_paired(worker, data):
-    served, station = worker
+    served, state = worker
     fields = {
         "name": st.just("a") | values,
         "secret": values,
-        "certificate": st.just(station.identity.certificate) | values,
+        "certificate": st.just(state.identity.certificate) | values,
     }
     message = st.fixed_dictionaries({"op": st.just("pair") | values}, optional=fields)
     sent = data.draw((message | values).map(framed) | st.binary(max_size=20))
     with peer_that_sends(sent) as connection, pytest.raises((llmrun.Error, ConnectionError)):
         served._serve(connection, None, messages.receive(connection))
-    assert not station.clients.all()
+    assert not state.clients.all()
 
 
 DEVICE = dict.fromkeys(("description", "is_cpu", "free_bytes", "total_bytes", "lendable_bytes"), st.integers() | values)
@@ -141,7 +141,7 @@ def test_whatever_a_worker_says_of_itself_is_an_answer_or_its_error(worker, monk
         framed({"build": messages.build()}, {}, {"machine": machine, "devices": devices})
     ) as connection:
         monkeypatch.setattr(probe, "connect", SimpleNamespace(find=lambda *_: (connection, "a:1"), cause_of=str))
-        answer = probe._call(Peer("attic", worker[1].identity.certificate, ("a:1",)), None, False)
+        answer = probe._probe_one(Peer("attic", worker[1].identity.certificate, ("a:1",)), None, False)
     assert isinstance(answer, llmrun.WorkerError) or all(
         0 <= each <= 2**60 for pair in answer.memory_bytes for each in pair
     )
@@ -149,13 +149,13 @@ def test_whatever_a_worker_says_of_itself_is_an_answer_or_its_error(worker, monk
 
 @fuzzing
 @given(st.lists(st.tuples(st.integers(0, 4), st.binary(max_size=70)), max_size=6), st.binary(max_size=6))
-def test_parcels_yield_only_bytes_that_were_sent(tmp_path, parcels, tail):
-    data = b"".join(struct.pack("<BI", kind, len(piece)) + piece for kind, piece in parcels) + tail
+def test_packets_yield_only_bytes_that_were_sent(tmp_path, packets, tail):
+    data = b"".join(struct.pack("<BI", kind, len(piece)) + piece for kind, piece in packets) + tail
     receiver, seen = Receiver(io.BytesIO(data), len, WeightCache(tmp_path, 0)), b""
     with pytest.raises(ConnectionError):
         while True:
             seen += receiver.read(1)
-    assert (b"".join(piece for kind, piece in parcels if kind in (0, 3)) + tail[5:]).startswith(seen)
+    assert (b"".join(piece for kind, piece in packets if kind in (0, 3)) + tail[5:]).startswith(seen)
 
 
 @pytest.mark.parametrize("format", templates.CALLS)

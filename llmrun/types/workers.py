@@ -1,15 +1,15 @@
-"""A worker, as it last described itself."""
+"""This module defines workers as plain values, for the planner and the engine."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Paired:
-    """What a paired worker says of itself, beyond what RPC has words for."""
+    """What a paired worker says of itself, beyond what ggml's RPC can tell."""
 
     endpoint: str  # where it answered
-    fingerprint: str
-    machine: str
+    fingerprint: str  # of its certificate
+    machine: str  # an id that all workers and clients on one machine share, as they share its RAM
     descriptions: tuple[str, ...]  # per device
     lendable_bytes: tuple[int, ...]  # per device, what is left inside its --memory
     # Each client that holds its memory now, with the bytes held, largest first. The client that asked is among them,
@@ -19,9 +19,11 @@ class Paired:
 
 @dataclass(frozen=True)
 class Worker:
+    """A plain or paired worker, as it described itself when it was last probed."""
+
     name: str  # as the user wrote it
     address: str  # numeric, so that llama.cpp reaches the machine that was probed
     memory_bytes: tuple[tuple[int, int], ...]  # free and total, per device
     cpus: tuple[int, ...] = ()  # the indexes of the devices that are its CPU
-    paired: Paired | None = None  # if so, `address` is a tunnel's, and empty until there is one
-    round_trip_s: float | None = field(default=None, compare=False)  # of one exchange, so only to show
+    paired: Paired | None = None  # If it is set, `address` is a tunnel's, and is empty until there is one.
+    round_trip_s: float | None = field(default=None, compare=False)  # of one exchange, so too noisy to plan with

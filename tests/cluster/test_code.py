@@ -1,3 +1,5 @@
+"""A pairing code survives copying, and its secret works once and for a limited time."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -1,4 +1,4 @@
-"""Three machines as network namespaces on a bridge, with mDNS, which therefore reaches no real network."""
+"""Three network namespaces on a bridge play three machines, so that mDNS reaches no real network."""
 
 import contextlib
 import json

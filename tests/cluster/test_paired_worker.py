@@ -1,3 +1,5 @@
+"""Several models share a paired worker's memory cap and its weight cache."""
+
 import logging
 
 import pytest
@@ -26,7 +28,8 @@ def test_several_models_share_the_cap_and_a_second_load_sends_almost_nothing(
     options = {"layers": {"attic": 30}, "context": 256}
     with machine("attic", "--memory", "200M") as attic:
         with llmrun.load(model_path, **options) as first:
-            cold_bytes, left_bytes = attic.cable.carried_bytes, lendable_bytes()
+            cold_bytes = attic.cable.carried_bytes
+            left_bytes = lendable_bytes()
             assert left_bytes == pytest.approx(200 * MIB - first.load().devices[1].used_bytes, abs=2 * MIB)
             with pytest.raises(llmrun.ModelError, match="attic is short by"):
                 llmrun.load(model_path, **options)

@@ -1,4 +1,4 @@
-"""Who gets in, with real workers on loopback."""
+"""A paired worker serves only its paired clients. The tests use real workers on loopback."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("own_home")
 HELLO = frames.HEAD.pack(Command.HELLO, CAPABILITY_BYTES) + bytes(CAPABILITY_BYTES)
 
 
-def on(worker, *args):
+def run_cli_on(worker, *args):
     return run_cli(*args, env={"LLMRUN_HOME": str(worker.home)})
 
 
@@ -50,10 +50,10 @@ def test_a_pairing_from_its_code_to_its_withdrawal_on_each_side(own_home):
             pair(attic.code)
 
         (client,) = attic.home.glob("data/cluster/workers/attic/clients/*.json")
-        assert on(attic, "unpair", json.loads(client.read_text())["name"]).returncode == 0
+        assert run_cli_on(attic, "unpair", json.loads(client.read_text())["name"]).returncode == 0
         assert "has withdrawn the pairing" in str(probe_paired(paired_workers().all())[0])
 
-        assert pair(on(attic, "pair").stdout.split()[-1]).name == "attic" and client.exists()
+        assert pair(run_cli_on(attic, "pair").stdout.split()[-1]).name == "attic" and client.exists()
         assert run_cli("unpair", "attic").returncode == 0
         assert not paired_workers().all() and not client.exists()
 
@@ -75,7 +75,8 @@ def test_a_machine_in_the_middle_hears_no_secret_and_strangers_reach_no_parser(t
         ):
             messages.receive(stranger)
         old = anonymous_client()
-        old.minimum_version = old.maximum_version = ssl.TLSVersion.TLSv1_2
+        old.minimum_version = ssl.TLSVersion.TLSv1_2
+        old.maximum_version = ssl.TLSVersion.TLSv1_2
         with pytest.raises(OSError):
             connect.connect(attic.address, pin, old, 5)
         assert not attic.servers() and pair(attic.code).name == "attic"
@@ -94,13 +95,13 @@ def test_the_ways_round_the_tunnel_are_closed(tiny_path):
             messages.receive(connection)
             return connection
 
-        with opened("hold") as beats, opened("rpc") as rpc:
+        with opened("hold") as heartbeats, opened("rpc") as rpc:
             sender = Sender(rpc.sendall, rpc.makefile("rb"))
-            sender.write(frames.HEAD.pack(max(Command) + 1, 0))  # which links workers directly
+            sender.write(frames.HEAD.pack(max(Command) + 1, 0))  # This command links workers directly.
             sender.flush()
             with pytest.raises(llmrun.WorkerError, match="may not pass the tunnel"):
                 for _ in range(20):
-                    messages.receive(beats)
+                    messages.receive(heartbeats)
 
         with llmrun.load(tiny_path, layers={"attic": 6}, context=256) as model:
             (ggml,) = attic.servers()

@@ -1,3 +1,5 @@
+"""A plain worker refuses bad flags and taken ports, and outlives crashes of ggml's server."""
+
 import pytest
 
 from llmrun.rpc.probe import probe_each
@@ -29,7 +31,8 @@ def test_a_taken_port_is_reported(workers):
 
 def test_a_worker_survives_its_servers_crash_and_takes_it_along_when_killed():
     with running_worker() as worker:
-        (first := worker.child()).kill()
+        first = worker.child()
+        first.kill()
         wait_until(lambda: is_gone(first.pid) and isinstance(probe_each([worker.address])[0], Worker))
         second = worker.child().pid
         worker.process.kill()

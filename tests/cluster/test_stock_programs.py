@@ -1,4 +1,4 @@
-"""llmrun with llama.cpp's own programs of the same build. They are built by scripts/bench, which CI doesn't run."""
+"""llmrun works with llama.cpp's own programs of the same build. scripts/bench builds them, so CI skips these."""
 
 import re
 import subprocess

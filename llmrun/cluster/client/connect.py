@@ -1,4 +1,4 @@
-"""Opens TLS to the one worker whose certificate is pinned, wherever it is now."""
+"""This module opens TLS to the one worker whose certificate is pinned, wherever that worker is now."""
 
 import contextlib
 import queue
@@ -13,18 +13,24 @@ from llmrun.cluster.pairing.identity import peer_fingerprint
 from llmrun.errors import WorkerError
 from llmrun.system.sockets import split_endpoint
 
-DEADLINE_S = 1.5  # what a worker that is off costs a load
+DEADLINE_S = 1.5  # A worker that is switched off delays a load by this long.
 
-_HEAD_START_S = 0.15  # of the known addresses over mDNS
+_MDNS_DELAY_S = 0.15  # A known address usually answers by then, and no query is sent.
+_MDNS = ""  # stands in place of an endpoint for the mDNS query
+
+_Outcome = ssl.SSLSocket | Exception | None
 
 
 def connect(endpoint: str, pin: str, context: ssl.SSLContext, timeout_s: float) -> ssl.SSLSocket:
-    """Raises OSError. Nothing but the handshake has been sent by then."""
-    with socket.socket() as bare:  # wrapping takes its descriptor away
-        bare.settimeout(timeout_s)
-        bare.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        bare.connect(split_endpoint(endpoint))
-        connection = context.wrap_socket(bare)
+    """Returns a connection to `endpoint`, whose certificate's fingerprint starts with `pin`.
+
+    Raises OSError otherwise, having sent nothing but the handshake.
+    """
+    with socket.socket() as tcp:  # Wrapping takes its descriptor away, so closing it leaves the connection open.
+        tcp.settimeout(timeout_s)
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tcp.connect(split_endpoint(endpoint))
+        connection = context.wrap_socket(tcp)
     if not peer_fingerprint(connection).startswith(pin):
         connection.close()
         raise ConnectionError("another machine or worker answers there, with another certificate")
@@ -34,59 +40,35 @@ def connect(endpoint: str, pin: str, context: ssl.SSLContext, timeout_s: float) 
 def find(
     endpoints: Sequence[str], pin: str, context: ssl.SSLContext, deadline_s: float = DEADLINE_S
 ) -> tuple[ssl.SSLSocket, str]:
-    """Tries all the endpoints at once, and those that mDNS gives. Returns the connection, and where it leads.
+    """Tries all the endpoints at once, and those that mDNS gives. Returns the first connection, and its endpoint.
 
-    Its WorkerError is the rest of a sentence about the worker.
+    Raises a WorkerError whose text is the rest of a sentence about the worker.
     """
-    deadline, lock, settled = time.monotonic() + deadline_s, threading.Lock(), threading.Event()
-    outcomes: queue.SimpleQueue[tuple[str, ssl.SSLSocket | Exception | None]] = queue.SimpleQueue()
-    pending: list[str] = []
+    deadline = time.monotonic() + deadline_s
+    attempts = _Attempts()
 
-    def start(label: str, attempt: Callable[[], ssl.SSLSocket | None]) -> None:
-        def run() -> None:
-            outcome: ssl.SSLSocket | Exception | None
-            try:
-                outcome = attempt()
-            except Exception as error:  # mDNS's too, which anybody may have provoked
-                outcome = error
-            with lock:
-                if isinstance(outcome, ssl.SSLSocket) and settled.is_set():
-                    outcome.close()
-                outcomes.put((label, outcome))
+    def try_endpoint(endpoint: str) -> None:
+        attempts.start(endpoint, lambda: connect(endpoint, pin, context, deadline_s))
 
-        pending.append(label)
-        threading.Thread(target=run, name="llmrun_dial", daemon=True).start()
-
-    def dial(endpoint: str) -> None:
-        start(endpoint, lambda: connect(endpoint, pin, context, deadline_s))
-
-    def ask_around() -> None:
-        if not settled.wait(_HEAD_START_S):
-            discovery.locate(pin, deadline_s, dial)
+    def query_mdns() -> None:
+        if not attempts.closed.wait(_MDNS_DELAY_S):
+            discovery.locate(pin, deadline_s, try_endpoint)
 
     for endpoint in endpoints:
-        dial(endpoint)
-    if not all(each.startswith(("127.", "localhost:")) for each in endpoints):
-        start("", ask_around)
-    causes: dict[str, str] = {}
-    try:
-        with contextlib.suppress(queue.Empty):
-            while pending:
-                label, outcome = outcomes.get(timeout=max(0, deadline - time.monotonic()))
-                pending.remove(label)
-                if isinstance(outcome, ssl.SSLSocket):
-                    return outcome, label
-                causes[label] = cause_of(outcome)
-    finally:
-        with lock:
-            settled.set()
-        while not outcomes.empty():
-            if isinstance(late := outcomes.get()[1], ssl.SSLSocket):
-                late.close()
-    raise WorkerError(f"can't be reached at {endpoints[0]}: {causes.get(endpoints[0], cause_of(TimeoutError()))}")
+        try_endpoint(endpoint)
+    is_on_loopback = all(each.startswith(("127.", "localhost:")) for each in endpoints)
+    if not is_on_loopback:
+        attempts.start(_MDNS, query_mdns)
+    with contextlib.closing(attempts):
+        found = attempts.first_connection(deadline)
+    if not found:
+        error = attempts.errors.get(endpoints[0], TimeoutError())
+        raise WorkerError(f"can't be reached at {endpoints[0]}: {cause_of(error)}")
+    return found
 
 
 def cause_of(error: Exception | None) -> str:
+    """Returns why a connection to a worker failed, as a clause for a user."""
     if isinstance(error, TimeoutError):
         return "it doesn't answer, so it is off, asleep or behind a firewall"
     if isinstance(error, ConnectionRefusedError):
@@ -96,3 +78,53 @@ def cause_of(error: Exception | None) -> str:
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason})"
     return str(getattr(error, "strerror", None) or error)
+
+
+class _Attempts:
+    """Runs attempts to connect, each on a thread of its own. An attempt may start further ones.
+
+    After `close`, every connection but the one that `first_connection` returned is closed, however late it comes.
+    """
+
+    def __init__(self) -> None:
+        self.closed = threading.Event()
+        self.errors: dict[str, Exception | None] = {}  # by endpoint
+        self._lock = threading.Lock()
+        self._pending: list[str] = []
+        self._outcomes: queue.SimpleQueue[tuple[str, _Outcome]] = queue.SimpleQueue()
+
+    def start(self, endpoint: str, attempt: Callable[[], ssl.SSLSocket | None]) -> None:
+        self._pending.append(endpoint)
+        threading.Thread(target=self._run, args=(endpoint, attempt), name="llmrun_connect", daemon=True).start()
+
+    def first_connection(self, deadline: float) -> tuple[ssl.SSLSocket, str] | None:
+        """Returns the first connection and its endpoint, or None once all attempts have failed or the time is up."""
+        while self._pending:
+            try:
+                endpoint, outcome = self._outcomes.get(timeout=max(0, deadline - time.monotonic()))
+            except queue.Empty:
+                break
+            self._pending.remove(endpoint)
+            if isinstance(outcome, ssl.SSLSocket):
+                return outcome, endpoint
+            self.errors[endpoint] = outcome
+        return None
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed.set()
+        while not self._outcomes.empty():
+            _, outcome = self._outcomes.get()
+            if isinstance(outcome, ssl.SSLSocket):
+                outcome.close()
+
+    def _run(self, endpoint: str, attempt: Callable[[], ssl.SSLSocket | None]) -> None:
+        outcome: _Outcome
+        try:
+            outcome = attempt()
+        except Exception as error:  # Anybody on the network may provoke any kind of error in mDNS.
+            outcome = error
+        with self._lock:
+            if isinstance(outcome, ssl.SSLSocket) and self.closed.is_set():
+                outcome.close()
+            self._outcomes.put((endpoint, outcome))

@@ -1,4 +1,4 @@
-"""The other sides of pairings, on disk: a client's workers, or a worker's clients. Each has a file of its own."""
+"""This module stores the other sides of pairings: a client's workers, or a worker's clients."""
 
 import logging
 import re
@@ -19,14 +19,17 @@ from llmrun.system.stored_json import read_json, write_json
 FORMAT_VERSION = 1
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_MAX_STEM_CHARACTERS = 56  # leaves room for a number within the 63 characters of a name
 _DEVICE_LIKE = re.compile(r"(?i)cpu|none|(rpc|cuda|rocm|vulkan|mtl|sycl|htp|cann|musa)\d+")
 
 _log = logging.getLogger("llmrun")
-_reported: set[Path] = set()
+_reported: set[Path] = set()  # the unreadable files that have been warned of
 
 
 @dataclass(frozen=True)
 class Peer:
+    """A paired worker or client. The certificate identifies it, and the name is what users call it."""
+
     name: str
     certificate: str
     endpoints: tuple[str, ...] = ()  # where a worker has been, the latest first
@@ -37,26 +40,35 @@ class Peer:
 
 
 class Peers:
+    """Owns a folder with a file for each peer, which is named by its fingerprint.
+
+    Nothing is cached, and changes take a file lock, so any thread or process may use the folder.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def all(self) -> list[Peer]:
-        return sorted(filter(None, map(_read, self._folder.glob("*.json"))), key=lambda peer: peer.name)
+        """Returns the peers in order of name. A file that can't be read is skipped, with one warning."""
+        peers = [_read(path) for path in self._folder.glob("*.json")]
+        return sorted(filter(None, peers), key=lambda peer: peer.name)
 
     def has(self, fingerprint: str) -> bool:
         return self._path(fingerprint).exists()
 
     def add(self, peer: Peer) -> Peer:
-        """As it is stored: with a number after its name, if another has that."""
+        """Stores a peer, and returns it as it is stored: with a number after its name, if another has that name."""
         with self._lock():
             taken = {each.name.casefold() for each in self.all() if each.certificate != peer.certificate}
-            peer = replace(peer, name=next(each for each in numbered(peer.name) if each.casefold() not in taken))
+            free_name = next(each for each in numbered(peer.name) if each.casefold() not in taken)
+            peer = replace(peer, name=free_name)
             self._write(peer)
         return peer
 
     def update(self, peer: Peer) -> None:
+        """Stores a peer's changes, if it is still paired."""
         with self._lock():
-            if self.has(peer.fingerprint):  # it may have been unpaired since it was read
+            if self.has(peer.fingerprint):  # It may have been unpaired since it was read.
                 self._write(peer)
 
     def remove(self, peer: Peer) -> None:
@@ -67,9 +79,10 @@ class Peers:
             raise self._unwritable(error) from None
 
     def _lock(self) -> FileLock:
+        path = self._folder / "lock"
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            (path := self._folder / "lock").touch(0o600)
+            path.touch(0o600)
         except OSError as error:
             raise self._unwritable(error) from None
         return FileLock(path, mode=0o600)
@@ -88,15 +101,17 @@ class Peers:
 
 
 def client_folder() -> Path:
+    """Returns the folder of this machine's key and pairings as a client."""
     return data_folder() / "cluster" / "client"
 
 
 def paired_workers() -> Peers:
+    """Returns the workers that this machine has paired with."""
     return Peers(client_folder() / "workers")
 
 
 def checked_name(name: object) -> str:
-    """Names stand in flags, paths and terminals, beside those of devices."""
+    """Returns the name. Raises ArgumentError if it is unfit for flags, paths and terminals, or is like a device's."""
     if not isinstance(name, str) or not _NAME.fullmatch(name) or _DEVICE_LIKE.fullmatch(name):
         raise ArgumentError(
             f"{str(name)[:80]!r} can't name a machine. Use letters, digits and -_. such as attic, but no device's name."
@@ -105,6 +120,7 @@ def checked_name(name: object) -> str:
 
 
 def machine_name() -> str:
+    """Returns this machine's short host name, or a general name if `checked_name` refuses that."""
     try:
         return checked_name(socket.gethostname().partition(".")[0].lower())
     except ArgumentError:
@@ -112,8 +128,10 @@ def machine_name() -> str:
 
 
 def numbered(name: str) -> Iterator[str]:
+    """Yields the name, and then name-2, name-3 and so on without end."""
     yield name
-    yield from (f"{name[:56]}-{number}" for number in count(2))
+    for number in count(2):
+        yield f"{name[:_MAX_STEM_CHARACTERS]}-{number}"
 
 
 def _read(path: Path) -> Peer | None:
@@ -121,7 +139,7 @@ def _read(path: Path) -> Peer | None:
         content = read_json(path, FORMAT_VERSION)
         peer = Peer(checked_name(content["name"]), content["certificate"], tuple(content["endpoints"]))
         for endpoint in peer.endpoints:
-            split_endpoint(endpoint)
+            split_endpoint(endpoint)  # This raises for a malformed one.
         if peer.fingerprint != path.stem:
             raise ValueError("holds another's certificate")
     except FileNotFoundError:

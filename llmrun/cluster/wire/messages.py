@@ -1,4 +1,8 @@
-"""Small JSON messages over TLS. A connection's first one names its purpose in `op`."""
+"""This module sends and receives the small JSON messages that open each TLS connection, and the heartbeats.
+
+A message is its length and a JSON object. A client's first one names the connection's purpose in `op`. One with an
+`error` is a refusal, and an empty one is an acknowledgement or a heartbeat.
+"""
 
 import contextlib
 import json
@@ -11,50 +15,60 @@ from llmrun.toolchain.source import VERSION
 
 Message = dict[str, Any]
 
-BEAT_S = 1.0
-_TUNNEL_VERSION = 1
-_LONGEST_BYTES = 2**16 - 1
+HEARTBEAT_S = 1.0
+
+_TUNNEL_VERSION = 1  # Raising it makes clients refuse workers of earlier releases. An optional field needs no new one.
+_LENGTH_BYTES = 2
+_MAX_MESSAGE_BYTES = 2**16 - 1
+_MAX_ERROR_CHARACTERS = 1000
 
 
 def build() -> str:
-    """Both ends must have the same."""
+    """Returns the versions that a client and its worker must share, in words."""
     rpc = ".".join(map(str, PROTOCOL))
     return f"llama-cpp-python {VERSION}, RPC {rpc}, tunnel {_TUNNEL_VERSION}"
 
 
 def send(connection: socket.socket, **message: object) -> None:
-    data = json.dumps(message).encode()[:_LONGEST_BYTES]
-    connection.sendall(len(data).to_bytes(2, "little") + data)
+    """Sends the keywords as one message."""
+    data = json.dumps(message).encode()[:_MAX_MESSAGE_BYTES]
+    connection.sendall(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
 
 
 def receive(connection: socket.socket) -> Message:
-    """Raises OSError for anything but a message, and WorkerError for one that is a refusal."""
+    """Returns the next message. Raises WorkerError if it is a refusal, and OSError for anything that is no message."""
     try:
-        message = json.loads(receive_bytes(connection, int.from_bytes(receive_bytes(connection, 2), "little")))
+        size_bytes = int.from_bytes(_receive_exactly(connection, _LENGTH_BYTES), "little")
+        message = json.loads(_receive_exactly(connection, size_bytes))
     except (ValueError, RecursionError):
         message = None
     if not isinstance(message, dict):
         raise ConnectionError("it speaks another protocol")
     if "error" in message:
-        raise WorkerError(text(message["error"], 1000))
+        raise WorkerError(text(message["error"], _MAX_ERROR_CHARACTERS))
     return message
 
 
-def receive_bytes(connection: socket.socket, size: int) -> bytes:
+def _receive_exactly(connection: socket.socket, size_bytes: int) -> bytes:
     data = b""
-    while len(data) < size:
-        if not (more := connection.recv(size - len(data))):
+    while len(data) < size_bytes:
+        more = connection.recv(size_bytes - len(data))
+        if not more:
             raise ConnectionError("it closed the connection")
         data += more
     return data
 
 
-def text(value: object, length: int = 200) -> str:
-    """A peer's words, as one harmless line."""
-    return " ".join("".join(each if each.isprintable() else " " for each in str(value)[:length]).split())
+def text(value: object, max_characters: int = 200) -> str:
+    """Returns another machine's text as one short line that is safe to print on a terminal."""
+    printable = "".join(each if each.isprintable() else " " for each in str(value)[:max_characters])
+    return " ".join(printable.split())
 
 
 def interrupt(connection: socket.socket) -> None:
-    """Wakes the thread that waits on it. TLS's own `shutdown` would go on to send in the clear."""
+    """Wakes the thread that waits on a connection, and ends the connection.
+
+    It shuts down the socket beneath TLS, since after `SSLSocket.shutdown` a later send would go out in the clear.
+    """
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)

@@ -1,10 +1,14 @@
-"""A paired worker's memory: what is really free, and who holds what inside its cap."""
+"""This module tracks a paired worker's memory: what is really free, and what each session holds of its --memory.
+
+Only the buffers that clients allocate are counted. ggml's own cache of graphs is outside the cap.
+"""
 
 import contextlib
 import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import psutil
 
@@ -14,79 +18,120 @@ from llmrun.system.ram import free_ram_bytes
 from llmrun.toolchain import provision
 from llmrun.types.devices import Device
 
+_RESERVED = 0  # stands in place of a buffer's address until ggml has answered, since no buffer lies at 0
+
+
+class Buffer(NamedTuple):
+    """One of ggml's allocations, on the worker's device of that index."""
+
+    device: int
+    size_bytes: int
+
+
+class DeviceMemory(NamedTuple):
+    """A device with its free bytes brought up to date, and what the cap leaves for it."""
+
+    device: Device
+    lendable_bytes: int
+
 
 @dataclass(eq=False)
 class SessionMemory:
-    """One session's."""
+    """The buffers that one session holds. Any thread may read it, and only `MemoryBudget` changes the buffers."""
 
-    pid: int = 0
-    buffers: dict[int, tuple[int, int]] = field(default_factory=dict)  # the device and size, by address
+    pid: int = 0  # of the session's ggml process
+    buffers: dict[int, Buffer] = field(default_factory=dict)  # by address
 
     def held_bytes(self, device: int | None = None) -> int:
-        return sum(size for index, size in list(self.buffers.values()) if device in (None, index))
+        """Returns the bytes held on the device of that index, or on all devices."""
+        buffers = list(self.buffers.values())  # Another thread may change the dictionary meanwhile.
+        return sum(each.size_bytes for each in buffers if device is None or each.device == device)
 
 
 class MemoryBudget:
+    """Owns the list of a worker's devices, and keeps all sessions' buffers together within the cap.
+
+    Any thread may call it. A session has one allocation under way at most, from `reserve` to `commit`.
+    """
+
     def __init__(self, names: Sequence[str], threads: int, cap_bytes: float = math.inf) -> None:
         provision.ensure(rpc=True)
-        self.devices = _survey(RpcConfig(tuple(names), threads, with_ram=True))
-        self.offer = RpcConfig(tuple(each.name for each in self.devices), threads)
-        self._cap_bytes, self._lock = cap_bytes, threading.Lock()
-        self._loans: set[SessionMemory] = set()
+        self.devices = _list_devices(RpcConfig(tuple(names), threads, with_ram=True))
+        self.rpc_config = RpcConfig(tuple(each.name for each in self.devices), threads)
+        self._cap_bytes = cap_bytes
+        self._lock = threading.Lock()
+        self._sessions: set[SessionMemory] = set()
 
     def describe(self, index: int) -> str:
-        device, threads = self.devices[index], self.offer.threads
-        return (
-            f"{device.description}, {threads} thread{'s' * (threads > 1)}"
-            if device.is_processor
-            else device.description
-        )
+        """Returns a device's description for people, with the number of threads if it is the CPU."""
+        device = self.devices[index]
+        if not device.is_processor:
+            return device.description
+        threads = self.rpc_config.threads
+        unit = "threads" if threads > 1 else "thread"
+        return f"{device.description}, {threads} {unit}"
 
-    def stock(self, briefly: bool = False) -> list[tuple[Device, int]]:
-        """Each device with its free bytes, and its part of what the cap leaves. The first are served first."""
-        if not briefly and not all(each.is_processor for each in self.devices):
-            self.devices = _survey(self.offer)  # a process that stayed would hold a GPU's memory itself
+    def measure(self, *, skip_gpus: bool) -> list[DeviceMemory]:
+        """Returns each device's memory. Earlier devices have the first claim on what the cap leaves.
+
+        Asking the GPUs starts a process. With `skip_gpus`, their figures are those of the last time.
+        """
+        has_gpu = not all(each.is_processor for each in self.devices)
+        if has_gpu and not skip_gpus:
+            self.devices = _list_devices(self.rpc_config)  # A process that stayed would hold GPU memory itself.
+        measured = []
         with self._lock:
-            left, stock = self._left_bytes(), []
+            left_bytes = self._left_bytes()
             for index, device in enumerate(self.devices):
-                free = self._free_ram_bytes(index) if device.is_processor else device.free_bytes
-                stock.append((replace(device, free_bytes=free), int(min(left, device.total_bytes))))
-                left -= min(left, free)
-        return stock
+                free_bytes = self._free_ram_bytes(index) if device.is_processor else device.free_bytes
+                lendable_bytes = int(min(left_bytes, device.total_bytes))
+                measured.append(DeviceMemory(replace(device, free_bytes=free_bytes), lendable_bytes))
+                left_bytes -= min(left_bytes, free_bytes)
+        return measured
 
-    def reserve(self, loan: SessionMemory, index: int, size_bytes: int) -> bool:
-        """Under the address 0, until `settle`. A GPU refuses too much by itself, but RAM would be promised."""
+    def reserve(self, memory: SessionMemory, index: int, size_bytes: int) -> bool:
+        """Counts an allocation before ggml is asked for it. Returns False if it is to be refused.
+
+        A GPU refuses too large a buffer by itself. The system would overcommit RAM, so that is checked here.
+        """
         with self._lock:
             if index >= len(self.devices) or size_bytes > self._left_bytes():
                 return False
             if self.devices[index].is_processor and size_bytes > self._free_ram_bytes(index):
                 return False
-            self._loans.add(loan)
-            loan.buffers[0] = index, size_bytes
+            self._sessions.add(memory)
+            memory.buffers[_RESERVED] = Buffer(index, size_bytes)
         return True
 
-    def settle(self, loan: SessionMemory, address: int) -> None:
-        """An allocation that failed has the address 0."""
+    def commit(self, memory: SessionMemory, address: int) -> None:
+        """Files the reserved buffer under the address that ggml gave it, or drops it if that is 0, for a failure."""
         with self._lock:
-            if (buffer := loan.buffers.pop(0, None)) and address:
-                loan.buffers[address] = buffer
+            buffer = memory.buffers.pop(_RESERVED, None)
+            if buffer and address:
+                memory.buffers[address] = buffer
 
-    def end(self, loan: SessionMemory) -> None:
+    def free(self, memory: SessionMemory, address: int) -> None:
+        """Stops counting one buffer."""
+        memory.buffers.pop(address, None)
+
+    def release(self, memory: SessionMemory) -> None:
+        """Stops counting all the buffers of a session that has ended."""
         with self._lock:
-            self._loans.discard(loan)
-            loan.buffers.clear()
+            self._sessions.discard(memory)
+            memory.buffers.clear()
 
     def _left_bytes(self) -> float:
-        return max(0, self._cap_bytes - sum(each.held_bytes() for each in self._loans))
+        return max(0, self._cap_bytes - sum(each.held_bytes() for each in self._sessions))
 
     def _free_ram_bytes(self, index: int) -> int:
-        """The system calls a buffer's pages free until they are first written."""
+        """Returns the free RAM less the buffers' unwritten pages, which the system still calls free."""
         untouched_bytes = 0
-        for loan in self._loans:
+        for memory in self._sessions:
             with contextlib.suppress(psutil.Error):
-                untouched_bytes += max(0, loan.held_bytes(index) - psutil.Process(loan.pid).memory_info().rss)
+                resident_bytes = psutil.Process(memory.pid).memory_info().rss
+                untouched_bytes += max(0, memory.held_bytes(index) - resident_bytes)
         return max(0, free_ram_bytes() - untouched_bytes)
 
 
-def _survey(offer: RpcConfig) -> list[Device]:
-    return list(child_process.call("llmrun.cluster.worker.rpc_server", "lists the devices", offer))
+def _list_devices(config: RpcConfig) -> list[Device]:
+    return list(child_process.call("llmrun.cluster.worker.rpc_server", "lists the devices", config))

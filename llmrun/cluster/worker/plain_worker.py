@@ -1,4 +1,7 @@
-"""A worker that speaks bare ggml RPC, to llmrun's --rpc and to stock llama.cpp alike."""
+"""This module runs a plain worker, which speaks bare ggml RPC to llmrun's --rpc and to stock llama.cpp alike.
+
+It takes one client at a time, and has no authentication and no weight cache.
+"""
 
 import socket
 import threading
@@ -13,8 +16,12 @@ from llmrun.system.sockets import bind, is_loopback, split_endpoint
 from llmrun.toolchain import provision
 from llmrun.types.devices import Device
 
+_START_POLLS = 600
+_START_POLL_S = 0.05
+
 
 def checked_address(listen: str, insecure: bool) -> tuple[str, int]:
+    """Returns the address and port that `listen` binds to. Raises unless that is on loopback or `insecure` is set."""
     with bind(*split_endpoint(listen, lowest_port=0), socket.AF_INET) as trial:
         ip, port = trial.getsockname()
     if not (insecure or is_loopback(ip)):
@@ -26,21 +33,16 @@ def checked_address(listen: str, insecure: bool) -> tuple[str, int]:
 
 
 def run(listen: str, devices: Sequence[str], threads: int, insecure: bool, say: Callable[[str], None]) -> NoReturn:
-    """Until interrupted. A client can crash ggml's server, which is then started again."""
+    """Serves until it is interrupted. A client can crash ggml's server, which is then started again."""
     ip, port = checked_address(listen, insecure)
     provision.ensure(rpc=True)
     listening = threading.Event()
 
-    def announce(lent: list[Device]) -> None:
-        # ggml says nothing when it starts to listen.
-        for _ in range(600):
-            with socket.socket() as knock:
-                if knock.connect_ex(("127.0.0.1" if ip == "0.0.0.0" else ip, port)) == 0:
-                    listening.set()
-                    names = ", ".join(f"{device.name} ({device.description})" for device in lent)
-                    say(f"Listening on {ip}:{port}, lending {names}.")
-                    return
-            time.sleep(0.05)
+    def announce(offered: list[Device]) -> None:
+        if _wait_until_listening(ip, port):
+            listening.set()
+            names = ", ".join(f"{device.name} ({device.description})" for device in offered)
+            say(f"Listening on {ip}:{port}, lending {names}.")
 
     while True:
         listening.clear()
@@ -49,9 +51,20 @@ def run(listen: str, devices: Sequence[str], threads: int, insecure: bool, say: 
                 "llmrun.cluster.worker.rpc_server",
                 "serves RPC",
                 RpcConfig(tuple(devices), threads, address=f"{ip}:{port}"),
-                lambda lent: threading.Thread(target=announce, args=(lent,), daemon=True).start(),
+                lambda offered: threading.Thread(target=announce, args=(offered,), daemon=True).start(),
             )
         except EngineError as error:
-            if not listening.is_set():
+            if not listening.is_set():  # No client crashed it, so it would only fail again.
                 raise
             say(f"{error}\nStarting it again.")
+
+
+def _wait_until_listening(ip: str, port: int) -> bool:
+    """Returns whether the port came to accept connections in time. ggml says nothing when it starts to listen."""
+    host = "127.0.0.1" if ip == "0.0.0.0" else ip
+    for _ in range(_START_POLLS):
+        with socket.socket() as trial:
+            if trial.connect_ex((host, port)) == 0:
+                return True
+        time.sleep(_START_POLL_S)
+    return False

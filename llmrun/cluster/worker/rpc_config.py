@@ -1,12 +1,14 @@
-"""What a ggml server process is to lend."""
+"""This module defines the message that starts an `rpc_server` process."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class RpcConfig:
-    devices: tuple[str, ...]  # none is the GPUs, or else the CPU
+    """Says which devices a ggml server process offers, where it listens, and whom it serves."""
+
+    devices: tuple[str, ...]  # If it is empty, the GPUs are offered, or the CPU where there are none.
     threads: int
-    with_ram: bool = False  # the CPU beside those GPUs too
-    address: str = ""  # with none, it only lists the devices
-    only_port: int = 0  # the one connection to serve comes from this port on loopback
+    with_ram: bool = False  # If no devices are named, the CPU is offered beside the GPUs.
+    address: str = ""  # If it is empty, the process only lists the devices.
+    only_port: int = 0  # If it is set, the process serves one connection, which must come from this loopback port.

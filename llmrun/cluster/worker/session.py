@@ -1,4 +1,8 @@
-"""The worker's end of the tunnel: one client's load, relayed to a ggml process of its own."""
+"""This module is the worker's end of the tunnel. It relays one client's load to a ggml process of its own.
+
+ggml's server takes one client at a time, and aborts on bad input. With a process for each load, several clients and
+models share a worker, and a crash ends only one of them.
+"""
 
 import contextlib
 import socket
@@ -20,61 +24,76 @@ from llmrun.errors import WorkerError
 from llmrun.rpc.protocol import CAPABILITY_BYTES, Command
 from llmrun.system.child_process import Child
 
-CLIENT_SILENCE_S = 30.0  # after which its memory is freed
+CLIENT_SILENCE_S = 30.0  # A client that is silent for this long loses its session, and so its memory.
 
 _START_DEADLINE_S = 120.0
-_HELD_BYTES = 2**18
+_MAX_UNSENT_BYTES = 2**18
+_NULL_BUFFER = frames.BUFFER.pack(0, 0)  # ggml's own answer to an allocation that fails
 
 
 class Session:
-    def __init__(self, client: Peer, purpose: str, lender: MemoryBudget, cache: WeightCache) -> None:
-        self.client, self.purpose, self._lender, self._cache = client, purpose, lender, cache
-        self.active_at, self.cause = time.monotonic(), ""
-        self._ended, self._ending, self._has_relay = threading.Event(), threading.RLock(), threading.Lock()
+    """Owns one load's ggml process and memory, from the client's `hold` until `end`.
+
+    The thread of the heartbeat connection calls `hold`, and that of the RPC connection calls `relay`. The session ends
+    when either returns. Any thread may call `end`.
+    """
+
+    def __init__(self, client: Peer, purpose: str, budget: MemoryBudget, cache: WeightCache) -> None:
+        self.client = client
+        self.purpose = purpose  # such as the model's name, for the worker to print
+        self.memory = SessionMemory()
+        self.active_at = time.monotonic()  # when a request was last passed to ggml
+        self.cause = ""  # why it ended, or empty if the client just left
+        self._budget = budget
+        self._cache = cache
+        self._ended = threading.Event()
+        self._end_lock = threading.RLock()  # keeps a process from starting while the session ends
+        self._has_relay = threading.Lock()  # is taken by the first RPC connection, and never released
         self._connections: list[socket.socket] = []
         self._child: Child | None = None
-        self.loan = SessionMemory()
 
-    def hold(self, beats: ssl.SSLSocket) -> None:
-        """The session lasts as long as the client answers its heartbeats."""
-        beats.settimeout(messages.BEAT_S)
+    def hold(self, heartbeats: ssl.SSLSocket) -> None:
+        """Exchanges heartbeats until the session ends, and then tells the client why. A silent client ends it."""
+        heartbeats.settimeout(messages.HEARTBEAT_S)
         heard_at = time.monotonic()
         try:
-            while not self._ended.wait(messages.BEAT_S):
+            while not self._ended.wait(messages.HEARTBEAT_S):
                 self._check_process()
-                messages.send(beats)
+                messages.send(heartbeats)
                 with contextlib.suppress(TimeoutError):
-                    messages.receive(beats)
+                    messages.receive(heartbeats)
                     heard_at = time.monotonic()
+                # Requests count too, since heartbeats are delayed on a link that a load fills.
                 if time.monotonic() - max(heard_at, self.active_at) > CLIENT_SILENCE_S:
                     self.end(f"{self.client.name} has been silent for {CLIENT_SILENCE_S:g} seconds")
             if self.cause:
-                messages.send(beats, error=self.cause)
+                messages.send(heartbeats, error=self.cause)
         finally:
             self.end()
 
     def relay(self, remote: ssl.SSLSocket) -> None:
+        """Starts the ggml process, and passes RPC between it and the client until the session ends."""
         if not self._has_relay.acquire(blocking=False):
             raise WorkerError("has that session in use")
         messages.send(remote)
         remote.settimeout(None)
         try:
-            with socket.socket() as ggml, remote.makefile("rb", 2**16) as parcels:
-                self._start(ggml, remote)
-                with ggml.makefile("rb", 2**16) as answers:
-                    self._greet(ggml, answers)
-                    self._relay(Receiver(parcels, remote.sendall, self._cache), ggml, answers, remote)
+            with socket.socket() as ggml, remote.makefile("rb", frames.READ_BUFFER_BYTES) as incoming:
+                self._start_ggml(ggml, remote)
+                with ggml.makefile("rb", frames.READ_BUFFER_BYTES) as answers:
+                    _say_hello(ggml, answers)
+                    self._relay_requests(Receiver(incoming, remote.sendall, self._cache), ggml, answers, remote)
         except WorkerError as error:
             self.end(str(error))
         except (OSError, struct.error):
-            self._ended.wait(0.05)  # a process's sockets close just before it is seen to have ended
+            self._ended.wait(0.05)  # A process's sockets close just before it is seen to have ended.
             self._check_process()
         finally:
             self.end()
 
     def end(self, cause: str = "") -> None:
-        """Its memory is free when this returns."""
-        with self._ending:
+        """Ends the session, whose memory is free when this returns. Only the first call's cause is kept."""
+        with self._end_lock:
             if not self._ended.is_set():
                 self.cause = cause
                 self._ended.set()
@@ -82,83 +101,100 @@ class Session:
                     messages.interrupt(connection)
             if self._child:
                 self._child.stop()
-            self._lender.end(self.loan)
+            self._budget.release(self.memory)
 
     def _check_process(self) -> None:
-        if (child := self._child) and not self._ended.is_set():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if (status := psutil.Process(child.pid).status()) == psutil.STATUS_STOPPED:
-                    self.end("its ggml process is frozen")
-                if status != psutil.STATUS_ZOMBIE:
-                    return
+        """Ends the session if its ggml process is frozen or dead."""
+        child = self._child
+        if not child or self._ended.is_set():
+            return
+        try:
+            status = psutil.Process(child.pid).status()
+        except psutil.NoSuchProcess:
+            status = psutil.STATUS_ZOMBIE
+        if status == psutil.STATUS_STOPPED:
+            self.end("its ggml process is frozen")
+        elif status == psutil.STATUS_ZOMBIE:
             self.end(f"its ggml process {child.cause_of_death()}")
 
-    def _start(self, ggml: socket.socket, remote: socket.socket) -> None:
-        ggml.bind(("127.0.0.1", 0))
-        with socket.create_server(("127.0.0.1", 0)) as trial:
-            address = trial.getsockname()
-        with self._ending:
+    def _start_ggml(self, ggml: socket.socket, remote: socket.socket) -> None:
+        """Starts the process, and connects the socket `ggml` to it."""
+        ggml.bind(("127.0.0.1", 0))  # The process is told this port, and serves no connection from another.
+        with socket.create_server(("127.0.0.1", 0)) as placeholder:
+            host, port = placeholder.getsockname()
+        with self._end_lock:
             if self._ended.is_set():
                 raise ConnectionError
             self._connections += [ggml, remote]
-            self._child = child = Child("llmrun.cluster.worker.rpc_server")
-        self.loan.pid = child.pid
-        offer = replace(self._lender.offer, address=f"{address[0]}:{address[1]}", only_port=ggml.getsockname()[1])
-        child.send((offer,))
+            child = Child("llmrun.cluster.worker.rpc_server")
+            self._child = child
+        self.memory.pid = child.pid
+        config = replace(self._budget.rpc_config, address=f"{host}:{port}", only_port=ggml.getsockname()[1])
+        child.send((config,))
         kind, value = next(child.messages(), ("end", None))
-        if kind != "progress":
+        if kind != "progress":  # A process that has started well announces its devices as progress.
             raise WorkerError(str(value or f"its ggml process {child.cause_of_death()}"))
+        # ggml doesn't say when it listens, and a trial connection would make the process exit.
         deadline = time.monotonic() + _START_DEADLINE_S
-        while not _is_listening(child.pid, address):  # ggml doesn't say when, and would take a knock for an intruder
+        while not _is_listening(child.pid, (host, port)):
             if self._ended.wait(0.005) or time.monotonic() > deadline:
                 raise WorkerError("its ggml process did not start to listen")
-        ggml.connect(address)
+        ggml.connect((host, port))
         ggml.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def _greet(self, ggml: socket.socket, answers: frames.Readable) -> None:
-        ggml.sendall(frames.HEAD.pack(Command.HELLO, CAPABILITY_BYTES) + bytes(CAPABILITY_BYTES))
-        frames.pass_answer(answers, len)
-
-    def _relay(
+    def _relay_requests(
         self, requests: Receiver, ggml: socket.socket, answers: frames.Readable, remote: socket.socket
     ) -> NoReturn:
-        held = bytearray()
+        """Passes the allowed requests to ggml and its answers back. Small deferrable requests share one write."""
+        unsent = bytearray()
         while True:
-            command, size = frames.HEAD.unpack(head := requests.read(frames.HEAD.size))
+            head = requests.read(frames.HEAD.size)
+            command, size_bytes = frames.HEAD.unpack(head)
             if command not in frames.ALLOWED:
                 raise WorkerError(f"RPC command {command} may not pass the tunnel")
-            start = requests.read(min(size, frames.TENSOR_HEAD_BYTES))
-            if own_answer := self._account(command, start):
+            body_start = requests.read(min(size_bytes, frames.TENSOR_HEAD_BYTES))
+            if own_answer := self._intercept(command, body_start):
                 remote.sendall(frames.answer(own_answer))
                 continue
-            held += head + start
-            for piece in frames.pieces(requests, size - len(start)):
-                held += piece
-                if len(held) > _HELD_BYTES:
-                    self._flush(held, ggml)
-            if command not in frames.UNHURRIED or len(held) > _HELD_BYTES:
-                self._flush(held, ggml)
+            unsent += head + body_start
+            for piece in frames.pieces(requests, size_bytes - len(body_start)):
+                unsent += piece
+                if len(unsent) > _MAX_UNSENT_BYTES:
+                    self._flush(unsent, ggml)
+            if command not in frames.DEFERRABLE or len(unsent) > _MAX_UNSENT_BYTES:
+                self._flush(unsent, ggml)
             if command in frames.ANSWERED:
                 answer = frames.pass_answer(answers, remote.sendall)
                 if command == Command.ALLOC_BUFFER:
-                    self._lender.settle(self.loan, frames.BUFFER.unpack(answer)[0])
+                    address, _ = frames.BUFFER.unpack(answer)
+                    self._budget.commit(self.memory, address)
 
-    def _flush(self, held: bytearray, ggml: socket.socket) -> None:
-        ggml.sendall(held)
-        held.clear()
+    def _flush(self, unsent: bytearray, ggml: socket.socket) -> None:
+        ggml.sendall(unsent)
+        unsent.clear()
         self.active_at = time.monotonic()
 
-    def _account(self, command: int, request: bytes) -> bytes | None:
-        """The answer, where ggml isn't to be asked."""
+    def _intercept(self, command: int, body: bytes) -> bytes | None:
+        """Counts allocations against the budget. Returns the answer to a request that is not to reach ggml."""
         if command == Command.ALLOC_BUFFER:
-            return None if self._lender.reserve(self.loan, *frames.ALLOCATION.unpack(request)) else bytes(16)
-        if command == Command.FREE_BUFFER:
-            self.loan.buffers.pop(frames.LENGTH.unpack(request)[0], None)
-        if command == Command.GET_DEVICE_MEMORY:  # ggml calls all of a CPU's memory free
-            (index,), stock = struct.unpack("<I", request), self._lender.stock(briefly=True)
-            if index < len(stock) and (device := stock[index][0]).is_processor:
-                return struct.pack("<QQ", device.free_bytes, device.total_bytes)
+            index, size_bytes = frames.ALLOCATION.unpack(body)
+            if not self._budget.reserve(self.memory, index, size_bytes):
+                return _NULL_BUFFER
+        elif command == Command.FREE_BUFFER:
+            (address,) = frames.ADDRESS.unpack(body)
+            self._budget.free(self.memory, address)
+        elif command == Command.GET_DEVICE_MEMORY:
+            (index,) = frames.DEVICE_INDEX.unpack(body)
+            devices = [each.device for each in self._budget.measure(skip_gpus=True)]
+            if index < len(devices) and devices[index].is_processor:  # ggml calls all of a CPU's memory free.
+                return frames.DEVICE_MEMORY.pack(devices[index].free_bytes, devices[index].total_bytes)
         return None
+
+
+def _say_hello(ggml: socket.socket, answers: frames.Readable) -> None:
+    """Opens ggml's protocol with no capabilities. The client's own HELLO is answered at its end of the tunnel."""
+    ggml.sendall(frames.HEAD.pack(Command.HELLO, CAPABILITY_BYTES) + bytes(CAPABILITY_BYTES))
+    frames.pass_answer(answers, send=lambda _: None)
 
 
 def _is_listening(pid: int, address: tuple[str, int]) -> bool:

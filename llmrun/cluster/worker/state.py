@@ -1,4 +1,4 @@
-"""What one worker keeps on disk: its key, its clients, and the code that is open. One process runs it at a time."""
+"""This module keeps a worker's state on disk: its key, its clients, its address, and the pairing code that is open."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from llmrun.cluster.pairing.code import PIN_BYTES, SECRET_BYTES, Code
+from llmrun.cluster.pairing.code import PIN_DIGITS, SECRET_BYTES, Code
 from llmrun.cluster.pairing.discovery import own_addresses
 from llmrun.cluster.pairing.identity import fingerprint_of, identity_in
 from llmrun.cluster.pairing.peers import FORMAT_VERSION, Peers, checked_name, machine_name, numbered
@@ -22,67 +22,86 @@ CODE_LIFE_S = 600
 
 
 class WorkerState:
+    """Gives access to the files of the worker of one name, and makes its key at first use.
+
+    Only the process that has `claimed` it runs the worker. Others, such as `llmrun pair` and `llmrun unpair`, change
+    the same files meanwhile, so the clients and the code are read from disk each time. Any thread may call it.
+    """
+
     def __init__(self, name: str) -> None:
         self.name = name
         folder = data_folder() / "cluster" / "workers" / name.lower()
         self.cache_folder = cache_folder() / "weights" / name.lower()
-        self.identity, self.clients = identity_in(folder), Peers(folder / "clients")
-        self.pin = fingerprint_of(self.identity.certificate)[: 2 * PIN_BYTES]
-        self._running = FileLock(folder / "running.lock", timeout=0, mode=0o600)
-        self._invitation, self._redeeming = folder / "invitation.json", threading.Lock()
-        self._listening = folder / "listening.json"
+        self.identity = identity_in(folder)
+        self.clients = Peers(folder / "clients")
+        self.pin = fingerprint_of(self.identity.certificate)[:PIN_DIGITS]
+        self._running_lock = FileLock(folder / "running.lock", timeout=0, mode=0o600)
+        self._redeem_lock = threading.Lock()
+        self._invitation_path = folder / "invitation.json"
+        self._listening_path = folder / "listening.json"
 
     @classmethod
     def all(cls) -> list[Self]:
+        """Returns the state of every worker that has run on this machine."""
         return [cls(path.parent.name) for path in sorted(data_folder().glob("cluster/workers/*/identity.pem"))]
 
     @classmethod
     @contextlib.contextmanager
     def claimed(cls, name: str | None) -> Iterator[Self]:
-        """With no name it is the machine's, and a second worker's has a number."""
-        for each in numbered(machine_name()) if name is None else [checked_name(name)]:
-            station = cls(each)
+        """Yields the state, locked against a second process. Raises if a worker of that name is running.
+
+        With no name, the worker takes the machine's, with a number after it if that one is running.
+        """
+        candidates = numbered(machine_name()) if name is None else [checked_name(name)]
+        for candidate in candidates:
+            state = cls(candidate)
             try:
-                station._running.acquire(timeout=0.2)  # `is_running` holds it for a moment
+                state._running_lock.acquire(timeout=0.2)  # `is_running` holds it for a moment.
             except Timeout:
                 continue
             try:
-                yield station
+                yield state
             finally:
-                station._running.release()
+                state._running_lock.release()
             return
         raise Error(f"A worker named {name} is running on this machine already. Stop it, or give another --name.")
 
     @property
     def is_running(self) -> bool:
-        with contextlib.suppress(Timeout), self._running:
+        """True if a process has claimed this worker."""
+        with contextlib.suppress(Timeout), self._running_lock:
             return False
         return True
 
     @property
     def bound(self) -> tuple[str, int] | None:
-        """Where it listens, or last did."""
+        """Returns the address and port where the worker listens or last listened, or None if it never has."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            content = read_json(self._listening, FORMAT_VERSION)
+            content = read_json(self._listening_path, FORMAT_VERSION)
             return str(content["ip"]), int(content["port"])
         return None
 
     def invite(self, bound: tuple[str, int]) -> Code:
-        """The code before it stops working."""
-        secret, (ip, port) = secrets.token_hex(SECRET_BYTES), bound
+        """Returns a new pairing code, and stores the hash of its secret. The code before it stops working."""
+        ip, port = bound
+        secret = secrets.token_hex(SECRET_BYTES)
+        invitation = {"hash": _hash(secret), "made": time.time()}
         try:
-            write_json(self._listening, FORMAT_VERSION, {"ip": ip, "port": port})
-            write_json(self._invitation, FORMAT_VERSION, {"hash": _hash(secret), "made": time.time()}, private=True)
+            write_json(self._listening_path, FORMAT_VERSION, {"ip": ip, "port": port})
+            write_json(self._invitation_path, FORMAT_VERSION, invitation, private=True)
         except OSError as error:
-            raise Error(f"Can't write {self._invitation}: {error.strerror}. Mend that, or set LLMRUN_HOME.") from None
+            raise Error(
+                f"Can't write {self._invitation_path}: {error.strerror}. Mend that, or set LLMRUN_HOME."
+            ) from None
         return Code(self.pin, secret, tuple(f"{each}:{port}" for each in own_addresses(ip)))
 
     def redeem(self, secret: str) -> bool:
-        with self._redeeming, contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            invitation = read_json(self._invitation, FORMAT_VERSION)
+        """Returns True if the secret is that of the open code and has not expired, and then uses the code up."""
+        with self._redeem_lock, contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            invitation = read_json(self._invitation_path, FORMAT_VERSION)
             is_fresh = abs(time.time() - invitation["made"]) < CODE_LIFE_S
             if secrets.compare_digest(invitation["hash"], _hash(secret)) and is_fresh:
-                self._invitation.unlink()
+                self._invitation_path.unlink()
                 return True
         return False
 
