@@ -1,4 +1,4 @@
-"""Short names for models, from models/catalogue.toml."""
+"""This module reads the short names of models, such as smollm2:360m, from models/catalogue.toml."""
 
 import functools
 import tomllib
@@ -8,6 +8,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Entry:
+    """The repository and quant that a short name stands for, and what `llmrun ls --all` says of it."""
+
     repo: str
     quant: str
     gigabytes: float
@@ -17,13 +19,17 @@ class Entry:
 
 @dataclass(frozen=True)
 class Catalogue:
+    """The entries by short name, and the name of the model that is used when none is given."""
+
     default: str
     entries: dict[str, Entry]
 
 
 @functools.cache
 def catalogue() -> Catalogue:
+    """Returns the catalogue, which is read once."""
     in_wheel = Path(__file__).with_name("catalogue.toml")
-    path = in_wheel if in_wheel.exists() else Path(__file__).parents[2] / "models" / "catalogue.toml"
+    in_clone = Path(__file__).parents[2] / "models" / "catalogue.toml"
+    path = in_wheel if in_wheel.exists() else in_clone
     data = tomllib.loads(path.read_text(encoding="utf-8"))
     return Catalogue(data["default"], {name: Entry(**entry) for name, entry in data["models"].items()})

@@ -1,4 +1,7 @@
-"""Which files of the Hugging Face cache are llmrun's. Other programs share that cache, so no other may be deleted."""
+"""This module records which files of the Hugging Face cache llmrun has downloaded.
+
+Other programs share that cache, so no other file in it may be deleted.
+"""
 
 import contextlib
 from dataclasses import asdict, dataclass
@@ -12,31 +15,37 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Download:
+    """A file that llmrun has downloaded, or has started to. The fields are the keys of its stored JSON."""
+
     repo: str
-    name: str
+    name: str  # in the repository
     path: str  # in a snapshot
-    partial: str | None
+    partial: str | None  # where a large file lies until it is whole
 
     def delete(self) -> int:
-        """The bytes freed. A snapshot's file is a link to a blob, which other snapshots may share."""
+        """Deletes the file, any partial download of it, and this record. Returns the bytes freed."""
         path = Path(self.path)
-        blob = path.resolve()
-        freed = delete_file(path) + (delete_file(Path(self.partial)) if self.partial else 0)
+        blob = path.resolve()  # A snapshot's file is a link to a blob, which other snapshots may share.
+        freed_bytes = delete_file(path)
+        if self.partial:
+            freed_bytes += delete_file(Path(self.partial))
         snapshots = path.parents[len(Path(self.name).parts)]
-        if blob.parent == (snapshots.parent / "blobs").resolve():
-            freed += 0 if any(other.resolve() == blob for other in snapshots.rglob("*")) else delete_file(blob)
+        is_blob = blob.parent == (snapshots.parent / "blobs").resolve()
+        if is_blob and not any(other.resolve() == blob for other in snapshots.rglob("*")):
+            freed_bytes += delete_file(blob)
         _claim_path(self.path).unlink()
-        return freed
+        return freed_bytes
 
 
 def claim(repo: str, name: str, path: Path, partial: Path | None) -> None:
-    """Before the download starts, so that one that never ends can be deleted too."""
+    """Records a file as llmrun's. Call it before the download, so that one that never ends can be deleted too."""
     _folder().mkdir(parents=True, exist_ok=True)
     download = Download(repo, name, str(path), str(partial) if partial else None)
     write_json(_claim_path(download.path), FORMAT_VERSION, asdict(download))
 
 
 def claimed(repo: str) -> list[Download]:
+    """Returns llmrun's downloads from a repository. A record that can't be read is skipped."""
     found = []
     for path in _folder().glob("*.json"):
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -45,9 +54,10 @@ def claimed(repo: str) -> list[Download]:
 
 
 def delete_file(path: Path) -> int:
-    size = path.stat().st_size if path.is_file() and not path.is_symlink() else 0
+    """Deletes a file or a link if it exists, and returns the bytes freed."""
+    size_bytes = path.stat().st_size if path.is_file() and not path.is_symlink() else 0
     path.unlink(missing_ok=True)
-    return size
+    return size_bytes
 
 
 def _claim_path(path: str) -> Path:

@@ -1,4 +1,4 @@
-"""Finds the GGUFs that other programs keep, to be read where they are. Nothing here writes."""
+"""This module finds the GGUFs that other programs keep, to be read where they are. Nothing here writes."""
 
 import contextlib
 import json
@@ -13,19 +13,24 @@ from llmrun.store.gguf_header import stem_of
 from llmrun.store.quants import gguf_models, named_quant
 
 OLLAMA = "Ollama"
-_ODD_JSON = (OSError, ValueError, KeyError, TypeError, RuntimeError)
+
+_OLLAMA_SERVICE_FOLDER = Path("/usr/share/ollama/.ollama/models")
+_BAD_JSON_ERRORS = (OSError, ValueError, KeyError, TypeError, RuntimeError)  # The last includes RecursionError.
 
 
 @dataclass(frozen=True)
 class ExternalModel:
-    names: tuple[str, ...]  # the best first, for when another model has it already
+    """A model in the folders of LM Studio, Ollama or the Hugging Face cache, or in a --models-dir."""
+
+    names: tuple[str, ...]  # in order of preference, since another model may have taken the first
     files: tuple[Path, ...]  # its shards
     quant: str
-    keeper: str
+    keeper: str  # the program whose folder it is in
     repo: str = ""  # on Hugging Face
 
 
-def stored_elsewhere(folders: Iterable[Path]) -> Iterator[ExternalModel]:
+def external_models(folders: Iterable[Path]) -> Iterator[ExternalModel]:
+    """Yields the models of other programs, and then those in `folders`. Whatever can't be read is skipped."""
     yield from _in_lm_studio()
     yield from _in_hub_cache()
     yield from _in_ollama()
@@ -39,7 +44,7 @@ def _in_lm_studio() -> Iterator[ExternalModel]:
         homes.insert(0, Path((Path.home() / ".lmstudio-home-pointer").read_text(encoding="utf-8").strip()))
     folders = [home / "models" for home in homes]
     for home in homes:
-        with contextlib.suppress(*_ODD_JSON):
+        with contextlib.suppress(*_BAD_JSON_ERRORS):
             folders.insert(0, Path(_json(home / "settings.json")["downloadsFolder"]).expanduser())
     for folder in dict.fromkeys(folders):
         for repo in _glob(folder, "*/*"):
@@ -47,7 +52,7 @@ def _in_lm_studio() -> Iterator[ExternalModel]:
 
 
 def _in_hub_cache() -> Iterator[ExternalModel]:
-    """By huggingface_hub's rules, since importing it takes too long."""
+    """Finds the cache by huggingface_hub's rules, since importing that takes too long."""
     env = os.environ
     home = env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
     cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or Path(home) / "hub"
@@ -55,30 +60,38 @@ def _in_hub_cache() -> Iterator[ExternalModel]:
         snapshots = _glob(repo, "snapshots/*")
         with contextlib.suppress(OSError, ValueError):
             main = (repo / "refs/main").read_text().strip()
-            snapshots.sort(key=lambda each: each.name != main)
+            snapshots.sort(key=lambda each: each.name != main)  # The current one comes first, and gets the name.
+        _, owner, name = repo.name.split("--", 2)
         for snapshot in snapshots:
-            yield from _in_repo(snapshot, "/".join(repo.name.split("--", 2)[1:]), "Hugging Face cache")
+            yield from _in_repo(snapshot, f"{owner}/{name}", "Hugging Face cache")
 
 
 def _in_ollama() -> Iterator[ExternalModel]:
-    folders = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]  # the second is its service's
-    for folder in [Path(given)] if (given := os.environ.get("OLLAMA_MODELS")) else folders:
+    if configured := os.environ.get("OLLAMA_MODELS"):
+        folders = [Path(configured)]
+    else:
+        folders = [Path.home() / ".ollama/models", _OLLAMA_SERVICE_FOLDER]
+    for folder in folders:
         for manifest in _glob(folder, "manifests/*/*/*/*"):
-            with contextlib.suppress(*_ODD_JSON):
+            with contextlib.suppress(*_BAD_JSON_ERRORS):
                 yield from _in_manifest(folder, manifest)
 
 
 def _in_manifest(folder: Path, path: Path) -> Iterator[ExternalModel]:
+    """Yields the GGUF that an Ollama manifest names. Its template, system prompt and adapters are not used."""
+
     def blob(layer: dict[str, str]) -> Path:
         if not re.fullmatch(r"sha256:\w+", layer["digest"]):
             raise ValueError
         return folder / "blobs" / layer["digest"].replace(":", "-")
 
-    manifest, quant = _json(path), ""
+    manifest = _json(path)
     files = [blob(each) for each in manifest["layers"] if each["mediaType"] == "application/vnd.ollama.image.model"]
-    with contextlib.suppress(*_ODD_JSON):
+    quant = ""
+    with contextlib.suppress(*_BAD_JSON_ERRORS):
         quant = str(_json(blob(manifest["config"]))["file_type"])
-    name = "/".join(path.parts[-4:-1]).removeprefix("registry.ollama.ai/").removeprefix("library/") + f":{path.name}"
+    registry, namespace, model, tag = path.parts[-4:]
+    name = f"{registry}/{namespace}/{model}:{tag}".removeprefix("registry.ollama.ai/").removeprefix("library/")
     if len(files) == 1 and files[0].is_file():
         yield ExternalModel((name, f"ollama/{name}"), tuple(files), quant, OLLAMA)
 
@@ -99,10 +112,12 @@ def _in_folder(folder: Path) -> Iterator[ExternalModel]:
 
 
 def _ggufs(folder: Path) -> list[str]:
-    """Relative paths, through links too."""
-    found, seen = [], set()
+    """Returns the relative paths of the GGUFs under a folder, at any depth and through links."""
+    found = []
+    seen = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
+        real = os.path.realpath(parent)
+        if real in seen:  # Links may form a loop.
             folders.clear()
             continue
         seen.add(real)

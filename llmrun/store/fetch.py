@@ -1,14 +1,16 @@
-"""Gets from a model's name to a GGUF file, fetching and converting the first time."""
+"""This module gets from a model's reference to a GGUF file. The first time, it downloads or converts the model."""
 
 import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llmrun.errors import ModelError
 from llmrun.store import downloads
 from llmrun.store.convert.bert_config import MODULES, POOLING, wordpiece_options
-from llmrun.store.convert.hf_config import read_config, read_object, weight_files
+from llmrun.store.convert.hf_config import WEIGHTS_INDEX, read_config, read_object, weight_files
+from llmrun.store.convert.job import ConversionJob
 from llmrun.store.convert.tokenizer_kind import tokenizer_kind
 from llmrun.store.progress import progress
 from llmrun.store.quants import best_quant, conversion_quant, gguf_models, quant_sizes
@@ -17,138 +19,170 @@ from llmrun.store.references import Source, parse
 from llmrun.system import child_process
 from llmrun.toolchain import provision
 
-_INDEX = "model.safetensors.index.json"
+if TYPE_CHECKING:
+    from llmrun.store.hub import Snapshot
+
+# Conversion reads those of these that a model has, beside its config.json and its weights.
 _SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "generation_config.json",
     "chat_template.jinja",
-    _INDEX,
+    WEIGHTS_INDEX,
     MODULES,
     POOLING,
 )
 
 
 def fetch_model(reference: str | os.PathLike[str]) -> Path:
-    """Needs no network for a model that is on disk."""
+    """Returns the path of the model's GGUF. A model that is on disk needs no network, and is not updated."""
     source = parse(reference)
     if isinstance(source, Path):
         return source
-    if not (record := on_disk(source)):
-        from filelock import FileLock
-
-        try:
-            with FileLock(own_path(source.location, ".lock")):
-                record = on_disk(source) or (_from_folder(source) if source.is_folder else _from_hub(source))
-                record.save()
-        except OSError as error:
-            raise ModelError(
-                f"{source.location} can't be stored: {error}. Set LLMRUN_HOME to use another disk."
-            ) from None
+    record = on_disk(source) or _fetch_under_lock(source)
     return Path(record.files[0])
 
 
 def is_at_hand(reference: str | os.PathLike[str]) -> bool:
-    """Whether `obtain` has nothing to fetch or convert."""
+    """True if `fetch_model` has nothing to download or convert."""
     source = parse(reference)
     return isinstance(source, Path) or bool(on_disk(source))
 
 
 def on_disk(source: Source) -> Record | None:
+    """Returns the model's record, unless its files are gone or the folder that it was converted from has changed."""
     record = source.stored()
-    if not (record and record.is_whole):
+    if not record or not record.is_whole:
         return None
-    changed = source.is_folder and _fingerprint(Path(source.location)) not in ("", record.fingerprint)
-    return None if changed else record
+    if source.is_folder:
+        fingerprint = _fingerprint(Path(source.location))
+        if fingerprint and fingerprint != record.fingerprint:
+            return None
+    return record
+
+
+def gguf_choice(source: Source, sizes: Mapping[str, int]) -> str | None:
+    """Returns the quant to take from a repository with these files, or None if its safetensors are to be converted.
+
+    Raises ModelError if the repository has neither.
+    """
+    models = gguf_models(sizes)
+    if source.quant in models:
+        return source.quant
+    if models and not source.quant:
+        return best_quant(quant_sizes(sizes))
+    if "config.json" in sizes and any(name.endswith(".safetensors") for name in sizes):
+        return None
+    if models:
+        raise ModelError(f"{source.location} has no {source.quant}. It has: {', '.join(sorted(models))}.")
+    raise ModelError(
+        f"{source.location} holds neither a whole GGUF model nor safetensors with a config.json. "
+        "Look on huggingface.co for a GGUF of it."
+    )
+
+
+def _fetch_under_lock(source: Source) -> Record:
+    from filelock import FileLock
+
+    try:
+        with FileLock(own_path(source.location, ".lock")):
+            record = on_disk(source)  # Another process may have fetched it while this one waited.
+            if not record:
+                record = _from_folder(source) if source.is_folder else _from_hub(source)
+            record.save()
+    except OSError as error:
+        raise ModelError(f"{source.location} can't be stored: {error}. Set LLMRUN_HOME to use another disk.") from None
+    return record
 
 
 def _from_folder(source: Source) -> Record:
     folder = Path(source.location)
-    read_config(folder, source.location)
+    read_config(folder, source.location)  # This refuses an architecture that can't be converted.
     sizes = {file.name: file.stat().st_size for file in folder.glob("*.safetensors")}
-    weights = weight_files(folder, sizes, source.location)
-    return _convert(source, folder, sum(sizes[name] for name in weights), [], _fingerprint(folder))
+    weights_bytes = sum(sizes[name] for name in weight_files(folder, sizes, source.location))
+    return _convert(source, folder, weights_bytes, inputs=[], fingerprint=_fingerprint(folder))
 
 
 def _from_hub(source: Source) -> Record:
-    from llmrun.store import hub  # slow to import
-
-    def fetch(names: list[str]) -> list[str]:
-        for name in names:
-            if not snapshot.has(name):
-                downloads.claim(snapshot.repo, name, snapshot.folder / name, snapshot.partial(name))
-            hub.fetch(snapshot, name)
-        return [str(snapshot.folder / name) for name in names]
-
-    def take() -> Record:
-        sizes = {name: file.size for name, file in snapshot.files.items()}
-        if quant := gguf_choice(source, sizes):
-            models = gguf_models(sizes)
-            files = fetch(models[quant])
-            return Record(source.location, quant, quant == best_quant(quant_sizes(sizes)), files, files)
-        inputs = fetch(["config.json"])
-        config = read_config(snapshot.folder, source.location)  # refuses another kind before the large download
-        inputs += fetch([name for name in _SMALL_FILES if name in sizes])
-        (wordpiece_options if config.get("is_bert") else tokenizer_kind)(
-            read_object(snapshot.folder / "tokenizer.json"), source.location
-        )
-        weights = weight_files(snapshot.folder, sizes, source.location)
-        weights_bytes = sum(sizes[name] for name in weights)
-        conversion_quant(source.quant, weights_bytes)
-        return _convert(source, snapshot.folder, weights_bytes, inputs + fetch(weights))
+    """Takes the model from the repository's latest commit, or from the cache if the hub can't be reached."""
+    from llmrun.store import hub  # It is slow to import.
 
     try:
         snapshot = hub.latest(source.location)
     except hub.HubUnreachableError as unreachable:
-        if not (found := hub.cached(source.location)):
+        cached = hub.cached(source.location)
+        if not cached:
             raise
-        snapshot = found
         try:
-            return take()
+            return _from_snapshot(source, cached)
         except ModelError as error:
             raise ModelError(f"{unreachable}\nThe cached copy won't do: {error}") from None
-    return take()
+    return _from_snapshot(source, snapshot)
 
 
-def gguf_choice(source: Source, sizes: Mapping[str, int]) -> str | None:
-    """The quant to take from a repository with these files, or None where its safetensors are to be converted."""
-    models = gguf_models(sizes)
-    convertible = "config.json" in sizes and any(name.endswith(".safetensors") for name in sizes)
-    if source.quant in models or (models and not (source.quant and convertible)):
-        if (quant := source.quant or best_quant(quant_sizes(sizes))) not in models:
-            raise ModelError(f"{source.location} has no {quant}. It has: {', '.join(sorted(models))}.")
-        return quant
-    if not convertible:
-        raise ModelError(
-            f"{source.location} holds neither a whole GGUF model nor safetensors with a config.json. "
-            "Look on huggingface.co for a GGUF of it."
-        )
-    return None
+def _from_snapshot(source: Source, snapshot: "Snapshot") -> Record:
+    sizes = snapshot.sizes
+    if quant := gguf_choice(source, sizes):
+        files = _download(snapshot, gguf_models(sizes)[quant])
+        is_default = quant == best_quant(quant_sizes(sizes))
+        return Record(source.location, quant, default=is_default, files=files, inputs=files)
+
+    # The configuration, the tokenizer and the quant are each checked before the large download.
+    inputs = _download(snapshot, ["config.json"])
+    config = read_config(snapshot.folder, source.location)
+    inputs += _download(snapshot, [name for name in _SMALL_FILES if name in sizes])
+    tokenizer = read_object(snapshot.folder / "tokenizer.json")
+    if config.get("is_bert"):
+        wordpiece_options(tokenizer, source.location)
+    else:
+        tokenizer_kind(tokenizer, source.location)
+    weights = weight_files(snapshot.folder, sizes, source.location)
+    weights_bytes = sum(sizes[name] for name in weights)
+    conversion_quant(source.quant, weights_bytes)
+
+    inputs += _download(snapshot, weights)
+    return _convert(source, snapshot.folder, weights_bytes, inputs)
+
+
+def _download(snapshot: "Snapshot", names: list[str]) -> list[str]:
+    """Returns the files' paths in the cache. Those that were not there already are recorded as llmrun's."""
+    from llmrun.store import hub
+
+    for name in names:
+        if not snapshot.has(name):
+            downloads.claim(snapshot.repo, name, snapshot.folder / name, snapshot.partial(name))
+        hub.fetch(snapshot, name)
+    return [str(snapshot.folder / name) for name in names]
 
 
 def _convert(source: Source, folder: Path, weights_bytes: int, inputs: list[str], fingerprint: str = "") -> Record:
-    # Vectors are stored and compared later, so they should be the reference's.
-    usual = "F16" if read_config(folder, source.location).get("is_bert") else conversion_quant(None, weights_bytes)
-    quant = conversion_quant(source.quant or usual, weights_bytes)
+    """Converts the safetensors in a child process. The GGUF appears whole or not at all."""
+    is_bert = read_config(folder, source.location).get("is_bert")
+    # A BERT is not quantised, since its embeddings are stored and compared later, perhaps with the original model's.
+    default_quant = "F16" if is_bert else conversion_quant(None, weights_bytes)
+    quant = conversion_quant(source.quant or default_quant, weights_bytes)
     target = own_path(f"{source.location}:{quant}", ".gguf")
-    scratch = [target.with_suffix(suffix) for suffix in (".unquantised", ".unfinished")]
-    provision.ensure()  # before the progress bar
+    unquantised = target.with_suffix(".unquantised")
+    unfinished = target.with_suffix(".unfinished")
+    job = ConversionJob(folder, source.location, quant, unquantised, target=unfinished)
+    provision.ensure()  # It may print, so it comes before the progress bar.
     try:
         with progress(f"Converting {Path(source.location).name} to {quant}") as show:
-            child_process.call(
-                "llmrun.store.convert.converter", "converts the model", (folder, source.location, quant, *scratch), show
-            )
-        scratch[1].replace(target)
+            child_process.call("llmrun.store.convert.converter", "converts the model", job, show)
+        unfinished.replace(target)
     finally:
-        for path in scratch:
-            path.unlink(missing_ok=True)
-    return Record(source.location, quant, quant == usual, [str(target)], inputs, fingerprint)
+        unquantised.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
+    is_default = quant == default_quant
+    return Record(source.location, quant, is_default, files=[str(target)], inputs=inputs, fingerprint=fingerprint)
 
 
 def _fingerprint(folder: Path) -> str:
-    """Empty if the weights are gone."""
-    if not (weights := sorted(folder.glob("*.safetensors"))):
+    """Returns a hash of the names, sizes and times of a folder's model files, or nothing if its weights are gone."""
+    weights = sorted(folder.glob("*.safetensors"))
+    if not weights:
         return ""
-    files = [path for path in (*weights, *(folder / name for name in ("config.json", *_SMALL_FILES))) if path.exists()]
+    others = [folder / name for name in ("config.json", *_SMALL_FILES)]
+    files = [path for path in (*weights, *others) if path.exists()]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return hashlib.sha256(repr(stamps).encode()).hexdigest()

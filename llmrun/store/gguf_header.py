@@ -1,4 +1,7 @@
-"""Reads a GGUF file's header, and names a bad file for what it is. The `gguf` package takes seconds for this."""
+"""This module reads a GGUF file's header by memory map, and says what a bad file really is.
+
+The `gguf` package takes seconds, and up to gigabytes, for a large vocabulary. This reader skips over arrays instead.
+"""
 
 import itertools
 import mmap
@@ -13,26 +16,37 @@ from llmrun.config.context_params import CLS, LAST, MEAN, RANK
 from llmrun.errors import ModelError
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
-SECOND_SEGMENT = "llmrun.second_segment_offset"  # added to the ids of the text that a reranker scores
+# In a reranker that llmrun has converted, this key's value is added to the ids of the text that is scored.
+SECOND_SEGMENT = "llmrun.second_segment_offset"
 
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
-_LENGTH = struct.Struct("<Q")
-_MAX_ENTRIES = 2**17  # of keys, and of tensors
-_MAX_ARRAY = 2**24
-_MAX_STRINGS, _MAX_TEXT_BYTES = 2**22, 2**27  # in all arrays together; of all other strings together
+_MAGIC = b"GGUF"
+_OLD_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 _TOKENS = "tokenizer.ggml.tokens"
+
+# These are GGUF's types of value, with the `struct` format of each scalar.
+_SCALAR_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING = 8
+_ARRAY = 9
+_LENGTH = struct.Struct("<Q")
+
+# These bound the time and memory that a damaged header can cost.
+_MAX_ENTRIES = 2**17  # of keys, and of tensors
+_MAX_ARRAY_LENGTH = 2**24
+_MAX_STRINGS = 2**22  # in all arrays together
+_MAX_TEXT_BYTES = 2**27  # of the tokens, and of all strings outside arrays together
 
 
 @dataclass(frozen=True)
 class Header:
+    """What a model's GGUF files say before their weights. For a split model, the tensors are those of all shards."""
+
     path: Path  # of the first shard, which is the one to load
     metadata: dict[str, Any]  # without arrays
     tensor_bytes: dict[str, int]  # by name
     special_tokens: dict[str, str]  # such as "bos_token", for templates
     vocabulary_size: int
     vocabulary_digest: int  # of its tokens' texts
-    tokens_at: int | None  # in the file
+    tokens_at: int | None  # the offset of the array of tokens in the file
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -40,48 +54,53 @@ class Header:
 
     @property
     def is_tied(self) -> bool:
-        """Whether the embeddings serve as the output layer too."""
+        """True if the token embeddings serve as the output layer too."""
         return "output.weight" not in self.tensor_bytes
 
     @property
     def pooling(self) -> int:
-        """0 for a model that writes text. Many rerankers don't name theirs, but have a classifier."""
-        if (pooling := self.of_architecture("pooling_type")) in (MEAN, CLS, LAST, RANK):
+        """Returns llama.cpp's pooling type, or 0 for a model that writes text."""
+        pooling = self.of_architecture("pooling_type")
+        if pooling in (MEAN, CLS, LAST, RANK):
             return int(pooling)
-        return RANK if {"cls.weight", "cls.output.weight"} & self.tensor_bytes.keys() else 0
+        # Many rerankers don't name their pooling type.
+        has_classifier = "cls.weight" in self.tensor_bytes or "cls.output.weight" in self.tensor_bytes
+        return RANK if has_classifier else 0
 
     def of_architecture(self, key: str) -> Any:
+        """Returns the value of ARCHITECTURE.key, such as llama.block_count, or None if there is none."""
         return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
 
 
 def stem_of(name: str) -> str:
-    """That all the files of a model share."""
+    """Returns a file's name without its shard number and .gguf, which is the same for all files of a model."""
     return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name, flags=re.IGNORECASE)
 
 
 def shard_names(name: str) -> list[str]:
-    """All the files of the model that `name` is one of."""
-    if not (match := SHARD.search(name)):
+    """Returns the names of all files of the model that `name` belongs to, in order."""
+    match = SHARD.search(name)
+    if not match:
         return [name]
     start, end = match.span(1)
-    return [f"{name[:start]}{number:05}{name[end:]}" for number in range(1, max(1, int(match[2])) + 1)]
+    count = max(1, int(match[2]))
+    return [f"{name[:start]}{number:05}{name[end:]}" for number in range(1, count + 1)]
 
 
 def read_header(path: Path) -> Header:
-    """`path` may be any shard of a split model."""
+    """Returns the header of the model that `path` is, or is any shard of. Raises ModelError for a bad file."""
     paths = [path.with_name(name) for name in shard_names(path.name)]
     if missing := [each.name for each in paths if not each.exists()]:
         raise ModelError(
             f"{missing[0]} is missing from {path.parent}. Put all {len(paths)} file(s) of the model there."
         )
-    first, *rest = (_read_file(each) for each in paths)
-    return replace(
-        first, tensor_bytes={name: size for each in (first, *rest) for name, size in each.tensor_bytes.items()}
-    )
+    shards = [_read_file(each) for each in paths]
+    tensor_bytes = {name: size for shard in shards for name, size in shard.tensor_bytes.items()}
+    return replace(shards[0], tensor_bytes=tensor_bytes)
 
 
 def read_tokens(header: Header) -> list[str]:
-    """The text of each."""
+    """Returns the text of each token, by id. The list is empty for a file without a vocabulary."""
     if not header.tokens_at:
         return []
     with header.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -89,21 +108,22 @@ def read_tokens(header: Header) -> list[str]:
 
 
 def holds_header(start: bytes, file_bytes: int) -> bool:
-    """Whether the start of a file has all that `read_header` needs, be it to find fault with it."""
+    """True if the start of a file of that size is enough for `read_header` to read it, or to find its fault."""
     try:
-        if start.startswith(b"GGUF"):
+        if start.startswith(_MAGIC):
             _Reader(start, file_bytes).header(Path())
     except (EOFError, struct.error):
         return len(start) >= file_bytes
     except (ValueError, OverflowError):
-        pass
+        pass  # It is damaged, and more of the file would not change that.
     return True
 
 
 def _read_file(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            if (start := file.read(512))[:4] != b"GGUF":
+            start = file.read(512)
+            if not start.startswith(_MAGIC):
                 raise ModelError(f"{path} is not a GGUF model: {_identify(start)}")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Reader(data, len(data)).header(path)
@@ -119,89 +139,111 @@ def _read_file(path: Path) -> Header:
 
 
 def _identify(start: bytes) -> str:
+    """Returns what a file that is not a GGUF seems to be, from its first bytes, and what to do about it."""
     if not start:
         return "it is empty. Fetch it again."
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer. Run `git lfs pull` in that clone, or use `llmrun pull OWNER/REPO`."
     if re.search(rb"<(!doctype html|html|head|body)", start, re.IGNORECASE):
         return "it is an HTML page, saved in place of the file. Use `llmrun pull OWNER/REPO`, or the download link."
-    if start[:4] in (b"lmgg", b"fmgg", b"tjgg"):
+    if start.startswith(_OLD_GGML_MAGICS):
         return "it has the old GGML format, which llama.cpp no longer reads. Fetch a GGUF of the model."
-    if start[8:10] == b'{"':
+    if start[8:10] == b'{"':  # A safetensors file starts with a length of eight bytes, and then JSON.
         return "it holds safetensors. Give the folder that holds it and config.json, to have it converted."
     return f"it starts with {start[:8]!r}. Give a .gguf file, a folder of safetensors, or OWNER/REPO."
 
 
 class _Reader:
+    """Parses one file, once. `data` may be only the start of a file of `file_bytes`.
+
+    It raises EOFError or struct.error where the data end too soon, and ValueError where they are damaged.
+    """
+
     def __init__(self, data: mmap.mmap | bytes, file_bytes: int) -> None:
-        self._data, self._file_bytes = data, file_bytes
-        self._at, self._strings_left, self._text_bytes_left = 4, _MAX_STRINGS, _MAX_TEXT_BYTES
+        self._data = data
+        self._file_bytes = file_bytes
+        self._offset = len(_MAGIC)
+        self._strings_left = _MAX_STRINGS
+        self._text_bytes_left = _MAX_TEXT_BYTES
 
     def header(self, path: Path) -> Header:
-        if (version := self._scalar("I")) not in (2, 3):
+        version = self._scalar("I")
+        if version not in (2, 3):
             raise ValueError(f"it has GGUF version {version}, and llama.cpp reads versions 2 and 3")
-        tensors, keys = self._count(_MAX_ENTRIES), self._count(_MAX_ENTRIES)
+        tensor_count = self._count(_MAX_ENTRIES)
+        key_count = self._count(_MAX_ENTRIES)
         metadata: dict[str, Any] = {}
-        tokens_at, vocabulary_size, digest = None, 0, 0
-        for _ in range(keys):
-            key, kind = self._string(), self._scalar("I")
+        tokens_at = None
+        vocabulary_size = 0
+        vocabulary_digest = 0
+        for _ in range(key_count):
+            key = self._string()
+            kind = self._scalar("I")
             if kind == _ARRAY:
-                at, kind = self._at, self._scalar("I")
-                count = self._count(self._strings_left if kind == _STRING else _MAX_ARRAY)
-                self._strings_left -= count * (kind == _STRING)
-                self._skip(kind, count)
+                array_at = self._offset
+                length = self._skip_array()
                 if key == _TOKENS:
-                    tokens_at, vocabulary_size, digest = at, count, self._digest(at)
+                    tokens_at = array_at
+                    vocabulary_size = length
+                    vocabulary_digest = self._digest_since(array_at)
+            elif kind == _STRING:
+                metadata[key] = self._string()
             else:
-                metadata[key] = self._string() if kind == _STRING else self._scalar(self._format(kind))
-        sizes = self._tensors(tensors)
+                metadata[key] = self._scalar(_scalar_format(kind))
+        tensor_bytes = self._tensor_bytes(tensor_count)
         special_tokens = self._special_tokens(metadata, tokens_at) if tokens_at else {}
-        return Header(path, metadata, sizes, special_tokens, vocabulary_size, digest, tokens_at)
+        return Header(path, metadata, tensor_bytes, special_tokens, vocabulary_size, vocabulary_digest, tokens_at)
 
-    def strings(self, at: int) -> list[str]:
-        self._at = at
-        kind, count = self._scalar("I"), self._count(_MAX_ARRAY)
-        return [self._string() for _ in range(count)] if kind == _STRING else []
+    def strings(self, array_at: int) -> list[str]:
+        """Returns the array at that offset, or an empty list if it holds no strings."""
+        return [self._string() for _ in range(self._seek_strings(array_at))]
 
-    def _tensors(self, count: int) -> dict[str, int]:
-        """Each takes the room up to the next, which spares a table of types and is right but for padding."""
+    def _seek_strings(self, array_at: int) -> int:
+        """Moves to the first element of the array at that offset. Returns how many strings it holds."""
+        self._offset = array_at
+        kind = self._scalar("I")
+        length = self._count(_MAX_ARRAY_LENGTH)
+        return length if kind == _STRING else 0
+
+    def _tensor_bytes(self, count: int) -> dict[str, int]:
+        """Returns each tensor's size, as the distance to the next. That includes padding, but needs no type table."""
         offsets = {}
         for _ in range(count):
             name = self._string()
             dimensions = self._scalar("I")
-            self._at += 8 * dimensions + 4  # the shape and the type
+            self._offset += 8 * dimensions + 4  # past the shape and the type
             offsets[name] = self._scalar("Q")
-        end = self._file_bytes - self._at
-        if max(offsets.values(), default=-1) >= end:  # llama.cpp notices a cut inside the last tensor
+        data_bytes = self._file_bytes - self._offset
+        if max(offsets.values(), default=-1) >= data_bytes:  # llama.cpp notices a cut inside the last tensor.
             raise EOFError
-        following = dict(itertools.pairwise(sorted({*offsets.values(), end})))
-        return {name: following[offset] - offset for name, offset in offsets.items()}
+        next_offset = dict(itertools.pairwise(sorted({*offsets.values(), data_bytes})))
+        return {name: next_offset[offset] - offset for name, offset in offsets.items()}
 
-    def _digest(self, start: int) -> int:
-        if self._at > len(self._data):
+    def _digest_since(self, start: int) -> int:
+        if self._offset > len(self._data):
             raise EOFError
-        if self._at - start > _MAX_TEXT_BYTES:
+        if self._offset - start > _MAX_TEXT_BYTES:
             raise ValueError(f"its header is damaged, with tokens of more than {_MAX_TEXT_BYTES:,} bytes")
-        return zlib.crc32(self._data[start : self._at])
+        return zlib.crc32(self._data[start : self._offset])
 
     def _special_tokens(self, metadata: dict[str, Any], tokens_at: int) -> dict[str, str]:
         texts = {}
         for name in ("bos", "eos"):
-            self._at = tokens_at
-            kind, count = self._scalar("I"), self._count(_MAX_ARRAY)
-            token = metadata.get(f"tokenizer.ggml.{name}_token_id")
-            if kind == _STRING and isinstance(token, int) and 0 <= token < count:
-                self._skip(_STRING, token)
+            vocabulary_size = self._seek_strings(tokens_at)
+            token_id = metadata.get(f"tokenizer.ggml.{name}_token_id")
+            if isinstance(token_id, int) and 0 <= token_id < vocabulary_size:
+                self._skip_strings(token_id)
                 texts[f"{name}_token"] = self._string()
         return texts
 
     def _scalar(self, format: str) -> Any:
-        (value,) = struct.unpack_from(f"<{format}", self._data, self._at)
-        self._at += struct.calcsize(format)
+        (value,) = struct.unpack_from(f"<{format}", self._data, self._offset)
+        self._offset += struct.calcsize(format)
         return value
 
     def _count(self, limit: int) -> int:
-        if (count := int(self._scalar("Q"))) > limit:
+        count = int(self._scalar("Q"))
+        if count > limit:
             raise ValueError(
                 f"its header is damaged, claiming {count:,} entries where there is room for {limit:,} at most"
             )
@@ -209,22 +251,37 @@ class _Reader:
 
     def _string(self) -> str:
         length = self._count(self._text_bytes_left)
-        self._at, self._text_bytes_left = self._at + length, self._text_bytes_left - length
-        if self._at > len(self._data):
+        self._text_bytes_left -= length
+        start = self._offset
+        self._offset += length
+        if self._offset > len(self._data):
             raise EOFError
-        return self._data[self._at - length : self._at].decode(errors="replace")
+        return self._data[start : self._offset].decode(errors="replace")
 
-    def _skip(self, kind: int, count: int) -> None:
-        if kind != _STRING:
-            self._at += count * struct.calcsize(self._format(kind))
-            return
-        at, data, unpack = self._at, self._data, _LENGTH.unpack_from  # a vocabulary has 100,000s of strings
+    def _skip_array(self) -> int:
+        """Moves past an array, and returns its length."""
+        kind = self._scalar("I")
+        if kind == _STRING:
+            length = self._count(self._strings_left)
+            self._strings_left -= length
+            self._skip_strings(length)
+        else:
+            length = self._count(_MAX_ARRAY_LENGTH)
+            self._offset += length * struct.calcsize(_scalar_format(kind))
+        return length
+
+    def _skip_strings(self, count: int) -> None:
+        # The loop uses only locals, since a vocabulary has hundreds of thousands of strings.
+        offset = self._offset
+        data = self._data
+        length_bytes = _LENGTH.size
+        unpack_length = _LENGTH.unpack_from
         for _ in range(count):
-            at += 8 + unpack(data, at)[0]
-        self._at = at
+            offset += length_bytes + unpack_length(data, offset)[0]
+        self._offset = offset
 
-    @staticmethod
-    def _format(kind: int) -> str:
-        if kind not in _SCALARS:
-            raise ValueError(f"its header is damaged, holding a value of unknown type {kind}")
-        return _SCALARS[kind]
+
+def _scalar_format(kind: int) -> str:
+    if kind not in _SCALAR_FORMATS:
+        raise ValueError(f"its header is damaged, holding a value of unknown type {kind}")
+    return _SCALAR_FORMATS[kind]

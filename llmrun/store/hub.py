@@ -1,4 +1,4 @@
-"""Fetches files of a Hugging Face repository into the ordinary Hugging Face cache."""
+"""This module downloads files of a Hugging Face repository into the ordinary Hugging Face cache."""
 
 import contextlib
 import hashlib
@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,26 @@ from llmrun.errors import ModelError
 from llmrun.store.progress import progress
 
 _LISTING_TIMEOUT_S = 15
-_ATTEMPTS_WITHOUT_PROGRESS = 4
+_MAX_ATTEMPTS_WITHOUT_PROGRESS = 4
+_RETRY_STEP_S = 0.3
 
 
 class HubUnreachableError(ModelError):
-    pass
+    """The hub gave no usable answer, so a cached copy may be tried."""
 
 
 @dataclass(frozen=True)
 class RemoteFile:
-    size: int
+    """A file's size and hash, as the hub lists them."""
+
+    size_bytes: int
     sha256: str | None = None  # known for large files
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The files of a repository at one commit, and their places in the cache, whether or not they are there yet."""
+
     repo: str
     commit: str
     files: dict[str, RemoteFile]
@@ -41,32 +47,32 @@ class Snapshot:
     def folder(self) -> Path:
         return _repo_folder(self.repo) / "snapshots" / self.commit
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Returns each file's size in bytes, by name."""
+        return {name: file.size_bytes for name, file in self.files.items()}
+
     def blob(self, name: str) -> Path | None:
-        """Where a large file's contents go."""
+        """Returns where the cache keeps a large file's contents, or None for a file whose hash is unknown."""
         sha256 = self.files[name].sha256 or ""
         return _repo_folder(self.repo) / "blobs" / sha256 if re.fullmatch(r"[0-9a-f]{64}", sha256) else None
 
     def partial(self, name: str) -> Path | None:
-        return blob.with_suffix(".incomplete") if (blob := self.blob(name)) else None
+        """Returns where those contents lie while they are downloaded."""
+        blob = self.blob(name)
+        return blob.with_suffix(".incomplete") if blob else None
 
     def has(self, name: str) -> bool:
-        """Whether the file's contents are in the cache, perhaps for another commit."""
+        """True if the file's contents are in the cache, perhaps for another commit."""
         return any(path and path.exists() for path in (self.folder / name, self.blob(name)))
 
 
 def latest(repo: str) -> Snapshot:
-    def describe(file: Any) -> RemoteFile:
-        if file.lfs or not file.rfilename.endswith((".gguf", ".safetensors")):
-            return RemoteFile(file.size or 0, file.lfs.sha256 if file.lfs else None)
-        # Mirrors may list names alone. A large file's ETag is its SHA-256.
-        url = hf.hf_hub_url(repo, file.rfilename, revision=info.sha)
-        metadata = hf.get_hf_file_metadata(url, timeout=_LISTING_TIMEOUT_S)
-        return RemoteFile(metadata.size or 0, metadata.etag)
-
+    """Lists the repository's latest commit. Raises HubUnreachableError, or ModelError if the hub refuses."""
     try:
         info = hf.HfApi().model_info(repo, files_metadata=True, timeout=_LISTING_TIMEOUT_S)
-        listed = [file for file in info.siblings or () if not {"", ".."} & set(re.split(r"[/\\:]", file.rfilename))]
-        files = {file.rfilename: describe(file) for file in listed}
+        listed = [file for file in info.siblings or () if _is_safe_path(file.rfilename)]
+        files = {file.rfilename: _remote_file(repo, info.sha, file) for file in listed}
     except Exception as error:
         raise _explain(repo, error) from error
     if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
@@ -75,28 +81,27 @@ def latest(repo: str) -> Snapshot:
 
 
 def cached(repo: str) -> Snapshot | None:
-    """The fullest snapshot in the cache, whichever program put it there."""
-    snapshots = [
-        Snapshot(
-            repo,
-            folder.name,
-            {p.relative_to(folder).as_posix(): RemoteFile(p.stat().st_size) for p in folder.rglob("*") if p.is_file()},
-        )
-        for folder in _repo_folder(repo).glob("snapshots/*")
-    ]
-    return max(snapshots, key=lambda each: sum(file.size for file in each.files.values()), default=None)
+    """Returns the cache's snapshot of the repository that has the most bytes, whichever program put it there."""
+    snapshots = []
+    for folder in _repo_folder(repo).glob("snapshots/*"):
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        files = {path.relative_to(folder).as_posix(): RemoteFile(path.stat().st_size) for path in paths}
+        snapshots.append(Snapshot(repo, folder.name, files))
+    return max(snapshots, key=lambda each: sum(each.sizes.values()), default=None)
 
 
 def fetch(snapshot: Snapshot, name: str) -> None:
-    """Puts the file into the snapshot's folder."""
+    """Puts a file into the snapshot's folder. A large one resumes, and is checked against its SHA-256."""
     if (snapshot.folder / name).exists():
         return
+    blob = snapshot.blob(name)
+    partial = snapshot.partial(name)
     try:
-        if (blob := snapshot.blob(name)) and (partial := snapshot.partial(name)):
+        if blob and partial:
             _fetch_blob(snapshot, name, blob, partial)
         # With the blob in place, this only links it.
-        hf.hf_hub_download(snapshot.repo, name, revision=snapshot.commit, tqdm_class=_Silent)
-        if blob and not (snapshot.folder / name).is_symlink():  # without links, as on Windows, it has made a copy
+        hf.hf_hub_download(snapshot.repo, name, revision=snapshot.commit, tqdm_class=_SilentProgressBar)
+        if blob and not (snapshot.folder / name).is_symlink():  # Without links, as on Windows, it has made a copy.
             blob.unlink(missing_ok=True)
     except ModelError:
         raise
@@ -105,8 +110,9 @@ def fetch(snapshot: Snapshot, name: str) -> None:
 
 
 def read_part(snapshot: Snapshot, name: str, start: int, count: int) -> bytes:
-    """Fewer bytes only at the file's end. Nothing is stored."""
-    url, data = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit), bytearray()
+    """Returns `count` bytes of a file from `start` on, or fewer at its end. Nothing is stored."""
+    url = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
+    data = bytearray()
     try:
         if (snapshot.folder / name).exists():
             with (snapshot.folder / name).open("rb") as file:
@@ -122,14 +128,33 @@ def read_part(snapshot: Snapshot, name: str, start: int, count: int) -> bytes:
     return bytes(data[:count])
 
 
-class _Silent(hf.utils.tqdm):  # type: ignore[name-defined,misc]
+def _is_safe_path(name: str) -> bool:
+    """True if a name from the hub stays inside the snapshot's folder, on any system."""
+    parts = re.split(r"[/\\:]", name)
+    return "" not in parts and ".." not in parts
+
+
+def _remote_file(repo: str, commit: str | None, listed: Any) -> RemoteFile:
+    """Returns the size and hash of a file in the hub's listing."""
+    if listed.lfs:
+        return RemoteFile(listed.size or 0, listed.lfs.sha256)
+    if not listed.rfilename.endswith((".gguf", ".safetensors")):
+        return RemoteFile(listed.size or 0)
+    # Mirrors may list names alone. A large file's ETag is its SHA-256.
+    url = hf.hf_hub_url(repo, listed.rfilename, revision=commit)
+    metadata = hf.get_hf_file_metadata(url, timeout=_LISTING_TIMEOUT_S)
+    return RemoteFile(metadata.size or 0, metadata.etag)
+
+
+class _SilentProgressBar(hf.utils.tqdm):  # type: ignore[name-defined,misc]
     def __init__(self, *args: object, **keywords: object) -> None:
         super().__init__(*args, **{**keywords, "disable": True})
 
 
 def _fetch_blob(snapshot: Snapshot, name: str, blob: Path, partial: Path) -> None:
-    """huggingface_hub deletes a partial download when it is interrupted, so large files are fetched here."""
-    lock = blob.parents[2] / ".locks" / blob.parents[1].name / f"{blob.name}.lock"  # the one that it takes too
+    """Downloads a large file's contents. huggingface_hub would delete the partial file when it is interrupted."""
+    repo_folder = blob.parents[1]
+    lock = repo_folder.parent / ".locks" / repo_folder.name / f"{blob.name}.lock"  # huggingface_hub takes it too.
     for folder in (blob.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
     file = snapshot.files[name]
@@ -138,9 +163,9 @@ def _fetch_blob(snapshot: Snapshot, name: str, blob: Path, partial: Path) -> Non
         if blob.exists():
             return
         partial.touch()
-        with progress(f"Downloading {name}", file.size) as show:
-            for _ in range(2):  # the part from an earlier run may be what is damaged
-                _complete(url, partial, file.size, show)
+        with progress(f"Downloading {name}", file.size_bytes) as show:
+            for _ in range(2):  # The part from an earlier run may be what is damaged.
+                _resume_until_whole(url, partial, file.size_bytes, show)
                 with partial.open("rb") as data:
                     if hashlib.file_digest(data, "sha256").hexdigest() == file.sha256:
                         break
@@ -150,44 +175,47 @@ def _fetch_blob(snapshot: Snapshot, name: str, blob: Path, partial: Path) -> Non
         partial.replace(blob)
 
 
-def _complete(url: str, partial: Path, size: int, show: Callable[[float], None]) -> None:
+def _resume_until_whole(url: str, partial: Path, size_bytes: int, show: Callable[[float], None]) -> None:
+    """Appends to the partial file until it is whole, or until several attempts in a row have added nothing."""
     failures = 0
-    while (before := partial.stat().st_size) < size:
+    while (bytes_before := partial.stat().st_size) < size_bytes:
         problem: Exception = ConnectionError("the server sent no data")
         try:
-            _append(url, partial, size, show)
+            _append(url, partial, size_bytes, show)
         except OSError as error:
-            if not isinstance(error, errors.HfHubHTTPError) or error.response.status_code < 500:
+            is_server_error = isinstance(error, errors.HfHubHTTPError) and error.response.status_code >= 500
+            if not is_server_error:  # A refusal or a fault of the disk would only happen again.
                 raise
             problem = error
-        except Exception as error:  # those of the HTTP client, which differs between versions of huggingface_hub
+        except Exception as error:  # These come from the HTTP client, which differs between versions of the library.
             problem = error
-        failures = 0 if partial.stat().st_size > before else failures + 1
-        if failures == _ATTEMPTS_WITHOUT_PROGRESS:
+        failures = 0 if partial.stat().st_size > bytes_before else failures + 1
+        if failures == _MAX_ATTEMPTS_WITHOUT_PROGRESS:
             raise problem
-        time.sleep(0.3 * failures)
+        time.sleep(_RETRY_STEP_S * failures)
 
 
-def _append(url: str, partial: Path, size: int, show: Callable[[float], None]) -> None:
+def _append(url: str, partial: Path, size_bytes: int, show: Callable[[float], None]) -> None:
     with partial.open("ab") as sink, contextlib.closing(_chunks(url, sink.tell())) as chunks:
         for chunk in chunks:
             sink.write(chunk)
-            show(sink.tell() / size)
-            if sink.tell() > size:
+            show(sink.tell() / size_bytes)
+            if sink.tell() > size_bytes:  # The hash will refuse it, and a server must not fill the disk.
                 return
 
 
 def _chunks(url: str, first: int, last: int | None = None) -> Generator[bytes, None, None]:
-    """A file from byte `first` on. A server without ranges goes on past `last`."""
+    """Yields a file from byte `first` on. A server without ranges goes on past `last`."""
     wanted = f"bytes={first}-{'' if last is None else last}"
     headers = {**build_hf_headers(), "Accept-Encoding": "identity", "Range": wanted}
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with hf.get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
         hf_raise_for_status(response)
-        skip = 0 if response.status_code == 206 else first  # a server without ranges starts over
+        # A server without ranges starts from the beginning.
+        skip_bytes = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else first
         for chunk in response.iter_bytes():
-            yield chunk[skip:]
-            skip = max(0, skip - len(chunk))
+            yield chunk[skip_bytes:]
+            skip_bytes = max(0, skip_bytes - len(chunk))
 
 
 def _repo_folder(repo: str) -> Path:
@@ -195,11 +223,11 @@ def _repo_folder(repo: str) -> Path:
 
 
 def _explain(repo: str, error: Exception) -> ModelError:
+    """Returns the error to show a user for whatever huggingface_hub or the disk has raised."""
     if isinstance(error, errors.GatedRepoError):
         return ModelError(f"{repo} is gated. Accept its terms at huggingface.co/{repo}, then set HF_TOKEN.")
-    if isinstance(error, errors.HFValidationError) or (
-        isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404)
-    ):
+    is_refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404)
+    if is_refused or isinstance(error, errors.HFValidationError):
         return ModelError(
             f"There is no file or folder {repo} here, and the hub has no such repository or won't show it. "
             "Check the spelling; a private one needs HF_TOKEN."

@@ -1,10 +1,10 @@
-"""Every name that this machine knows a model by: presets, llmrun's own models, and other programs'."""
+"""This module resolves every name that this machine knows a model by: presets, llmrun's own, and other programs'."""
 
 import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,9 +12,9 @@ from llmrun.config import checks
 from llmrun.config.load_options import LoadOptions
 from llmrun.errors import ArgumentError, ModelError
 from llmrun.store.catalogue import catalogue
-from llmrun.store.external_stores import ExternalModel, stored_elsewhere
+from llmrun.store.external_stores import external_models
 from llmrun.store.fetch import on_disk
-from llmrun.store.presets import Preset, index_by_name, read_presets
+from llmrun.store.presets import Preset, PresetsFile, index_by_name, read_presets
 from llmrun.store.quants import best_quant
 from llmrun.store.records import records
 from llmrun.store.references import Source, name_of, parse, short_name
@@ -22,58 +22,75 @@ from llmrun.system.paths import config_folder
 
 PathName = str | os.PathLike[str]
 
+_OWN_KEEPER = "llmrun"
+
 _log = logging.getLogger("llmrun.progress")
 
 
 @dataclass(frozen=True)
 class Listed:
+    """A model on disk, as `llmrun ls` shows it."""
+
     name: str
     path: Path
     quant: str
     size_bytes: int
-    keeper: str
-    repo: str = ""
+    keeper: str  # the program whose folder it is in
+    repo: str = ""  # on Hugging Face, if it is known
 
 
 class Library:
+    """Resolves names with one file of presets and some folders of models. It never downloads or writes.
+
+    The presets are read once, and the folders on every call, so a model that arrives later is found. Any thread may
+    call it.
+    """
+
     def __init__(
         self, presets: PathName | None = None, models_dir: PathName | Iterable[PathName] | None = None
     ) -> None:
-        given = [models_dir] if isinstance(models_dir, str | os.PathLike) else models_dir or ()
-        self._folders = [_path("models_dir", each) for each in checks.items("models_dir", given)]
+        if isinstance(models_dir, str | os.PathLike):
+            models_dir = [models_dir]
+        self._folders = [_path("models_dir", each) for each in checks.items("models_dir", models_dir or ())]
         for folder in self._folders:
             if not os.path.isdir(folder):  # noqa: PTH112 (Path's own raises for a long name)
                 raise ArgumentError(f"models_dir must be a folder, and there is none at {folder}.")
-        self._given = None if presets is None else read_presets(_path("presets", presets))
+        self._given_presets = None if presets is None else read_presets(_path("presets", presets))
 
     @property
     def presets(self) -> dict[str, Preset]:
-        return self._file[0]
+        """Returns the presets by name, from the given file or else from the configuration folder's."""
+        return self._presets_file.presets
 
     @property
     def default(self) -> str | None:
-        """The preset that answers unknown names."""
-        return self._file[1]
+        """Returns the name of the preset that answers unknown names, if there is one."""
+        return self._presets_file.default
 
     def on_disk(self) -> list[Listed]:
-        """llmrun's own, then those of other programs."""
+        """Returns llmrun's own models, and then other programs', each under a name that nothing before it has."""
         own = [record for record in records() if record.is_whole]
-        listed = [
-            _listed(ExternalModel((name_of(each),), tuple(map(Path, each.files)), each.quant, "llmrun")) for each in own
-        ]
+        listed = [_listed(name_of(each), [*map(Path, each.files)], each.quant, _OWN_KEEPER) for each in own]
         found = sorted(filter(None, listed), key=lambda each: each.name)
         taken = {*catalogue().entries, *(each.name for each in found), *(record.reference for record in own)}
         own_files = {os.path.realpath(record.files[0]) for record in own}
-        for stored in stored_elsewhere(self._folders):
-            name = next((each for each in stored.names if each not in taken), None)
-            if name and os.path.realpath(stored.files[0]) not in own_files and (entry := _listed(stored)):
+        for model in external_models(self._folders):
+            name = next((each for each in model.names if each not in taken), None)
+            is_own = os.path.realpath(model.files[0]) in own_files  # llmrun downloads into the hub's cache too.
+            if not name or is_own:
+                continue
+            if entry := _listed(name, model.files, model.quant, model.keeper, model.repo):
                 taken.add(name)
-                found.append(replace(entry, name=name))
+                found.append(entry)
         return found
 
     def resolve(self, reference: PathName | None) -> Preset:
-        """What is on disk at that path wins over a preset, and a preset over any other name."""
-        reference = catalogue().default if reference is None else reference
+        """Returns the preset that a reference means, or one that only names the model. None is the default model.
+
+        A file at that path wins over a preset, and a preset over any other name.
+        """
+        if reference is None:
+            reference = catalogue().default
         if not _is_name(reference):
             name = short_name(reference)
             return Preset(name, reference if isinstance(reference, str) else Path(reference))
@@ -81,59 +98,74 @@ class Library:
         if preset := index_by_name(self.presets.values()).get(reference):
             return replace(preset, model=self.in_place(preset.model))
         model = self.in_place(reference)
-        return Preset(reference if isinstance(model, Path) else short_name(reference), model)
+        is_external = isinstance(model, Path)
+        return Preset(reference if is_external else short_name(reference), model)
 
     def with_draft_resolved(self, options: LoadOptions) -> LoadOptions:
+        """Returns the options with their draft model as an absolute path, or as a reference to fetch."""
         if not options.draft_model:
             return options
         model = self.resolve(options.draft_model).model
-        return replace(options, draft_model=str(source if isinstance(source := parse(model), Path) else model))
+        source = parse(model)
+        return replace(options, draft_model=str(source if isinstance(source, Path) else model))
 
     def in_place(self, reference: str | Path) -> str | Path:
-        """The file, if another program has the model and llmrun hasn't."""
-        if not (found := self.elsewhere(reference)):
+        """Returns another program's file of the model, if `elsewhere` finds one, or else the reference itself."""
+        found = self.elsewhere(reference)
+        if not found:
             return reference
         if found.name != reference:
             _log.info("Using %s (%s).", found.name, found.keeper)
         return found.path
 
     def elsewhere(self, reference: str | Path) -> Listed | None:
+        """Returns another program's copy of the model, unless llmrun has its own or the reference is a file."""
         if not (isinstance(reference, str) and _is_name(reference)):
             return None
         source = None
-        with contextlib.suppress(ModelError):
+        with contextlib.suppress(ModelError):  # Only another program may know the name.
             source = parse(reference)
         if isinstance(source, Path) or (source and on_disk(source)):
             return None
-        others = [each for each in self.on_disk() if each.keeper != "llmrun"]
+        others = [each for each in self.on_disk() if each.keeper != _OWN_KEEPER]
         by_name = {each.name: each for each in others}
-        if found := by_name.get(reference) or by_name.get(f"{reference}:latest"):
+        found = by_name.get(reference) or by_name.get(f"{reference}:latest")  # That is Ollama's default tag.
+        if found:
             return found
-        return _of_repo(source, others) if source else None
+        return _best_in_repo(source, others) if source else None
 
     @functools.cached_property
-    def _file(self) -> tuple[dict[str, Preset], str | None]:
+    def _presets_file(self) -> PresetsFile:
+        if self._given_presets:
+            return self._given_presets
         path = config_folder() / "presets.toml"
-        return self._given or (read_presets(path) if os.path.lexists(path) else ({}, None))
+        return read_presets(path) if os.path.lexists(path) else PresetsFile(presets={}, default=None)
 
 
-def _of_repo(source: Source, others: list[Listed]) -> Listed | None:
+def _best_in_repo(source: Source, others: list[Listed]) -> Listed | None:
+    """Returns the listed model of that repository and quant. With no quant, it is the best that is there."""
     quants = {each.quant: each for each in others if each.repo.casefold() == source.location.casefold()}
-    if source.quant or not quants:
-        return quants.get(source.quant or "")
+    if source.quant:
+        return quants.get(source.quant)
+    if not quants:
+        return None
     return quants[best_quant({quant: each.size_bytes for quant, each in quants.items()})]
 
 
-def _listed(stored: ExternalModel) -> Listed | None:
+def _listed(name: str, files: Sequence[Path], quant: str, keeper: str, repo: str = "") -> Listed | None:
     try:
-        size_bytes = sum(file.stat().st_size for file in stored.files)
-    except OSError:  # it has just been deleted
+        size_bytes = sum(file.stat().st_size for file in files)
+    except OSError:  # It has just been deleted.
         return None
-    return Listed(stored.names[0], stored.files[0], stored.quant, size_bytes, stored.keeper, stored.repo)
+    return Listed(name, files[0], quant, size_bytes, keeper, repo)
 
 
 def _is_name(reference: object) -> bool:
-    return isinstance(reference, str) and not os.path.isfile(os.path.expanduser(reference.replace("\0", "")))  # noqa: PTH111, PTH113
+    """True for a string that is not the path of a file."""
+    if not isinstance(reference, str):
+        return False
+    path = os.path.expanduser(reference.replace("\0", ""))  # noqa: PTH111 (Path's own raises for an unknown ~user)
+    return not os.path.isfile(path)  # noqa: PTH113 (Path's own raises for a long name)
 
 
 def _path(name: str, value: object) -> Path:

@@ -1,4 +1,4 @@
-"""Progress of downloads and conversions, on standard error: a bar on a terminal, elsewhere a line for every tenth."""
+"""This module shows the progress of downloads and conversions on standard error."""
 
 import contextlib
 import sys
@@ -9,10 +9,10 @@ from llmrun.system.terminal import printable
 
 @contextlib.contextmanager
 def progress(title: str, total_bytes: int | None = None) -> Iterator[Callable[[float], None]]:
-    """Yields a function that takes the fraction done."""
+    """Yields a function that takes the fraction done. A terminal gets a bar, and a log a line for every tenth."""
     title = printable(title)
     if not sys.stderr.isatty():
-        yield _lines(f"{title} ({total_bytes / 1e6:,.0f} MB)" if total_bytes else title)
+        yield _line_printer(f"{title} ({total_bytes / 1e6:,.0f} MB)" if total_bytes else title)
         return
 
     from rich import progress as rich
@@ -27,13 +27,14 @@ def progress(title: str, total_bytes: int | None = None) -> Iterator[Callable[[f
         yield lambda done: bar.update(task, completed=done * total)
 
 
-def _lines(title: str) -> Callable[[float], None]:
-    shown = -1
+def _line_printer(title: str) -> Callable[[float], None]:
+    shown_tenths = -1
 
     def show(done: float) -> None:
-        nonlocal shown
-        if int(done * 10) > shown:
-            shown = int(done * 10)
+        nonlocal shown_tenths
+        tenths = int(done * 10)
+        if tenths > shown_tenths:
+            shown_tenths = tenths
             print(f"{title}: {done:.0%}", file=sys.stderr, flush=True)
 
     return show

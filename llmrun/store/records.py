@@ -1,4 +1,7 @@
-"""The list of models that llmrun has fetched or converted: one JSON file each, so that processes don't collide."""
+"""This module lists the models that llmrun has fetched or converted.
+
+Each has a JSON file of its own, so that processes don't overwrite each other's records.
+"""
 
 import contextlib
 import hashlib
@@ -14,6 +17,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Record:
+    """One quant of one model that llmrun has stored. The fields are the keys of its stored JSON."""
+
     source: str  # OWNER/REPO, or a folder's absolute path
     quant: str
     default: bool  # whether the source's name alone means this quant
@@ -27,6 +32,7 @@ class Record:
 
     @property
     def is_whole(self) -> bool:
+        """True if all of its GGUF's files are still there."""
         return all(Path(file).is_file() for file in self.files)
 
     def save(self) -> None:
@@ -34,7 +40,7 @@ class Record:
 
 
 def own_path(reference: str, suffix: str) -> Path:
-    """Where llmrun keeps a file that belongs to a model."""
+    """Returns the path of a model's file in llmrun's folder, which it makes. A hash keeps like names apart."""
     folder = models_folder()
     folder.mkdir(parents=True, exist_ok=True)
     readable = re.sub(r"[^\w.-]+", "-", Path(reference).name, flags=re.ASCII)[-80:].lstrip(".")
@@ -42,7 +48,7 @@ def own_path(reference: str, suffix: str) -> Path:
 
 
 def records() -> list[Record]:
-    """A record that can't be read is skipped; using its model writes it anew."""
+    """Returns all records. One that can't be read is skipped, and using its model writes it anew."""
     found = []
     for path in sorted(models_folder().glob("*.json")):
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -51,6 +57,7 @@ def records() -> list[Record]:
 
 
 def digest(text: str) -> str:
+    """Returns the SHA-256 of a name or a path, which need not be valid Unicode."""
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""What a model's name means."""
+"""This module parses a reference to a model: a path, OWNER/REPO[:QUANT], or a name from the catalogue."""
 
 import os
 import re
@@ -12,41 +12,52 @@ from llmrun.store.gguf_header import shard_names
 from llmrun.store.quants import QUANT, gguf_models
 from llmrun.store.records import Record, records
 
+# OWNER/REPO[:QUANT] may also be written as the repository's URL.
+_REPO = re.compile(
+    r"(?:https://)?(?:(?:hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)/?(?::(?P<quant>[\w.-]+))?", re.ASCII
+)
+
 
 @dataclass(frozen=True)
 class Source:
-    """Something to fetch or convert: a repository, or a folder of safetensors."""
+    """A model that must be fetched or converted before it can run: a repository, or a folder of safetensors."""
 
-    location: str
-    quant: str | None
+    location: str  # OWNER/REPO, or the folder's absolute path
+    quant: str | None  # None means the default one.
     is_folder: bool = False
 
     def stored(self) -> Record | None:
+        """Returns the record of llmrun's copy, if it has made one. Its files may have gone since."""
         for record in records():
-            if record.source == self.location and (record.quant == self.quant if self.quant else record.default):
+            is_that_quant = record.quant == self.quant if self.quant else record.default
+            if record.source == self.location and is_that_quant:
                 return record
         return None
 
 
 def parse(reference: str | os.PathLike[str]) -> Path | Source:
-    """A path is a GGUF file. What is on disk wins over a repository of the same name."""
-    if not isinstance(reference, str | os.PathLike) or not (text := os.fspath(reference)) or "\0" in text:
+    """Returns a GGUF's absolute path, or the source to get one from. It uses no network.
+
+    What is on disk wins over the catalogue, and that over a repository of the same name. Raises ModelError for a
+    reference that can be none of them.
+    """
+    text = os.fspath(reference) if isinstance(reference, str | os.PathLike) else ""
+    if not text or "\0" in text:
         raise ArgumentError(f"A model is a path, OWNER/REPO or a name from `llmrun ls`, not {checks.brief(reference)}.")
-    if found := _on_disk(text, None) or _in_catalogue(text, None):
+    if found := _find_local(text, quant=None):
         return found
     name, _, suffix = text.rpartition(":")
     quant = suffix.upper()
-    if name and QUANT.fullmatch(quant) and (found := _on_disk(name, quant) or _in_catalogue(name, quant)):
+    ends_in_quant = bool(name and QUANT.fullmatch(quant))
+    if ends_in_quant and (found := _find_local(name, quant)):
         return found
     stored = records()
     for record in stored:
-        if text == record.reference:  # it outlives the folder that it was made from
-            return Source(record.source, record.quant, Path(record.source).is_absolute())
-    match = re.fullmatch(
-        r"(?:https://)?(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)/?(?::([\w.-]+))?", text, re.ASCII
-    )
+        if text == record.reference:  # A converted model outlives the folder that it was made from.
+            return Source(record.source, record.quant, is_folder=Path(record.source).is_absolute())
+    match = _REPO.fullmatch(text)
     if match and not text.endswith(".gguf") and isinstance(reference, str):
-        return Source(match[1], match[2].upper() if match[2] else None)
+        return Source(match["repo"], match["quant"].upper() if match["quant"] else None)
     if "/" in text or os.sep in text or text.endswith(".gguf"):
         raise ModelError(f"There is no file or folder {text}. Check the path.")
     known = [*catalogue().entries, *(record.reference for record in stored)]
@@ -57,7 +68,7 @@ def parse(reference: str | os.PathLike[str]) -> Path | Source:
 
 
 def name_of(record: Record) -> str:
-    """The shortest name that `parse` takes for it."""
+    """Returns the shortest reference that `parse` takes for a record."""
     for name, entry in catalogue().entries.items():
         if (entry.repo, entry.quant) == (record.source, record.quant):
             return name
@@ -65,11 +76,15 @@ def name_of(record: Record) -> str:
 
 
 def short_name(reference: str | os.PathLike[str]) -> str:
-    """What to call a model in an API, where a path would tell clients about this machine's folders."""
-    source, text = parse(reference), os.fspath(reference)
+    """Returns a model's name for an API, where a path would tell clients about this machine's folders."""
+    source = parse(reference)
     if isinstance(source, Path):
         return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", source.name)
-    return Path(source.location).name if source.is_folder else text
+    return Path(source.location).name if source.is_folder else os.fspath(reference)
+
+
+def _find_local(name: str, quant: str | None) -> Path | Source | None:
+    return _at_path(name, quant) or _in_catalogue(name, quant)
 
 
 def _in_catalogue(name: str, quant: str | None) -> Source | None:
@@ -77,7 +92,8 @@ def _in_catalogue(name: str, quant: str | None) -> Source | None:
     return Source(entry.repo, quant or entry.quant) if entry else None
 
 
-def _on_disk(text: str, quant: str | None) -> Path | Source | None:
+def _at_path(text: str, quant: str | None) -> Path | Source | None:
+    """Returns the model in a file or folder, or None if neither exists. A folder must hold exactly one match."""
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown ~user)
     if os.path.isfile(path) and not quant:  # noqa: PTH113 (Path's own raises for a long name)
         return path.absolute()

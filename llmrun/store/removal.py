@@ -1,4 +1,4 @@
-"""What `llmrun rm` deletes."""
+"""This module works out what `llmrun rm` deletes: only files that llmrun has downloaded or made."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,30 +12,40 @@ from llmrun.store.references import Source, parse
 
 @dataclass(frozen=True)
 class Removal:
-    own_files: list[Path]
+    """The files of one model. Nothing is deleted until `carry_out`."""
+
+    own_files: list[Path]  # a converted GGUF, and then the record
     downloads: list[Download]
     foreign: list[Path]  # files of the model that stay, because another program downloaded them
 
     def carry_out(self) -> int:
-        """The bytes freed. The record goes last, so that a removal that fails can be repeated."""
-        return sum(each.delete() for each in self.downloads) + sum(map(delete_file, self.own_files))
+        """Deletes the files, and returns the bytes freed. The record goes last, so a failure can be retried."""
+        freed_bytes = sum(each.delete() for each in self.downloads)
+        freed_bytes += sum(delete_file(path) for path in self.own_files)
+        return freed_bytes
 
 
 def removal(reference: str) -> Removal:
-    """Of a model, or of what an unfinished `pull` of it has left. Files that another quant needs stay."""
+    """Returns the removal of a model, or of what an unfinished `pull` of it has left.
+
+    Files that another quant needs stay. Raises ModelError if llmrun has stored nothing of the model.
+    """
     source = parse(reference)
     if not isinstance(source, Source):
         raise ModelError(f"{reference} is a file, and rm takes the names that `llmrun ls` shows. Nothing was deleted.")
     record = source.stored()
-    needed = {file for other in records() if other != record for file in other.inputs}
-    ours = {each.path: each for each in claimed(source.location) if each.path not in needed}
+    needed_by_others = {file for other in records() if other != record for file in other.inputs}
+    deletable = {each.path: each for each in claimed(source.location) if each.path not in needed_by_others}
     if record:
         own_files = [own_path(record.reference, suffix) for suffix in (".gguf", ".json")]
-        foreign = [Path(file) for file in record.inputs if file not in needed and file not in ours]
-        return Removal(own_files, [ours[file] for file in record.inputs if file in ours], foreign)
+        foreign = [Path(file) for file in record.inputs if file not in needed_by_others and file not in deletable]
+        downloads = [deletable[file] for file in record.inputs if file in deletable]
+        return Removal(own_files, downloads, foreign)
     unfinished = [
-        each for each in ours.values() if not each.name.endswith(".gguf") or source.quant in (None, quant_of(each.name))
+        each
+        for each in deletable.values()
+        if not each.name.endswith(".gguf") or source.quant in (None, quant_of(each.name))
     ]
     if not unfinished:
         raise ModelError(f"{reference} is not among the models that `llmrun ls` shows. Nothing was deleted.")
-    return Removal([], unfinished, [])
+    return Removal(own_files=[], downloads=unfinished, foreign=[])

@@ -1,6 +1,10 @@
-"""GGUF files whose weights are a hole in the file: all that a dry load reads, and zeros to time a device with."""
+"""This module writes GGUFs whose weights are a hole in a sparse file.
+
+A dry run reads only the header. A device is timed with the weights too, which read as zeros.
+"""
 
 import contextlib
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -12,35 +16,37 @@ from llmrun.errors import ModelError
 
 @dataclass(frozen=True)
 class LlamaShape:
+    """The hyperparameters that decide the sizes of a Llama's tensors and KV cache."""
+
     blocks: int
-    width: int
-    hidden: int
+    width: int  # n_embd
+    hidden: int  # n_ff
     heads: int
     kv_heads: int
     head_size: int
     vocabulary: int
     context: int = 32768
-    tied: bool = True
+    tied: bool = True  # whether the token embeddings serve as the output layer too
     experts: int = 0
     experts_used: int = 0
 
 
 def extend(path: Path, size_bytes: int) -> None:
-    """With a hole, which takes no room on the disk."""
+    """Lengthens a file to that size with a hole, which takes no room on the disk."""
     if sys.platform == "win32":
         with contextlib.suppress(OSError):
             subprocess.run(["fsutil", "sparse", "setflag", str(path)], capture_output=True, check=False)
     try:
         with path.open("r+b") as file:
-            if file.seek(0, 2) < size_bytes:
-                file.seek(size_bytes - 1)  # truncate() would write zeros on Windows
+            if file.seek(0, os.SEEK_END) < size_bytes:
+                file.seek(size_bytes - 1)  # truncate() would write zeros on Windows.
                 file.write(b"\0")
     except OSError as error:
         raise ModelError(f"A sparse file can't be made in {path.parent}: {error.strerror}. Set TMPDIR.") from None
 
 
 def write_llama(path: Path, shape: LlamaShape, type_of: Callable[[str, int], int]) -> None:
-    """`type_of` gives a matrix's ggml type from its name and the length of its rows."""
+    """Writes a Llama with no tokenizer. `type_of` gives a matrix's ggml type from its name and its row length."""
     import gguf
     import numpy as np
 
@@ -64,10 +70,12 @@ def write_llama(path: Path, shape: LlamaShape, type_of: Callable[[str, int], int
     writer.add_layer_norm_rms_eps(1e-5)
     data_bytes = 0
     for name, dimensions in _tensors(shape).items():
-        plain = len(dimensions) == 1 or "gate_inp" in name
-        kind = gguf.GGMLQuantizationType(0 if plain else type_of(name, dimensions[-1]))
-        values, size_bytes = gguf.GGML_QUANT_SIZES[kind]
-        size_bytes *= int(np.prod(dimensions)) // values
+        if len(dimensions) == 1 or "gate_inp" in name:  # Norms and the experts' router are never quantised.
+            kind = gguf.GGMLQuantizationType.F32
+        else:
+            kind = gguf.GGMLQuantizationType(type_of(name, dimensions[-1]))
+        block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        size_bytes = int(np.prod(dimensions)) // block_values * block_bytes
         writer.add_tensor_info(f"{name}.weight", dimensions, np.dtype(np.float32), size_bytes, kind)
         data_bytes += writer.ggml_pad(size_bytes, writer.data_alignment)
     writer.write_header_to_file()
@@ -78,7 +86,10 @@ def write_llama(path: Path, shape: LlamaShape, type_of: Callable[[str, int], int
 
 
 def _tensors(shape: LlamaShape) -> dict[str, tuple[int, ...]]:
-    width, queries, keys = shape.width, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    """Returns each tensor's dimensions by name, with the length of a row last."""
+    width = shape.width
+    queries = shape.heads * shape.head_size
+    keys = shape.kv_heads * shape.head_size
     block: dict[str, tuple[int, ...]] = {
         "attn_norm": (width,),
         "attn_q": (queries, width),

@@ -1,3 +1,5 @@
+"""A model converted from safetensors tokenizes and computes as the original does, or is refused."""
+
 import json
 import os
 import random
@@ -50,7 +52,7 @@ def test_smollm2s_tokens_equal_the_tokenizers_librarys(model, model_path):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama3", "tekken", "sentencepiece", "metaspace"])
-def test_so_do_those_of_the_familys_other_tokenizers(tmp_path, kind):
+def test_each_kind_of_tokenizer_equals_the_tokenizers_library(tmp_path, kind):
     safetensors_model.write(tmp_path, kind)
     with llmrun.load(tmp_path) as model:
         assert_same_tokens(model, Tokenizer.from_file(str(tmp_path / "tokenizer.json")))
@@ -114,7 +116,8 @@ def test_cut_weights_are_named_and_leave_nothing_behind(tmp_path, home):
 
 def test_a_record_of_format_1_opens(tmp_path, monkeypatch, tiny_path):
     monkeypatch.setenv("LLMRUN_HOME", str(tmp_path))
-    (folder := tmp_path / "data" / "models").mkdir(parents=True)
+    folder = tmp_path / "data" / "models"
+    folder.mkdir(parents=True)
     record = {"source": "me/old", "quant": "Q8_0", "default": True, "files": [str(tiny_path)], "inputs": []}
     (folder / "old.json").write_text(json.dumps({"version": 1, "fingerprint": "", **record}))
     (folder / "damaged.json").write_text("{")

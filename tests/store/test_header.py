@@ -1,3 +1,5 @@
+"""The GGUF header reader reads sound files, and says what is wrong with bad ones."""
+
 import os
 import struct
 
@@ -28,7 +30,8 @@ def test_it_reads_metadata_tensors_and_special_tokens(tiny_path):
     ],
 )
 def test_a_bad_file_is_named_for_what_it_is(tiny_path, tmp_path, content, what):
-    (path := tmp_path / "bad.gguf").write_bytes(content(tiny_path.read_bytes()))
+    path = tmp_path / "bad.gguf"
+    path.write_bytes(content(tiny_path.read_bytes()))
     with pytest.raises(ModelError, match=rf"bad\.gguf .*{what}"):
         read_header(path)
 
@@ -51,7 +54,8 @@ def test_a_missing_shard_is_named(tmp_path):
     ids=["tensors", "keys", "strings", "a string"],
 )
 def test_a_count_past_its_limit_is_refused_although_the_file_is_that_long(tmp_path, start):
-    (path := tmp_path / "vast.gguf").write_bytes(b"GGUF\3\0\0\0" + start)
+    path = tmp_path / "vast.gguf"
+    path.write_bytes(b"GGUF\3\0\0\0" + start)
     os.truncate(path, 2**28)
     with pytest.raises(ModelError, match="at most"):
         read_header(path)

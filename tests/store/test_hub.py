@@ -1,4 +1,4 @@
-"""pull, ls and rm against a hub on loopback."""
+"""These tests run pull, ls and rm against a hub on loopback."""
 
 import shutil
 from pathlib import Path
@@ -39,7 +39,8 @@ def stored_bytes(folder):
 
 
 def test_pull_takes_all_shards_of_a_sensible_quant_and_then_needs_no_network(hub, cli, tmp_path):
-    (folder := tmp_path / "shards").mkdir()
+    folder = tmp_path / "shards"
+    folder.mkdir()
     tiny.write("llama", folder / "t-Q4_K_M.gguf", shards=3)
     hub.repos["me/split"] = {"t-Q2_K.gguf": b"2", "t-F16.gguf": b"16", "mmproj-Q4_K_M.gguf": b"m"}
     publish(hub, "me/split", folder, "Q4_K_M/")
@@ -55,10 +56,13 @@ def test_pull_takes_all_shards_of_a_sensible_quant_and_then_needs_no_network(hub
 @pytest.mark.parametrize(("ranges", "lists_sizes"), [(True, True), (False, True), (True, False)])
 def test_a_download_cut_at_half_resumes_in_the_next_run(hub, cli, tiny_path, ranges, lists_sizes):
     hub.lists_sizes = lists_sizes
-    hub.stop_at, hub.ranges = tiny_path.stat().st_size // 2, ranges
+    hub.ranges = ranges
+    half = tiny_path.stat().st_size // 2
+    hub.stop_at = half
     assert "what has arrived is kept" in cli("pull", "me/tiny", status=1).stderr
     assert cli("ls").stdout == ""
-    half, hub.stop_at, hub.downloads = hub.stop_at, None, []
+    hub.stop_at = None
+    hub.downloads = []
     assert Path(cli("pull", "me/tiny").stdout.strip()).read_bytes() == tiny_path.read_bytes()
     assert hub.downloads == [("t-Q4_K_M.gguf", half if ranges else 0)]
 

@@ -1,4 +1,4 @@
-"""Other programs' models, in folders laid out as those programs do."""
+"""llmrun finds other programs' models, in folders that imitate those programs' layouts."""
 
 import json
 import shutil
@@ -11,14 +11,18 @@ from tests.support.processes import run_cli
 
 @pytest.fixture
 def files(tmp_path, tiny_path, monkeypatch):
-    """By the name that each should have."""
+    """Returns the models' files, by the name that llmrun should give each."""
     for variable, value in {"HOME": "", "LLMRUN_HOME": "own", "HF_HUB_CACHE": "hub", "OLLAMA_MODELS": "o"}.items():
         monkeypatch.setenv(variable, str(tmp_path / value))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
     def put(name, content=None):
-        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(tiny_path, path) if content is None else path.write_text(content)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if content is None:
+            shutil.copy(tiny_path, path)
+        else:
+            path.write_text(content)
         return path
 
     def in_ollama(name, digest):
@@ -33,7 +37,8 @@ def files(tmp_path, tiny_path, monkeypatch):
     put(".lmstudio/models/maker/Fox-GGUF/mmproj-Fox-F16.gguf")
     put(".lmstudio/models/maker/Fox-GGUF/Fox-Q8_0-00001-of-00002.gguf")  # the other shard is still downloading
     link = put("hub/models--maker--Owl-GGUF/snapshots/abc/Owl-Q5_K_M.gguf")
-    link.rename(blob := tmp_path / "hub/models--maker--Owl-GGUF/blob")
+    blob = tmp_path / "hub/models--maker--Owl-GGUF/blob"
+    link.rename(blob)
     link.symlink_to(blob)
     put("mine/more/twin.gguf")
     (tmp_path / "mine/more/loop").symlink_to(tmp_path / "mine")

@@ -1,3 +1,5 @@
+"""Presets name models with options, and a mistake in their file is reported with its line."""
+
 import pytest
 
 import llmrun
@@ -28,7 +30,8 @@ START = '# context = "é"\n[presets.coder]\nmodel = "smollm2:135m"\naliases = [\
     ],
 )
 def test_a_slip_is_named_with_its_line(tmp_path, text, message, newline):
-    (path := tmp_path / "presets.toml").write_text(text, encoding="utf-8-sig", newline=newline)
+    path = tmp_path / "presets.toml"
+    path.write_text(text, encoding="utf-8-sig", newline=newline)
     with pytest.raises(llmrun.ArgumentError, match=message):
         Library(path)
 

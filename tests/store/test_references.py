@@ -1,3 +1,5 @@
+"""A reference to a model resolves to the right file, repository and quant."""
+
 import pytest
 
 from llmrun import ModelError

@@ -6,7 +6,7 @@ import pydoc_data.topics
 import numpy as np
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from llmrun.store.convert.tokenizer_kind import _LLAMA3, _TEKKEN
+from llmrun.store.convert.tokenizer_kind import LLAMA3_PATTERN, TEKKEN_PATTERN
 
 WIDTH, HEADS, KV_HEADS, HEAD, HIDDEN, BLOCKS, VOCABULARY = 64, 4, 2, 16, 96, 2, 1024
 SPECIAL = ["<unk>", "<s>", "</s>"]
@@ -15,7 +15,7 @@ SPECIAL = ["<unk>", "<s>", "</s>"]
 def train_tokenizer(kind):
     by_bytes = kind not in ("sentencepiece", "metaspace")
     tokenizer = Tokenizer(models.BPE(ignore_merges=kind in ("llama3", "tekken"), byte_fallback=not by_bytes))
-    split = {"llama3": _LLAMA3, "tekken": _TEKKEN, "unknown": r"\w+"}.get(kind)
+    split = {"llama3": LLAMA3_PATTERN, "tekken": TEKKEN_PATTERN, "unknown": r"\w+"}.get(kind)
     if by_bytes:
         first = [pre_tokenizers.Split(Regex(split), "isolated")] if split else []
         last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split)

@@ -1,25 +1,22 @@
-"""The GGUF metadata and tensors of a BERT that embeds or reranks."""
+"""This module maps the configuration, tokenizer and tensors of a BERT that embeds or reranks to their GGUF names."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from llmrun.store.convert.bert_config import is_reranker, pooling_of, wordpiece_options
 from llmrun.store.convert.hf_config import read_object, unsupported
-from llmrun.store.convert.safetensors import to_float32
+from llmrun.store.convert.safetensors import Tensors, to_float32
 from llmrun.store.gguf_header import SECOND_SEGMENT
 
-_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
+_CLASSIFIER_NAMES = {"pooler.dense": "cls", "classifier": "cls.output"}
 _FULL_PRECISION = ("position_embd", "token_types")
 
 
-def describe_bert(
-    writer: Any, folder: Path, config: dict[str, Any], weights: dict[str, NDArray[Any]], name: str
-) -> dict[str, NDArray[Any]]:
+def prepare(writer: Any, folder: Path, config: dict[str, Any], weights: Tensors, name: str) -> Tensors:
+    """Adds the model's metadata to the GGUF writer, and returns its tensors by their GGUF names."""
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
@@ -28,49 +25,60 @@ def describe_bert(
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_causal_attention(False)
     writer.add_pooling_type(gguf.PoolingType(pooling_of(folder, config, name)))
-    tensors = dict(_tensors(weights, config, name))
-    words, types = to_float32(tensors["token_embd.weight"]), tensors["token_types.weight"]
-    # llama.cpp gives every token the first segment's embedding, where a reranker was trained with the second's on the
-    # text. So the vocabulary gets a second half, whose embeddings have the difference added.
-    if has_halves := is_reranker(config) and len(types) > 1:
-        tensors["token_embd.weight"] = np.concatenate([words, words + (types[1] - types[0])])
-        writer.add_uint32(SECOND_SEGMENT, len(words))
-    writer.add_token_type_count(len(types))
-    _write_tokenizer(writer, folder, len(words), len(words) * (1 + has_halves), name)
+    tensors = _map_tensors(weights, config, name)
+    embeddings = to_float32(tensors["token_embd.weight"])
+    segments = tensors["token_types.weight"]
+    # llama.cpp gives every token the first segment's embedding, but a reranker was trained with the second's on the
+    # text that it scores. So the vocabulary gets a second half, whose embeddings have the difference added.
+    if is_reranker(config) and len(segments) > 1:
+        tensors["token_embd.weight"] = np.concatenate([embeddings, embeddings + (segments[1] - segments[0])])
+        writer.add_uint32(SECOND_SEGMENT, len(embeddings))
+    writer.add_token_type_count(len(segments))
+    _write_tokenizer(writer, folder, len(embeddings), len(tensors["token_embd.weight"]), name)
     return tensors
 
 
-def _tensors(weights: dict[str, NDArray[Any]], config: dict[str, Any], name: str) -> Iterator[tuple[str, NDArray[Any]]]:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+def _map_tensors(weights: Tensors, config: dict[str, Any], name: str) -> Tensors:
+    name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+    tensors: Tensors = {}
     for key, tensor in weights.items():
-        part, _, kind = key.removeprefix("bert.").rpartition(".")
-        if part.startswith("cls.") or (part in _HEAD and not is_reranker(config)):  # from its training
+        module, _, parameter = key.removeprefix("bert.").rpartition(".")
+        is_unused_classifier = module in _CLASSIFIER_NAMES and not is_reranker(config)
+        if module.startswith("cls.") or is_unused_classifier:  # These heads are left over from training.
             continue
-        if not (mapped := _HEAD.get(part) or names.get_name(part)):
+        gguf_name = _CLASSIFIER_NAMES.get(module) or name_map.get_name(module)
+        if not gguf_name:
             raise unsupported(name, f"BERT has no tensor {key}")
-        is_exact = tensor.ndim == 1 or mapped in _FULL_PRECISION
-        yield (
-            f"{mapped}.{'weight' if kind in ('weight', 'gamma') else 'bias'}",
-            to_float32(tensor) if is_exact else tensor,
-        )
+        suffix = "weight" if parameter in ("weight", "gamma") else "bias"  # Older norms have a gamma and a beta.
+        needs_float32 = tensor.ndim == 1 or gguf_name in _FULL_PRECISION
+        tensors[f"{gguf_name}.{suffix}"] = to_float32(tensor) if needs_float32 else tensor
+    return tensors
 
 
-def _write_tokenizer(writer: Any, folder: Path, words: int, size: int, name: str) -> None:
+def _write_tokenizer(writer: Any, folder: Path, original_size: int, padded_size: int, name: str) -> None:
+    """Adds the vocabulary, with unused tokens up to `padded_size`, which counts a reranker's second half."""
     tokenizer = read_object(folder / "tokenizer.json")
     for key, value in wordpiece_options(tokenizer, name).items():
         writer.add_bool(f"tokenizer.ggml.normalizer.{key}", value)
-    ids, types = tokenizer["model"]["vocab"], gguf.TokenType
-    # llama.cpp marks the starts of words instead of their other pieces.
-    entries = {id: (token[2:] if token.startswith("##") else f"▁{token}", types.NORMAL) for token, id in ids.items()}
+    ids = tokenizer["model"]["vocab"]
+    entries = {}
+    for token, token_id in ids.items():
+        # WordPiece marks the pieces that continue a word, and llama.cpp those that start one.
+        text = token.removeprefix("##") if token.startswith("##") else f"▁{token}"
+        entries[token_id] = (text, gguf.TokenType.NORMAL)
     for added in tokenizer.get("added_tokens", ()):
-        entries[added["id"]] = added["content"], types.CONTROL if added["special"] else types.USER_DEFINED
-    if max(entries) >= words:
-        raise unsupported(name, f"its tokenizer has token {max(entries)}, but its weights only {words} tokens")
-    tokens, kinds = zip(*(entries.get(id, (f"[PAD{id}]", types.UNUSED)) for id in range(size)), strict=True)
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        entries[added["id"]] = (added["content"], kind)
+    if max(entries) >= original_size:
+        raise unsupported(name, f"its tokenizer has token {max(entries)}, but its weights only {original_size} tokens")
+    padded = [entries.get(token_id, (f"[PAD{token_id}]", gguf.TokenType.UNUSED)) for token_id in range(padded_size)]
     writer.add_tokenizer_model("bert")
-    writer.add_token_list(list(tokens))
-    writer.add_token_types(list(kinds))
-    for role, token in (("bos", "[CLS]"), ("sep", "[SEP]"), ("unk", "[UNK]"), ("pad", "[PAD]"), ("mask", "[MASK]")):
-        getattr(writer, f"add_{role}_token_id")(ids[token])
+    writer.add_token_list([text for text, _ in padded])
+    writer.add_token_types([kind for _, kind in padded])
+    writer.add_bos_token_id(ids["[CLS]"])
+    writer.add_sep_token_id(ids["[SEP]"])
+    writer.add_unk_token_id(ids["[UNK]"])
+    writer.add_pad_token_id(ids["[PAD]"])
+    writer.add_mask_token_id(ids["[MASK]"])
     writer.add_add_bos_token(True)
     writer.add_add_eos_token(False)

@@ -1,4 +1,4 @@
-"""The configuration of a safetensors model, and whether it is one that llmrun can convert."""
+"""This module reads a Hugging Face model's config.json and weight index, and refuses what can't be converted."""
 
 import json
 from collections.abc import Collection
@@ -7,19 +7,23 @@ from typing import Any
 
 from llmrun.errors import ModelError
 
-_ARCHITECTURES = ("LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM")
-_BERTS = ("BertModel", "BertForSequenceClassification")
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+_LLAMA_ARCHITECTURES = ("LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM")
+_BERT_ARCHITECTURES = ("BertModel", "BertForSequenceClassification")
 
 
-def unsupported(name: str, what: str) -> ModelError:
+def unsupported(name: str, reason: str) -> ModelError:
+    """Returns the error for a model that can't be converted, with what the user can do instead."""
     return ModelError(
-        f"llmrun can't convert {name}: {what}. It converts the Llama family and BERT, but runs any GGUF. To find one, "
-        f"search huggingface.co for '{Path(name).name} GGUF' and give llmrun that OWNER/REPO. To make one, run "
+        f"llmrun can't convert {name}: {reason}. It converts the Llama family and BERT, but runs any GGUF. To find "
+        f"one, search huggingface.co for '{Path(name).name} GGUF' and give llmrun that OWNER/REPO. To make one, run "
         "convert_hf_to_gguf.py from llama.cpp's source."
     )
 
 
-def read_object(path: Path, required: bool = True) -> dict[str, Any]:
+def read_object(path: Path, *, required: bool = True) -> dict[str, Any]:
+    """Returns the JSON object in a file, or an empty one for a missing file that is not required."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -34,17 +38,22 @@ def read_object(path: Path, required: bool = True) -> dict[str, Any]:
 
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:
-    """With the position settings under "rope", whichever version of transformers wrote them."""
+    """Returns the folder's config.json. Raises ModelError if its model can't be converted.
+
+    A BERT's gains the key "is_bert". A Llama's gains "rope", which holds all its RoPE settings.
+    """
     config = read_object(folder / "config.json")
-    architecture = (config.get("architectures") or [config.get("model_type", "not named")])[0]
-    if architecture in _BERTS:
+    architectures = config.get("architectures")
+    architecture = architectures[0] if architectures else config.get("model_type", "not named")
+    if architecture in _BERT_ARCHITECTURES:
         return {**config, "is_bert": True}
-    if architecture not in _ARCHITECTURES:
+    if architecture not in _LLAMA_ARCHITECTURES:
         raise unsupported(name, f"its architecture is {architecture}")
     if "quantization_config" in config:
         raise unsupported(name, "its weights are already quantised for another runtime")
     if config.get("hidden_act", "silu") != "silu":
         raise unsupported(name, f"its activation is {config['hidden_act']}")
+    # Versions of transformers differ in where they write these.
     rope = {"rope_theta": config.get("rope_theta", 10000.0)}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
@@ -54,7 +63,7 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 
 
 def with_sizes(config: dict[str, Any]) -> dict[str, Any]:
-    """With those that a configuration may leave implied. Raises KeyError where it lacks what they follow from."""
+    """Returns the configuration with the sizes that it may leave implied. Raises KeyError if they don't follow."""
     return config | {
         "head_dim": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
         "num_key_value_heads": config.get("num_key_value_heads") or config["num_attention_heads"],
@@ -64,8 +73,11 @@ def with_sizes(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def weight_files(folder: Path, available: Collection[str], name: str) -> list[str]:
-    """Repositories often hold a second copy of the weights in another layout, so the index decides."""
-    index = read_object(folder / "model.safetensors.index.json", required=False)
+    """Returns the names of the files of weights. Raises ModelError if one is not among those available.
+
+    Repositories often hold a second copy of the weights in another layout, so the index decides.
+    """
+    index = read_object(folder / WEIGHTS_INDEX, required=False)
     names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
     for file in names:
         if file not in available:
