@@ -1,4 +1,4 @@
-"""An allocator for llmrun's own child processes that starts C++ arrays on a cache line. Linux only.
+"""This module builds and loads an allocator that starts C++ arrays on a cache line, for child processes on Linux.
 
 ggml's CPU backend takes its scratch memory from new[], which aligns to 16 bytes. In a process where that happens to
 miss a cache line, the vector loads of flash attention straddle two, and long prompts are computed more slowly.
@@ -18,10 +18,12 @@ SOURCE = Path(__file__).with_suffix(".cpp")
 
 
 def library_path(environment: Path) -> Path:
+    """Returns the allocator's place in a virtual environment, or in the folder of llmrun's own build."""
     return environment / "lib" / "libllmrun-aligned-new.so"
 
 
 def build(environment: Path) -> None:
+    """Compiles the allocator into that environment. It does nothing on other systems than Linux."""
     if sys.platform == "linux":
         library_path(environment).parent.mkdir(exist_ok=True)
         compiler = shlex.split(find_compiler())
@@ -29,6 +31,8 @@ def build(environment: Path) -> None:
 
 
 def preload() -> None:
-    """Before llama.cpp is loaded. An installation without the library works all the same."""
-    if sys.platform == "linux" and (path := library_path(own_site() or Path(sys.prefix))).exists():
-        ctypes.CDLL(str(path), os.RTLD_GLOBAL)
+    """Loads the allocator, if it has been built. Call it before llama.cpp is loaded."""
+    if sys.platform == "linux":
+        path = library_path(own_site() or Path(sys.prefix))
+        if path.exists():
+            ctypes.CDLL(str(path), os.RTLD_GLOBAL)

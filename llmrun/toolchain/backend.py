@@ -1,4 +1,4 @@
-"""Chooses the GPU backend to build: the first whose toolkit and device are both on this machine."""
+"""This module chooses the GPU backend to build: the first whose toolkit and device are both on this machine."""
 
 import functools
 import os
@@ -17,23 +17,29 @@ from llmrun.errors import SetupError
 
 @dataclass(frozen=True)
 class BackendChoice:
+    """A backend with its CMake arguments. The arguments go into the name of the build's folder."""
+
     backend: str
-    reason: str
+    reason: str  # for the user to read
     cmake_args: tuple[str, ...]
 
 
 def choose(user_cmake_args: str, asked: str | None = None) -> BackendChoice:
-    """The user's arguments come last, so they win; a backend that they switch on or off is not detected."""
-    try:
-        user = tuple(shlex.split(user_cmake_args.replace(os.sep, "/")))
+    """Returns the backend that is `asked` for, or that the user's CMAKE_ARGS switch on, or else the detected one.
+
+    The user's arguments come last, so they win. Raises SetupError if the backend that is asked for contradicts them, or
+    lacks its toolkit.
+    """
+    try:  # shlex would take Windows' backslashes for escapes.
+        user_args = tuple(shlex.split(user_cmake_args.replace(os.sep, "/")))
     except ValueError as error:
         raise SetupError(f"CMAKE_ARGS can't be split into arguments ({error}). Check its quotes.") from None
-    switches = _switches(user)
+    switches = _switches(user_args)
     if asked:
-        return _as_asked(asked, user, switches)
+        return _as_asked(asked, user_args, switches)
     for backend in _BACKENDS:
         if switches.get(backend.option):
-            return BackendChoice(backend.name, f"CMAKE_ARGS sets {backend.option}", user)
+            return BackendChoice(backend.name, f"CMAKE_ARGS sets {backend.option}", user_args)
 
     reason = "no GPU was found"
     for backend in _BACKENDS:
@@ -42,52 +48,67 @@ def choose(user_cmake_args: str, asked: str | None = None) -> BackendChoice:
         elif backend.has_device():
             toolkit_args = backend.toolkit_args()
             if toolkit_args is not None:
-                args = (f"-D{backend.option}=ON", *toolkit_args, *user)
+                args = (f"-D{backend.option}=ON", *toolkit_args, *user_args)
                 return BackendChoice(backend.name, "its toolkit and a device are here", args)
             reason = f"a {backend.name} device is here, but {backend.toolkit} is not"
-    return BackendChoice("CPU", reason, user)
+    return BackendChoice("CPU", reason, user_args)
 
 
 def names_a_backend(cmake_args: str) -> bool:
+    """True if the arguments switch any GPU backend on or off."""
     return any(each.option in _switches((cmake_args,)) for each in _BACKENDS)
 
 
 def gpus_present() -> list[tuple[str, str | None]]:
-    """The backends that have a device here, each with the toolkit that it lacks, if it does."""
-    present = (each for each in _BACKENDS if each.has_device())
-    return [(each.name, each.toolkit if each.toolkit_args() is None else None) for each in present]
+    """Returns the name of each backend that has a device here, with its toolkit if that is missing."""
+    present = []
+    for backend in _BACKENDS:
+        if backend.has_device():
+            missing_toolkit = backend.toolkit if backend.toolkit_args() is None else None
+            present.append((backend.name, missing_toolkit))
+    return present
 
 
 @functools.cache
 def processor() -> str:
-    """What a native build depends on. A home folder may be shared by machines with unlike processors."""
+    """Returns the CPU's architecture and instruction sets, which a native build depends on.
+
+    Builds are kept apart by this text, since machines with different processors may share a home folder.
+    """
     cpuinfo = Path("/proc/cpuinfo")
     flags = re.search(r"^(flags|Features).*", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
-    # Instruction sets alone, since updates of the kernel add flags of other kinds.
+    # Only instruction sets count, since updates of the kernel add flags of other kinds.
     sets = re.findall(r"\b(?:avx|sse|ssse|fma|f16c|bmi|amx|asimd|sve|sme|i8mm|bf16)\w*", flags[0]) if flags else ()
     return f"{platform.machine()} {' '.join(sorted(sets)) or platform.processor()}"
 
 
-def _as_asked(name: str, user: tuple[str, ...], switches: dict[str, bool]) -> BackendChoice:
+def _as_asked(name: str, user_args: tuple[str, ...], switches: dict[str, bool]) -> BackendChoice:
     for each in _BACKENDS:
-        if switches.get(each.option, is_it := each.name.lower() == name) != is_it:
+        is_asked = each.name.lower() == name
+        if each.option in switches and switches[each.option] != is_asked:
             raise SetupError(f"CMAKE_ARGS sets {each.option}, which contradicts --backend {name}. Leave one out.")
-    if not (backend := next((each for each in _BACKENDS if each.name.lower() == name), None)):
-        return BackendChoice("CPU", "as asked", (*["-DLLMRUN_NO_METAL=ON"] * (sys.platform == "darwin"), *user))
-    if (toolkit_args := backend.toolkit_args()) is None:
+    backend = next((each for each in _BACKENDS if each.name.lower() == name), None)
+    if not backend:
+        # The bindings force Metal on, and lean.cmake undoes that for this switch.
+        no_metal = ("-DLLMRUN_NO_METAL=ON",) if sys.platform == "darwin" else ()
+        return BackendChoice("CPU", "as asked", (*no_metal, *user_args))
+    toolkit_args = backend.toolkit_args()
+    if toolkit_args is None:
         raise SetupError(
             f"A build for {backend.name} needs {backend.toolkit}, which was not found. Install it, or do without the "
             "GPU: `llmrun setup --backend cpu`."
         )
-    return BackendChoice(backend.name, "as asked", (f"-D{backend.option}=ON", *toolkit_args, *user))
+    return BackendChoice(backend.name, "as asked", (f"-D{backend.option}=ON", *toolkit_args, *user_args))
 
 
 def _switches(args: tuple[str, ...]) -> dict[str, bool]:
+    """Returns whether each -DNAME=VALUE in the arguments is on, by name."""
     settings = re.findall(r"-D ?(\w+)(?::\w+)?=(\S*)", " ".join(args))
     return {name: value.upper() in ("ON", "1", "TRUE", "YES", "Y") for name, value in settings}
 
 
 def _output(*command: str) -> str:
+    """Returns what a command prints, or nothing if it is missing, fails or hangs."""
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
     except (OSError, subprocess.SubprocessError):
@@ -95,6 +116,7 @@ def _output(*command: str) -> str:
 
 
 def _find(program: str, *roots: str | None) -> str | None:
+    """Returns a program's path, from PATH or else from the bin folder of one of the roots."""
     folders = [os.environ.get("PATH", ""), *(str(Path(root, "bin")) for root in roots if root)]
     return shutil.which(program, path=os.pathsep.join(folders))
 
@@ -111,38 +133,47 @@ def _has_nvidia_gpu() -> bool:
     return "GPU " in _output("nvidia-smi", "-L")
 
 
+def _metal_args() -> tuple[str, ...] | None:
+    return () if sys.platform == "darwin" else None
+
+
+def _is_apple_silicon() -> bool:
+    return (sys.platform, platform.machine()) == ("darwin", "arm64")
+
+
 def _rocm_args() -> tuple[str, ...] | None:
     hipconfig = _find("hipconfig", os.environ.get("ROCM_PATH"), "/opt/rocm")
     clang_folder = _output(hipconfig, "-l").strip() if hipconfig else ""
     return (f"-DCMAKE_HIP_COMPILER={Path(clang_folder, 'clang').as_posix()}",) if clang_folder else None
 
 
+def _has_amd_gpu() -> bool:
+    return Path("/dev/kfd").exists()
+
+
+def _vulkan_args() -> tuple[str, ...] | None:
+    return () if _find("glslc", os.environ.get("VULKAN_SDK")) else None
+
+
+def _has_vulkan_gpu() -> bool:
+    # Software renderers report DEVICE_TYPE_CPU, and are slower than the CPU backend.
+    return bool(re.search(r"DEVICE_TYPE_\w+_GPU", _output("vulkaninfo", "--summary")))
+
+
 @dataclass(frozen=True)
 class _Backend:
     name: str
-    option: str
-    toolkit: str
+    option: str  # ggml's CMake switch
+    toolkit: str  # in words for the user
     has_device: Callable[[], bool]
     toolkit_args: Callable[[], tuple[str, ...] | None]  # None where the toolkit is missing
 
 
+# The first that has both a device and a toolkit is chosen.
 _BACKENDS = (
     _Backend("CUDA", "GGML_CUDA", "nvcc", _has_nvidia_gpu, _cuda_args),
-    _Backend(
-        "Metal",
-        "GGML_METAL",
-        "macOS with Xcode's command line tools",
-        lambda: (sys.platform, platform.machine()) == ("darwin", "arm64"),
-        lambda: () if sys.platform == "darwin" else None,
-    ),
-    _Backend("ROCm", "GGML_HIP", "hipconfig", lambda: Path("/dev/kfd").exists(), _rocm_args),
-    _Backend(
-        "Vulkan",
-        "GGML_VULKAN",
-        "the Vulkan SDK (glslc)",
-        # Software renderers report DEVICE_TYPE_CPU, and are slower than the CPU backend.
-        lambda: bool(re.search(r"DEVICE_TYPE_\w+_GPU", _output("vulkaninfo", "--summary"))),
-        lambda: () if _find("glslc", os.environ.get("VULKAN_SDK")) else None,
-    ),
+    _Backend("Metal", "GGML_METAL", "macOS with Xcode's command line tools", _is_apple_silicon, _metal_args),
+    _Backend("ROCm", "GGML_HIP", "hipconfig", _has_amd_gpu, _rocm_args),
+    _Backend("Vulkan", "GGML_VULKAN", "the Vulkan SDK (glslc)", _has_vulkan_gpu, _vulkan_args),
 )
 BACKEND_NAMES = (*(each.name.lower() for each in _BACKENDS), "cpu")

@@ -1,4 +1,4 @@
-"""Which build of llama-cpp-python llmrun uses, and what that has. Nothing here loads it.
+"""This module says which build of llama-cpp-python llmrun uses, and what that has. Nothing here loads it.
 
 It is the installed one, until `llmrun setup` has made one for this Python environment in llmrun's cache folder.
 """
@@ -20,17 +20,26 @@ from llmrun.toolchain.source import VERSION
 FORMAT_VERSION = 1
 LIBRARY_VARIABLE = "LLAMA_CPP_LIB_PATH"  # the bindings' own
 
-# By the names of ggml's libraries.
-_GPU_BACKENDS = {"cuda": "CUDA", "metal": "Metal", "hip": "ROCm", "vulkan": "Vulkan"} | {
-    name: name.upper() for name in ("sycl", "musa", "cann", "opencl")
+# The keys are the names of ggml's libraries.
+_GPU_BACKENDS = {
+    "cuda": "CUDA",
+    "metal": "Metal",
+    "hip": "ROCm",
+    "vulkan": "Vulkan",
+    "sycl": "SYCL",
+    "musa": "MUSA",
+    "cann": "CANN",
+    "opencl": "OPENCL",
 }
 
 
 @dataclass(frozen=True)
 class Build:
+    """A build of llama-cpp-python. What it has is read from the names of its library files."""
+
     libraries: Path
     version: str
-    is_own: bool = False
+    is_own: bool = False  # whether `llmrun setup` made it
 
     @property
     def has_rpc(self) -> bool:
@@ -49,45 +58,53 @@ class Build:
 
 
 def in_use() -> Build | None:
-    from importlib.metadata import version  # slow, and an engine needs only `own_site`
+    """Returns the build that a child process would load, or None if there is none."""
+    from importlib.metadata import version  # It is slow to import, and an engine needs only `own_site`.
 
     if site := own_site():
         return Build(site / "llama_cpp" / "lib", VERSION, is_own=True)
     with contextlib.suppress(ImportError, ValueError):
-        if (spec := importlib.util.find_spec("llama_cpp")) and spec.origin:
+        spec = importlib.util.find_spec("llama_cpp")
+        if spec and spec.origin:
             libraries = Path(os.environ.get(LIBRARY_VARIABLE) or Path(spec.origin).with_name("lib"))
             return Build(libraries, version("llama-cpp-python"))
     return None
 
 
 def own_site() -> Path | None:
-    """The folder to import llmrun's own build from."""
-    site = _record().get("sites", {}).get(_kind())
+    """Returns the folder to import llmrun's own build from, if there is one for this version and processor."""
+    site = _record().get("sites", {}).get(_build_key())
     return Path(site) if site and Path(site, "llama_cpp").is_dir() else None
 
 
 def asked_backend() -> str | None:
-    """Of the last `llmrun setup --backend`, which outlasts an upgrade."""
+    """Returns the backend of the last `llmrun setup --backend`, which outlasts an upgrade."""
     return _record().get("backend")
 
 
 def has_failed() -> bool:
-    return _record().get("failed") == _kind()
+    """True if a set-up that was started only for a GPU has failed, so that it is not started again by itself."""
+    return _record().get("failed") == _build_key()
 
 
 def use(site: Path, backend: str | None) -> None:
-    _update(sites=_record().get("sites", {}) | {_kind(): str(site)}, backend=backend, failed=None)
+    """Makes this Python environment use the build in `site` from now on, and records the backend asked for."""
+    sites = _record().get("sites", {}) | {_build_key(): str(site)}
+    _update(sites=sites, backend=backend, failed=None)
 
 
 def note_failure() -> None:
-    _update(failed=_kind())
+    """Makes `has_failed` true, until a set-up succeeds or the pinned version changes."""
+    _update(failed=_build_key())
 
 
 def forget(environment: Path) -> None:
+    """Makes that Python environment use its installed build again."""
     _path(environment).unlink(missing_ok=True)
 
 
-def _kind() -> str:
+def _build_key() -> str:
+    """Returns what a recorded build must match to be of use."""
     return f"{VERSION} {processor()}"
 
 

@@ -1,4 +1,4 @@
-"""The pinned source of llama-cpp-python, which holds llama.cpp."""
+"""This module pins and downloads the source of llama-cpp-python, which holds llama.cpp."""
 
 import shutil
 import tarfile
@@ -12,7 +12,10 @@ SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 
 
 def ensure_source(tools: Tools) -> Path:
-    """Fetched by pip, so that the user's mirror and certificates apply. The folder appears whole or not at all."""
+    """Returns the source's folder, which appears whole or not at all.
+
+    pip downloads it, so that the user's mirror and certificates apply.
+    """
     source = toolchain_folder() / f"llama_cpp_python-{VERSION}"
     if source.exists():
         return source

@@ -1,4 +1,4 @@
-"""Runs the long commands of a set-up, with progress on standard error and the full output in a log."""
+"""This module runs the long commands of a set-up, with progress on standard error and their output in a log."""
 
 import contextlib
 import os
@@ -12,20 +12,27 @@ from pathlib import Path
 from llmrun.errors import SetupError
 from llmrun.system.paths import cache_folder
 
+_TAIL_LINES = 20  # of a failed step's output, in its error
+_TAIL_LINE_CHARACTERS = 300
+_BAR_WIDTH = 30
+
 
 def toolchain_folder() -> Path:
+    """Returns the folder of llama.cpp's source and builds, which it makes."""
     folder = cache_folder() / "toolchain"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def say(message: str) -> None:
+    """Prints to standard error, since a set-up may run inside a command whose output is piped."""
     print(message, file=sys.stderr, flush=True)
 
 
 def run(
     title: str, command: Sequence[str | Path], *, cwd: Path | None = None, env: Mapping[str, str] | None = None
 ) -> None:
+    """Runs a command, with `env` added to the environment. Raises SetupError, with its last lines, if it fails."""
     say(f"{title}...")
     log = toolchain_folder() / "last-step.log"
     progress = _NinjaProgress()
@@ -35,7 +42,7 @@ def run(
             command,
             cwd=cwd,
             env={**os.environ, **(env or {})},
-            stdin=subprocess.DEVNULL,  # a piped prompt is for llmrun, not for its set-up
+            stdin=subprocess.DEVNULL,  # A piped prompt is for llmrun, not for its set-up.
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -46,7 +53,8 @@ def run(
             sink.write(line)
             progress.read(line)
     if process.returncode:
-        tail = "\n".join(line[:300] for line in log.read_text(encoding="utf-8").splitlines()[-20:])
+        last_lines = log.read_text(encoding="utf-8").splitlines()[-_TAIL_LINES:]
+        tail = "\n".join(line[:_TAIL_LINE_CHARACTERS] for line in last_lines)
         raise SetupError(f"{title} failed:\n{tail}\nThe whole output is in {log}. Fix the cause and run this again.")
 
 
@@ -62,6 +70,7 @@ def exclusively() -> Iterator[None]:
 
 
 def _try_lock(descriptor: int) -> bool:
+    """Returns False if another process holds the file's lock, and takes it otherwise."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -71,28 +80,33 @@ def _try_lock(descriptor: int) -> bool:
             import fcntl
 
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError | PermissionError)  # or this file system has no locks
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:
+        pass  # This file system has no locks, so the set-up goes on without one.
     return True
 
 
 class _NinjaProgress:
-    """A bar on a terminal; elsewhere a line for every tenth."""
+    """Shows Ninja's count of build steps, as a bar on a terminal, and elsewhere as a line for every tenth."""
 
     def __init__(self) -> None:
         self._started = time.monotonic()
-        self._tenths = -1
+        self._shown_tenths = -1
 
     def read(self, line: str) -> None:
-        if match := re.search(r"(\w+)\.vcxproj -> ", line):  # Visual Studio gives no count
+        if match := re.search(r"(\w+)\.vcxproj -> ", line):  # Visual Studio gives no count.
             say(f"  Built {match[1]}.")
-        if not (match := re.match(r"\[(\d+)/(\d+)\]", line)):
+        match = re.match(r"\[(\d+)/(\d+)\]", line)
+        if not match:
             return
-        done, total = int(match[1]), int(match[2])
+        done, total = map(int, match.groups())
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
-        text = f"  [{'#' * (30 * done // total):30}] {done}/{total}  {minutes}:{seconds:02}"
+        bar = "#" * (_BAR_WIDTH * done // total)
+        text = f"  [{bar:{_BAR_WIDTH}}] {done}/{total}  {minutes}:{seconds:02}"
+        tenths = 10 * done // total
         if sys.stderr.isatty():
             print(f"\r{text}", end="\n" if done == total else "", file=sys.stderr, flush=True)
-        elif 10 * done // total != self._tenths:
-            self._tenths = 10 * done // total
+        elif tenths != self._shown_tenths:
+            self._shown_tenths = tenths
             say(text)

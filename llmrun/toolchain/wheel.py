@@ -1,4 +1,4 @@
-"""Builds llama-cpp-python for this machine. An interrupted build resumes, and a second clone reuses it."""
+"""This module builds llama-cpp-python's wheel. An interrupted build resumes, and a second clone reuses it."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ from llmrun.toolchain.source import VERSION, ensure_source
 from llmrun.toolchain.steps import run, say, toolchain_folder
 from llmrun.toolchain.tools import Tools
 
-_BUILD = """
+_BUILD_SCRIPT = """
 import sys
 from scikit_build_core.build import build_wheel
 build_wheel(sys.argv[1], {"build-dir": sys.argv[2], "cmake.verbose": "false"})
@@ -22,19 +22,21 @@ build_wheel(sys.argv[1], {"build-dir": sys.argv[2], "cmake.verbose": "false"})
 
 
 def cmake_args(choice: BackendChoice) -> list[str]:
-    """What decides the speed of the libraries. The benchmark builds llama-server with the same."""
+    """Returns the arguments that decide the libraries' speed. The benchmarks build llama-server with the same."""
     return ["-DGGML_RPC=ON", "-DGGML_NATIVE=ON", *choice.cmake_args]
 
 
 def build_folder(kind: str, choice: BackendChoice) -> Path:
-    """Named after all that makes a build differ."""
+    """Returns the folder for a build, which is named by a hash of all that makes builds differ."""
     compilers = [os.environ.get(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS")]
+    # Any change to what is hashed here makes every user compile again.
     identity = repr((cmake_args(choice), compilers, sys.platform, processor()))
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
     return toolchain_folder() / f"{kind}-{VERSION}-{choice.backend.lower()}-{digest}"
 
 
 def ensure_wheel(tools: Tools, choice: BackendChoice) -> Path:
+    """Returns the wheel for that backend, and builds it unless an earlier run has."""
     folder = build_folder("wheel", choice)
     say(f"llama.cpp backend: {choice.backend} ({choice.reason}), with RPC.")
     if not (folder / "dist").exists():
@@ -52,7 +54,7 @@ def _build(tools: Tools, choice: BackendChoice, folder: Path) -> None:
     args = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={lean}", *cmake_args(choice)]
     run(
         "Building llama.cpp (once; after Ctrl-C it resumes)",
-        [tools.bin / "python", "-c", _BUILD, folder / "unfinished", folder / "build"],
+        [tools.bin / "python", "-c", _BUILD_SCRIPT, folder / "unfinished", folder / "build"],
         cwd=source,
         env={**tools.env, "CMAKE_ARGS": shlex.join(args)},
     )
@@ -61,7 +63,8 @@ def _build(tools: Tools, choice: BackendChoice, folder: Path) -> None:
 
 
 def check_machine() -> None:
-    if sys.platform == "win32":  # where CMake finds Visual Studio by itself
+    """Raises SetupError if the machine lacks what a build needs: a compiler, or on Windows long paths."""
+    if sys.platform == "win32":  # There, CMake finds Visual Studio by itself.
         import winreg
 
         key = r"SYSTEM\CurrentControlSet\Control\FileSystem"
@@ -76,6 +79,7 @@ def check_machine() -> None:
 
 
 def find_compiler() -> str:
+    """Returns the command of the C++ compiler. Raises SetupError if there is none."""
     compiler = os.environ.get("CXX") or next(filter(shutil.which, ("c++", "g++", "clang++")), None)
     if not compiler:
         raise SetupError(

@@ -1,3 +1,5 @@
+"""The engine's process loads llmrun's aligned allocator before llama.cpp."""
+
 import os
 import re
 import sys

@@ -1,7 +1,11 @@
+"""The build's backend and folder follow from the machine and the user's CMAKE_ARGS."""
+
+from types import SimpleNamespace
+
 import pytest
 
 from llmrun import SetupError
-from llmrun.toolchain import backend
+from llmrun.toolchain import backend, wheel
 from llmrun.toolchain.steps import run
 from llmrun.toolchain.wheel import build_folder, cmake_args
 
@@ -10,7 +14,7 @@ NVIDIA = {"nvidia-smi": "GPU 0: NVIDIA GeForce RTX 3060"}
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """One that has just these programs, each of which prints its text."""
+    """Empties the PATH, and returns a function that installs programs there, each of which prints its text."""
 
     def install(**programs):
         for name, output in programs.items():
@@ -44,9 +48,20 @@ def test_a_backend_needs_its_toolkit_and_a_device(machine, programs, user, chose
 
 
 def test_the_users_arguments_come_last_and_get_a_build_of_their_own(machine):
-    plain, custom = backend.choose(""), backend.choose("-DGGML_NATIVE=OFF '-DCMAKE_C_FLAGS=-O2 -g'")
+    plain = backend.choose("")
+    custom = backend.choose("-DGGML_NATIVE=OFF '-DCMAKE_C_FLAGS=-O2 -g'")
     assert cmake_args(custom) == ["-DGGML_RPC=ON", "-DGGML_NATIVE=ON", "-DGGML_NATIVE=OFF", "-DCMAKE_C_FLAGS=-O2 -g"]
     assert build_folder("wheel", plain) != build_folder("wheel", custom)
+
+
+@pytest.mark.parametrize(("user", "digest"), [("", "ecdc2a4468a5"), ("-DGGML_CUDA=ON", "8ea3a6d7e538")])
+def test_a_build_of_an_earlier_release_is_found_again(machine, monkeypatch, user, digest):
+    """The digests are those of release 0.1.0. If they change, every user compiles llama.cpp again."""
+    for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(wheel, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(wheel, "processor", lambda: "x86_64 avx avx2")
+    assert build_folder("wheel", backend.choose(user)).name.endswith(f"-{digest}")
 
 
 def test_a_step_shows_progress_and_its_failure_shows_the_output(capsys):

@@ -1,4 +1,4 @@
-"""When llmrun builds for itself. The compiler's part is played by a wheel of the installed build."""
+"""These tests check when llmrun makes its own build. A wheel of the installed build stands in for compiling."""
 
 import subprocess
 import sys
@@ -17,14 +17,17 @@ from llmrun.toolchain.source import VERSION
 
 @pytest.fixture
 def installed(own_home, tmp_path, monkeypatch):
-    """A build without RPC, and a list of the backends that get built."""
-    built, libraries = [], tmp_path / "lib"
+    """Returns the library folder of an installed build without RPC, and a list of the backends that get built."""
+    built = []
+    libraries = tmp_path / "lib"
+    package = Path(llama_cpp.__file__).parent
 
     def ensure_wheel(_, choice):
         built.append(choice.backend)
-        (wheel := tmp_path / choice.backend / "dist" / "built.whl").parent.mkdir(parents=True, exist_ok=True)
+        wheel = tmp_path / choice.backend / "dist" / "built.whl"
+        wheel.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(wheel, "w") as archive:
-            for path in (package := Path(llama_cpp.__file__).parent).rglob("*"):
+            for path in package.rglob("*"):
                 archive.write(path, path.relative_to(package.parent))
         return wheel
 
