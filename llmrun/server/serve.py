@@ -1,11 +1,9 @@
-"""Runs the server until a signal, or a first load that fails."""
+"""Runs the server until a signal stops it or a first load fails."""
 
 import asyncio
-import contextlib
 import logging
 import signal
 import socket
-import sys
 import threading
 import time
 from types import FrameType
@@ -13,22 +11,25 @@ from types import FrameType
 import uvicorn
 
 from llmrun import Error, Pool
-from llmrun.server import limits
+from llmrun.server.acceptor import Acceptor
 from llmrun.server.access import Access
 from llmrun.server.app import create_app
 from llmrun.server.connection import Connection
+from llmrun.server.descriptors import raise_descriptor_limit
 
-_LAST_WORDS_S = 5  # for the errors that end open requests to be sent
+_FLUSH_S = 5  # for the errors that end open requests to be sent
+_DRAIN_POLL_S = 0.05
 
 _log = logging.getLogger("llmrun")
 
 
 def run(pool: Pool, access: Access, listener: socket.socket, drain_s: float) -> None:
-    """Answers while the first models load."""
+    """Serves the pool, and answers while its first models load. Raises the error of a first load that fails."""
     config = uvicorn.Config(create_app(pool, access), log_level="warning", http=Connection, ws="none", lifespan="off")
-    server, failures = _Server(config, pool, drain_s), list[Error]()
+    server = _Server(config, pool, listener, drain_s)
+    failures: list[Error] = []
 
-    def follow_load() -> None:
+    def preload() -> None:
         try:
             pool.preload()
         except Error as error:
@@ -36,9 +37,8 @@ def run(pool: Pool, access: Access, listener: socket.socket, drain_s: float) -> 
                 failures.append(error)
                 server.should_exit = True
 
-    _allow_more_descriptors()
-    threading.Thread(target=follow_load, daemon=True).start()
-    server.run([listener])
+    threading.Thread(target=preload, name="llmrun_preload", daemon=True).start()
+    server.run(sockets=[])  # the acceptor has the listener
     if failures:
         raise failures[0]
     if server.was_interrupted:  # uvicorn raises the signal again, but the process may have been told to ignore it
@@ -46,38 +46,46 @@ def run(pool: Pool, access: Access, listener: socket.socket, drain_s: float) -> 
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, pool: Pool, drain_s: float) -> None:
+    """Adds to uvicorn's server a limit on connections, and a drain that ends by closing the pool."""
+
+    def __init__(self, config: uvicorn.Config, pool: Pool, listener: socket.socket, drain_s: float) -> None:
         super().__init__(config)
-        self._pool, self._drain_s, self._drained_at = pool, drain_s, 0.0
+        self._pool = pool
+        self._drain_s = drain_s
+        self._drain_deadline = 0.0
+        connections = self.server_state.connections
+        self._acceptor = Acceptor(listener, self._make_connection, connections, pool, raise_descriptor_limit())
         self.was_interrupted = False
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._acceptor.start(self.config.backlog)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Ctrl-C and a second signal wait for nothing."""
-        self._drained_at = 0 if sig == signal.SIGINT or self.should_exit else time.monotonic() + self._drain_s
-        self.was_interrupted |= sig == signal.SIGINT
+        """Gives open requests time to finish after a first SIGTERM. Ctrl-C and a second signal wait for nothing."""
+        if sig == signal.SIGINT:
+            self.was_interrupted = True
+        if sig == signal.SIGINT or self.should_exit:
+            self._drain_deadline = 0.0
+        else:
+            self._drain_deadline = time.monotonic() + self._drain_s
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn's own stops listening and waits. Closing the pool ends the rest with an error, not with a cut."""
-        if self._drained_at and (count := len(self.server_state.tasks)):
-            _log.warning("Stopping. %d open request(s) may take %g seconds to finish.", count, self._drain_s)
+        """Stops listening and drains. Closing the pool then ends the open requests with an error, not with a cut."""
+        await self._acceptor.close()
+        open_requests = len(self.server_state.tasks)
+        if self._drain_deadline and open_requests:
+            _log.warning("Stopping. %d open request(s) may take %g seconds to finish.", open_requests, self._drain_s)
         stopping = asyncio.create_task(super().shutdown(sockets))
-        while not stopping.done() and time.monotonic() < self._drained_at:
-            await asyncio.sleep(0.05)
+        while not stopping.done() and time.monotonic() < self._drain_deadline:
+            await asyncio.sleep(_DRAIN_POLL_S)
         self._pool.close()
-        await asyncio.wait([stopping], timeout=_LAST_WORDS_S)
+        await asyncio.wait([stopping], timeout=_FLUSH_S)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
-        self.force_exit = True  # such as from a template that is still running
+        self.force_exit = True  # don't wait for a task that is stuck, as in a template that is still running
         await stopping
 
-
-def _allow_more_descriptors() -> None:
-    """The usual 256 or 1,024 would run out before the queue is full."""
-    if sys.platform != "win32":
-        import resource
-
-        (soft, hard), wanted = resource.getrlimit(resource.RLIMIT_NOFILE), 8 * limits.OPEN_REQUESTS
-        with contextlib.suppress(OSError, ValueError):
-            if 0 <= soft < wanted:
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+    def _make_connection(self) -> Connection:
+        return Connection(config=self.config, server_state=self.server_state, app_state={})
