@@ -30,7 +30,7 @@ from llmrun.config.load_options import OPTION_NAMES, load_options
 from llmrun.config.sampling_params import SETTINGS, SamplingParams
 from llmrun.store.gguf_header import holds_header, read_header, read_tokens
 from tests.support import templates
-from tests.support.grammars import turn_of
+from tests.support.grammars import prepare
 
 fuzzing = settings(
     max_examples=int(os.environ.get("LLMRUN_TEST_EXAMPLES", 100)),
@@ -163,13 +163,13 @@ def test_any_reply_reads_the_same_however_it_is_cut(format):
     analysis = templates.analysis(format)
     tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "string"}, "b": {"type": "array"}}}}]
     call = {"id": "123456789", "function": {"name": "f", "arguments": {"a": "x", "b": [1, {"c": "d"}]}}}
-    whole, outline = analysis.written({"content": "", "tool_calls": [call] * 2}), turn_of(analysis, tools=tools).outline
+    whole, outline = analysis.written({"content": "", "tool_calls": [call] * 2}), prepare(analysis, tools=tools).outline
     starts = st.integers(0, len(whole)).map(lambda end: whole[:end])
     bits = st.sampled_from([*outline.markers, *'fab"\\{}[], \n']) | st.text(max_size=2) | starts
 
     def read(pieces):
-        reader = OutputParser(outline)
-        parts = [*map(reader.feed, pieces), reader.feed("", "stop")]
+        parser = OutputParser(outline)
+        parts = [*map(parser.feed, pieces), parser.feed("", "stop")]
         names = [each.name for part in parts for each in part.calls if each.name]
         return "".join(each.reasoning for each in parts), "".join(each.text for each in parts), names
 

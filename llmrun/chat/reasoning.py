@@ -1,46 +1,62 @@
-"""The markers around a model's reasoning. Many templates never print them, so they can't be found by rendering."""
+"""Lists the markers around models' reasoning. Many templates never print them, so rendering can't find them."""
 
 import re
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Reasoning:
+class ReasoningFormat:
+    """Holds the markers that open and close one family's reasoning."""
+
     open: str
     close: str
-    sign: str = ""  # in a template that has it; by default `close`
-    noise: tuple[str, ...] = ()  # markers between the parts of an answer
+    signature: str = ""  # a text by which a template of this family is known; by default `close`
+    ignored_markers: tuple[str, ...] = ()  # markers between the parts of an answer
 
     def is_open_after(self, prompt: str) -> bool:
+        """Returns whether a reply to this prompt starts inside its reasoning."""
         return prompt.rstrip().endswith(self.open)
 
     def is_closed_after(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.close) and not self.noise
+        """Returns whether the prompt has ended the reasoning, so that the reply can have none.
+
+        Where an answer has several parts, as in Harmony, the closing marker only begins the next, which may be
+        reasoning too.
+        """
+        return prompt.rstrip().endswith(self.close) and not self.ignored_markers
 
 
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
-HARMONY = Reasoning(
+HARMONY = ReasoningFormat(
     "<|channel|>analysis<|message|>",
     _NEXT_MESSAGE,
-    "<|channel|>analysis",
-    (_NEXT_MESSAGE, "<|end|>", "<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+    signature="<|channel|>analysis",
+    ignored_markers=(_NEXT_MESSAGE, "<|end|>", "<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
 )
-_OTHERS = (
+_KNOWN_FORMATS = (
     HARMONY,
-    Reasoning("[THINK]", "[/THINK]"),
-    Reasoning("<|channel>thought", "<channel|>"),
-    Reasoning("<|START_THINKING|>", "<|END_THINKING|>"),
-    Reasoning("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
-    Reasoning("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
-    Reasoning("to=self<|message|>", "<|eom|><|start|>assistant", "to=self"),
-    Reasoning("<|think|>", "<|end|><|begin|>assistant", "<|begin|>assistant<|think|>"),
-    Reasoning("<|content_thinking|>", "<|end_message|><|message_model|>", "<|content_thinking|>", ("<|end_message|>",)),
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<|channel>thought", "<channel|>"),
+    ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
+    ReasoningFormat("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+    ReasoningFormat("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+    ReasoningFormat("to=self<|message|>", "<|eom|><|start|>assistant", signature="to=self"),
+    ReasoningFormat("<|think|>", "<|end|><|begin|>assistant", signature="<|begin|>assistant<|think|>"),
+    ReasoningFormat(
+        "<|content_thinking|>",
+        "<|end_message|><|message_model|>",
+        signature="<|content_thinking|>",
+        ignored_markers=("<|end_message|>",),
+    ),
 )
 _THINK_TAG = re.compile(r"</?((?:\w+[:|])?think(?::\w+)?)>")
 
 
-def find_reasoning(text: str) -> Reasoning | None:
-    """In what a template prints, followed by its source."""
-    if known := next((each for each in _OTHERS if (each.sign or each.close) in text), None):
-        return known
-    return Reasoning(f"<{tag[1]}>", f"</{tag[1]}>") if (tag := _THINK_TAG.search(text)) else None
+def find_reasoning(text: str) -> ReasoningFormat | None:
+    """Returns the format whose markers occur in the text, which is what a template prints followed by its source."""
+    for known in _KNOWN_FORMATS:
+        if (known.signature or known.close) in text:
+            return known
+    if tag := _THINK_TAG.search(text):
+        return ReasoningFormat(f"<{tag[1]}>", f"</{tag[1]}>")
+    return None

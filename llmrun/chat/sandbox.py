@@ -1,4 +1,8 @@
-"""jinja's sandbox, which keeps a template from Python's innards, with limits on its time and on what it builds."""
+"""Adds limits on time and on the size of values to jinja's sandbox, which only hides Python's internals.
+
+The limits stop loops and the known ways to build a vast value, before it is built. They are not a process boundary: a
+template runs in the user's process.
+"""
 
 import contextvars
 import functools
@@ -16,15 +20,19 @@ from jinja2.visitor import NodeTransformer
 
 from llmrun.errors import RunawayError
 
-MOST_LENGTH = 2**26  # characters of a text, or of all that a list holds
-MOST_SOURCE_LENGTH = 2**18
+MAX_LENGTH = 2**26  # characters of a text, or of all that a list holds
+MAX_SOURCE_LENGTH = 2**18
 
-_MOST_BITS = 2**12
+_MAX_INTEGER_BITS = 2**12
 _ITEM_LENGTH = 8  # what an entry of a list takes
+_CHARACTER_OBJECT_LENGTH = 64  # what a character takes as a string object in a list
+_ITERATIONS_PER_TIME_CHECK = 16
+# Filters and methods whose result may be far larger than their arguments.
 _PADDING = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice", "to_bytes")
 _JOINING = ("replace", "join", "wordwrap", "translate")
 _LISTING = ("list", "sort", "unique", "batch", "slice")  # of a text, these make an object of each character
-_WIDTH = re.compile(r"%(?:\(\w*\))?[-+#0 ]*(?:\*|\d*\.?(?:\d{5}|\*))|\{[^{}]*:[^{}]*(?:\d{5}|\{)")
+# A width in a % or {} format that has five digits or more, or that comes from an argument.
+_HUGE_WIDTH = re.compile(r"%(?:\(\w*\))?[-+#0 ]*(?:\*|\d*\.?(?:\d{5}|\*))|\{[^{}]*:[^{}]*(?:\d{5}|\{)")
 # These make no text of their argument, and loops use them on the whole conversation.
 _HARMLESS = frozenset(
     "length count first last reverse default d items map select reject selectattr rejectattr attr".split()  # noqa: SIM905
@@ -34,92 +42,109 @@ _deadline = contextvars.ContextVar[float]("deadline")
 
 
 class Sandbox(SandboxedEnvironment):
-    intercepted_binops = frozenset("+ * ** %".split())  # noqa: SIM905
+    """Compiles one template. When that exceeds a limit in `render`, it raises RunawayError."""
 
-    def bounded(self, source: str) -> jinja2.Template:
-        """For `render`. Call it once, when all filters have been added."""
-        if len(source) > MOST_SOURCE_LENGTH:
-            raise RunawayError(f"it has more than {MOST_SOURCE_LENGTH:,} characters")
+    intercepted_binops = frozenset(("+", "*", "**", "%"))
+
+    def compile_with_limits(self, source: str) -> jinja2.Template:
+        """Returns the template for `render`. Call it once, when all filters have been added."""
+        if len(source) > MAX_SOURCE_LENGTH:
+            raise RunawayError(f"it has more than {MAX_SOURCE_LENGTH:,} characters")
         del self.globals["lipsum"]
         for name in self.filters.keys() - _HARMLESS:
-            self.filters[name] = _checking(name, self.filters[name])
-        self.filters |= {"_paced": _paced, "_joined": _joined, "_measured": _measured}
-        self.optimized, self.finalize, self.concat = False, _measured, _joined  # type: ignore[method-assign]
+            self.filters[name] = _with_checks(name, self.filters[name])
+        self.filters |= {"_time_checked": _time_checked, "_joined": _joined, "_length_checked": _length_checked}
+        self.optimized = False  # constant folding would run parts of the template outside the time limit
+        self.finalize = _length_checked
+        self.concat = _joined  # type: ignore[method-assign]
         return self.from_string(_Guards().visit(self.parse(source)).set_environment(self))
 
     def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        """Checks each call of a macro, a function or a method that the template makes."""
         _check_time()
-        if isinstance(text := getattr(getattr(function, "__wrapped__", function), "__self__", None), str | int | bytes):
+        unwrapped = getattr(function, "__wrapped__", function)  # jinja wraps str.format
+        receiver = getattr(unwrapped, "__self__", None)
+        if isinstance(receiver, str | int | bytes):
             given = [value for key, value in keywords.items() if key not in ("_loop_vars", "_block_vars")]
-            _check_call(function.__name__, [text, *args, *given])
+            _check_call(function.__name__, [receiver, *args, *given])
         result = super().call(context, function, *args, **keywords)
-        if isinstance(grown := text if isinstance(text, list) else result, str | list):
+        grown = receiver if isinstance(receiver, list) else result  # a list's methods change it in place
+        if isinstance(grown, str | list):
             _check_length(len(grown))
         return result
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Checks the size of an operator's result before it is computed."""
         if operator == "+":
             if isinstance(left, str | list | tuple) and isinstance(right, str | list | tuple):
-                _check_length((len(left) + len(right)) * (1 if isinstance(left, str) else _ITEM_LENGTH))
+                item_length = 1 if isinstance(left, str) else _ITEM_LENGTH
+                _check_length((len(left) + len(right)) * item_length)
         elif isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * abs(right) if operator == "**" else left.bit_length() + right.bit_length()
-            if bits > _MOST_BITS:
+            if bits > _MAX_INTEGER_BITS:
                 raise RunawayError("it computes too large a number")
         elif operator == "%":
             _check_call("format", [left, right])
-        elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
-            _check_length(abs(left) * _length(right) if isinstance(left, int) else _length(left) * abs(right))
+        elif operator == "*" and isinstance(left, int):
+            _check_length(abs(left) * _length(right))
+        elif operator == "*" and isinstance(right, int):
+            _check_length(_length(left) * abs(right))
         return super().call_binop(context, operator, left, right)
 
 
-def render(template: jinja2.Template, variables: Mapping[str, object], seconds: float) -> str:
-    """The time is this thread's own, so that a busy machine fails no template."""
-    _deadline.set(time.thread_time() + seconds)
+def render(template: jinja2.Template, variables: Mapping[str, object], limit_s: float) -> str:
+    """Renders within `limit_s` of this thread's own processor time, so that a busy machine fails no template."""
+    _deadline.set(time.thread_time() + limit_s)
     return template.render(variables)
 
 
 class _Guards(NodeTransformer):
-    """jinja has no hook for a loop's turn, nor for comparing and `~`."""
+    """Adds checks to a template's syntax tree where jinja has no hook: in loops, comparisons and `~`."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
-        node.iter = _through("_paced", node.iter)
+        node.iter = _filtered("_time_checked", node.iter)
         return self.generic_visit(node)
 
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         if not any(isinstance(each, nodes.Const) for each in (node.expr, node.ops[0].expr)):
-            node.expr = _through("_measured", node.expr)
+            node.expr = _filtered("_length_checked", node.expr)
         return self.generic_visit(node)
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
-        return _through("_joined", nodes.Tuple(list(map(self.visit, node.nodes)), "load", lineno=node.lineno))
+        return _filtered("_joined", nodes.Tuple(list(map(self.visit, node.nodes)), "load", lineno=node.lineno))
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
+def _filtered(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
-def _paced(items: Iterable[object]) -> Iterator[object]:
+def _time_checked(items: Iterable[object]) -> Iterator[object]:
     for count, item in enumerate(items):
-        if not count % 16:
+        if count % _ITERATIONS_PER_TIME_CHECK == 0:
             _check_time()
         yield item
 
 
-def _measured(value: object) -> object:
+def _length_checked(value: object) -> object:
     _check_length(_length(value))
     return value
 
 
 def _joined(parts: Iterable[object]) -> str:
-    texts, length = [], 0
+    """Concatenates the parts, and stops as soon as they are too long together."""
+    texts = []
+    length = 0
     for part in parts:
-        texts.append(text := part if isinstance(part, str) else str(_measured(part)))
-        _check_length(length := length + len(text))
+        text = part if isinstance(part, str) else str(_length_checked(part))
+        length += len(text)
+        _check_length(length)
+        texts.append(text)
     return "".join(texts)
 
 
-def _checking(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    skipped = hasattr(function, "jinja_pass_arg")  # jinja's own first argument
+def _with_checks(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a filter that checks its arguments, and then runs this one."""
+    skipped = 1 if hasattr(function, "jinja_pass_arg") else 0  # jinja's own first argument
 
     @functools.wraps(function)
     def checked(*args: Any, **keywords: Any) -> Any:
@@ -131,9 +156,10 @@ def _checking(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_call(name: str, arguments: list[Any]) -> None:
-    """By the most that a function of that name could make of them."""
-    if isinstance(first := arguments[0], str) and name in _LISTING:
-        _check_length(len(first) * _ITEM_LENGTH * 8)
+    """Raises RunawayError if a filter or a method of that name could make too long a result of these arguments."""
+    first = arguments[0]
+    if isinstance(first, str) and name in _LISTING:
+        _check_length(len(first) * _CHARACTER_OBJECT_LENGTH)
     if name == "list":  # which loops use on the whole conversation
         return
     lengths = list(map(_length, arguments))
@@ -144,35 +170,40 @@ def _check_call(name: str, arguments: list[Any]) -> None:
         _check_length(max(widths, default=0) * (1 + places))
     elif name == "replace" and len(arguments) > 2:
         _check_length(str(first).count(str(arguments[1])) * lengths[2])
-    elif name in _JOINING and arguments[1:]:
-        glue, items = sorted(arguments[:2], key=lambda each: not isinstance(each, str))
-        _check_length(_length(glue) * (len(items) if hasattr(items, "__len__") else 1))
+    elif name in _JOINING and len(arguments) > 1:
+        # The method takes the separator first, and the filter takes it second.
+        separator, items = sorted(arguments[:2], key=lambda each: not isinstance(each, str))
+        _check_length(_length(separator) * (len(items) if hasattr(items, "__len__") else 1))
     elif name in ("format", "format_map") and isinstance(first, str):
-        if _WIDTH.search(first):
+        if _HUGE_WIDTH.search(first):
             raise RunawayError("it pads a text to too great a width")
         _check_length((first.count("%") + first.count("{")) * sum(lengths[1:]))
 
 
 def _length(value: object) -> int:
-    """Roughly that of its text. A list may hold another many times over."""
+    """Returns roughly the length of the value's text. A list that is held many times over counts each time."""
     if isinstance(value, str | bytes):
         return len(value)
-    total, left = 0, [value]
-    while left and total <= MOST_LENGTH:
-        if isinstance(each := left.pop(), str):
+    total = 0
+    unvisited = [value]
+    while unvisited and total <= MAX_LENGTH:
+        each = unvisited.pop()
+        if isinstance(each, str):
             total += len(each)
         elif isinstance(each, Namespace):
-            left.append(object.__getattribute__(each, "_Namespace__attrs"))
+            unvisited.append(object.__getattribute__(each, "_Namespace__attrs"))
         elif isinstance(each, dict | list | tuple | KeysView | ValuesView | ItemsView):
             _check_time()
-            left += (*each, *each.values()) if isinstance(each, dict) else each
+            unvisited.extend(each)
+            if isinstance(each, dict):
+                unvisited.extend(each.values())
             total += _ITEM_LENGTH * len(each)
     return total
 
 
 def _check_length(length: int) -> None:
-    if length > MOST_LENGTH:
-        raise RunawayError(f"it makes more than {MOST_LENGTH:,} characters")
+    if length > MAX_LENGTH:
+        raise RunawayError(f"it makes more than {MAX_LENGTH:,} characters")
 
 
 def _check_time() -> None:

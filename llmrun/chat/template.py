@@ -1,4 +1,4 @@
-"""A model's chat template, run in jinja's sandbox: it is a program that came with a download."""
+"""Renders a model's chat template. It runs in a sandbox, since it is a program that came with a download."""
 
 import copy
 import datetime
@@ -21,17 +21,26 @@ from llmrun.errors import ArgumentError, RunawayError, TemplateError
 
 _REPLACE_IT = "Give a working one with --chat-template-file (chat_template_file= in Python)."
 # Some real templates look through all messages for each one, and take 5 seconds for a thousand.
-_RENDER_S, _PARTS_IN_A_SECOND, _LONGEST_S = 1.0, 200, 60.0
+# So the time allowed grows with the square of the number of messages and tools.
+_BASE_RENDER_S = 1.0
+_ITEMS_FOR_ONE_MORE_S = 200
+_MAX_RENDER_S = 60.0
 
 
 class ChatTemplate:
+    """Holds one jinja template, which is compiled on first use. Several threads may render it at once."""
+
     def __init__(
         self, source: object, special_tokens: Mapping[str, str], origin: str = "The model's chat template"
     ) -> None:
-        """A missing or broken source fails only when it is rendered, since plain completion needs none."""
+        """Keeps the source unchecked.
+
+        A missing or broken one fails only in `render`, since plain completion needs none.
+        """
         self.source = source if isinstance(source, str) else ""
-        self._special_tokens, self._origin = special_tokens, origin
-        self.fault: str | None = None  # that every rendering would meet
+        self._special_tokens = special_tokens
+        self._origin = origin  # how errors name it
+        self.fault: str | None = None  # once this is set, every rendering fails with it at once
 
     @classmethod
     def from_file(cls, path: Path, special_tokens: Mapping[str, str]) -> "ChatTemplate":
@@ -43,14 +52,22 @@ class ChatTemplate:
         return cls(source, special_tokens, f"The chat template {path}")
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **variables: object) -> str:
+        """Returns the prompt. Raises TemplateError if the template is broken or rejects the conversation.
+
+        RunawayError is the kind for a template that exceeds the sandbox's limits, and another form of the conversation
+        must not be tried then.
+        """
         if self.fault:
             raise RunawayError(self.fault)
-        seconds = min(_LONGEST_S, _RENDER_S + ((len(messages) + len(tools)) / _PARTS_IN_A_SECOND) ** 2)
-        given = {"messages": messages, **({"tools": [each.for_template() for each in tools]} if tools else {})}
+        items = len(messages) + len(tools)
+        limit_s = min(_MAX_RENDER_S, _BASE_RENDER_S + (items / _ITEMS_FOR_ONE_MORE_S) ** 2)
+        given: dict[str, object] = {"messages": messages}
+        if tools:
+            given["tools"] = [each.for_template() for each in tools]
         variables = {"add_generation_prompt": True, **self._special_tokens, **variables}
         try:
             # A copy, because some templates change the lists that they are given.
-            text = sandbox.render(self._compiled, copy.deepcopy(given) | variables, seconds)
+            text = sandbox.render(self._compiled, copy.deepcopy(given) | variables, limit_s)
         except RunawayError as error:
             raise RunawayError(f"{self._origin} was stopped: {error}. {_REPLACE_IT}") from None
         except TemplateError:
@@ -67,7 +84,7 @@ class ChatTemplate:
         environment = sandbox.Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_reject, strftime_now=_strftime_now)
-        return environment.bounded(self.source)
+        return environment.compile_with_limits(self.source)
 
 
 class _GenerationTag(Extension):
@@ -81,7 +98,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """jinja's own escapes HTML."""
+    """Replaces jinja's own `tojson`, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 

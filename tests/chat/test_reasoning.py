@@ -3,9 +3,9 @@ import pytest
 from llmrun import ArgumentError
 from llmrun.chat.messages import IMAGE_PLACEHOLDER, normalise
 from tests.support import templates
-from tests.support.grammars import allows, habits_of, read, turn_of
+from tests.support.grammars import allows, analysis_of, prepare, read
 
-CHANNELS = habits_of(
+CHANNELS = analysis_of(
     "Effort: {{ reasoning_effort }} {{ tools }}{% for m in messages %}<|start|>{{ m.role }}{% if m.thinking %}"
     "<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}{% if m.tool_calls %}"
     "{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}<|channel|>commentary<|message|>"
@@ -27,23 +27,23 @@ THOUGHT = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
 )
 @pytest.mark.parametrize("step", [1, 100])
 def test_reasoning_is_split_from_the_text(start, text, expected, step):
-    assert read(turn_of(templates.analysis(start=start)), text, step) == (*expected, [])
+    assert read(prepare(templates.analysis(start=start)), text, step) == (*expected, [])
 
 
 def test_a_schema_holds_only_after_the_reasoning():
     texts = ("true", "<think>Maybe.</think>\ntrue", "Maybe.</think>true", "<think>Maybe.</think>maybe")
     for start, expected in (("", [True, True, False, False]), ("<think>", [False, True, True, False])):
-        turn = turn_of(templates.analysis(start=start), schema={"type": "boolean"})
-        assert [allows(turn, each) for each in texts] == expected
+        prepared = prepare(templates.analysis(start=start), schema={"type": "boolean"})
+        assert [allows(prepared, each) for each in texts] == expected
 
 
 def test_switching_it_off_and_setting_an_effort():
     switched = templates.analysis(start="{{ '<think>' if enable_thinking else '<think></think>' }}")
-    assert [turn_of(switched, reasoning=each).outline.is_reasoning for each in (True, "low", False)] == [1, 1, 0]
-    assert turn_of(templates.analysis(start="<think>"), reasoning="none").prompt.endswith("<think></think>")
-    assert turn_of(CHANNELS, reasoning="xhigh").prompt.startswith("Effort: high")
+    assert [prepare(switched, reasoning=each).outline.is_reasoning for each in (True, "low", False)] == [1, 1, 0]
+    assert prepare(templates.analysis(start="<think>"), reasoning="none").prompt.endswith("<think></think>")
+    assert prepare(CHANNELS, reasoning="xhigh").prompt.startswith("Effort: high")
     with pytest.raises(ArgumentError, match="does not support thinking"):
-        turn_of(habits_of("{{ messages }}"), reasoning=True)
+        prepare(analysis_of("{{ messages }}"), reasoning=True)
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_switching_it_off_and_setting_an_effort():
     ],
 )
 def test_channels(text, said, calls):
-    turn = turn_of(CHANNELS, tools=[{"name": "f"}])
-    assert allows(turn, THOUGHT + text) and read(turn, THOUGHT + text) == ("Hm", said, [("f", {})] * calls)
+    prepared = prepare(CHANNELS, tools=[{"name": "f"}])
+    assert allows(prepared, THOUGHT + text) and read(prepared, THOUGHT + text) == ("Hm", said, [("f", {})] * calls)
 
 
 def test_an_old_image_is_marked_and_a_new_one_refused():

@@ -5,7 +5,7 @@ import pytest
 import llmrun
 from llmrun.chat import template
 from llmrun.chat.prompt_builder import ChatRequest, build_chat_prompt
-from llmrun.chat.sandbox import MOST_LENGTH
+from llmrun.chat.sandbox import MAX_LENGTH
 from llmrun.chat.template import ChatTemplate
 from llmrun.chat.template_analysis import TemplateAnalysis
 
@@ -19,8 +19,8 @@ def doubling(step, start="'ab'"):
 
 
 @pytest.fixture(autouse=True)
-def _short_patience(monkeypatch):
-    monkeypatch.setattr(template, "_RENDER_S", 0.1)
+def _short_time_limit(monkeypatch):
+    monkeypatch.setattr(template, "_BASE_RENDER_S", 0.1)
 
 
 @pytest.mark.parametrize(
@@ -63,15 +63,13 @@ def test_a_runaway_is_stopped_in_bounded_memory(source):
     try:
         with pytest.raises(llmrun.TemplateError, match=r"was stopped.*--chat-template-file"):
             ChatTemplate(source, {}).render(HI)
-        assert tracemalloc.get_traced_memory()[1] < 4 * MOST_LENGTH
+        assert tracemalloc.get_traced_memory()[1] < 4 * MAX_LENGTH
     finally:
         tracemalloc.stop()
 
 
 def test_a_conversation_that_makes_it_spin_is_tried_once_and_spoils_no_other():
     analysis = TemplateAnalysis(ChatTemplate(f"{{% if messages[0].content == 'Spin' %}}{SPIN}{{% endif %}}ok", {}))
-    with pytest.raises(llmrun.TemplateError, match="too long"):
-        build_chat_prompt(
-            analysis, ChatRequest([{"role": "system", "content": "Spin"}, *HI])
-        )  # a plainer form would pass
+    with pytest.raises(llmrun.TemplateError, match="too long"):  # though a simpler form would pass
+        build_chat_prompt(analysis, ChatRequest([{"role": "system", "content": "Spin"}, *HI]))
     assert build_chat_prompt(analysis, ChatRequest(HI)).prompt == "ok"

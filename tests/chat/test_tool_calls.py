@@ -1,4 +1,4 @@
-"""Each format's grammar and reader, which are both learnt from its template."""
+"""Each format's grammar and parser are learnt from its template, and agree with each other."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from llmrun import ArgumentError
 from llmrun.chat.tool_calls.definitions import tool_set_of
 from llmrun.toolchain.steps import toolchain_folder
 from tests.support import templates
-from tests.support.grammars import allows, grammar_of, habits_of, read, turn_of
+from tests.support.grammars import allows, analysis_of, grammar_of, prepare, read
 
 
 class Place(pydantic.BaseModel):
@@ -64,8 +64,8 @@ def analysis(request):
 @pytest.mark.parametrize("step", [1, 7, 1000])
 def test_calls_are_allowed_and_read_back_however_they_are_cut(analysis, step):
     text, calls = written(analysis, CALLS)
-    assert read(turn_of(analysis, tools=TOOLS), f"<think>\nHm. </think>\n{text}", step) == ("Hm.", "", calls)
-    assert all(allows(turn_of(analysis, tools=TOOLS, tool_choice=each), text) for each in ("auto", "required"))
+    assert read(prepare(analysis, tools=TOOLS), f"<think>\nHm. </think>\n{text}", step) == ("Hm.", "", calls)
+    assert all(allows(prepare(analysis, tools=TOOLS, tool_choice=each), text) for each in ("auto", "required"))
 
 
 @pytest.mark.parametrize(
@@ -73,18 +73,18 @@ def test_calls_are_allowed_and_read_back_however_they_are_cut(analysis, step):
 )
 def test_arguments_against_the_schema_are_not_allowed(analysis, wrong):
     arguments = {key: value for key, value in (ARGUMENTS | wrong).items() if value is not None}
-    assert not allows(turn_of(analysis, tools=TOOLS), written(analysis, [("book", arguments)])[0])
+    assert not allows(prepare(analysis, tools=TOOLS), written(analysis, [("book", arguments)])[0])
 
 
 def test_whatever_the_grammar_lets_through_is_valid(analysis):
-    turn = turn_of(analysis, tools=[{"name": "f", "parameters": BOUNDED}], tool_choice="f", reasoning=False)
+    prepared = prepare(analysis, tools=[{"name": "f", "parameters": BOUNDED}], tool_choice="f", reasoning=False)
     for seed in range(12):
-        grammar, rng, tokens = grammar_of(turn), np.random.default_rng(seed), []
+        grammar, rng, tokens = grammar_of(prepared), np.random.default_rng(seed), []
         while 256 not in tokens:
             logits = rng.normal(size=257).astype(np.float32)
             tokens.append(grammar.choose(logits, lambda each: int(each.argmax())))
             grammar.accept(tokens[-1])
-        _, text, ((name, arguments),) = read(turn, bytes(tokens[:-1]).decode(), random.Random(seed).randint(1, 5))
+        _, text, ((name, arguments),) = read(prepared, bytes(tokens[:-1]).decode(), random.Random(seed).randint(1, 5))
         assert (text, name) == ("", "f")
         jsonschema.validate(arguments, BOUNDED)
 
@@ -93,7 +93,7 @@ def test_the_choice_of_tools(analysis):
     both, one = written(analysis, CALLS[::-1])[0], written(analysis, CALLS[1:])[0]
 
     def allowed(**options):
-        return [allows(turn_of(analysis, tools=TOOLS, **options), each) for each in ("No <call.", one, both)]
+        return [allows(prepare(analysis, tools=TOOLS, **options), each) for each in ("No <call.", one, both)]
 
     several = analysis.formats[0].separator is not None
     assert allowed() == [True, True, True]
@@ -105,10 +105,10 @@ def test_the_choice_of_tools(analysis):
 def test_text_may_come_before_a_call_and_an_answer_in_place_of_one():
     analysis = templates.analysis("xml")
     text, calls = written(analysis, CALLS)
-    assert read(turn_of(analysis, tools=TOOLS), f"A <ca l.\n\n{text}") == ("", "A <ca l.", calls)
-    turn, answer = turn_of(analysis, tools=TOOLS, schema=Place), '{"city": "<call>"}'
-    assert [allows(turn, each) for each in (text, answer, "Oslo")] == [True, True, False]
-    assert read(turn, answer) == ("", answer, [])
+    assert read(prepare(analysis, tools=TOOLS), f"A <ca l.\n\n{text}") == ("", "A <ca l.", calls)
+    prepared, answer = prepare(analysis, tools=TOOLS, schema=Place), '{"city": "<call>"}'
+    assert [allows(prepared, each) for each in (text, answer, "Oslo")] == [True, True, False]
+    assert read(prepared, answer) == ("", answer, [])
 
 
 class Tree(pydantic.BaseModel):
@@ -162,46 +162,48 @@ DEFINED = Tree.model_json_schema()["$defs"]
 @pytest.mark.parametrize("call", ["json", "xml", "quoted"])
 def test_schemas_as_real_tools_have_them(call, schema, good, bad):
     tools, analysis = [{"name": "f", "parameters": schema}], templates.analysis(call)
-    turn, text = turn_of(analysis, tools=tools), written(analysis, [("f", good)], tools)[0]
-    assert allows(turn, text) and read(turn, text)[2] == [("f", good)]
-    assert bad is None or not allows(turn, written(analysis, [("f", bad)], tools)[0])
+    prepared, text = prepare(analysis, tools=tools), written(analysis, [("f", good)], tools)[0]
+    assert allows(prepared, text) and read(prepared, text)[2] == [("f", good)]
+    assert bad is None or not allows(prepared, written(analysis, [("f", bad)], tools)[0])
 
 
 def test_a_bare_string_ends_at_its_tag_and_reasoning_may_mention_a_call():
-    turn = turn_of(
+    prepared = prepare(
         templates.analysis("xml"), tools=[{"name": "f", "parameters": {"additionalProperties": {"type": "string"}}}]
     )
     call = "<call><fn=f><arg=a>\n</arg><arg=b>\nx</arg></fn></call>"
     for text in (f"<think>Use <call> tags.</think>{call}", f"<think>Use <call> tags.{call}"):
-        assert allows(turn, text) and read(turn, text) == ("Use <call> tags.", "", [("f", {"a": "", "b": "x"})])
-    assert not allows(turn, "<think></think>Use <call> tags.")
+        assert allows(prepared, text) and read(prepared, text) == ("Use <call> tags.", "", [("f", {"a": "", "b": "x"})])
+    assert not allows(prepared, "<think></think>Use <call> tags.")
 
 
 def test_a_conversation_is_made_plainer_until_its_template_takes_all_of_it():
-    analysis = habits_of(
+    analysis = analysis_of(
         "{% for m in messages if (m.role != 'system' or m is sameas messages[0]) %}"
         "{{ raise_exception('alternate') if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' }}"
         "{{ m.content }}{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}|{% endfor %}"
     )
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
     roles = ("system", "developer", "user", None, "tool", "user")
-    prompt = turn_of(
+    prompt = prepare(
         analysis, [{"role": role, "content": str(at)} if role else call for at, role in enumerate(roles)]
     ).prompt
     assert analysis.formats and prompt.startswith("0\n\n1|2|") and prompt.endswith("|4\n\n5|")
 
 
 def test_a_template_without_tools_gets_them_by_prompt():
-    analysis = habits_of(
+    analysis = analysis_of(
         "{% for m in messages %}{{ raise_exception('no') if m.role not in ('user', 'assistant') }}"
         "{{ m.role }}: {{ m.content }}|{% endfor %}"
     )
     call = {"id": "x", "function": {"name": "book_all", "arguments": "{}"}}
     messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call, call]}]
-    turn = turn_of(analysis, messages + [{"role": "tool", "content": "42"}] * 2, tools=TOOLS)
-    assert turn.prompt.count("user: ") == turn.prompt.count("\n42\n") == 2 and "Books a room." in turn.prompt
-    said = turn.prompt.partition("assistant: ")[2].partition("|")[0]
-    assert allows(turn, said) and read(turn, said) == ("", "", [("book_all", {})] * 2)
+    prepared = prepare(analysis, messages + [{"role": "tool", "content": "42"}] * 2, tools=TOOLS)
+    assert (
+        prepared.prompt.count("user: ") == prepared.prompt.count("\n42\n") == 2 and "Books a room." in prepared.prompt
+    )
+    said = prepared.prompt.partition("assistant: ")[2].partition("|")[0]
+    assert allows(prepared, said) and read(prepared, said) == ("", "", [("book_all", {})] * 2)
 
 
 @pytest.mark.parametrize("call", ["json", "xml"])
@@ -213,10 +215,10 @@ def test_keywords_beyond_a_grammar_are_refused_only_for_a_strict_tool(call):
     }
     tool, analysis = {"name": "f", "parameters": {"properties": fields}}, templates.analysis(call)
     assert allows(
-        turn_of(analysis, tools=[tool]), written(analysis, [("f", {"ids": [1], "more": {"a": 1}})], [tool])[0]
+        prepare(analysis, tools=[tool]), written(analysis, [("f", {"ids": [1], "more": {"a": 1}})], [tool])[0]
     )
     with pytest.raises(ArgumentError, match=r"uniqueItems|look-around"):
-        grammar_of(turn_of(analysis, tools=[tool | {"strict": True}]))
+        grammar_of(prepare(analysis, tools=[tool | {"strict": True}]))
 
 
 @pytest.mark.parametrize(
@@ -233,7 +235,7 @@ def test_keywords_beyond_a_grammar_are_refused_only_for_a_strict_tool(call):
 )
 def test_bad_options_are_refused(options, problem):
     with pytest.raises(ArgumentError, match=problem):
-        turn_of(templates.analysis(), **options)
+        prepare(templates.analysis(), **options)
 
 
 def test_the_templates_in_llama_cpps_source():
@@ -243,11 +245,11 @@ def test_the_templates_in_llama_cpps_source():
     tool = {"name": "f", "parameters": {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}}
     passed = set()
     for path in paths:
-        if (analysis := habits_of(path.read_text(encoding="utf-8"))).formats:
+        if (analysis := analysis_of(path.read_text(encoding="utf-8"))).formats:
             text, calls = written(analysis, [("f", {"a": 'x "y"\nz', "b": 3}), ("f", {"a": "1"})], [tool])
-            turn = turn_of(analysis, tools=[tool], tool_choice="required")
-            text = turn.outline.reasoning.close + text if turn.outline.is_reasoning else text
-            assert allows(turn, text) and read(turn, text) == ("", "", calls), path.name
+            prepared = prepare(analysis, tools=[tool], tool_choice="required")
+            text = prepared.outline.reasoning.close + text if prepared.outline.is_reasoning else text
+            assert allows(prepared, text) and read(prepared, text) == ("", "", calls), path.name
             passed.add(path.stem)
     families = (
         "Qwen2.5",

@@ -1,4 +1,4 @@
-"""Checks texts against the grammar of a turn, on a vocabulary of bytes."""
+"""Checks texts against the grammar and the parser of a prepared prompt, on a vocabulary of bytes."""
 
 import json
 
@@ -14,21 +14,21 @@ from tests.support.fakes import FakeVocabulary
 GRAMMARS = Grammars(FakeVocabulary())
 
 
-def habits_of(source):
+def analysis_of(source):
     return TemplateAnalysis(ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"}))
 
 
-def turn_of(analysis, messages="Hello", **options):
+def prepare(analysis, messages="Hello", **options):
     return build_chat_prompt(analysis, chat_request_of(messages, None, options))
 
 
-def grammar_of(turn):
-    return GRAMMARS.compile(turn.constraint, turn.outline.markers).copy()
+def grammar_of(prepared):
+    return GRAMMARS.compile(prepared.constraint, prepared.outline.markers).copy()
 
 
-def allows(turn, text):
-    """As a whole reply."""
-    grammar = grammar_of(turn)
+def allows(prepared, text):
+    """Returns whether the grammar allows the text as a whole reply."""
+    grammar = grammar_of(prepared)
     try:
         for token in (*text.encode(), 256):
             grammar.accept(token)
@@ -37,10 +37,10 @@ def allows(turn, text):
     return True
 
 
-def read(turn, text, step=1):
-    """The reasoning, the text and the calls, when the reply comes in pieces of that length."""
-    reader = OutputParser(turn.outline)
-    parts = [*(reader.feed(text[at : at + step]) for at in range(0, len(text), step)), reader.feed("", "stop")]
+def read(prepared, text, step=1):
+    """Returns the reasoning, the text and the calls, when the reply comes in pieces of that length."""
+    parser = OutputParser(prepared.outline)
+    parts = [*(parser.feed(text[at : at + step]) for at in range(0, len(text), step)), parser.feed("", "stop")]
     pieces = [piece for each in parts for piece in each.calls]
     calls = [
         (first.name, json.loads("".join(each.arguments for each in pieces if each.index == first.index)))

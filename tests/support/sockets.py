@@ -1,4 +1,4 @@
-"""Things on loopback that aren't the worker that they should be."""
+"""Provides addresses on loopback that are closed, silent, or answer otherwise than a worker should."""
 
 import contextlib
 import socket

@@ -1,6 +1,6 @@
-"""Small chat templates in the manner of each family of models. Each gives only the part that prints a reply."""
+"""Builds small chat templates in the manner of each family of models. CALLS holds the part that prints a call."""
 
-from tests.support.grammars import habits_of
+from tests.support.grammars import analysis_of
 
 _FRAME = (
     "{% if tools %}Tools: {{ tools | tojson }}{% endif %}{% for m in messages %}<|turn|>{{ m.role }}\n"
@@ -38,4 +38,4 @@ def source(call="json", start=""):
 
 
 def analysis(call="json", start=""):
-    return habits_of(source(call, start))
+    return analysis_of(source(call, start))

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmrun.chat.schemas import Schema, resolved, schema_of
+from llmrun.chat.schema_queries import resolved
+from llmrun.chat.schemas import Schema, schema_of
 from llmrun.config import checks
 from llmrun.errors import ArgumentError, did_you_mean
 
 GivenTools = Iterable[Callable[..., object] | Mapping[str, Any]]
 
-MOST_TOOLS = 512
+MAX_TOOLS = 512
 
 _NAME = re.compile(r"\w[\w.:/-]{0,127}")
 _MODES = ("auto", "required", "none")
@@ -21,28 +22,34 @@ _MODES = ("auto", "required", "none")
 
 @dataclass(frozen=True)
 class Tool:
+    """Holds one checked function tool. Its parameters are the JSON Schema of an object."""
+
     name: str
     description: str
     parameters: Schema
     strict: bool = False  # a keyword that no grammar can enforce is an error
 
     def for_template(self) -> dict[str, Any]:
+        """Returns the tool in OpenAI's form, which chat templates expect."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
 class ToolSet:
-    shown: tuple[Tool, ...] = ()  # whatever may be called, so that the prompt stays cached
+    """Holds a request's tools, and what its `tool_choice` and `parallel_tool_calls` allow."""
+
+    shown: tuple[Tool, ...] = ()  # the prompt lists all, so that a change of tool_choice keeps the prefix cache
     callable: tuple[Tool, ...] = ()
     required: bool = False
     parallel: bool = True
 
 
 def tool_set_of(given: GivenTools | None, choice: object, parallel: object) -> ToolSet:
+    """Checks a request's `tools`, `tool_choice` and `parallel_tool_calls`. Raises ArgumentError for a bad one."""
     entries = () if given is None else checks.items("tools", given)
-    if len(entries) > MOST_TOOLS:
-        raise ArgumentError(f"There are {len(entries)} tools. Give {MOST_TOOLS} at most.")
+    if len(entries) > MAX_TOOLS:
+        raise ArgumentError(f"There are {len(entries)} tools. Give {MAX_TOOLS} at most.")
     tools = tuple(_tool(f"tools[{index}]", each) for index, each in enumerate(entries))
     names = collections.Counter(each.name for each in tools)
     if twice := [name for name, count in names.items() if count > 1]:
@@ -51,7 +58,8 @@ def tool_set_of(given: GivenTools | None, choice: object, parallel: object) -> T
     if choice == "required" and not tools:
         raise ArgumentError("tool_choice requires a call, but there are no tools. Give some.")
     if choice is None or choice in _MODES:
-        return ToolSet(tools, () if choice == "none" else tools, choice == "required", is_parallel)
+        return ToolSet(tools, () if choice == "none" else tools, required=choice == "required", parallel=is_parallel)
+    # One tool is chosen: as {"function": {"name": ...}}, as {"name": ...}, as a Python function, or by its name.
     named = choice.get("function", choice) if isinstance(choice, Mapping) else choice
     name = named.get("name") if isinstance(named, Mapping) else getattr(named, "__name__", named)
     if not isinstance(name, str) or name not in names:
@@ -63,14 +71,17 @@ def tool_set_of(given: GivenTools | None, choice: object, parallel: object) -> T
 
 
 def _tool(where: str, given: object) -> Tool:
-    given = _described(where, given) if callable(given) else given
-    if isinstance(given, Mapping) and (kind := given.get("type") or "function") != "function":
+    if callable(given):
+        given = _describe_function(where, given)
+    kind = given.get("type") if isinstance(given, Mapping) else None
+    if kind and kind != "function":
         raise ArgumentError(f"{where} has type {checks.brief(kind)}, and llmrun has only function tools. Leave it out.")
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping):
         raise ArgumentError(f"{where} must be a function, or have a name and parameters; not {checks.brief(given)}.")
     checks.known_names(f"field of {where}", map(str, function), ("type", "name", "description", "parameters", "strict"))
-    if not _NAME.fullmatch(name := checks.text(f"{where}.name", function.get("name"))):
+    name = checks.text(f"{where}.name", function.get("name"))
+    if not _NAME.fullmatch(name):
         raise ArgumentError(f"{where} is named {checks.brief(name)}. Use up to 128 letters, digits and _-.:/")
     schema = schema_of(f"{where}.parameters", function.get("parameters") or {})
     parameters = {"type": "object"} | resolved(schema, schema)
@@ -84,8 +95,9 @@ def _tool(where: str, given: object) -> Tool:
     )
 
 
-def _described(where: str, function: Any) -> dict[str, Any]:
-    import pydantic
+def _describe_function(where: str, function: Any) -> dict[str, Any]:
+    """Returns a definition made of a Python function's name, docstring and annotations."""
+    import pydantic  # it is slow to import, and most requests don't need it
 
     try:
         parameters = pydantic.TypeAdapter(function).json_schema()

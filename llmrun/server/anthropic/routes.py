@@ -8,7 +8,7 @@ import pydantic
 from fastapi import APIRouter, Response
 
 from llmrun import ArgumentError, Model, Pool
-from llmrun.chat.messages import MOST_MESSAGES, text_of
+from llmrun.chat.messages import MAX_MESSAGES, text_of
 from llmrun.config.checks import brief, integer, one_of
 from llmrun.config.sampling_params import SETTINGS
 from llmrun.server import openapi
@@ -37,7 +37,7 @@ class InputMessage(Body, extra="ignore"):
 
 
 class CountRequest(Body, extra="allow"):
-    messages: Items[InputMessage] = pydantic.Field(max_length=MOST_MESSAGES)
+    messages: Items[InputMessage] = pydantic.Field(max_length=MAX_MESSAGES)
     model: str | None = None
     system: str | Items[dict[str, Any]] | None = None
     tools: Items[dict[str, Any]] | None = None
@@ -47,7 +47,7 @@ class CountRequest(Body, extra="allow"):
     output_format: dict[str, Any] | None = None
 
     def conversation(self) -> list[Json]:
-        system = _BILLING.sub("", text_of("system", self.system or "", False))
+        system = _BILLING.sub("", text_of("system", self.system or "", is_newest=False))
         turns = (
             _messages(f"messages[{index}]", turn, turn is self.messages[-1]) for index, turn in enumerate(self.messages)
         )
@@ -124,7 +124,7 @@ def _messages(name: str, turn: InputMessage, is_newest: bool) -> Iterator[Json]:
     for block in blocks:
         match block.get("type"):
             case "tool_result":
-                text = text_of(f"A tool_result in {name}", block.get("content") or "", is_newest)
+                text = text_of(f"A tool_result in {name}", block.get("content") or "", is_newest=is_newest)
                 text = f"Error: {text}" if block.get("is_error") else text
                 yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
                 has_results = True
@@ -135,9 +135,9 @@ def _messages(name: str, turn: InputMessage, is_newest: bool) -> Iterator[Json]:
                 }
                 calls.append({"id": block.get("id"), "function": function})
             case "thinking" | "redacted_thinking":
-                thoughts.append(text_of(f"The thinking in {name}", block.get("thinking", ""), False))
+                thoughts.append(text_of(f"The thinking in {name}", block.get("thinking", ""), is_newest=False))
             case _:
                 parts.append(block)
     if parts or not has_results:
-        text = text_of(f"{name}.content", parts, is_newest)
+        text = text_of(f"{name}.content", parts, is_newest=is_newest)
         yield {"role": turn.role, "content": text, "reasoning_content": "".join(thoughts), "tool_calls": calls}

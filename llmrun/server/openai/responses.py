@@ -116,7 +116,7 @@ def _add(messages: list[Json], name: str, item: Json) -> None:
                 if isinstance(parts, list)
                 else parts
             )
-            reply("content", "tool_calls")["reasoning_content"] = text_of(f"{name}.content", texts, False)
+            reply("content", "tool_calls")["reasoning_content"] = text_of(f"{name}.content", texts, is_newest=False)
         case "function_call":
             function = {"name": _full_name(item.get("namespace"), item), "arguments": item.get("arguments")}
             reply()["tool_calls"].append({"id": item.get("call_id"), "function": function})
