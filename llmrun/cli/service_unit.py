@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
-from llmrun.cli.load_flags import option
 from llmrun.cli.output import say
+from llmrun.cli.parameters import value_flag
 from llmrun.config import checks
 
 PrintUnit = Annotated[
-    str | None, option("--print-unit", metavar="systemd|launchd", help="Print a unit that runs this command, and exit.")
+    str | None,
+    value_flag("--print-unit", metavar="systemd|launchd", help="Print a unit that runs this command, and exit."),
 ]
 
 # A service starts with a bare environment. These say where models, builds and libraries are.

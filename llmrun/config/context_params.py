@@ -1,34 +1,47 @@
-"""The settings of a llama.cpp context, from the options of a load."""
+"""Derives the parameters of a llama.cpp context from the options of a load."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
-from llmrun.config.load_options import LIMITS, LoadOptions
+from llmrun.config.load_options import MAX_SEQUENCES, LoadOptions
 from llmrun.system.machine import default_threads
 
 DEFAULT_PARALLEL = 8
 DEFAULT_UBATCH = 512
 LONGEST_CHOSEN_CONTEXT = 32768
-MEAN, CLS, LAST, RANK = 1, 2, 3, 4  # llama.cpp's kinds of pooling
+
+# The values of `enum llama_pooling_type`.
+MEAN = 1
+CLS = 2
+LAST = 3
+RANK = 4
 
 # Sequences beyond those that run, for cached prefixes and checkpoints. Each costs a row of logits; on a recurrent model
 # it costs a whole state, which may be 100 MB.
 _SPARE_SEQUENCES = 24
-_LEAST_SPARE_STATES = 3
-_DRAFT_OUTPUTS = 64
+_MIN_SPARE_STATES = 3
+
+_ADAPTIVE_DRAFT_OUTPUTS = 64  # rows of logits for a step's drafts, when their length is not fixed
 
 
-class Traits(Protocol):
-    window: int
+class ModelTraits(Protocol):
+    """What a model's header must say for its context to be sized."""
+
+    window: int  # the sliding window in tokens, or 0
     recurrent: bool
-    pooling: int
+    pooling: int  # the kind of pooling, or 0 for a model that generates
 
 
 @dataclass(frozen=True)
 class ContextParams:
-    context: int
-    parallel: int
-    sequences: int
+    """The parameters of a llama.cpp context, with nothing left to choose.
+
+    The planner's dry run and the engine both get them from `context_params_of`, so that their buffers are alike.
+    """
+
+    context: int  # the size of the KV cache, in tokens
+    parallel: int  # requests that run at once
+    sequences: int  # `n_seq_max`: those of running requests, and the spare ones
     outputs: int  # rows of logits in a step
     batch_size: int
     ubatch_size: int
@@ -39,24 +52,36 @@ class ContextParams:
 
 
 def ubatch_of(options: LoadOptions) -> int:
+    """Returns the ubatch size that was given, or else the default, cut to the batch size."""
     return options.ubatch_size or min(DEFAULT_UBATCH, options.batch_size or DEFAULT_UBATCH)
 
 
-def context_params_of(options: LoadOptions, context: int, model: Traits | None = None) -> ContextParams:
+def context_params_of(options: LoadOptions, context: int, model: ModelTraits | None = None) -> ContextParams:
+    """Returns the parameters for a KV cache of `context` tokens. With no `model`, a plain transformer is assumed."""
     ubatch_size = ubatch_of(options)
     # By default a step is one ubatch: a larger one computes no faster, and makes streams and cancellations wait.
-    # With a sliding window it must be. llama.cpp tries a step's ubatches out first, and in undoing that it doesn't
-    # bring back the cells that a later one pushed out of the window, which an earlier one still needs.
-    batch_size = ubatch_size if model and model.window else options.batch_size or ubatch_size
+    batch_size = options.batch_size or ubatch_size
+    if model and model.window:
+        # With a sliding window it must be, or llama.cpp computes wrong logits in a full cache. It tries a step's
+        # ubatches out first, and in undoing that it doesn't bring back the cells that a later one pushed out of the
+        # window, which an earlier one still needs.
+        batch_size = ubatch_size
+
     parallel = options.parallel or DEFAULT_PARALLEL
-    spare = max(_LEAST_SPARE_STATES, min(parallel, DEFAULT_PARALLEL)) if model and model.recurrent else _SPARE_SEQUENCES
-    sequences = min(parallel + spare, LIMITS["parallel"][1])
-    wanted = parallel * (options.draft_tokens + 1) if options.draft_tokens else _DRAFT_OUTPUTS * options.speculates
+    spare_sequences = _SPARE_SEQUENCES
+    if model and model.recurrent:
+        spare_sequences = max(_MIN_SPARE_STATES, min(parallel, DEFAULT_PARALLEL))
+    sequences = min(parallel + spare_sequences, MAX_SEQUENCES)
+
+    outputs = min(_draft_outputs(options, parallel), batch_size, context)
+    if model and model.pooling:
+        outputs = batch_size  # pooling reads every token's row
+
     return ContextParams(
         context=context,
         parallel=parallel,
         sequences=sequences,
-        outputs=max(sequences, batch_size if model and model.pooling else min(wanted, batch_size, context)),
+        outputs=max(sequences, outputs),
         batch_size=min(batch_size, context),
         ubatch_size=ubatch_size,
         threads=options.threads or default_threads(),
@@ -64,3 +89,10 @@ def context_params_of(options: LoadOptions, context: int, model: Traits | None =
         cache_type_k=options.cache_type_k,
         cache_type_v=options.cache_type_v,
     )
+
+
+def _draft_outputs(options: LoadOptions, parallel: int) -> int:
+    """Returns the rows of logits that a step needs to verify its drafts."""
+    if options.draft_tokens:
+        return parallel * (options.draft_tokens + 1)
+    return _ADAPTIVE_DRAFT_OUTPUTS if options.speculates else 0

@@ -1,19 +1,34 @@
-"""The options of a load, other than placement."""
+"""Declares the load options other than placement, and checks the keywords of a load.
+
+To add an option, add one field to `LoadOptions`. `option.py` says what follows from it.
+"""
 
 import os
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llmrun.config import checks
-from llmrun.config.model_params import ModelParams, check_combination
+from llmrun.config import checks, flag_parsers
+from llmrun.config.model_params import PLACEMENT_OPTIONS, ModelParams, check_combination
+from llmrun.config.option import Flag, Group, option, options_of
 from llmrun.config.units import parse_size
 from llmrun.errors import ArgumentError
 
+MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
+
+_MAX_THREADS = 512  # GGML_MAX_N_THREADS
+_MAX_CONTEXT_TOKENS = 2**24
+_MAX_BATCH_TOKENS = 2**20
+_MAX_SECONDS = 1e9
+
 
 class CacheType(NamedTuple):
-    number: int  # in ggml
-    bits: float  # per value
+    """A type in which the KV cache can hold its keys or values."""
+
+    number: int  # its value in `enum ggml_type`
+    bits: float  # per value, with its share of the block's scales
 
 
 CACHE_TYPES = {
@@ -28,71 +43,231 @@ CACHE_TYPES = {
     "q4_0": CacheType(2, 4.5),
     "iq4_nl": CacheType(20, 4.5),
 }
-FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}  # the values of `enum llama_flash_attn_type`
 
-LIMITS = {
-    "context": (0, 2**24),
-    "threads": (1, 512),  # GGML_MAX_N_THREADS
-    "parallel": (1, 256),  # LLAMA_MAX_SEQ
-    "batch_size": (1, 2**20),
-    "ubatch_size": (1, 2**20),
-    "draft_tokens": (0, 255),
-    "draft_context": (1, 2**24),
-}
+
+def lora_files(value: object) -> tuple[Path, ...]:
+    """Returns the absolute paths of one adapter or a list of them. Raises ArgumentError if one is missing."""
+    return checks.files("lora", value)
+
+
+def _check_flash_attention(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return checks.one_of(name, value, FLASH_ATTENTION)
+
+
+def _check_spec(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return "auto" if value else "off"
+    return checks.one_of(name, value, ("auto", "off"))
+
+
+def _check_memory(name: str, value: object) -> tuple[tuple[str, int], ...]:
+    return tuple(
+        (checks.c_text("A device name", device), parse_size(f"{name} for {device}", cap))
+        for device, cap in checks.pairs(name, value)
+    )
+
+
+def _check_model_name(name: str, value: object) -> str:
+    return checks.c_text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """None leaves the choice to llmrun."""
+    """Everything that a user has said about one load. None leaves the choice to llmrun.
+
+    The constructor checks nothing, so build it from a user's values with `load_options`. It is pickled to the planner
+    and the engine.
+    """
 
     params: ModelParams
-    context: int | None = None  # 0 is the length that the model was trained on
-    threads: int | None = None
-    parallel: int | None = None
-    batch_size: int | None = None
-    ubatch_size: int | None = None
-    flash_attention: str = "auto"
-    cache_type_k: str = "f16"
-    cache_type_v: str = "f16"
-    memory: tuple[tuple[str, int], ...] = ()  # caps in bytes, by device
-    lora: tuple[Path, ...] = ()
-    chat_template_file: Path | None = None
-    spec: str = "auto"
-    draft_tokens: int | None = None
-    draft_model: str | None = None  # a model's name
-    draft_context: int | None = None
-    idle_empty: float | None = None  # seconds
-    idle_unload: float | None = None
-    local: bool = False  # without paired workers
-    worker_wait: float | None = None  # seconds
+    context: int | None = option(
+        Flag(
+            "-c",
+            "--ctx-size",
+            type=int,
+            help="Tokens in the KV pool that all requests share. By default it is chosen; 0 is the model's.",
+        ),
+        check=partial(checks.integer, low=0, high=_MAX_CONTEXT_TOKENS),
+        group=Group.COMPUTE,
+    )
+    threads: int | None = option(
+        Flag("-t", "--threads", type=int, parse=flag_parsers.threads, help="CPU threads; by default one per core."),
+        check=partial(checks.integer, low=1, high=_MAX_THREADS),
+        group=Group.COMPUTE,
+    )
+    parallel: int | None = option(
+        Flag(
+            "-np",
+            "--parallel",
+            type=int,
+            parse=flag_parsers.parallel,
+            help="Requests that run at once, by default 8. Others wait.",
+        ),
+        check=partial(checks.integer, low=1, high=MAX_SEQUENCES),
+        group=Group.COMPUTE,
+    )
+    batch_size: int | None = option(
+        Flag("-b", "--batch-size", type=int, help="Tokens in a step; by default chosen."),
+        check=partial(checks.integer, low=1, high=_MAX_BATCH_TOKENS),
+        group=Group.COMPUTE,
+    )
+    ubatch_size: int | None = option(
+        Flag(
+            "-ub",
+            "--ubatch-size",
+            type=int,
+            help="Tokens in a pass over the weights; by default chosen, or 512 on one device.",
+        ),
+        check=partial(checks.integer, low=1, high=_MAX_BATCH_TOKENS),
+        group=Group.COMPUTE,
+    )
+    flash_attention: str = option(
+        Flag(
+            "-fa",
+            "--flash-attn",
+            metavar="on|off|auto",
+            parse=flag_parsers.flash_attention,
+            help="Flash attention; by default auto.",
+        ),
+        default="auto",
+        check=_check_flash_attention,
+        group=Group.COMPUTE,
+    )
+    cache_type_k: str = option(
+        Flag("-ctk", "--cache-type-k", metavar="TYPE", help="Type of cached keys: f16 by default, q8_0..."),
+        default="f16",
+        check=partial(checks.one_of, choices=CACHE_TYPES),
+        group=Group.COMPUTE,
+    )
+    cache_type_v: str = option(
+        Flag("-ctv", "--cache-type-v", metavar="TYPE", help="Type of cached values."),
+        default="f16",
+        check=partial(checks.one_of, choices=CACHE_TYPES),
+        group=Group.COMPUTE,
+    )
+    # Each pair is a device's name and its cap in bytes.
+    memory: tuple[tuple[str, int], ...] = option(
+        Flag(
+            "--memory",
+            type=list,
+            metavar="NAME=SIZE,...",
+            parse=flag_parsers.memory,
+            help="The most to use on a device, such as 6G.",
+        ),
+        default=(),
+        check=_check_memory,
+        group=Group.DEVICES,
+    )
+    lora: tuple[Path, ...] = option(
+        Flag("--lora", type=list, metavar="FILE,...", parse=flag_parsers.split_commas, help="LoRA adapters, as GGUF."),
+        default=(),
+        check=checks.files,
+        group=Group.MODEL,
+        is_path=True,
+    )
+    chat_template_file: Path | None = option(  # noqa: RUF009
+        Flag("--chat-template-file", metavar="FILE", help="A jinja template in place of the model's."),
+        check=checks.file,
+        group=Group.MODEL,
+        is_path=True,
+    )
+    spec: str = option(
+        Flag("--spec", metavar="auto|off", help="Speculation; by default auto."),
+        default="auto",
+        check=_check_spec,
+        group=Group.SPECULATION,
+    )
+    draft_tokens: int | None = option(
+        Flag("--draft-tokens", type=int, help="A fixed draft length, up to 255, in place of the adaptive one."),
+        check=partial(checks.integer, low=0, high=255),
+        group=Group.SPECULATION,
+    )
+    draft_model: str | None = option(
+        Flag("-md", "--model-draft", "--spec-draft-model", metavar="MODEL", help="A small model that drafts too."),
+        check=_check_model_name,
+        group=Group.SPECULATION,
+        is_path=True,
+    )
+    draft_context: int | None = option(
+        Flag("--draft-context", type=int, help="Tokens in the draft model's KV pool; by default 8192."),
+        check=partial(checks.integer, low=1, high=_MAX_CONTEXT_TOKENS),
+        group=Group.SPECULATION,
+    )
+    idle_empty: float | None = option(
+        Flag("--idle-empty", type=float, metavar="SECONDS", help="Empty the device cache when idle that long."),
+        check=partial(checks.number, low=0, high=_MAX_SECONDS),
+        group=Group.IDLE,
+    )
+    idle_unload: float | None = option(
+        Flag("--idle-unload", type=float, metavar="SECONDS", help="Unload a model when idle that long."),
+        check=partial(checks.number, low=0, high=_MAX_SECONDS),
+        group=Group.IDLE,
+    )
+    local: bool = option(
+        Flag("--local", type=bool, help="Ignore paired workers."),
+        default=False,
+        check=checks.flag,
+        group=Group.WORKERS,
+    )
+    worker_wait: float | None = option(
+        Flag("--worker-wait", type=float, metavar="SECONDS", help="How long to wait for a lost worker; by default 60."),
+        check=partial(checks.number, low=0, high=_MAX_SECONDS),
+        group=Group.WORKERS,
+    )
 
     @property
     def speculates(self) -> bool:
         return self.spec != "off" and self.draft_tokens != 0
 
 
-_PLACEMENT = [field.name for field in fields(ModelParams)]
-OPTION_NAMES = [field.name for field in fields(LoadOptions) if field.name != "params"] + _PLACEMENT
+OPTIONS = options_of(LoadOptions) | PLACEMENT_OPTIONS
+OPTION_NAMES = list(OPTIONS)
+PATH_OPTION_NAMES = [name for name, declared in OPTIONS.items() if declared.is_path]
 
 
-def load_options(params: ModelParams | None, keywords: dict[str, Any]) -> LoadOptions:
-    """Checks `load`'s keywords. Those named like a ModelParams field are applied on top of `params`."""
+def option_names_in(group: Group) -> list[str]:
+    """Returns a group's options in the order that `--help` and the reference list them: placement options first."""
+    names = [name for name, declared in OPTIONS.items() if declared.group is group]
+    return sorted(names, key=lambda name: name not in PLACEMENT_OPTIONS)
+
+
+def load_options(params: ModelParams | None, keywords: Mapping[str, Any]) -> LoadOptions:
+    """Returns the checked options for `load`'s keywords, or raises ArgumentError.
+
+    A keyword that is None counts as left out. Those named like a field of ModelParams are applied on top of `params`.
+    """
     if params is not None and not isinstance(params, ModelParams):
         raise ArgumentError(f"params must be an llmrun.ModelParams, not {checks.brief(params)}.")
     checks.known_names("load option", keywords, OPTION_NAMES)
     given = {name: value for name, value in keywords.items() if value is not None}
 
-    # A plain one, since the engine couldn't import a subclass from the user's script.
-    params = ModelParams(**{name: getattr(params, name) for name in _PLACEMENT}) if params else ModelParams()
-    for name in _PLACEMENT:
-        if name in given:
-            params = getattr(params, f"with_{name}")(given.pop(name))
-    check_combination(params)
-    options = replace(LoadOptions(params), **{name: _checked(name, value) for name, value in given.items()})
+    placement = _placement(params or ModelParams(), given)
+    others = {name: OPTIONS[name].check(name, value) for name, value in given.items() if name not in PLACEMENT_OPTIONS}
+    options = LoadOptions(placement, **others)
+    _check_options_agree(options)
+    return options
 
+
+def _placement(params: ModelParams, given: Mapping[str, Any]) -> ModelParams:
+    """Returns `params` with the placement options among `given` applied."""
+    # Copied into a plain ModelParams, since the engine couldn't import a subclass from the user's script.
+    params = ModelParams(**{name: getattr(params, name) for name in PLACEMENT_OPTIONS})
+    if "rpc" in given:
+        params = params.with_rpc(given["rpc"])  # workers are added; every other option replaces what was there
+    replaced = {name: value for name, value in given.items() if name in PLACEMENT_OPTIONS and name != "rpc"}
+    params = replace(params, **replaced)
+    check_combination(params)
+    return params
+
+
+def _check_options_agree(options: LoadOptions) -> None:
+    """Raises ArgumentError for a combination that llama.cpp would refuse or silently ignore."""
     if options.flash_attention == "off" and options.cache_type_v not in ("f16", "f32", "bf16"):
         raise ArgumentError(f"cache_type_v {options.cache_type_v} needs flash attention. Use f16, or leave it on.")
-    if options.flash_attention == "off" and params.split_mode == "tensor":
+    if options.flash_attention == "off" and options.params.split_mode == "tensor":
         raise ArgumentError("Split mode 'tensor' needs flash attention. Use 'layer', or leave it on.")
     if options.batch_size and options.ubatch_size and options.ubatch_size > options.batch_size:
         raise ArgumentError(
@@ -104,40 +279,3 @@ def load_options(params: ModelParams | None, keywords: dict[str, Any]) -> LoadOp
     if not options.speculates and (options.draft_tokens or options.draft_model):
         given_too = "draft_tokens" if options.draft_tokens else "draft_model (-md)"
         raise ArgumentError(f"{given_too} has no effect with speculation off. Leave one of them out.")
-    return options
-
-
-def _checked(name: str, value: object) -> Any:
-    if name in LIMITS:
-        return checks.integer(name, value, *LIMITS[name])
-    if name == "flash_attention":
-        return checks.one_of(name, ("off", "on")[value] if isinstance(value, bool) else value, FLASH_ATTENTION)
-    if name == "spec":
-        return checks.one_of(name, ("off", "auto")[value] if isinstance(value, bool) else value, ("auto", "off"))
-    if name == "draft_model":
-        return checks.c_text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
-    if name == "memory":
-        return tuple(
-            (checks.c_text("A device name", device), parse_size(f"memory for {device}", cap))
-            for device, cap in checks.pairs(name, value)
-        )
-    if name in ("idle_empty", "idle_unload", "worker_wait"):
-        return checks.number(name, value, 0, 1e9)
-    if name == "local":
-        return checks.flag(name, value)
-    if name == "lora":
-        return lora_files(value)
-    if name == "chat_template_file":
-        return _file(name, value)
-    return checks.one_of(name, value, CACHE_TYPES)
-
-
-def lora_files(value: object) -> tuple[Path, ...]:
-    paths = [value] if isinstance(value, str | os.PathLike) else checks.items("lora", value)
-    return tuple(_file("lora", path) for path in paths)
-
-
-def _file(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.path.isfile(path := os.path.expanduser(value)):  # noqa: PTH111, PTH113
-        raise ArgumentError(f"{name} must be the path of a file, and there is none at {value}.")
-    return Path(path).absolute()

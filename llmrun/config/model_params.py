@@ -1,76 +1,177 @@
-"""Where a model's tensors go: llama.cpp's model parameters as an immutable value."""
+"""Declares the placement options, which say where a model's tensors go. They mirror `llama_model_params`."""
 
-import numbers
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
-from llmrun.config import checks
+from llmrun.config import checks, flag_parsers, placement_checks
+from llmrun.config.option import Flag, Group, option, options_of
+from llmrun.config.placement_checks import MAX_SHARES as MAX_SHARES
+from llmrun.config.placement_checks import MetadataValue
 from llmrun.errors import ArgumentError
-from llmrun.system.sockets import split_endpoint
 
-MAX_SHARES = 16  # llama_max_devices()
+# The numbers are the values of llama.cpp's enums.
 SPLIT_MODES = {"none": 0, "layer": 1, "row": 2, "tensor": 3}
 LOAD_MODES = {"auto": -1, "none": 0, "mmap": 1, "mlock": 2, "mmap+mlock": 3, "dio": 4}
+
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
-
-_MAX_BLOCKS = 4096
-_OVERRIDE_BYTES = 127  # llama_model_kv_override holds key and value in char[128]
-
-MetadataValue = bool | int | float | str
 
 
 @dataclass(frozen=True)
 class ModelParams:
-    """Each `with_*` checks its argument, copies it and returns a new value; the attribute of that name reads it back.
+    """An immutable placement of a model on devices.
 
+    Each `with_*` checks its argument, copies it and returns a new value; the attribute of that name reads it back.
     Rules that span several fields are checked by `to_c` and `load`, so the order of calls doesn't matter.
     """
 
-    rpc: tuple[str, ...] = ()
-    devices: tuple[str, ...] | None = None
-    tensor_split: tuple[float, ...] = ()
-    layers: tuple[tuple[str, int], ...] = ()
-    gpu_layers: int | None = None
-    split_mode: str = "layer"
-    main_gpu: int | str | None = None
-    tensor_overrides: tuple[tuple[str, str], ...] = ()
-    cpu_experts: bool | int = False
-    load_mode: str = "auto"
-    metadata_overrides: tuple[tuple[str, MetadataValue], ...] = ()
+    rpc: tuple[str, ...] = option(
+        Flag(
+            "--rpc", type=list, metavar="HOST:PORT,...", parse=flag_parsers.split_commas, help="Plain workers to use."
+        ),
+        default=(),
+        check=placement_checks.rpc,
+        group=Group.WORKERS,
+    )
+    devices: tuple[str, ...] | None = option(
+        Flag(
+            "-dev",
+            "--device",
+            type=list,
+            metavar="NAME,...",
+            parse=flag_parsers.devices,
+            help="Devices that may take layers; `none` is the CPU alone.",
+        ),
+        check=placement_checks.devices,
+        group=Group.DEVICES,
+    )
+    tensor_split: tuple[float, ...] = option(
+        Flag(
+            "-ts",
+            "--tensor-split",
+            metavar="N,...",
+            parse=flag_parsers.tensor_split,
+            help="Each device's share of the layers.",
+        ),
+        default=(),
+        check=placement_checks.tensor_split,
+        group=Group.DEVICES,
+    )
+    layers: tuple[tuple[str, int], ...] = option(
+        Flag(
+            "--layers",
+            type=list,
+            metavar="NAME=N,...",
+            parse=flag_parsers.layers,
+            help="Exact blocks per device, in that order.",
+        ),
+        default=(),
+        check=placement_checks.layers,
+        group=Group.DEVICES,
+    )
+    gpu_layers: int | None = option(
+        Flag(
+            "-ngl",
+            "--gpu-layers",
+            "--n-gpu-layers",
+            parse=flag_parsers.gpu_layers,
+            help="How many of the last layers leave the CPU, or `all`.",
+        ),
+        check=partial(checks.integer, low=-1),
+        group=Group.TENSORS,
+    )
+    split_mode: str = option(
+        Flag("-sm", "--split-mode", metavar="MODE", help="layer (the default), none, row or tensor."),
+        default="layer",
+        check=partial(checks.one_of, choices=SPLIT_MODES),
+        group=Group.TENSORS,
+    )
+    main_gpu: int | str | None = option(
+        Flag(
+            "-mg",
+            "--main-gpu",
+            metavar="DEVICE",
+            parse=flag_parsers.number_or_text,
+            help="The device of `-sm none`, by name or index.",
+        ),
+        check=placement_checks.main_gpu,
+        group=Group.TENSORS,
+    )
+    tensor_overrides: tuple[tuple[str, str], ...] = option(
+        Flag(
+            "-ot",
+            "--override-tensor",
+            dest="overrides",
+            type=list,
+            metavar="REGEX=DEVICE,...",
+            parse=flag_parsers.tensor_overrides,
+            help="Put matching tensors on a device.",
+        ),
+        default=(),
+        check=placement_checks.tensor_overrides,
+        group=Group.TENSORS,
+    )
+    cpu_experts: bool | int = option(
+        Flag("-cmoe", "--cpu-moe", dest="cpu_moe", type=bool, help="Keep all experts in RAM."),
+        Flag(
+            "-ncmoe", "--n-cpu-moe", dest="n_cpu_moe", type=int, help="Keep the experts of the first N blocks in RAM."
+        ),
+        default=False,
+        check=placement_checks.cpu_experts,
+        group=Group.TENSORS,
+    )
+    load_mode: str = option(
+        help="How the file is read: auto (the default), none, mmap, mlock, mmap+mlock or dio.",
+        default="auto",
+        check=partial(checks.one_of, choices=LOAD_MODES),
+        group=Group.MODEL,
+    )
+    metadata_overrides: tuple[tuple[str, MetadataValue], ...] = option(
+        help="Values that replace those in the GGUF header, as `{key: value}`.",
+        default=(),
+        check=placement_checks.metadata_overrides,
+        group=Group.MODEL,
+    )
 
     def __post_init__(self) -> None:
         # Checking here leaves no way, builder or constructor, to hold a bad value.
-        for field in fields(self):
-            object.__setattr__(self, field.name, getattr(self, f"_checked_{field.name}")(getattr(self, field.name)))
+        for name, declared in PLACEMENT_OPTIONS.items():
+            value = getattr(self, name)
+            if value is None and declared.default is None:
+                continue
+            check = declared.check
+            if name == "tensor_split":  # its errors name the devices, which the fields before it hold
+                check = partial(placement_checks.tensor_split, device_names=self.devices or self.rpc)
+            object.__setattr__(self, name, check(name, value))
 
     def with_rpc(self, *hosts: str | Iterable[str]) -> Self:
         """Adds plain workers, each as `host:port`."""
-        return replace(self, rpc=self.rpc + tuple(host for group in hosts for host in checks.texts("rpc", group)))
+        added = tuple(host for group in hosts for host in checks.texts("rpc", group))
+        return self._with(rpc=self.rpc + added)
 
     def with_devices(self, devices: Iterable[str] | None) -> Self:
-        """The devices that take layers, in order. An empty list is the CPU alone; None is every GPU and worker."""
+        """Sets the devices that take layers, in order. An empty list is the CPU alone; None is every GPU and worker."""
         return self._with(devices=devices)
 
     def with_tensor_split(self, shares: Iterable[float]) -> Self:
-        """Each device's share of the layers. An empty list restores llama.cpp's split by free memory."""
+        """Sets each device's share of the layers. An empty list restores llama.cpp's split by free memory."""
         return self._with(tensor_split=shares)
 
     def with_layers(self, layers: Mapping[str, int] | Sequence[tuple[str, int]]) -> Self:
-        """Exact numbers of transformer blocks per device, in order. They must add up to the model's."""
+        """Sets exact numbers of transformer blocks per device, in order. They must add up to the model's."""
         return self._with(layers=layers)
 
     def with_gpu_layers(self, count: int | None) -> Self:
-        """How many of the last layers leave the CPU. The output layer counts as one; -1 is all."""
+        """Sets how many of the last layers leave the CPU. The output layer counts as one; -1 is all."""
         return self._with(gpu_layers=count)
 
     def with_split_mode(self, mode: str) -> Self:
-        """`layer`, `none` (one device), `row` or `tensor`."""
+        """Sets how the model is split: `layer`, `none` (one device), `row` or `tensor`."""
         return self._with(split_mode=mode)
 
     def with_main_gpu(self, device: int | str | None) -> Self:
-        """The one device of split mode `none`, by name or by its place among the devices."""
+        """Sets the one device of split mode `none`, by name or by its place among the devices."""
         return self._with(main_gpu=device)
 
     def with_tensor_overrides(self, overrides: Mapping[str, str] | Sequence[tuple[str, str]]) -> Self:
@@ -82,7 +183,7 @@ class ModelParams:
         return self._with(cpu_experts=blocks)
 
     def with_load_mode(self, mode: str) -> Self:
-        """How the file is read: `auto`, `none`, `mmap`, `mlock`, `mmap+mlock` or `dio`."""
+        """Sets how the file is read: `auto`, `none`, `mmap`, `mlock`, `mmap+mlock` or `dio`."""
         return self._with(load_mode=mode)
 
     def with_metadata_overrides(self, overrides: Mapping[str, MetadataValue]) -> Self:
@@ -92,120 +193,12 @@ class ModelParams:
     def _with(self, **change: Any) -> Self:
         return replace(self, **change)
 
-    def _checked_rpc(self, value: object) -> tuple[str, ...]:
-        hosts = checks.texts("rpc", value)
-        for host in hosts:
-            split_endpoint(host)
-        return _distinct("rpc", hosts)
 
-    def _checked_devices(self, value: object) -> tuple[str, ...] | None:
-        if value is None:
-            return None
-        return _distinct("devices", [checks.c_text("A device name", name) for name in checks.texts("devices", value)])
-
-    def _checked_tensor_split(self, value: object) -> tuple[float, ...]:
-        given = checks.items("tensor_split", value)
-        named = self.devices or self.rpc
-        subject = f"tensor_split {checks.brief(list(given))}" + (f" for {', '.join(named)}" if named else "")
-        if len(given) > MAX_SHARES:
-            raise ArgumentError(
-                f"{subject} has {len(given)} shares, and llama.cpp takes {MAX_SHARES} at most. Give one per device."
-            )
-        for share in given:
-            real = isinstance(share, numbers.Real) and not isinstance(share, bool)
-            # llama.cpp adds the shares up in 32-bit floats, where anything beyond these bounds turns 0 or infinite.
-            if not real or not (share == 0 or 1e-30 <= checks.as_float(share) <= 1e30):
-                raise ArgumentError(
-                    f"{subject} has the share {checks.brief(share)}. Give each device 0 or a positive, finite number, "
-                    "such as 3,1."
-                )
-        if given and not any(given):
-            raise ArgumentError(
-                f"{subject} gives no device a share. Make one positive, or leave the split out to go by free memory."
-            )
-        return tuple(float(share) for share in given)
-
-    def _checked_layers(self, value: object) -> tuple[tuple[str, int], ...]:
-        layers = tuple(
-            (checks.c_text("A device name", name), checks.integer(f"layers for {name}", count, 0, _MAX_BLOCKS))
-            for name, count in checks.pairs("layers", value)
-        )
-        _distinct("layers", [name for name, _ in layers])
-        if layers and not any(count for _, count in layers):
-            raise ArgumentError(f"layers {dict(layers)} places no block. The counts must add up to the model's blocks.")
-        return layers
-
-    def _checked_gpu_layers(self, value: object) -> int | None:
-        return None if value is None else checks.integer("gpu_layers", value, -1)
-
-    def _checked_split_mode(self, value: object) -> str:
-        return checks.one_of("split_mode", value, SPLIT_MODES)
-
-    def _checked_main_gpu(self, value: object) -> int | str | None:
-        if isinstance(value, str):
-            return checks.c_text("main_gpu", value)
-        return None if value is None else checks.integer("main_gpu", value, 0, MAX_SHARES - 1)
-
-    def _checked_tensor_overrides(self, value: object) -> tuple[tuple[str, str], ...]:
-        return tuple(
-            (_pattern(pattern), checks.c_text("A tensor override's device", device))
-            for pattern, device in checks.pairs("tensor_overrides", value)
-        )
-
-    def _checked_cpu_experts(self, value: object) -> bool | int:
-        return value if isinstance(value, bool) else checks.integer("cpu_experts", value, 0, _MAX_BLOCKS)
-
-    def _checked_load_mode(self, value: object) -> str:
-        return checks.one_of("load_mode", value, LOAD_MODES)
-
-    def _checked_metadata_overrides(self, value: object) -> tuple[tuple[str, MetadataValue], ...]:
-        overrides = checks.pairs("metadata_overrides", value)
-        _distinct("metadata_overrides", [_short_text("A metadata key", key) for key, _ in overrides])
-        return tuple((key, _metadata_value(key, item)) for key, item in overrides)
-
-
-def _distinct(name: str, values: Sequence[str]) -> tuple[str, ...]:
-    for index, value in enumerate(values):
-        if value in values[:index]:
-            raise ArgumentError(f"{name} lists {value} twice. Name it once.")
-    return tuple(values)
-
-
-def _pattern(value: object) -> str:
-    pattern = checks.c_text("A tensor override's pattern", value)
-    try:
-        re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ArgumentError(f"The tensor override {pattern!r} is not a regular expression: {error}.") from None
-    # Python accepts more than the ECMAScript dialect that llama.cpp compiles.
-    if foreign := re.search(r"\(\?[^:=!]|\\[AZ]|\{,", re.sub(r"\\[^AZ]", "_", pattern)):
-        raise ArgumentError(
-            f"The tensor override {pattern!r} uses {foreign[0]!r}, which llama.cpp's regular expressions lack. "
-            "Keep to plain groups, classes, ^ and $."
-        )
-    return pattern
-
-
-def _short_text(name: str, value: object) -> str:
-    text = checks.c_text(name, value)
-    if len(text.encode()) > _OVERRIDE_BYTES:
-        raise ArgumentError(f"{name} may have {_OVERRIDE_BYTES} bytes at most; shorten {checks.brief(text)}.")
-    return text
-
-
-def _metadata_value(key: str, value: object) -> MetadataValue:
-    name = f"The override of {key}"
-    if isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        return _short_text(name, value)
-    if isinstance(value, numbers.Integral):
-        return checks.integer(name, value, -(2**31), 2**32 - 1)  # llama.cpp narrows it to the field's 32 bits
-    return checks.number(name, value, -3e38, 3e38)
+PLACEMENT_OPTIONS = options_of(ModelParams)
 
 
 def check_combination(params: ModelParams) -> None:
-    """The rules that need no device."""
+    """Raises ArgumentError if fields contradict each other. Rules that depend on the devices are in `types.layout`."""
     split = f"tensor_split {list(params.tensor_split)}"
     if params.layers and (params.tensor_split or params.gpu_layers is not None or params.split_mode != "layer"):
         raise ArgumentError(
@@ -224,7 +217,7 @@ def check_combination(params: ModelParams) -> None:
 
 
 def is_by_hand(params: ModelParams) -> bool:
-    """Whether llama.cpp's own rules place the model, and not the planner."""
+    """Returns whether llama.cpp's own rules place the model, and not the planner."""
     return (
         bool(params.tensor_split or params.tensor_overrides)
         or params.gpu_layers is not None

@@ -1,4 +1,8 @@
-"""How a reply is drawn and when it ends: the keywords of `chat`, `stream` and `complete`, as a checked value."""
+"""Declares the sampling settings, which say how a reply's tokens are drawn and when it ends.
+
+A field's name is its keyword in Python, its field in an HTTP request, its key in a preset's `sampling` table, and its
+name in `chat`'s `--set` and `/set`.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sized
@@ -15,75 +19,93 @@ MAX_STRINGS = 256
 MAX_STRING_LENGTH = 4096
 MAX_BIASES = 2**18  # the largest vocabularies
 
+_MAX_BIAS = 1e6
+_MAX_TOKEN_ID_DIGITS = 19  # int() refuses thousands of digits with an error of its own
+
 
 def _strings(name: str, value: object) -> tuple[str, ...]:
-    strings = checks.texts(name, value[: MAX_STRINGS + 1] if isinstance(value, list) else value)
+    if isinstance(value, list):
+        value = value[: MAX_STRINGS + 1]  # enough to refuse a huge list without reading it all
+    strings = checks.texts(name, value)
     if len(strings) > MAX_STRINGS or not all(0 < len(each) <= MAX_STRING_LENGTH for each in strings):
         raise ArgumentError(f"{name} takes up to {MAX_STRINGS} strings, each of 1 to {MAX_STRING_LENGTH} characters.")
     return strings
 
 
 def _biases(name: str, value: object) -> tuple[tuple[int, float], ...]:
-    """Token ids may be digits, as JSON's keys are. False and minus infinity ban a token."""
+    """Returns pairs of a token id and its bias."""
     if isinstance(value, Sized) and len(value) > MAX_BIASES:
         raise ArgumentError(f"{name} has {len(value):,} entries. Give {MAX_BIASES:,} at most.")
-    return tuple(
-        (
-            checks.integer(f"A token id in {name}", int(token) if _is_digits(token) else token, 0),
-            -math.inf if bias is False or bias == -math.inf else checks.number(f"{name}[{token}]", bias, -1e6, 1e6),
-        )
-        for token, bias in checks.pairs(name, value)
-    )
+    return tuple((_token_id(name, token), _bias(f"{name}[{token}]", bias)) for token, bias in checks.pairs(name, value))
 
 
-def _is_digits(value: object) -> bool:
-    return isinstance(value, str) and value.isdecimal() and len(value) < 20
+def _token_id(name: str, value: object) -> int:
+    """Returns a token id, which may be given as digits, since JSON's keys are strings."""
+    if isinstance(value, str) and value.isdecimal() and len(value) <= _MAX_TOKEN_ID_DIGITS:
+        value = int(value)
+    return checks.integer(f"A token id in {name}", value, 0)
 
 
-def _option(default: Any, check: Callable[..., Any], **bounds: float) -> Any:
-    return field(default=default, metadata={"check": partial(check, **bounds)})
+def _bias(name: str, value: object) -> float:
+    """Returns a bias. False and minus infinity both ban the token."""
+    if value is False or value == -math.inf:
+        return -math.inf
+    return checks.number(name, value, -_MAX_BIAS, _MAX_BIAS)
+
+
+def _setting(default: Any, check: Callable[..., Any], *, per_request: bool = False, **bounds: float) -> Any:
+    """Returns the field that declares a setting. The server's OpenAPI schema reads the check and its bounds too.
+
+    A `per_request` setting changes the shape of a reply, so neither a preset nor `chat` may make it a default.
+    """
+    return field(default=default, metadata={"check": partial(check, **bounds), "per_request": per_request})
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The defaults, and the order in which the settings apply, are llama-server's."""
+    """The sampling settings of one request. The constructor checks nothing, so apply a user's values with `updated`.
 
-    max_tokens: int | None = _option(None, checks.integer, low=0, high=2**63)
-    stop: tuple[str, ...] = _option((), _strings)
-    ignore_eos: bool = _option(False, checks.flag)
-    n: int = _option(1, checks.integer, low=1, high=MAX_CHOICES)
-    seed: int | None = _option(None, checks.integer, low=-(2**63), high=2**64 - 1)
-    cache_prompt: bool = _option(True, checks.flag)
-    logprobs: bool = _option(False, checks.flag)
-    top_logprobs: int = _option(0, checks.integer, low=0, high=MAX_TOP_LOGPROBS)
-    prompt_logprobs: bool = _option(False, checks.flag)
+    The defaults are llama-server's. So is the order in which the settings apply, from `logit_bias` to `temperature`.
+    """
 
-    logit_bias: tuple[tuple[int, float], ...] = _option((), _biases)
-    repetition_penalty: float = _option(1.0, checks.number, low=0.001, high=1000)
-    repeat_penalty: float = _option(1.0, checks.number, low=0.001, high=1000)
-    repeat_last_n: int = _option(64, checks.integer, low=-1)
-    frequency_penalty: float = _option(0.0, checks.number, low=-1000, high=1000)
-    presence_penalty: float = _option(0.0, checks.number, low=-1000, high=1000)
-    dry_multiplier: float = _option(0.0, checks.number, low=0, high=1000)
-    dry_base: float = _option(1.75, checks.number, low=1, high=1000)
-    dry_allowed_length: int = _option(2, checks.integer, low=1)
-    dry_penalty_last_n: int = _option(64, checks.integer, low=-1)
-    dry_sequence_breakers: tuple[str, ...] = _option(("\n", ":", '"', "*"), _strings)
-    top_k: int = _option(40, checks.integer, low=-1)  # 0 and -1 are off
-    top_p: float = _option(0.95, checks.number, low=0, high=1)
-    min_p: float = _option(0.05, checks.number, low=0, high=1)
-    temperature: float = _option(0.8, checks.number, low=0, high=1000)
+    max_tokens: int | None = _setting(None, checks.integer, low=0, high=2**63)
+    stop: tuple[str, ...] = _setting((), _strings)
+    ignore_eos: bool = _setting(False, checks.flag)
+    n: int = _setting(1, checks.integer, low=1, high=MAX_CHOICES, per_request=True)
+    seed: int | None = _setting(None, checks.integer, low=-(2**63), high=2**64 - 1)
+    cache_prompt: bool = _setting(True, checks.flag)
+    logprobs: bool = _setting(False, checks.flag, per_request=True)
+    top_logprobs: int = _setting(0, checks.integer, low=0, high=MAX_TOP_LOGPROBS, per_request=True)
+    prompt_logprobs: bool = _setting(False, checks.flag, per_request=True)
+
+    logit_bias: tuple[tuple[int, float], ...] = _setting((), _biases)
+    repetition_penalty: float = _setting(1.0, checks.number, low=0.001, high=1000)
+    repeat_penalty: float = _setting(1.0, checks.number, low=0.001, high=1000)
+    repeat_last_n: int = _setting(64, checks.integer, low=-1)  # -1 is all
+    frequency_penalty: float = _setting(0.0, checks.number, low=-1000, high=1000)
+    presence_penalty: float = _setting(0.0, checks.number, low=-1000, high=1000)
+    dry_multiplier: float = _setting(0.0, checks.number, low=0, high=1000)
+    dry_base: float = _setting(1.75, checks.number, low=1, high=1000)
+    dry_allowed_length: int = _setting(2, checks.integer, low=1)
+    dry_penalty_last_n: int = _setting(64, checks.integer, low=-1)  # -1 is all
+    dry_sequence_breakers: tuple[str, ...] = _setting(("\n", ":", '"', "*"), _strings)
+    top_k: int = _setting(40, checks.integer, low=-1)  # 0 and -1 are off
+    top_p: float = _setting(0.95, checks.number, low=0, high=1)
+    min_p: float = _setting(0.05, checks.number, low=0, high=1)
+    temperature: float = _setting(0.8, checks.number, low=0, high=1000)
 
     def updated(self, settings: Mapping[str, object]) -> Self:
-        """A copy with the settings checked and applied. None leaves a setting as it is."""
+        """Returns a copy with the settings checked and applied. None leaves a setting as it is."""
         checks.known_names("sampling option", settings, SETTINGS)
-        return replace(
-            self, **{name: SETTINGS[name](name, value) for name, value in settings.items() if value is not None}
-        )
+        checked = {name: SETTINGS[name](name, value) for name, value in settings.items() if value is not None}
+        return replace(self, **checked)
 
 
+# Each setting's check, by name.
 SETTINGS: dict[str, Callable[[str, object], Any]] = {
     each.name: each.metadata["check"] for each in fields(SamplingParams)
 }
-# The others change the shape of a reply, which is for each request to ask for.
-DEFAULTABLE = [name for name in SETTINGS if name != "n" and "logprobs" not in name]
+# The settings that a preset or `chat` may give a default.
+DEFAULTABLE = [each.name for each in fields(SamplingParams) if not each.metadata["per_request"]]
+# The settings whose value is a string or a list of them.
+STRING_SETTINGS = [each.name for each in fields(SamplingParams) if each.metadata["check"].func is _strings]

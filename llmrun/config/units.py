@@ -1,4 +1,4 @@
-"""Amounts of memory and time, as people write them."""
+"""Formats and parses amounts of memory and time, as people write them."""
 
 import numbers
 import re
@@ -6,33 +6,49 @@ import re
 from llmrun.config import checks
 from llmrun.errors import ArgumentError
 
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
+
+_UNIT_BYTES = {"B": 1, "K": KIB, "M": MIB, "G": GIB, "T": 2**40}
+_MAX_BYTES = 2**60
+# Without a unit, a smaller number is refused: `--memory CUDA0=6` hardly means six bytes. A larger one is taken as
+# bytes, since nobody means so many gigabytes.
+_MIN_UNITLESS_BYTES = 2**16
+_SIZE_PATTERN = r"(?P<number>\d{1,15}(?:\.\d{0,15})?|\.\d{1,15}) ?(?P<unit>[KMGT](?:i?B)?|B)?"
 
 
 def size(count: float) -> str:
+    """Returns a number of bytes as a text such as `1.5 GiB` or `400 MiB`."""
     if count >= GIB:
         return f"{count / GIB:.1f} GiB"
-    return (
-        f"{count / MIB:.0f} MiB"
-        if count >= 10 * MIB
-        else f"{count / MIB:.{1 if count >= MIB or not count else 2}f} MiB"
-    )
+    if count >= 10 * MIB:
+        return f"{count / MIB:.0f} MiB"
+    if count >= MIB or count == 0:
+        return f"{count / MIB:.1f} MiB"
+    return f"{count / MIB:.2f} MiB"
 
 
 def duration(seconds: float) -> str:
+    """Returns a time as a text such as `2.5 s` or `40 ms`."""
+    if seconds >= 10:
+        return f"{seconds:.0f} s"
     if seconds >= 1:
-        return f"{seconds:.{0 if seconds >= 10 else 1}f} s"
-    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+        return f"{seconds:.1f} s"
+    if seconds >= 0.01:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds * 1000:.1f} ms"
 
 
 def parse_size(name: str, value: object) -> int:
-    """A number of bytes, or a text such as `6G` or `1.5GiB`, in powers of 1024."""
+    """Returns the bytes in an integer, or in a text such as `6G` or `1.5GiB`. All units are powers of 1024."""
     if isinstance(value, numbers.Integral):
-        return checks.integer(name, value, 0, 2**60)
-    # Text needs a unit, since `--memory CUDA0=6` hardly means six bytes. Nobody means so many gigabytes.
-    pattern = r"(\d{1,15}(?:\.\d{0,15})?|\.\d{1,15}) ?(?:([KMGT])(?:i?B)?|(B))?"
-    if isinstance(value, str) and (match := re.fullmatch(pattern, value.strip(), re.IGNORECASE | re.ASCII)):
-        number, unit = float(match[1]), (match[2] or match[3] or "").upper()
-        if unit or not 0 < number < 2**16:
-            return min(2**60, int(number * 1024 ** "BKMGT".index(unit or "B")))
+        return checks.integer(name, value, 0, _MAX_BYTES)
+    match = re.fullmatch(_SIZE_PATTERN, value.strip(), re.IGNORECASE | re.ASCII) if isinstance(value, str) else None
+    if match:
+        number = float(match["number"])
+        unit = match["unit"]
+        if unit or number == 0 or number >= _MIN_UNITLESS_BYTES:
+            unit_bytes = _UNIT_BYTES[unit[0].upper()] if unit else 1
+            return min(_MAX_BYTES, int(number * unit_bytes))
     raise ArgumentError(f"{name} must be a size with its unit, such as 6G or 500M, not {checks.brief(value)}.")

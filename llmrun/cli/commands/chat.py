@@ -6,8 +6,9 @@ import stat
 import sys
 from typing import Annotated, Any
 
-from llmrun.cli.load_flags import Model, option, with_load_flags
+from llmrun.cli.load_flags import with_load_flags
 from llmrun.cli.output import say
+from llmrun.cli.parameters import ModelName, value_flag
 from llmrun.errors import ArgumentError
 from llmrun.system.terminal import printable
 
@@ -15,16 +16,19 @@ from llmrun.system.terminal import printable
 @with_load_flags
 def chat(
     keywords: dict[str, Any],
-    model: Model = None,
+    model: ModelName = None,
     prompt: Annotated[
-        str | None, option("-p", "--prompt", metavar="TEXT", help="Answer this and exit. Piped text is added to it.")
+        str | None,
+        value_flag("-p", "--prompt", metavar="TEXT", help="Answer this and exit. Piped text is added to it."),
     ] = None,
-    system: Annotated[str | None, option("--system", metavar="TEXT", help="The system prompt.")] = None,
-    temperature: Annotated[float | None, option("--temperature", "--temp", help="0 takes the likeliest token.")] = None,
-    max_tokens: Annotated[int | None, option("-n", "--max-tokens", help="The longest reply.")] = None,
-    seed: Annotated[int | None, option("--seed", help="Makes replies repeatable.")] = None,
+    system: Annotated[str | None, value_flag("--system", metavar="TEXT", help="The system prompt.")] = None,
+    temperature: Annotated[
+        float | None, value_flag("--temperature", "--temp", help="0 takes the likeliest token.")
+    ] = None,
+    max_tokens: Annotated[int | None, value_flag("-n", "--max-tokens", help="The longest reply.")] = None,
+    seed: Annotated[int | None, value_flag("--seed", help="Makes replies repeatable.")] = None,
     assignments: Annotated[
-        list[str] | None, option("--set", metavar="NAME=VALUE", help="Any sampling setting, such as top_k=20.")
+        list[str] | None, value_flag("--set", metavar="NAME=VALUE", help="Any sampling setting, such as top_k=20.")
     ] = None,
 ) -> None:
     """Talk to a model. With -p or a pipe, print one plain reply."""

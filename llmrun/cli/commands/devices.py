@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from llmrun.cli.load_flags import Rpc, split_commas
+from llmrun.cli.load_flags import Rpc
 from llmrun.cli.output import print_table, say, show_log
+from llmrun.cli.parameters import AsJson
+from llmrun.config.flag_parsers import split_commas
 from llmrun.config.units import size
 from llmrun.errors import WorkerError
 
@@ -18,7 +20,7 @@ Row = dict[str, Any]
 def devices(
     rpc: Rpc = None,
     local: Annotated[bool, typer.Option("--local", help="Leave out paired and nearby workers.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """List the devices that a model can use, under the names that -dev and --layers take, and workers nearby."""
     import json
@@ -32,7 +34,7 @@ def devices(
     from llmrun.types.devices import remote_devices
     from llmrun.types.workers import Worker
 
-    show_log(False)
+    show_log(verbose=False)
     peers, names = [] if local else paired_workers().all(), split_commas(rpc)
     with ThreadPoolExecutor() as threads:
         nearby = threads.submit(lambda: [] if local else discovery.nearby())

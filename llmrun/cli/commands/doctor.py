@@ -5,8 +5,10 @@ from typing import Annotated
 import typer
 
 from llmrun.cli.commands.running_server import SERVER_PORT
-from llmrun.cli.load_flags import Presets, Rpc, split_commas
+from llmrun.cli.load_flags import Rpc
 from llmrun.cli.output import show_log
+from llmrun.cli.parameters import AsJson, Presets
+from llmrun.config.flag_parsers import split_commas
 from llmrun.system.terminal import printable
 
 
@@ -14,7 +16,7 @@ def doctor(
     rpc: Rpc = None,
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="That `serve` is to use.")] = SERVER_PORT,
     presets: Presets = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check the build, GPUs, disk, ports and workers, and say how to mend each fault."""
     import json
@@ -22,7 +24,7 @@ def doctor(
 
     from llmrun.cli.diagnostics import examine
 
-    show_log(False)
+    show_log(verbose=False)
     findings = []
     for finding in examine(split_commas(rpc), port, presets):
         findings.append(finding)

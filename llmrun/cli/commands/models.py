@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from llmrun.cli.completion import model_names
-from llmrun.cli.load_flags import ModelsDir, Presets
 from llmrun.cli.output import print_table, say
+from llmrun.cli.parameters import ModelsDir, Presets
 from llmrun.config.units import size
 from llmrun.errors import ModelError
 from llmrun.system.terminal import printable

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llmrun.cli.load_flags import option
 from llmrun.cli.output import say, show_log
+from llmrun.cli.parameters import value_flag
 from llmrun.errors import ArgumentError, WorkerError, did_you_mean
 
 if TYPE_CHECKING:
@@ -20,7 +20,8 @@ def pair(
         ),
     ] = None,
     address: Annotated[
-        str | None, option("--address", metavar="HOST:PORT", help="Where the worker is, if not where the code says.")
+        str | None,
+        value_flag("--address", metavar="HOST:PORT", help="Where the worker is, if not where the code says."),
     ] = None,
 ) -> None:
     """Use another machine's worker from now on."""
@@ -30,7 +31,7 @@ def pair(
     from llmrun.config.units import size
     from llmrun.types.devices import remote_devices
 
-    show_log(False)
+    show_log(verbose=False)
     if not words:
         running = [(each, bound) for each in WorkerState.all() if each.is_running and (bound := each.bound)]
         if address is not None or not running:
@@ -52,7 +53,7 @@ def unpair(name: Annotated[str, typer.Argument(help="A worker, or a client of th
     from llmrun.cluster.pairing.peers import paired_workers
     from llmrun.cluster.worker.state import WorkerState
 
-    show_log(False)
+    show_log(verbose=False)
     workers = paired_workers().all()
     clients = [(station, client) for station in WorkerState.all() for client in station.clients.all()]
     withdrawn = [(station, client) for station, client in clients if client.name.casefold() == name.casefold()]

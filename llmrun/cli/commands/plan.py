@@ -4,14 +4,15 @@ from typing import Annotated, Any
 
 import typer
 
-from llmrun.cli.load_flags import Model, with_load_flags
+from llmrun.cli.load_flags import with_load_flags
+from llmrun.cli.parameters import AsJson, ModelName
 
 
 @with_load_flags
 def plan(
     keywords: dict[str, Any],
-    model: Model = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    model: ModelName = None,
+    as_json: AsJson = False,
     retime: Annotated[bool, typer.Option("--retime", help="Time the devices again, as after a change.")] = False,
 ) -> None:
     """Show how a model would be placed and how fast it would be, without loading or downloading it."""

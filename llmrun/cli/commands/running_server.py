@@ -5,14 +5,15 @@ from typing import Annotated, Any
 import typer
 
 from llmrun.cli.completion import model_names
-from llmrun.cli.load_flags import option, split_commas
 from llmrun.cli.output import print_table, say
+from llmrun.cli.parameters import value_flag
+from llmrun.config.flag_parsers import split_commas
 from llmrun.config.units import size
 from llmrun.errors import ArgumentError, Error
 
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The server's.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, metavar="PORT", help="The server's.")]
-Key = Annotated[str | None, option("--api-key", metavar="KEY", help="If the server needs one.")]
+Key = Annotated[str | None, value_flag("--api-key", metavar="KEY", help="If the server needs one.")]
 
 SERVER_PORT = 8080
 

@@ -6,10 +6,12 @@ import typer
 
 from llmrun.cli.commands.running_server import SERVER_PORT
 from llmrun.cli.completion import model_names
-from llmrun.cli.load_flags import option, split_commas, with_load_flags
+from llmrun.cli.load_flags import with_load_flags
 from llmrun.cli.output import say
+from llmrun.cli.parameters import value_flag
 from llmrun.cli.service_unit import PrintUnit, print_unit
 from llmrun.cli.shutdown import DEFAULT_DRAIN_S, drain_seconds, exit_cleanly_on_request
+from llmrun.config.flag_parsers import split_commas
 from llmrun.errors import ArgumentError
 
 
@@ -28,19 +30,19 @@ def serve(
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes any free port.")] = SERVER_PORT,
     alias: Annotated[
-        list[str] | None, option("-a", "--alias", metavar="NAME,...", help="A lone model's API names.")
+        list[str] | None, value_flag("-a", "--alias", metavar="NAME,...", help="A lone model's API names.")
     ] = None,
     api_key: Annotated[
-        list[str] | None, option("--api-key", metavar="KEY,...", help="Require one of these, except at /health.")
+        list[str] | None, value_flag("--api-key", metavar="KEY,...", help="Require one of these, except at /health.")
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without a key.")] = False,
     allow_origin: Annotated[
         list[str] | None,
-        option("--allow-origin", metavar="URL,...", help="Other sites whose pages may use it, or `*`."),
+        value_flag("--allow-origin", metavar="URL,...", help="Other sites whose pages may use it, or `*`."),
     ] = None,
     allow_host: Annotated[
         list[str] | None,
-        option("--allow-host", metavar="NAME,...", help="More names to answer to on loopback, or `*`."),
+        value_flag("--allow-host", metavar="NAME,...", help="More names to answer to on loopback, or `*`."),
     ] = None,
     drain: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long requests may go on after SIGTERM.")

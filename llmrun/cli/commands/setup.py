@@ -3,14 +3,14 @@
 import os
 from typing import Annotated
 
-from llmrun.cli.load_flags import option
 from llmrun.cli.output import say
+from llmrun.cli.parameters import value_flag
 
 
 def setup(
     backend: Annotated[
         str | None,
-        option("--backend", metavar="NAME", help="cuda, metal, rocm, vulkan or cpu; by default it is detected."),
+        value_flag("--backend", metavar="NAME", help="cuda, metal, rocm, vulkan or cpu; by default it is detected."),
     ] = None,
 ) -> None:
     """Build llama.cpp with RPC and this machine's GPU, in llmrun's own folder."""

@@ -4,58 +4,60 @@ from typing import Annotated
 
 import typer
 
-from llmrun.cli.load_flags import option, split_commas
 from llmrun.cli.output import say, show_log
+from llmrun.cli.parameters import Verbose, value_flag
 from llmrun.cli.service_unit import PrintUnit, print_unit
 from llmrun.cli.shutdown import DEFAULT_DRAIN_S, drain_seconds, exit_cleanly_on_request
+from llmrun.config.flag_parsers import split_commas
 from llmrun.errors import ArgumentError
 
 
 def worker(
     listen: Annotated[
         str | None,
-        option(
+        value_flag(
             "--listen",
             metavar="HOST:PORT",
             help="By default 0.0.0.0:50060 or the next free port; for --plain, 127.0.0.1:50052.",
         ),
     ] = None,
-    name: Annotated[str | None, option("--name", metavar="NAME", help="By default this machine's.")] = None,
+    name: Annotated[str | None, value_flag("--name", metavar="NAME", help="By default this machine's.")] = None,
     device: Annotated[
-        list[str] | None, option("--device", metavar="NAME,...", help="What to lend; by default the GPUs and the RAM.")
+        list[str] | None,
+        value_flag("--device", metavar="NAME,...", help="What to lend; by default the GPUs and the RAM."),
     ] = None,
     memory: Annotated[
-        str | None, option("--memory", metavar="SIZE", help="The most to lend, to all clients together, such as 6G.")
+        str | None,
+        value_flag("--memory", metavar="SIZE", help="The most to lend, to all clients together, such as 6G."),
     ] = None,
     cache: Annotated[
-        str | None, option("--cache", metavar="SIZE", help="Disk space for weights; by default 32G, and 0 is none.")
+        str | None, value_flag("--cache", metavar="SIZE", help="Disk space for weights; by default 32G, and 0 is none.")
     ] = None,
-    threads: Annotated[int | None, option("-t", "--threads", help="CPU threads; by default one per core.")] = None,
+    threads: Annotated[int | None, value_flag("-t", "--threads", help="CPU threads; by default one per core.")] = None,
     plain: Annotated[bool, typer.Option("--plain", help="Speak bare ggml RPC, with no authentication.")] = False,
     insecure: Annotated[bool, typer.Option("--insecure", help="Let --plain listen beyond loopback.")] = False,
     drain: Annotated[
         float | None,
-        option(
+        value_flag(
             "--drain", metavar="SECONDS", help=f"How long work may go on after SIGTERM; by default {DEFAULT_DRAIN_S}."
         ),
     ] = None,
     unit: PrintUnit = None,
-    verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Show llama.cpp's log.")] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Lend this machine's devices to a model that runs elsewhere."""
     import math
 
     from llmrun.cluster.pairing.peers import checked_name
     from llmrun.cluster.worker import plain_worker
-    from llmrun.config import checks
-    from llmrun.config.load_options import LIMITS
+    from llmrun.config.load_options import OPTIONS
     from llmrun.config.units import parse_size
     from llmrun.system.machine import default_threads
     from llmrun.system.sockets import split_endpoint
 
     show_log(verbose)
     exit_cleanly_on_request()
-    threads = default_threads() if threads is None else checks.integer("--threads", threads, *LIMITS["threads"])
+    threads = default_threads() if threads is None else OPTIONS["threads"].check("--threads", threads)
     if insecure and not plain:
         raise ArgumentError("--insecure is for --plain. Without that, only paired machines get in; leave it out.")
     for flag, value in (("--name", name), ("--memory", memory), ("--cache", cache), ("--drain", drain)):
