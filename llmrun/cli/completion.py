@@ -1,4 +1,4 @@
-"""Shell completion of models' names."""
+"""Completes the names of models in a shell."""
 
 import contextlib
 import io
@@ -10,6 +10,7 @@ from llmrun.errors import Error
 
 
 def model_names() -> list[str]:
+    """Returns the names of the catalogue's models, those on disk and the presets, where a shell can take them."""
     from llmrun.store.catalogue import catalogue
     from llmrun.store.library import Library
 
@@ -24,17 +25,24 @@ def model_names() -> list[str]:
 
 @contextlib.contextmanager
 def colons_kept() -> Iterator[None]:
-    """Bash cuts `smollm2:360m` into three words, and replaces only the last."""
+    """Makes bash's completion work for names with a colon, and does nothing outside a completion.
+
+    Bash cuts `smollm2:360m` into three words, and replaces only the last. So the words are joined for click, and what
+    precedes the last word is taken off click's answers again.
+    """
     if os.environ.get("_LLMRUN_COMPLETE") != "complete_bash":
         yield
         return
-    typed = os.environ.get("COMP_WORDS", "").split("\n")[: int(os.environ.get("COMP_CWORD", 0)) + 1]
-    words = re.sub(r"\n:(\n|$)", ":", "\n".join(typed)).split("\n")
-    if len(words) < len(typed):
+    cursor_index = int(os.environ.get("COMP_CWORD", 0))
+    bash_words = os.environ.get("COMP_WORDS", "").split("\n")[: cursor_index + 1]
+    words = re.sub(r"\n:(\n|$)", ":", "\n".join(bash_words)).split("\n")
+    prefix = ""
+    if len(words) < len(bash_words):
         os.environ.update(COMP_WORDS="\n".join(words), COMP_CWORD=str(len(words) - 1))
-    kept = words[-1][: words[-1].rfind(":") + 1] if len(words) < len(typed) else ""
+        prefix = words[-1][: words[-1].rfind(":") + 1]
+    output = io.StringIO()
     try:
-        with contextlib.redirect_stdout(output := io.StringIO()):
+        with contextlib.redirect_stdout(output):
             yield
     finally:
-        print(*(line.removeprefix(kept) for line in output.getvalue().splitlines()), sep="\n")
+        print(*(line.removeprefix(prefix) for line in output.getvalue().splitlines()), sep="\n")

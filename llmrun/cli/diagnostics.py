@@ -1,4 +1,4 @@
-"""What `llmrun doctor` looks at. It builds nothing."""
+"""Runs the checks of `llmrun doctor`. None of them builds or changes anything."""
 
 import contextlib
 import os
@@ -27,13 +27,15 @@ from llmrun.toolchain.wheel import check_machine
 from llmrun.types.devices import Device
 from llmrun.types.workers import Worker
 
-_AMPLE_DISK_BYTES = 5 * GIB  # the default model, downloaded and converted
+_AMPLE_DISK_BYTES = 5 * GIB  # room for the default model, downloaded and converted
 _SLOW_LINK_S = 0.02
-_GPU_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
+_GPU_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}  # by PCI vendor id
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report. A warning or an error comes with a fix. `doctor --json` prints these fields."""
+
     level: Literal["ok", "warning", "error"]
     subject: str
     text: str
@@ -41,14 +43,15 @@ class Finding:
 
 
 def examine(rpc: Sequence[str], port: int, presets: str | None) -> Iterator[Finding]:
-    parts = {
+    """Yields each finding as it is made. A check that fails becomes a finding, and the others still run."""
+    by_subject = {
         "build": _build(),
         "disk": _disks(),
         "presets": _presets(presets),
         "port": _ports(port),
         "worker": _workers(rpc),
     }
-    for subject, findings in parts.items():
+    for subject, findings in by_subject.items():
         try:
             yield from findings
         except Error as error:
@@ -56,9 +59,9 @@ def examine(rpc: Sequence[str], port: int, presets: str | None) -> Iterator[Find
 
 
 def _build() -> Iterator[Finding]:
-    build, run_setup = builds.in_use(), "Run `llmrun setup`. The first command that needs it would, too."
+    build = builds.in_use()
     if lack := provision.lacking(rpc=True):
-        yield Finding("warning", "build", lack, run_setup)
+        yield Finding("warning", "build", lack, "Run `llmrun setup`. The first command that needs it would, too.")
         try:
             check_machine()
         except SetupError as error:
@@ -86,21 +89,23 @@ def _gpus(build: builds.Build, usable: Sequence[Device]) -> Iterator[Finding]:
         fix = "Install or mend the GPU's driver, and check variables such as CUDA_VISIBLE_DEVICES."
         yield Finding("warning", "gpu", f"The build is for {built}, but finds no such device.", fix)
     elif present := backend.gpus_present():
-        name, toolkit = min(present, key=lambda each: each[1] is not None)
-        fix = f"{f'Install {toolkit}, and run' if toolkit else 'Run'} `llmrun setup --backend {name.lower()}`."
+        # Prefer a backend whose toolkit is already installed.
+        name, missing_toolkit = min(present, key=lambda each: each[1] is not None)
+        command = f"`llmrun setup --backend {name.lower()}`"
+        fix = f"Install {missing_toolkit}, and run {command}." if missing_toolkit else f"Run {command}."
         yield Finding("warning", "gpu", f"There is a {name} device, but the build is for the CPU alone.", fix)
-    elif vendors := _cards():
+    elif vendors := _gpu_vendors():
         fix = "Install its driver, with CUDA for NVIDIA and otherwise the Vulkan SDK. Then run `llmrun setup`."
         yield Finding("warning", "gpu", f"There is a GPU by {vendors[0]}, but no tool of its driver answers.", fix)
     else:
         yield Finding("ok", "gpu", "None was found, so this machine computes on its CPU.")
 
 
-def _cards() -> list[str]:
-    """As Linux lists them."""
+def _gpu_vendors() -> list[str]:
+    """Returns the makers of the graphics cards that Linux lists. On other systems the list is empty."""
     with contextlib.suppress(OSError):
         ids = {each.read_text().strip() for each in Path("/sys/class/drm").glob("card*/device/vendor")}
-        return [name for id, name in _GPU_VENDORS.items() if id in ids]
+        return [name for vendor_id, name in _GPU_VENDORS.items() if vendor_id in ids]
     return []
 
 
@@ -109,13 +114,14 @@ def _disks() -> Iterator[Finding]:
 
     places = ((data_folder(), "LLMRUN_HOME"), (cache_folder(), "LLMRUN_HOME"), (Path(HF_HUB_CACHE), "HF_HOME"))
     for folder, variable in places:
-        there = next((each for each in (folder, *folder.parents) if os.path.exists(each)), folder)  # noqa: PTH110
+        # The folder may not have been made yet, so its nearest parent that exists is checked.
+        existing = next((each for each in (folder, *folder.parents) if os.path.exists(each)), folder)  # noqa: PTH110
         elsewhere = f"or set {variable} to another folder."
-        if not (there.is_dir() and os.access(there, os.W_OK)):
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
             yield Finding(
-                "error", "disk", f"{folder} can't be written.", f"Make {there} a folder of yours, {elsewhere}"
+                "error", "disk", f"{folder} can't be written.", f"Make {existing} a folder of yours, {elsewhere}"
             )
-        elif (free := shutil.disk_usage(there).free) < _AMPLE_DISK_BYTES:
+        elif (free := shutil.disk_usage(existing).free) < _AMPLE_DISK_BYTES:
             fix = f"Free some room, as with `llmrun rm`, {elsewhere}"
             yield Finding("warning", "disk", f"{folder} has only {size(free)} free.", fix)
         else:
@@ -125,14 +131,15 @@ def _disks() -> Iterator[Finding]:
 def _presets(path: str | None) -> Iterator[Finding]:
     if presets := Library(path).presets:
         for preset in presets.values():
-            preset.options(None, {})
+            preset.options(None, {})  # raises for a bad load option
         yield Finding("ok", "presets", ", ".join(presets))
 
 
 def _ports(server_port: int) -> Iterator[Finding]:
-    """A worker takes the next port by itself, but a firewall's rule may name this one."""
+    """Checks the usual ports. A worker would take the next by itself, but a firewall's rule may name the usual one."""
     wanted = [("serve", server_port, "--port")]
-    if running := [(each.name, each.bound) for each in WorkerState.all() if each.is_running and each.bound]:
+    running = [(each.name, each.bound) for each in WorkerState.all() if each.is_running and each.bound]
+    if running:
         yield from (Finding("ok", "port", f"The worker {name} listens on {ip}:{port}.") for name, (ip, port) in running)
     else:
         wanted.append(("worker", DEFAULT_PORT, "--listen"))
@@ -145,16 +152,18 @@ def _ports(server_port: int) -> Iterator[Finding]:
             if "llmrun" in holder and command in holder:
                 yield Finding("ok", "port", f"`llmrun {command}` is running on port {port}.")
             else:
+                program = holder[0] if holder else "another program"
                 fix = f"Stop that, or give `llmrun {command}` another port with {flag}."
-                yield Finding(
-                    "warning", "port", f"Port {port} is taken by {next(iter(holder), 'another program')}.", fix
-                )
+                yield Finding("warning", "port", f"Port {port} is taken by {program}.", fix)
         else:
             yield Finding("ok", "port", f"Port {port} is free for `llmrun {command}`.")
 
 
 def _holder_of(port: int) -> list[str]:
-    """The words of its command line, without folders. Another user's process can't be seen."""
+    """Returns the command line of the process that listens on a port, as words without their folders.
+
+    The list is empty if that process can't be seen, as another user's can't.
+    """
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if any(each.status == "LISTEN" and each.laddr[1] == port for each in process.net_connections("tcp")):
@@ -163,7 +172,7 @@ def _holder_of(port: int) -> list[str]:
 
 
 def _workers(rpc: Sequence[str]) -> Iterator[Finding]:
-    """Both kinds refuse to answer for another version."""
+    """Probes the plain and the paired workers. Either probe fails if the worker runs another version."""
     peers = paired_workers().all()
     for answer in (*probe_each(rpc), *probe_paired(peers)):
         if isinstance(answer, WorkerError):
@@ -176,15 +185,16 @@ def _workers(rpc: Sequence[str]) -> Iterator[Finding]:
 
 
 def _reached(worker: Worker) -> Finding:
-    text = f"{worker.name} has the same version, and answers in {duration(worker.round_trip_s or 0)}."
-    if (worker.round_trip_s or 0) > _SLOW_LINK_S:
+    round_trip_s = worker.round_trip_s or 0
+    text = f"{worker.name} has the same version, and answers in {duration(round_trip_s)}."
+    if round_trip_s > _SLOW_LINK_S:
         return Finding("warning", "worker", f"{text} Each token waits that long.", "Connect it by cable.")
     return Finding("ok", "worker", text)
 
 
 def _failed(subject: str, error: Error, fix: str) -> Finding:
-    """An error's last sentence, if it has several, says what to do."""
+    """Returns an error as a finding. Its last sentence is the fix if it has several, and otherwise `fix` is."""
     text, _, last = str(error).rpartition(". ")
-    if text and subject != "presets":  # whose last sentence lists names
+    if text and subject != "presets":  # a preset's error ends in a list of names, not in a fix
         return Finding("error", subject, f"{text}.", last)
     return Finding("error", subject, str(error), fix)

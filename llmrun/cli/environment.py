@@ -1,4 +1,8 @@
-"""Options from the environment: `--api-key` from LLMRUN_API_KEY, a worker's `--name` from LLMRUN_WORKER_NAME."""
+"""Gives flags their environment variables, named after the first long spelling.
+
+`--api-key` has LLMRUN_API_KEY. A worker's flags have a prefix of their own, as in LLMRUN_WORKER_NAME, since its
+`--memory` and `--threads` don't mean what a load's do.
+"""
 
 import functools
 import os
@@ -11,19 +15,23 @@ _NOT_SETTINGS = ("--prompt", "--json", "--all", "--retime", "--timeout", "--addr
 
 
 def add_variables(group: Any) -> None:
-    """To the options of each of a click group's commands."""
+    """Attaches a variable to the options of each of a click group's commands."""
     for name, command in group.commands.items():
         prefix = "LLMRUN_WORKER_" if name == "worker" else "LLMRUN_"
         for option in command.params:
             flag = next((each for each in option.opts if each.startswith("--")), None)
             if flag and flag not in _NOT_SETTINGS:
-                option.envvar, option.show_envvar = prefix + flag[2:].upper().replace("-", "_"), True
+                option.envvar = prefix + flag.removeprefix("--").upper().replace("-", "_")
+                option.show_envvar = True
                 if option.multiple:
-                    option.value_from_envvar = functools.partial(_whole, option.envvar)
+                    option.value_from_envvar = functools.partial(_read_unsplit, option.envvar)
 
 
-def _whole(variable: str, context: Any) -> list[str] | None:
-    """click would split a path at its spaces, and take an empty key for none."""
-    if (value := os.environ.get(variable)) == "" and variable == "LLMRUN_API_KEY" and not context.resilient_parsing:
+def _read_unsplit(variable: str, context: Any) -> list[str] | None:
+    """Returns the variable of a repeatable flag as one value, where click would split a path at its spaces."""
+    value = os.environ.get(variable)
+    is_completing = context.resilient_parsing
+    # click would take an empty key for none, and so start a server that anyone can use.
+    if variable == "LLMRUN_API_KEY" and value == "" and not is_completing:
         raise ArgumentError(f"{variable} is empty. Give it a key, or unset it.")
     return [value] if value else None

@@ -1,4 +1,4 @@
-"""The `llmrun` command."""
+"""Assembles the `llmrun` command from its subcommands, and turns errors into exit statuses."""
 
 import io
 import sys
@@ -20,15 +20,26 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(chat.chat, serve.serve, plan.plan, running_server.ps, running_server.unload),
-    *(models.pull, models.ls, models.rm, devices.devices, worker.worker, pairing.pair, pairing.unpair),
-    *(setup.setup, doctor.doctor),
+    chat.chat,
+    serve.serve,
+    plan.plan,
+    running_server.ps,
+    running_server.unload,
+    models.pull,
+    models.ls,
+    models.rm,
+    devices.devices,
+    worker.worker,
+    pairing.pair,
+    pairing.unpair,
+    setup.setup,
+    doctor.doctor,
 ):
     app.command()(command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(given: bool) -> None:
+    if given:
         from importlib.metadata import version
 
         from llmrun.toolchain.source import VERSION
@@ -45,12 +56,14 @@ def _root(
 
 
 def commands() -> Any:
-    """As a click group."""
-    add_variables(group := typer.main.get_command(app))
+    """Returns the command line as a click group, with each option's environment variable attached."""
+    group = typer.main.get_command(app)
+    add_variables(group)
     return group
 
 
 def main() -> None:
+    """Runs the command line. The exit status is 2 for a wrong call, and 1 for any other failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A reply may hold characters that the locale lacks, and Windows' code pages lack most.
         sys.stdout.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="replace")

@@ -1,4 +1,4 @@
-"""Small pieces of output that several commands share."""
+"""Prints messages, tables and the log for the commands, with control characters made harmless."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from llmrun.system.terminal import printable
 
 
 def say(message: str) -> None:
-    """All but a command's result goes to standard error."""
+    """Prints to standard error, where all but a command's result goes."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
@@ -16,7 +16,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    """Never wrapped or cut, so that names can be copied and lines can be filtered."""
+    """Yields aligned lines. They are never wrapped or cut, so that names can be copied and lines can be filtered."""
     lines = [header, *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

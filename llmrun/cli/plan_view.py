@@ -1,9 +1,10 @@
-"""Draws a Plan."""
+"""Draws a Plan for `llmrun plan`: a bar of memory for each device, and the predicted speeds."""
 
 import itertools
 import shlex
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
@@ -14,24 +15,43 @@ from llmrun.system.terminal import printable
 from llmrun.types.plans import DevicePlan, Plan, Predicted, Quant
 
 _BAR_WIDTH = 32
-# A name, a colour, and a mark each with and without Unicode, so that the parts differ without colour too.
-_PARTS = (("weights", "blue", "█#"), ("KV", "green", "▓="), ("compute", "yellow", "▒+"), ("free", "dim", "·."))
+
+
+class _Segment(NamedTuple):
+    """One part of a device's bar. Each has a mark of its own, so that the parts differ without colour too."""
+
+    name: str
+    colour: str
+    unicode_mark: str
+    ascii_mark: str
+
+
+_SEGMENTS = (
+    _Segment("weights", "blue", "█", "#"),
+    _Segment("KV", "green", "▓", "="),
+    _Segment("compute", "yellow", "▒", "+"),
+    _Segment("free", "dim", "·", "."),
+)
 
 
 def show(plan: Plan) -> None:
+    """Prints the plan to standard output."""
     console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
-    plain = not (sys.stdout.encoding or "").lower().startswith("utf")
-    for line in lines(plan, plain):
+    ascii_only = not (sys.stdout.encoding or "").lower().startswith("utf")
+    for line in _lines(plan, ascii_only):
         console.print(line if isinstance(line, Text) else printable(line))
 
 
-def lines(plan: Plan, plain: bool = False) -> Iterator[Text | str]:
+def _lines(plan: Plan, ascii_only: bool) -> Iterator[Text | str]:
     experts = f", the experts of the first {plan.cpu_experts} blocks in RAM" if plan.cpu_experts else ""
     yield f"Context {plan.context}, ubatch {plan.ubatch_size}{experts}"
     for device in plan.devices:
         yield ""
-        yield Text(printable(str(device) + ", with the draft model" * (device.name == plan.draft_device)), "bold")
-        yield from _bar(device, plain)
+        title = str(device)
+        if device.name == plan.draft_device:
+            title += ", with the draft model"
+        yield Text(printable(title), "bold")
+        yield from _bar(device, ascii_only)
     if plan.unused:
         yield ""
         yield from (f"Left out: {each.name} {each.reason}." for each in plan.unused)
@@ -49,14 +69,19 @@ def lines(plan: Plan, plain: bool = False) -> Iterator[Text | str]:
         yield f"For llama-server: {shlex.join(plan.llama_server_flags)}"
 
 
-def _bar(device: DevicePlan, plain: bool) -> Iterator[Text]:
+def _bar(device: DevicePlan, ascii_only: bool) -> Iterator[Text]:
+    """Yields the bar and its legend."""
     free_bytes = max(0, device.budget_bytes - device.used_bytes)
     amounts = (device.weights_bytes, device.kv_bytes, device.compute_bytes, free_bytes)
+    # Rounding the edges, and not each width, keeps every bar equally long.
     edges = (round(_BAR_WIDTH * each / max(1, sum(amounts))) for each in itertools.accumulate(amounts, initial=0))
-    bar, legend = Text("  "), Text()
-    for (name, colour, marks), amount, (start, end) in zip(_PARTS, amounts, itertools.pairwise(edges), strict=True):
-        bar.append(marks[plain] * (end - start), colour)
-        legend.append(f"  {marks[plain]}", colour).append(f" {name} {size(amount)}")
+    bar = Text("  ")
+    legend = Text()
+    for segment, amount, (start, end) in zip(_SEGMENTS, amounts, itertools.pairwise(edges), strict=True):
+        mark = segment.ascii_mark if ascii_only else segment.unicode_mark
+        bar.append(mark * (end - start), segment.colour)
+        legend.append(f"  {mark}", segment.colour)
+        legend.append(f" {segment.name} {size(amount)}")
     yield bar.append(f"  {size(device.used_bytes)} of {size(device.budget_bytes)}")
     yield legend
 
@@ -79,4 +104,8 @@ def _quant_row(quant: Quant) -> tuple[str, ...]:
 
 
 def _rate(tokens_per_s: float) -> str:
-    return f"{tokens_per_s:.{0 if tokens_per_s >= 100 else 1 if tokens_per_s >= 1 else 2}f}"
+    if tokens_per_s >= 100:
+        return f"{tokens_per_s:.0f}"
+    if tokens_per_s >= 1:
+        return f"{tokens_per_s:.1f}"
+    return f"{tokens_per_s:.2f}"

@@ -1,4 +1,4 @@
-"""Prints a unit that runs `serve` or `worker` as a service."""
+"""Prints a systemd or launchd unit that runs `serve` or `worker` as a service."""
 
 import os
 import sys
@@ -16,8 +16,8 @@ PrintUnit = Annotated[
 ]
 
 # A service starts with a bare environment. These say where models, builds and libraries are.
-_KEPT = ("PATH", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "OLLAMA_MODELS", "LD_LIBRARY_PATH", "CMAKE_ARGS")
-_KEPT_FAMILIES = (
+_KEPT_VARIABLES = ("PATH", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "OLLAMA_MODELS", "LD_LIBRARY_PATH", "CMAKE_ARGS")
+_KEPT_PREFIXES = (
     "LLMRUN_",
     "GGML_",
     "LLAMA_CPP_",
@@ -27,18 +27,24 @@ _KEPT_FAMILIES = (
     "XDG_CONFIG_HOME",
     "XDG_CACHE_HOME",
 )
-_EXIT_S = 15  # after the drain
+_EXIT_S = 15  # how long the service manager waits after the drain, before it kills the process
 
 
 def print_unit(kind: str, command: str, drain_s: float, keys: Sequence[str] = (), instance: str | None = None) -> None:
-    """Keys go into its environment, since any user can read a process's arguments."""
+    """Prints a unit that runs the present command line in the present folder, and says how to install it.
+
+    API keys go into the unit's environment, since any user can read a process's arguments. `instance` is added to
+    the unit's name.
+    """
     kind = checks.one_of("--print-unit", kind, ("systemd", "launchd"))
-    arguments = [sys.executable, "-P", "-m", "llmrun", *_without(sys.argv[1:], ("--print-unit", "--api-key"))]
+    arguments = [sys.executable, "-P", "-m", "llmrun", *_without_flags(sys.argv[1:], ("--print-unit", "--api-key"))]
     environment = {
-        name: value for name, value in os.environ.items() if name in _KEPT or name.startswith(_KEPT_FAMILIES)
+        name: value for name, value in os.environ.items() if name in _KEPT_VARIABLES or name.startswith(_KEPT_PREFIXES)
     }
-    environment |= {"LLMRUN_API_KEY": ",".join(keys)} if keys else {}
-    name, stop_s = "-".join(filter(None, ("llmrun", command, instance))), round(drain_s) + _EXIT_S
+    if keys:
+        environment["LLMRUN_API_KEY"] = ",".join(keys)
+    name = f"llmrun-{command}-{instance}" if instance else f"llmrun-{command}"
+    stop_s = round(drain_s) + _EXIT_S
     if kind == "systemd":
         print(_systemd(name, arguments, environment, stop_s))
         say(
@@ -52,14 +58,22 @@ def print_unit(kind: str, command: str, drain_s: float, keys: Sequence[str] = ()
         say("It holds the API key, so make it readable by you alone: chmod 600.")
 
 
-def _without(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
-    """And without their values."""
-    pairs = zip(["", *arguments], arguments, strict=False)
-    return [each for before, each in pairs if before not in flags and each.partition("=")[0] not in flags]
+def _without_flags(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """Returns the arguments without these flags and their values, whether written `--flag X` or `--flag=X`."""
+    kept = []
+    previous = ""
+    for argument in arguments:
+        is_flag = argument.partition("=")[0] in flags
+        is_value = previous in flags
+        if not (is_flag or is_value):
+            kept.append(argument)
+        previous = argument
+    return kept
 
 
 def _systemd(name: str, arguments: Sequence[str], environment: Mapping[str, str], stop_s: int) -> str:
     def quoted(text: str) -> str:
+        """Returns one word that can't end its line or its quotes, and in which systemd expands no %-specifier."""
         escaped = "".join(each if each.isprintable() and each not in '"\\' else f"\\u{ord(each):04x}" for each in text)
         return f'"{escaped.replace("%", "%%")}"'
 
@@ -75,7 +89,7 @@ def _systemd(name: str, arguments: Sequence[str], environment: Mapping[str, str]
             *(f"Environment={quoted(f'{key}={value}')}" for key, value in sorted(environment.items())),
             "Restart=on-failure",
             "RestartSec=5",
-            "RestartPreventExitStatus=2",  # a wrong call
+            "RestartPreventExitStatus=2",  # a wrong call would only fail again
             "KillMode=mixed",  # SIGTERM must spare the engines, which are to finish their replies
             "OOMPolicy=continue",  # llmrun replaces an engine that was killed
             f"TimeoutStopSec={stop_s}",

@@ -1,4 +1,4 @@
-"""How `serve` and `worker` end when a service manager tells them to."""
+"""Lets `serve` and `worker` drain and exit cleanly when a service manager tells them to stop."""
 
 import signal
 import sys
@@ -7,12 +7,16 @@ from llmrun.config import checks
 
 DEFAULT_DRAIN_S = 30
 
+_MAX_DRAIN_S = 24 * 60 * 60
+
 
 def drain_seconds(given: float | None) -> float:
-    return checks.number("--drain", DEFAULT_DRAIN_S if given is None else given, 0, 86400)
+    """Returns the checked value of `--drain`, or its default."""
+    return checks.number("--drain", DEFAULT_DRAIN_S if given is None else given, 0, _MAX_DRAIN_S)
 
 
 def exit_cleanly_on_request() -> None:
+    """Makes SIGTERM raise SystemExit with status 0 in the main thread, so that clean-up runs."""
     for name in ("SIGTERM", "SIGBREAK"):  # the latter is Windows'
         if number := getattr(signal, name, None):
             signal.signal(number, lambda *_: sys.exit(0))

@@ -1,4 +1,4 @@
-"""`llmrun chat`."""
+"""Implements `llmrun chat`, which prints one reply or starts the interactive REPL."""
 
 import io
 import os
@@ -11,6 +11,8 @@ from llmrun.cli.output import say
 from llmrun.cli.parameters import ModelName, value_flag
 from llmrun.errors import ArgumentError
 from llmrun.system.terminal import printable
+
+_STDIN_REMINDER_S = 3
 
 
 @with_load_flags
@@ -38,7 +40,8 @@ def chat(
 
     conversation = Conversation(system)
     for assignment in assignments or ():
-        conversation.set_from_text(*assignment.partition("=")[::2])
+        name, _, text = assignment.partition("=")
+        conversation.set_from_text(name, text)
     for name, value in (("temperature", temperature), ("max_tokens", max_tokens), ("seed", seed)):
         if value is not None:
             conversation.set(name, value)
@@ -63,24 +66,30 @@ def chat(
 
 
 def _question(prompt: str | None) -> str:
+    """Returns the prompt of `-p` followed by any piped text. Raises ArgumentError if both are empty."""
     parts = [prompt or ""]
     if sys.stdin is not None and (prompt is None or _is_redirected()):
         parts.append(_read_piped())
-    if not (question := "\n\n".join(part for part in parts if part.strip())):
+    question = "\n\n".join(part for part in parts if part.strip())
+    if not question:
         raise ArgumentError("There is no prompt. Give one with -p, pipe one in, or run this in a terminal.")
     return question
 
 
 def _is_redirected() -> bool:
+    """Returns whether standard input is a pipe or a file. A terminal or a socket might never end."""
     mode = os.fstat(sys.stdin.fileno()).st_mode
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
 def _read_piped() -> str:
+    """Returns all of standard input, which may be in UTF-8, UTF-16 or UTF-32."""
     import json
     import threading
 
-    reminder = threading.Timer(3, say, ["Waiting for standard input to end. If it has nothing to add, use </dev/null."])
+    reminder = threading.Timer(
+        _STDIN_REMINDER_S, say, ["Waiting for standard input to end. If it has nothing to add, use </dev/null."]
+    )
     reminder.daemon = True
     reminder.start()
     data = sys.stdin.buffer.read()

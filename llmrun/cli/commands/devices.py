@@ -1,6 +1,6 @@
-"""`llmrun devices`."""
+"""Implements `llmrun devices`, which lists this machine's devices, its workers' and those nearby."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -14,7 +14,20 @@ from llmrun.errors import WorkerError
 if TYPE_CHECKING:
     from llmrun.types.devices import Device
 
-Row = dict[str, Any]
+_HEADER = ("NAME", "KIND", "STATE", "FREE", "TOTAL", "LINK", "DESCRIPTION")
+
+
+class _Row(NamedTuple):
+    """One device in the list. `--json` prints these fields, in this order."""
+
+    name: str
+    kind: str
+    state: str  # "ready", "away" or "unpaired"
+    description: str
+    free_bytes: int | None = None
+    total_bytes: int | None = None
+    address: str | None = None
+    round_trip_s: float | None = None
 
 
 def devices(
@@ -35,58 +48,61 @@ def devices(
     from llmrun.types.workers import Worker
 
     show_log(verbose=False)
-    peers, names = [] if local else paired_workers().all(), split_commas(rpc)
+    peers = [] if local else paired_workers().all()
+    endpoints = split_commas(rpc)
     with ThreadPoolExecutor() as threads:
+        # Discovery listens for a while, so it runs beside the probes.
         nearby = threads.submit(lambda: [] if local else discovery.nearby())
-        plain = probe_each(names)
-        answers = dict(zip((*names, *(peer.name for peer in peers)), (*plain, *probe_paired(peers)), strict=True))
-        own = local_devices()
-    rows = [*map(_present, (*remote_devices(each for each in answers.values() if isinstance(each, Worker)), *own))]
-    others = [
-        _row(peer.name, "away", str(answers[peer.name])) for peer in peers if not isinstance(answers[peer.name], Worker)
+        plain_answers = probe_each(endpoints)
+        answers = dict(zip(endpoints, plain_answers, strict=True))
+        answers.update(zip((peer.name for peer in peers), probe_paired(peers), strict=True))
+        own_devices = local_devices()
+
+    workers = [each for each in answers.values() if isinstance(each, Worker)]
+    ready = [_ready_row(device) for device in (*remote_devices(workers), *own_devices)]
+    unavailable = [
+        _Row(peer.name, "remote", "away", str(answers[peer.name]))
+        for peer in peers
+        if not isinstance(answers[peer.name], Worker)
     ]
     for seen in nearby.result():
-        if not any(peer.fingerprint.startswith(seen.pin) for peer in peers):
-            others += (
-                _row(
-                    seen.name + f"/{index}" * (len(seen.devices) > 1), "unpaired", what, None, total, seen.endpoints[0]
-                )
-                for index, (what, total) in enumerate(seen.devices)
+        if any(peer.fingerprint.startswith(seen.pin) for peer in peers):
+            continue
+        for index, (description, total_bytes) in enumerate(seen.devices):
+            name = f"{seen.name}/{index}" if len(seen.devices) > 1 else seen.name
+            unavailable.append(
+                _Row(name, "remote", "unpaired", description, total_bytes=total_bytes, address=seen.endpoints[0])
             )
+
     if as_json:
-        print(json.dumps({"devices": rows, "unavailable": others}, indent=2))
+        listing = {"devices": [row._asdict() for row in ready], "unavailable": [row._asdict() for row in unavailable]}
+        print(json.dumps(listing, indent=2))
     else:
-        print_table(("NAME", "KIND", "STATE", "FREE", "TOTAL", "LINK", "DESCRIPTION"), map(_cells, (*rows, *others)))
-        if any(row["state"] == "unpaired" for row in others):
+        print_table(_HEADER, map(_cells, (*ready, *unavailable)))
+        if any(row.state == "unpaired" for row in unavailable):
             say("To use an unpaired worker, run `llmrun pair` on its machine, and paste here what that prints.")
-    if failures := [str(each) for each in plain if isinstance(each, WorkerError)]:
+    # A paired worker may be away, but one that was named on the command line is expected to answer.
+    failures = [str(each) for each in plain_answers if isinstance(each, WorkerError)]
+    if failures:
         raise WorkerError("\n".join(failures))
 
 
-def _present(device: "Device") -> Row:
+def _ready_row(device: "Device") -> _Row:
     free_bytes = int(min(device.free_bytes, device.cap_bytes))
-    row = _row(device.name, "ready", device.description, free_bytes, device.total_bytes) | {"kind": device.kind}
-    if worker := device.worker:
-        row |= {
-            "address": worker.paired.endpoint if worker.paired else worker.address,
-            "round_trip_s": worker.round_trip_s,
-        }
-    return row
+    row = _Row(device.name, device.kind, "ready", device.description, free_bytes, device.total_bytes)
+    worker = device.worker
+    if worker is None:
+        return row
+    address = worker.paired.endpoint if worker.paired else worker.address
+    return row._replace(address=address, round_trip_s=worker.round_trip_s)
 
 
-def _row(
-    name: str,
-    state: str,
-    description: str,
-    free: int | None = None,
-    total: int | None = None,
-    address: str | None = None,
-) -> Row:
-    memory, link = {"free_bytes": free, "total_bytes": total}, {"address": address, "round_trip_s": None}
-    return {"name": name, "kind": "remote", "state": state, "description": description, **memory, **link}
-
-
-def _cells(row: Row) -> tuple[str, ...]:
-    memory = ("" if row[key] is None else size(row[key]) for key in ("free_bytes", "total_bytes"))
-    link = filter(None, (row["address"], row["round_trip_s"] and f"{1000 * row['round_trip_s']:.1f} ms"))
-    return row["name"], row["kind"], row["state"], *memory, ", ".join(link), row["description"]
+def _cells(row: _Row) -> tuple[str, ...]:
+    free = "" if row.free_bytes is None else size(row.free_bytes)
+    total = "" if row.total_bytes is None else size(row.total_bytes)
+    link = []
+    if row.address:
+        link.append(row.address)
+    if row.round_trip_s:
+        link.append(f"{1000 * row.round_trip_s:.1f} ms")
+    return row.name, row.kind, row.state, free, total, ", ".join(link), row.description

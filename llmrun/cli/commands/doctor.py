@@ -1,4 +1,4 @@
-"""`llmrun doctor`."""
+"""Implements `llmrun doctor`, which prints the findings of `cli/diagnostics.py`."""
 
 from typing import Annotated
 
@@ -10,6 +10,9 @@ from llmrun.cli.output import show_log
 from llmrun.cli.parameters import AsJson, Presets
 from llmrun.config.flag_parsers import split_commas
 from llmrun.system.terminal import printable
+
+_LEVEL_WIDTH = 8
+_SUBJECT_WIDTH = 10
 
 
 def doctor(
@@ -29,8 +32,11 @@ def doctor(
     for finding in examine(split_commas(rpc), port, presets):
         findings.append(finding)
         if not as_json:
-            fix = f"\n{'':18}Fix: {finding.fix}" if finding.fix else ""
-            print(printable(f"{finding.level:8}{finding.subject:10}{finding.text}{fix}"), flush=True)
+            line = finding.level.ljust(_LEVEL_WIDTH) + finding.subject.ljust(_SUBJECT_WIDTH) + finding.text
+            if finding.fix:
+                indent = " " * (_LEVEL_WIDTH + _SUBJECT_WIDTH)
+                line += f"\n{indent}Fix: {finding.fix}"
+            print(printable(line), flush=True)
     if as_json:
         print(json.dumps({"findings": list(map(asdict, findings))}, indent=2))
     if any(each.level == "error" for each in findings):

@@ -1,4 +1,4 @@
-"""`llmrun pull`, `ls` and `rm`."""
+"""Implements `llmrun pull`, `ls` and `rm`, which manage the models on disk."""
 
 from typing import Annotated
 
@@ -11,13 +11,13 @@ from llmrun.config.units import size
 from llmrun.errors import ModelError
 from llmrun.system.terminal import printable
 
-Names = Annotated[
+ModelNames = Annotated[
     list[str],
     typer.Argument(metavar="MODEL...", help="By any of their names.", show_default=False, autocompletion=model_names),
 ]
 
 
-def pull(models: Names, presets: Presets = None, models_dir: ModelsDir = None) -> None:
+def pull(models: ModelNames, presets: Presets = None, models_dir: ModelsDir = None) -> None:
     """Fetch models, convert them if need be, and print their paths."""
     from llmrun.store.fetch import fetch_model
     from llmrun.store.gguf_header import read_header
@@ -25,7 +25,9 @@ def pull(models: Names, presets: Presets = None, models_dir: ModelsDir = None) -
 
     library = Library(presets, models_dir)
     for model in models:
-        print(printable(str(read_header(fetch_model(library.resolve(model).model)).path)))
+        path = fetch_model(library.resolve(model).model)
+        header = read_header(path)  # raises if the file is not a sound GGUF
+        print(printable(str(header.path)))
 
 
 def ls(
@@ -43,20 +45,22 @@ def ls(
     if not (rows or everything):
         say("No models yet. `llmrun ls --all` lists some to pull.")
         return
-    for name, entry in catalogue().entries.items() if everything else ():
-        about = f"not pulled{'' if entry.tested else ', untested'}: {entry.about}"
-        rows.setdefault(name, (entry.quant, size(entry.gigabytes * 1e9), "catalogue", about))
+    if everything:
+        for name, entry in catalogue().entries.items():
+            state = "not pulled" if entry.tested else "not pulled, untested"
+            rows.setdefault(name, (entry.quant, size(entry.gigabytes * 1e9), "catalogue", f"{state}: {entry.about}"))
     print_table(("NAME", "QUANT", "SIZE", "FROM", "PATH"), ((name, *row) for name, row in rows.items()))
 
 
-def rm(models: Names, models_dir: ModelsDir = None) -> None:
+def rm(models: ModelNames, models_dir: ModelsDir = None) -> None:
     """Delete what llmrun fetched or made for these models."""
     from llmrun.store.library import Library
     from llmrun.store.removal import removal
 
+    # Check every name first, so that a call with one wrong name deletes nothing.
     for model in models:
         try:
-            removal(model)  # one wrong name deletes nothing
+            removal(model)
         except ModelError:
             if found := Library(None, models_dir).elsewhere(model):
                 raise ModelError(
@@ -65,10 +69,10 @@ def rm(models: Names, models_dir: ModelsDir = None) -> None:
                 ) from None
             raise
     for model in dict.fromkeys(models):
-        doomed = removal(model)
+        files = removal(model)
         try:
-            say(f"Removed {model}, freeing {size(doomed.carry_out())}.")
+            say(f"Removed {model}, freeing {size(files.carry_out())}.")
         except OSError as error:
             raise ModelError(f"{model} can't be removed: {error}. Close any program that uses it.") from None
-        if doomed.foreign:
-            say(f"Left {len(doomed.foreign)} file(s) in {doomed.foreign[0].parent}, which another program downloaded.")
+        if files.foreign:
+            say(f"Left {len(files.foreign)} file(s) in {files.foreign[0].parent}, which another program downloaded.")

@@ -1,4 +1,4 @@
-"""`llmrun plan`."""
+"""Implements `llmrun plan`, which prints where a model would be placed."""
 
 from typing import Annotated, Any
 

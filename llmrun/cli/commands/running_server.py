@@ -1,4 +1,4 @@
-"""`llmrun ps` and `llmrun unload`, which talk to a running server."""
+"""Implements `llmrun ps` and `llmrun unload`, which talk to a running server over HTTP."""
 
 from typing import Annotated, Any
 
@@ -17,7 +17,8 @@ Key = Annotated[str | None, value_flag("--api-key", metavar="KEY", help="If the 
 
 SERVER_PORT = 8080
 
-_ANSWER_S = 120  # a model answers between its steps
+_ANSWER_TIMEOUT_S = 120  # long, since a model answers only between its steps
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def ps(host: Host = "127.0.0.1", port: Port = SERVER_PORT, api_key: Key = None) -> None:
@@ -43,10 +44,11 @@ def unload(
     """Free a model's memory in the running server. Its next request loads it again."""
     models = _models(host, port, api_key)
     chosen = [each for each in models if model is None or model in (each["name"], *each["aliases"])]
-    if model is not None and not chosen:  # which the server might take for its default
+    if model is not None and not chosen:  # the server might take an unknown name for its default model
         raise ArgumentError(f"The server has no model {model!r}. `llmrun ps` lists those that are loaded.")
+    loaded = [each for each in chosen if each["state"] not in ("unloaded", "stopped", "closed")]
     failures = []
-    for each in (loaded := [each for each in chosen if each["state"] not in ("unloaded", "stopped", "closed")]):
+    for each in loaded:
         try:
             say(_call(host, port, api_key, "/unload", {"model": each["name"], "timeout": timeout})["message"])
         except Error as error:
@@ -58,29 +60,39 @@ def unload(
 
 
 def _row(model: dict[str, Any]) -> tuple[str, ...]:
-    plan = model["plan"] if model["state"] == "ready" else None
-    kinds = ("weights_bytes",) if model["emptied"] else ("weights_bytes", "kv_bytes", "compute_bytes")
-    memory = (f"{each['name']} {size(sum(each[kind] for kind in kinds))}" for each in (plan["devices"] if plan else ()))
+    """Returns the cells of `ps` for a model's entry in /status."""
     state = ",".join([model["state"], *(flag for flag in ("paused", "emptied", "pinned") if model[flag])])
-    return model["name"], state, str(model["requests"]), str(plan["context"]) if plan else "", ", ".join(memory)
+    context = ""
+    memory = ""
+    plan = model["plan"] if model["state"] == "ready" else None
+    if plan:
+        held = ("weights_bytes",) if model["emptied"] else ("weights_bytes", "kv_bytes", "compute_bytes")
+        context = str(plan["context"])
+        memory = ", ".join(f"{each['name']} {size(sum(each[kind] for kind in held))}" for each in plan["devices"])
+    return model["name"], state, str(model["requests"]), context, memory
 
 
 def _models(host: str, port: int, key: str | None) -> list[dict[str, Any]]:
-    if not isinstance(models := _call(host, port, key, "/status").get("models"), list):
+    """Returns the models' entries in /status."""
+    models = _call(host, port, key, "/status").get("models")
+    if not isinstance(models, list):
         raise Error(f"What answers at {host}:{port} is not llmrun. Give its --host and --port.")
     return models
 
 
 def _call(host: str, port: int, key: str | None, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Returns the server's JSON answer to a GET, or to a POST if there is a body. Raises Error for any failure."""
     import contextlib
     import http.client
     import json
 
-    headers = (
-        {} if key is None else {"X-Api-Key": split_commas([key])[0].encode(errors="replace")}
-    )  # `serve` shares its list
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # and its LLMRUN_HOST
-    wait_s = _ANSWER_S + (body or {}).get("timeout", 0)
+    # The key and the host may come from the variables that `serve` reads: a list of keys, and an address to listen on.
+    headers = {}
+    if key is not None:
+        first_key = split_commas([key])[0]
+        headers["X-Api-Key"] = first_key.encode(errors="replace")
+    host = _LOOPBACK_FOR_WILDCARD.get(host, host)
+    wait_s = _ANSWER_TIMEOUT_S + (body or {}).get("timeout", 0)
     try:
         with contextlib.closing(http.client.HTTPConnection(host, port, timeout=wait_s)) as connection:
             connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)

@@ -1,4 +1,4 @@
-"""`llmrun serve`."""
+"""Implements `llmrun serve`, which checks its flags, takes its port, and hands a pool of models to the server."""
 
 from typing import Annotated, Any
 
@@ -60,8 +60,10 @@ def serve(
     from llmrun.system.sockets import bind, is_loopback, listen
 
     logger = logging.getLogger("llmrun")
-    logger.setLevel(min(logger.level, logging.INFO))  # loads, unloads and an engine's death
-    aliases, keys, drain_s = split_commas(alias), split_commas(api_key), drain_seconds(drain)
+    logger.setLevel(min(logger.level, logging.INFO))  # so that loads, unloads and crashes are logged
+    aliases = split_commas(alias)
+    keys = split_commas(api_key)
+    drain_s = drain_seconds(drain)
     for flag, values in (("--alias", aliases), ("--api-key", keys)):
         if "" in values:
             raise ArgumentError(
@@ -69,26 +71,34 @@ def serve(
             )
     if aliases and len(models or ()) != 1:
         raise ArgumentError("--alias names one model, so give exactly one. For several, put aliases in --presets.")
-    origins, hosts = ([each.lower() for each in split_commas(given)] for given in (allow_origin, allow_host))
-    access = Access(keys, origins, [*hosts, *[host.lower()] * (":" not in host and bool(host))])
+    allowed_origins = [each.lower() for each in split_commas(allow_origin)]
+    allowed_hosts = [each.lower() for each in split_commas(allow_host)]
+    is_ipv6 = ":" in host
+    if host and not is_ipv6:
+        allowed_hosts.append(host.lower())  # the server answers to the name that it was told to listen on
+    access = Access(keys, allowed_origins, allowed_hosts)
     exit_cleanly_on_request()
-    with bind(host, port if unit is None else 0) as listener:  # the service itself may have the port
+    # To print a unit only the address is checked, since the running service may hold the port.
+    with bind(host, port if unit is None else 0) as listener:
         if not (keys or insecure or is_loopback(listener.getsockname()[0])):
             raise ArgumentError(
                 f"Anyone who can reach {host} could use this server. Add --api-key, or else --insecure."
             )
-        offers = list(map(Library(keywords["presets"], keywords["models_dir"]).resolve, models or ()))
+        library = Library(keywords["presets"], keywords["models_dir"])
+        served = [library.resolve(name) for name in models or ()]
         if unit is not None:
+            # Refuse a bad option now, and not when the service starts.
             load_options(None, {name: value for name, value in keywords.items() if name in OPTION_NAMES})
             print_unit(unit, "serve", drain_s, keys)
             return
         if aliases:
-            offers = [replace(offers[0], name=aliases[0], aliases=tuple(aliases[1:]))]
-        with Pool(offers, **keywords) as pool:
+            served = [replace(served[0], name=aliases[0], aliases=tuple(aliases[1:]))]
+        with Pool(served, **keywords) as pool:
             from llmrun.server.serve import run
 
-            if not offers:
+            if not served:
                 say(f"On offer: {', '.join(pool.names()) or 'nothing yet. `llmrun pull` a model, and it will be'}.")
             ip, port = listen(listener).getsockname()[:2]
-            say(f"Listening on http://{f'[{ip}]' if ':' in ip else ip}:{port}")
+            url_host = f"[{ip}]" if ":" in ip else ip
+            say(f"Listening on http://{url_host}:{port}")
             run(pool, access, listener, drain_s)

@@ -1,4 +1,4 @@
-"""`llmrun setup`."""
+"""Implements `llmrun setup`, which builds llama.cpp unless the build in use is already the right one."""
 
 import os
 from typing import Annotated
@@ -21,9 +21,11 @@ def setup(
     if backend is not None:
         provision.set_up(checks.one_of("--backend", backend.lower(), BACKEND_NAMES))
     else:
-        build, asked = builds.in_use(), builds.asked_backend()
-        has_idle_gpu = build and not (asked or build.gpu_backends) and choose("").backend != "CPU"
-        if provision.lacking(rpc=True) or has_idle_gpu or os.environ.get("CMAKE_ARGS"):
-            provision.set_up(asked)
+        build = builds.in_use()
+        chosen_backend = builds.asked_backend()  # by an earlier --backend
+        is_cpu_by_default = build and not build.gpu_backends and not chosen_backend
+        has_unused_gpu = is_cpu_by_default and choose("").backend != "CPU"
+        if provision.lacking(rpc=True) or has_unused_gpu or os.environ.get("CMAKE_ARGS"):
+            provision.set_up(chosen_backend)
     if build := builds.in_use():
         say(f"Ready: {build}, in {build.libraries}.")

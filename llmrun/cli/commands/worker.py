@@ -1,4 +1,4 @@
-"""`llmrun worker`."""
+"""Implements `llmrun worker`, which runs a paired worker, or a plain one that speaks bare ggml RPC."""
 
 from typing import Annotated
 
@@ -10,6 +10,9 @@ from llmrun.cli.service_unit import PrintUnit, print_unit
 from llmrun.cli.shutdown import DEFAULT_DRAIN_S, drain_seconds, exit_cleanly_on_request
 from llmrun.config.flag_parsers import split_commas
 from llmrun.errors import ArgumentError
+
+_DEFAULT_CACHE = "32G"
+_DEFAULT_PLAIN_ADDRESS = "127.0.0.1:50052"
 
 
 def worker(
@@ -66,15 +69,17 @@ def worker(
                 f"A plain worker has no {flag}. Leave out --plain and pair with it, or leave out {flag}."
             )
     cap_bytes = math.inf if memory is None else parse_size("--memory", memory)
-    cache_bytes = 0 if cache == "0" else parse_size("--cache", "32G" if cache is None else cache)
+    cache_bytes = parse_size("--cache", _DEFAULT_CACHE if cache is None else cache)
     drain_s = drain_seconds(drain)
     if unit is not None:
-        if listen is not None:  # on any port, since the service itself may have that one
+        if listen is not None:  # only the address is checked, since the running service may hold the port
             host, _ = split_endpoint(listen, lowest_port=0)
-            plain_worker.checked_address(f"{host}:0", insecure or not plain)
+            may_leave_loopback = insecure or not plain
+            plain_worker.checked_address(f"{host}:0", may_leave_loopback)
         print_unit(unit, "worker", drain_s, instance=None if name is None else checked_name(name))
     elif plain:
-        plain_worker.run("127.0.0.1:50052" if listen is None else listen, split_commas(device), threads, insecure, say)
+        address = _DEFAULT_PLAIN_ADDRESS if listen is None else listen
+        plain_worker.run(address, split_commas(device), threads, insecure, say)
     else:
         _run_paired(listen, name, split_commas(device), threads, cap_bytes, cache_bytes, drain_s)
 
@@ -88,6 +93,7 @@ def _run_paired(
     cache_bytes: int,
     drain_s: float,
 ) -> None:
+    """Prints a pairing code, and serves paired clients until the process is told to stop."""
     import math
 
     from llmrun.cli.commands.pairing import show_code
@@ -96,17 +102,17 @@ def _run_paired(
     from llmrun.cluster.worker.state import WorkerState
     from llmrun.config.units import size
 
-    with WorkerState.claimed(name) as station, listener_for(station, listen) as listener:
-        lender = MemoryBudget(devices, threads, cap_bytes)
-        served = PairedWorker(station, lender, cache_bytes, say)
-        lent = ", ".join(f"{each.name} ({lender.describe(index)})" for index, each in enumerate(lender.devices))
+    with WorkerState.claimed(name) as state, listener_for(state, listen) as listener:
+        budget = MemoryBudget(devices, threads, cap_bytes)
+        paired_worker = PairedWorker(state, budget, cache_bytes, say)
+        offered = ", ".join(f"{each.name} ({budget.describe(index)})" for index, each in enumerate(budget.devices))
         ip, port = listener.getsockname()
-        part = "" if cap_bytes == math.inf else f"{size(cap_bytes)} of "
-        say(f"Listening on {ip}:{port} as {station.name}, lending {part}{lent}.")
-        if clients := station.clients.all():
+        cap = "" if cap_bytes == math.inf else f"{size(cap_bytes)} of "
+        say(f"Listening on {ip}:{port} as {state.name}, lending {cap}{offered}.")
+        if clients := state.clients.all():
             say(f"Paired with {', '.join(each.name for each in clients)}.")
-        show_code(station, (ip, port))
+        show_code(state, (ip, port))
         try:
-            served.run(listener)
-        except SystemExit:  # SIGTERM; a second one ends the wait
-            served.drain(drain_s)
+            paired_worker.run(listener)
+        except SystemExit:  # raised by SIGTERM; a second one ends the drain
+            paired_worker.drain(drain_s)

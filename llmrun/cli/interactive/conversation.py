@@ -1,4 +1,4 @@
-"""The state of a chat: its messages and settings, what of it fits the context, and its file."""
+"""Holds a chat's messages and settings, trims them to the context, and saves and loads them."""
 
 import json
 from pathlib import Path
@@ -6,25 +6,29 @@ from typing import Any
 
 from llmrun.chat.messages import Message, normalise
 from llmrun.config import checks
-from llmrun.config.sampling_params import DEFAULTABLE, SETTINGS
+from llmrun.config.sampling_params import DEFAULTABLE, SETTINGS, STRING_SETTINGS
 from llmrun.errors import ArgumentError, ContextOverflowError
 from llmrun.runtime.model import Model
 from llmrun.system.stored_json import read_json, write_json
 
 FORMAT_VERSION = 1
 
-_TEXT_SETTINGS = ("stop", "dry_sequence_breakers")
-
 
 class Conversation:
+    """One chat's system prompt, messages and sampling settings. Only the main thread uses it.
+
+    `settings` holds checked values, but as the user gave them, so that they can be saved as JSON. Messages that no
+    longer fit the context are left out of the prompt, and stay in `messages`.
+    """
+
     def __init__(self, system: str | None = None) -> None:
         self.system = None if system is None else checks.text("system", system)
         self.messages: list[Message] = []
         self.settings: dict[str, Any] = {}
-        self._forgotten = 0  # leading messages that the model no longer sees; they are still saved
+        self._first_in_prompt = 0  # the index of the first message that the model still sees
 
     def set(self, name: str, value: object) -> None:
-        """None goes back to the default."""
+        """Checks and changes a sampling setting. None restores its default."""
         checks.known_names("setting", [name], DEFAULTABLE)
         if value is None:
             self.settings.pop(name, None)
@@ -33,41 +37,53 @@ class Conversation:
             self.settings[name] = value
 
     def set_from_text(self, name: str, text: str) -> None:
-        """The value is JSON, or bare text."""
+        """Changes a setting to a typed value, which is JSON, bare text, or `default`."""
         try:
             value = None if text == "default" else json.loads(text)
         except ValueError:
             value = text
-        is_text = name in _TEXT_SETTINGS and not isinstance(value, str | list | None)
-        self.set(name.replace("-", "_"), text if is_text else value)
+        if name in STRING_SETTINGS and not isinstance(value, str | list | None):
+            value = text  # `stop=42` means the string
+        self.set(name.replace("-", "_"), value)
 
     def clear(self) -> None:
-        self.messages, self._forgotten = [], 0
+        """Forgets the messages. The system prompt and the settings stay."""
+        self.messages = []
+        self._first_in_prompt = 0
 
     def fit(self, model: Model, question: str) -> tuple[list[Message], int]:
-        """The messages to send for a new question, and how many more turns had to be dropped to leave room."""
-        messages = [*self.messages, {"role": "user", "content": question}]
-        starts = [self._forgotten]
-        starts += [index for index in range(self._forgotten + 1, len(messages)) if messages[index]["role"] == "user"]
-        room = model.context - max(1, min(self.settings.get("max_tokens", model.context), model.context // 4))
+        """Returns the messages to send for a new question, and how many more of the oldest turns had to be dropped.
 
-        def length(dropped: int) -> int:
-            return model.count_tokens(messages[starts[dropped] :], system=self.system)
+        A turn is a user's message with what follows it. Raises ContextOverflowError if the question alone is too long.
+        """
+        messages = [*self.messages, {"role": "user", "content": question}]
+        later = range(self._first_in_prompt + 1, len(messages))
+        turn_starts = [self._first_in_prompt, *(index for index in later if messages[index]["role"] == "user")]
+        # A quarter of the context is kept for the reply, unless max_tokens says that it needs less.
+        reply_tokens = max(1, min(self.settings.get("max_tokens", model.context), model.context // 4))
+        max_prompt_tokens = model.context - reply_tokens
+
+        def prompt_tokens(dropped: int) -> int:
+            return model.count_tokens(messages[turn_starts[dropped] :], system=self.system)
 
         dropped = 0
-        if length(0) > room:
-            if (shortest := length(-1)) >= model.context:
-                raise ContextOverflowError(shortest, model.context)
-            # Dropping a turn makes the model read all the rest again, so drop enough to last for a while.
-            dropped = next((count for count in range(len(starts)) if length(count) <= room * 2 // 3), len(starts) - 1)
-        self._forgotten = starts[dropped]
-        return messages[self._forgotten :], dropped
+        if prompt_tokens(0) > max_prompt_tokens:
+            most_dropped = len(turn_starts) - 1
+            fewest_tokens = prompt_tokens(most_dropped)
+            if fewest_tokens >= model.context:
+                raise ContextOverflowError(fewest_tokens, model.context)
+            # Dropping a turn loses the prefix cache for all the rest, so drop enough to last for a while.
+            target_tokens = max_prompt_tokens * 2 // 3
+            while dropped < most_dropped and prompt_tokens(dropped) > target_tokens:
+                dropped += 1
+        self._first_in_prompt = turn_starts[dropped]
+        return messages[self._first_in_prompt :], dropped
 
     def add_turn(self, question: str, answer: str) -> None:
         self.messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
     def save(self, path: Path) -> None:
-        """Replaces an earlier chat, but no other file."""
+        """Writes the chat to a file. It may replace an earlier chat, but raises ArgumentError for any other file."""
         try:
             if path.exists() and path.stat().st_size:
                 self.load(path)
@@ -82,6 +98,7 @@ class Conversation:
 
     @classmethod
     def load(cls, path: Path) -> "Conversation":
+        """Returns the chat that `save` wrote to a file. Raises ArgumentError for anything else."""
         try:
             saved = read_json(path, FORMAT_VERSION)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Reads the user's messages: editing, history and several lines."""
+"""Reads the user's messages, with line editing, history and input of several lines."""
 
 from collections.abc import Iterable
 
@@ -13,6 +13,8 @@ _QUOTES = '"""'
 
 
 class LineEditor:
+    """The REPL's prompt. It completes the slash commands in `commands`, and after each the words that it maps to."""
+
     def __init__(self, commands: dict[str, Iterable[str]]) -> None:
         self._session: PromptSession[str] = PromptSession(
             ">>> ",
@@ -25,10 +27,11 @@ class LineEditor:
         )
 
     def read(self) -> str:
-        """Raises EOFError at Ctrl-D, and KeyboardInterrupt at Ctrl-C."""
+        """Returns the next message. Raises EOFError at Ctrl-D, and KeyboardInterrupt at Ctrl-C."""
         text = self._session.prompt().strip()
-        if text.startswith(_QUOTES) and text[3:].endswith(_QUOTES):
-            return text[3:-3].strip("\n")
+        unopened = text.removeprefix(_QUOTES)
+        if text.startswith(_QUOTES) and unopened.endswith(_QUOTES):
+            return unopened.removesuffix(_QUOTES).strip("\n")
         return text
 
 
@@ -39,7 +42,7 @@ def _bindings() -> KeyBindings:
     def send_unless_continued(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
         text = buffer.text.strip()
-        if text.startswith(_QUOTES) and _QUOTES not in text[3:]:
+        if text.startswith(_QUOTES) and _QUOTES not in text.removeprefix(_QUOTES):
             buffer.insert_text("\n")
         elif buffer.document.text_before_cursor.endswith("\\"):
             buffer.delete_before_cursor()
@@ -55,6 +58,7 @@ def _bindings() -> KeyBindings:
 
 
 def _history() -> History:
+    """Returns the history of earlier chats, or one that lasts for this chat if its file can't be written."""
     path = data_folder() / "chat-history-v1"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

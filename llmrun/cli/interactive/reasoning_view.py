@@ -8,15 +8,17 @@ from llmrun.system.terminal import printable
 
 
 def answer_after_reasoning(stream: Stream, show: Callable[[str], None]) -> Iterator[str]:
-    """Returns when the answer begins."""
-    chunks, has_reasoned = stream.chunks(), False
-    first = ""
+    """Passes the reasoning to `show`, blocking until the answer begins. Returns an iterator of the answer's text."""
+    chunks = stream.chunks()
+    has_reasoned = False
+    first_text = ""
     for chunk in chunks:
         if chunk.reasoning:
             show(printable(chunk.reasoning))
             has_reasoned = True
-        if first := chunk.text:
+        if chunk.text:
+            first_text = chunk.text
             break
     if has_reasoned:
         show("\n\n")
-    return filter(None, itertools.chain([first], (each.text for each in chunks)))
+    return filter(None, itertools.chain([first_text], (each.text for each in chunks)))

@@ -1,4 +1,4 @@
-"""The interactive chat: turns and slash commands."""
+"""Runs the interactive chat: it reads a message or a slash command, and shows the reply."""
 
 import contextlib
 import json
@@ -38,9 +38,17 @@ Ctrl-C stops a reply. For a new line, press Alt-Enter, end a line with \\, or pu
 
 
 class Repl:
+    """The read-reply loop of `llmrun chat`. It must run on the main thread, since it handles SIGINT.
+
+    Replies go to standard output, and notes to standard error. A slash command's method takes the text after the
+    command, and returns the note to show.
+    """
+
     def __init__(self, model: Model, conversation: Conversation) -> None:
-        self._model, self._conversation = model, conversation
-        self._replies, self._notes = Console(), Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self._model = model
+        self._conversation = conversation
+        self._replies = Console()
+        self._notes = Console(stderr=True, highlight=False, markup=False, emoji=False)
         self._commands: dict[str, Callable[[str], str]] = {
             "/help": lambda _: _HELP,
             "/clear": self._clear,
@@ -54,6 +62,7 @@ class Repl:
         }
 
     def run(self) -> None:
+        """Returns when the user leaves. An error of llmrun's is shown, and the chat goes on."""
         editor = LineEditor({name: DEFAULTABLE if name == "/set" else () for name in self._commands})
         self._note("/help lists the commands; Ctrl-D leaves.")
         while True:
@@ -64,7 +73,7 @@ class Repl:
             except KeyboardInterrupt:
                 self._note("Ctrl-D leaves.")
             except Error as error:
-                self._note(f"error: {error}", "red")
+                self._note(f"error: {error}", style="red")
 
     def _handle(self, line: str) -> None:
         if command := re.fullmatch(r"(/[a-z]+)(?:\s+(.*))?", line, re.DOTALL):  # a path such as /etc/hosts is text
@@ -73,7 +82,8 @@ class Repl:
                 raise ArgumentError(
                     f"There is no command {name}.{did_you_mean(name, self._commands)} /help lists them."
                 )
-            self._note(self._commands[name](command[2] or ""), "")
+            result = self._commands[name](command[2] or "")
+            self._note(result, style="")
         elif line:
             self._answer(line)
 
@@ -84,7 +94,7 @@ class Repl:
             self._note(
                 f"The conversation has outgrown the context of {self._model.context} tokens: dropping the oldest "
                 f"{dropped} turn(s). /save still keeps them.",
-                "yellow",
+                style="yellow",
             )
         stream = self._model.stream(messages, system=conversation.system, **conversation.settings)
         with _interrupt_cancels(stream), _no_echo():
@@ -110,20 +120,24 @@ class Repl:
 
     def _set(self, text: str) -> str:
         if text:
-            if not (match := re.fullmatch(r"([^\s=]+)[\s=]+(.+)", text, re.DOTALL)):
+            match = re.fullmatch(r"([^\s=]+)[\s=]+(.+)", text, re.DOTALL)
+            if not match:
                 raise ArgumentError("/set needs a name and a value, such as `/set temperature 0.2`.")
             self._conversation.set_from_text(match[1], match[2])
         changed = ", ".join(f"{name} = {json.dumps(value)}" for name, value in self._conversation.settings.items())
-        return (changed or "All settings are at their defaults.") + (
-            "" if text else f"\nNames: {', '.join(DEFAULTABLE)}"
-        )
+        note = changed or "All settings are at their defaults."
+        if not text:
+            note += f"\nNames: {', '.join(DEFAULTABLE)}"
+        return note
 
     def _save(self, text: str) -> str:
-        self._conversation.save(path := _path("/save", text))
+        path = _path("/save", text)
+        self._conversation.save(path)
         return f"Saved {len(self._conversation.messages)} messages to {path}."
 
     def _load(self, text: str) -> str:
-        self._conversation = Conversation.load(path := _path("/load", text))
+        path = _path("/load", text)
+        self._conversation = Conversation.load(path)
         return f"Loaded {len(self._conversation.messages)} messages from {path}."
 
     def _flush(self, _: str) -> str:
@@ -141,7 +155,7 @@ class Repl:
 
 @contextlib.contextmanager
 def _interrupt_cancels(stream: Stream) -> Iterator[None]:
-    """So that the reply ends like any other, and what was shown of it is kept."""
+    """Makes Ctrl-C cancel the stream, so that the reply ends like any other and what was shown of it is kept."""
     previous = signal.signal(signal.SIGINT, lambda *_: stream.cancel())
     try:
         yield
@@ -151,14 +165,17 @@ def _interrupt_cancels(stream: Stream) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_echo() -> Iterator[None]:
-    """An echoed key would move the cursor under the redrawing. It still reaches the next prompt."""
-    if sys.platform == "win32":  # which echoes only while a program reads
+    """Stops the terminal from echoing keys, which would move the cursor during a redraw. The next prompt gets them."""
+    if sys.platform == "win32":  # Windows echoes only while a program reads
         yield
     else:
         import termios
+        import tty
 
         before = termios.tcgetattr(sys.stdin)
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, [*before[:3], before[3] & ~termios.ECHO, *before[4:]])
+        silent = list(before)
+        silent[tty.LFLAG] &= ~termios.ECHO
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
         try:
             yield
         finally:
@@ -175,13 +192,18 @@ def _path(command: str, text: str) -> Path:
 
 
 def _summary(reply: Reply) -> str:
-    usage, timings = reply.usage, reply.timings
+    """Returns the line of counts and speeds that follows a reply."""
+    usage = reply.usage
+    timings = reply.timings
     if reply.finish_reason == "cancelled":
         return f"Stopped after {usage.completion_tokens} tokens."
-    return (
-        f"{usage.completion_tokens} tokens at {timings.decode_tokens_per_s:.1f} tok/s; first after "
-        f"{timings.prefill_s:.2f} s, with {usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached"
-        + f"; {timings.draft_tokens_accepted} of {timings.draft_tokens} drafted tokens accepted"
-        * bool(timings.draft_tokens)
-        + ("; cut off by the length limit." if reply.finish_reason == "length" else ".")
-    )
+    parts = [
+        f"{usage.completion_tokens} tokens at {timings.decode_tokens_per_s:.1f} tok/s",
+        f"first after {timings.prefill_s:.2f} s, with {usage.cached_tokens} of {usage.prompt_tokens} prompt tokens "
+        "cached",
+    ]
+    if timings.draft_tokens:
+        parts.append(f"{timings.draft_tokens_accepted} of {timings.draft_tokens} drafted tokens accepted")
+    if reply.finish_reason == "length":
+        parts.append("cut off by the length limit")
+    return "; ".join(parts) + "."
