@@ -52,7 +52,7 @@ __all__ = [
 ]
 
 # Imported on first use: set-up imports this package before its dependencies exist, and `--help` needs none of them.
-_HOMES = {
+_LAZY_MODULES = {
     "Chunk": "outputs",
     "Model": "runtime.model",
     "ModelParams": "config.model_params",
@@ -68,9 +68,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _LAZY_MODULES:
             raise AttributeError(f"module 'llmrun' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"llmrun.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"llmrun.{_LAZY_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""Defines what a request returns: a whole `Reply`, or the `Chunk`s of a stream."""
 
 import json
 from dataclasses import dataclass, field
@@ -23,31 +23,35 @@ class Logprob:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A model's request to run one of the tools that it was given."""
+
     id: str
     name: str
     arguments_json: str
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """Returns the parsed arguments. Raises IncompleteError if the reply ended inside them."""
         try:
             return dict(json.loads(self.arguments_json))
         except ValueError:
             raise IncompleteError(f"The call of {self.name} was cut off. Allow more tokens (max_tokens).") from None
 
     def result(self, value: object) -> dict[str, Any]:
-        """The message that answers this call."""
+        """Returns the message that answers this call. A value that is not a string is sent as JSON."""
         content = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
         return {"role": "tool", "tool_call_id": self.id, "content": content}
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the call as an entry of a message's `tool_calls`, in OpenAI's form."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments_json}}
 
 
 @dataclass(frozen=True)
 class ToolCallPiece:
-    """A call's first piece has its id and name, and the others its arguments as JSON."""
+    """A streamed part of a tool call. The first has the call's id and name, and the rest have its arguments' JSON."""
 
-    index: int
+    index: int  # of the call, among those of its choice
     arguments: str
     id: str | None = None
     name: str | None = None
@@ -67,6 +71,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Choice:
+    """One of a request's `n` completions, whole."""
+
     text: str
     finish_reason: str  # "stop", "tool_calls", "length" or "cancelled"
     tokens: tuple[int, ...]  # all that were drawn, those of a stop string and the end token included
@@ -78,17 +84,22 @@ class Choice:
 
     @property
     def message(self) -> dict[str, Any]:
-        """To add to the conversation."""
-        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
-        calls = {"tool_calls": [each.to_dict() for each in self.tool_calls]} if self.tool_calls else {}
-        return {"role": "assistant", "content": self.text, **reasoning, **calls}
+        """Returns the choice as an assistant's message, to add to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [each.to_dict() for each in self.tool_calls]
+        return message
 
 
 @dataclass(frozen=True)
 class Usage:
+    """A request's token counts."""
+
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int
+    cached_tokens: int  # of the prompt's, those that came from the prefix cache
 
     @property
     def total_tokens(self) -> int:
@@ -97,7 +108,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Timings:
-    """As the engine saw them. The wait for a free slot is in neither."""
+    """A request's times and speeds, as the engine measured them. They leave out the wait for a free slot."""
 
     prefill_s: float  # up to the first token
     decode_s: float  # from the first token to the last
@@ -109,12 +120,12 @@ class Timings:
 
 @dataclass(frozen=True)
 class Reply:
-    """Its properties are those of the first choice."""
+    """The whole result of a request. `text`, `tokens` and the other properties are those of its first choice."""
 
     choices: tuple[Choice, ...]
     usage: Usage
     timings: Timings
-    seed: int  # repeats this reply
+    seed: int  # giving it as `seed` repeats this reply
     prompt_logprobs: tuple[Logprob, ...] = ()  # the first token's is NaN
     _schema: Any = field(default=None, repr=False, compare=False)
 
@@ -148,18 +159,22 @@ class Reply:
 
     @property
     def value(self) -> Any:
-        """The text as the class or the JSON that `schema` asked for. None without one, or if it calls tools."""
+        """Returns the text parsed as the request's `schema`: an instance of a pydantic class, or else plain JSON.
+
+        It is None if there was no schema, or if the reply calls tools. Raises IncompleteError if it was cut off.
+        """
         if self._schema is None or self.tool_calls:
             return None
         if self.finish_reason != "stop" or self.choices[0].stop:
             raise IncompleteError("The reply was cut off before its JSON was whole. Allow more tokens (max_tokens).")
-        return getattr(self._schema, "model_validate_json", json.loads)(self.text)
+        parse = getattr(self._schema, "model_validate_json", json.loads)
+        return parse(self.text)
 
     def __str__(self) -> str:
         return self.text
 
 
 class Results(list[Any]):
-    """A vector or a score for each text."""
+    """The list that `embed` or `rerank` returns: a vector or a score for each text, with the tokens that were read."""
 
     prompt_tokens = 0

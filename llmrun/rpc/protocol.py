@@ -1,13 +1,18 @@
-"""The version, commands and constants of ggml's RPC protocol."""
+"""Defines the version, commands and constants of ggml's RPC protocol, as in ggml-rpc.cpp.
+
+A request is a command's byte, the payload's length in 8 bytes, and the payload. An answer is a length in 8 bytes and a
+payload. Numbers are little-endian.
+"""
 
 import enum
 
-PROTOCOL = (10, 0, 2)  # of the pinned llama.cpp
+PROTOCOL = (10, 0, 2)  # the major, minor and patch version of the pinned llama.cpp
 
-# Only the CPU answers with both of these. RPC has no word for the kind of a device.
-CPU_ALIGNMENT, NO_SIZE_LIMIT = 32, 2**64 - 1
+# RPC doesn't say what kind a device is, but only a CPU has both this alignment and this largest buffer.
+CPU_ALIGNMENT = 32
+NO_SIZE_LIMIT = 2**64 - 1
 
-CAPABILITY_BYTES = 24
+CAPABILITY_BYTES = 24  # each side's offer in HELLO; zeros offer nothing
 MAX_WORKER_DEVICES = 64
 
 # An answer to HELLO that offers neither RDMA nor ggml's own cache of tensors.
@@ -15,6 +20,8 @@ BARE_HELLO = bytes(PROTOCOL) + bytes(1 + CAPABILITY_BYTES)
 
 
 class Command(enum.IntEnum):
+    """The values of `enum rpc_cmd` that llmrun sends or relays."""
+
     ALLOC_BUFFER = 0
     GET_ALIGNMENT = 1
     GET_MAX_SIZE = 2

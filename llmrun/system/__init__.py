@@ -1,1 +1,4 @@
-"""What llmrun needs of the operating system. It may use only `errors`."""
+"""This package wraps what llmrun needs of the operating system: child processes, folders, RAM, sockets and files.
+
+It may use only `errors`.
+"""

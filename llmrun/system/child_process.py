@@ -1,6 +1,9 @@
-"""Child processes for all that touches llama.cpp, which calls abort() where other libraries return an error.
+"""Runs child processes for all that touches llama.cpp, which calls abort() where other libraries return an error.
 
-Both ends are here. They exchange pickled values over the child's standard input and output.
+Both ends are here: the parent holds a `Child`, and the child holds a `Parent`. A child is started with `python -m`, so
+a user's script needs no main guard. The two exchange pickled values over the child's standard input and output, each
+after its length. A child exits when its input closes or its parent changes, so it doesn't survive even a SIGKILL of
+the parent. For one call with one result, the parent uses `call` and the child `answer`.
 """
 
 import collections
@@ -24,13 +27,27 @@ from llmrun.system.interruptible import next_of
 
 VERBOSE_VARIABLE = "_LLMRUN_VERBOSE"
 
-_GREETING = b"llmrun child\n"
+_GREETING = b"llmrun child\n"  # marks where the child's messages begin
+_LENGTH_BYTES = 8
+_SIGKILL = 9  # Windows' `signal` module lacks the name
+
+# How much of a child's log is kept, to quote if it dies.
+_KEPT_LOG_LINES = 6
+_KEPT_LINE_CHARACTERS = 400
+
+_EXIT_WAIT_S = 5  # for a child that has closed its output to exit by itself
+_LOG_WAIT_S = 1  # for a dead child's last lines
+_PARENT_CHECK_S = 1
 
 _log = logging.getLogger("llmrun.llama")
 
 
 class Child:
-    """The parent's end. The child ends when its standard input closes, so it can't outlive the parent."""
+    """The parent's handle on a child process, which starts at once and runs `python -m module`.
+
+    It owns the process, a thread that writes to it, and a thread that passes its standard error to the log. Any thread
+    may call `send` and `stop`. Only one may read `messages`.
+    """
 
     def __init__(self, module: str) -> None:
         env = {
@@ -42,11 +59,13 @@ class Child:
         }
         if _log.isEnabledFor(logging.DEBUG):
             env[VERBOSE_VARIABLE] = "1"
-        python, flags = sys.executable, 0
+        python = sys.executable
+        creation_flags = 0
         if sys.platform == "win32":
-            flags = subprocess.CREATE_NO_WINDOW  # a console of its own, which the parent's Ctrl-C doesn't reach
+            creation_flags = subprocess.CREATE_NO_WINDOW  # a console of its own, out of reach of Ctrl-C
             if sys.prefix != sys.base_prefix:  # a venv's python.exe only starts the real one, under another process id
-                python, env["__PYVENV_LAUNCHER__"] = getattr(sys, "_base_executable", python), python
+                env["__PYVENV_LAUNCHER__"] = python
+                python = getattr(sys, "_base_executable", python)
         self._process = subprocess.Popen(
             [python, "-P", "-m", module],
             stdin=subprocess.PIPE,
@@ -54,20 +73,20 @@ class Child:
             stderr=subprocess.PIPE,
             env=env,
             process_group=0 if os.name == "posix" else None,  # Ctrl-C is for the parent to interpret
-            creationflags=flags,
+            creationflags=creation_flags,
         )
         self.pid = self._process.pid
-        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._last_lines: collections.deque[str] = collections.deque(maxlen=6)
+        self._send_queue: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._last_lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LOG_LINES)
         self._log_reader = _start_thread(self._read_log)
-        _start_thread(self._write)
+        _start_thread(self._write_messages)
 
     def send(self, message: object) -> None:
-        """Never blocks, and is safe in a finaliser."""
-        self._outbox.put(message)
+        """Queues a message, which must not be None. It never blocks, and is safe in a finaliser."""
+        self._send_queue.put(message)
 
     def messages(self) -> Iterator[Any]:
-        """Until the child ends."""
+        """Yields the child's messages until it ends."""
         assert self._process.stdout
         with self._process.stdout as stream:
             for line in stream:  # whatever Python's start-up printed comes first, such as a sitecustomize's banner
@@ -75,30 +94,31 @@ class Child:
                     yield from _read(stream)
 
     def stop(self) -> None:
-        self._outbox.put(None)
+        """Kills the child and waits for its end. It may be called again."""
+        self._send_queue.put(None)  # ends the writing thread
         self._process.kill()
         self._process.wait()
 
     def was_killed(self) -> bool:
-        """By a signal from outside, as opposed to a fault of its own."""
-        return -self._process.wait() in (9, signal.SIGTERM)
+        """Waits for the child's end, and returns whether a signal from outside caused it, and not its own fault."""
+        return -self._process.wait() in (_SIGKILL, signal.SIGTERM)
 
     def cause_of_death(self) -> str:
-        """Waits for the child's end, and gives it as the rest of a sentence about it."""
+        """Waits for the child's end, and returns the cause as the rest of a sentence: "exited with status 1"."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+            self._process.wait(_EXIT_WAIT_S)
         self.stop()
-        self._log_reader.join(1)
+        self._log_reader.join(_LOG_WAIT_S)
         code = self._process.wait()
         if self.was_killed():
             return f"was killed by {signal.Signals(-code).name} (by a person, or by the system for lack of memory)."
         how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
         return f"{how}." + "".join(f"\n  {line}" for line in list(self._last_lines))
 
-    def _write(self) -> None:
+    def _write_messages(self) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError), self._process.stdin as stream:
-            while (message := self._outbox.get()) is not None:
+            while (message := self._send_queue.get()) is not None:
                 _write(stream, message)
 
     def _read_log(self) -> None:
@@ -106,16 +126,20 @@ class Child:
         with self._process.stderr as stream:
             for raw in stream:
                 if line := raw.decode(errors="replace").rstrip():
-                    self._last_lines.append(line[:400])
+                    self._last_lines.append(line[:_KEPT_LINE_CHARACTERS])
                     _log.debug("%s", line)
 
 
 def call(module: str, purpose: str, argument: object, on_progress: Callable[[Any], None] | None = None) -> Any:
-    """Runs a module that ends in `answer(function)`, and returns or raises what the function does."""
+    """Runs a module that ends in `answer(function)` as a child, and returns or raises what the function does.
+
+    If the child dies, raises EngineError or KilledError with a message that begins "The process that {purpose}".
+    """
     child = Child(module)
     inbox: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
 
-    def forward() -> None:  # on Windows, Ctrl-C doesn't interrupt a read
+    # A thread does the reading, since on Windows Ctrl-C doesn't interrupt a read.
+    def forward() -> None:
         try:
             for message in child.messages():
                 inbox.put(message)
@@ -123,7 +147,7 @@ def call(module: str, purpose: str, argument: object, on_progress: Callable[[Any
             inbox.put(None)
 
     try:
-        child.send((argument,))
+        child.send((argument,))  # in a tuple, since the argument may be None
         _start_thread(forward)
         while message := next_of(inbox):
             kind, value = message
@@ -134,34 +158,43 @@ def call(module: str, purpose: str, argument: object, on_progress: Callable[[Any
             if on_progress:
                 on_progress(value)
         cause = child.cause_of_death()
-        raise (KilledError if child.was_killed() else EngineError)(f"The process that {purpose} {cause}")
+        error_type = KilledError if child.was_killed() else EngineError
+        raise error_type(f"The process that {purpose} {cause}")
     finally:
         child.stop()
 
 
 class Parent:
-    """The child's end. Make it first of all: it takes standard output away from stray prints."""
+    """A child process's handle on its parent. Make it first of all, since it sends stray prints to standard error.
+
+    It owns a thread that reads the parent's messages, and one that watches the parent. Either ends the process when
+    the parent is gone. Any thread may call `send`.
+    """
 
     def __init__(self) -> None:
-        self._in, self._out = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        self._in = os.fdopen(os.dup(0), "rb")
+        self._out = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         with Path(os.devnull).open("rb") as nothing:  # on Windows, a DLL can't load while standard input is being read
             os.dup2(nothing.fileno(), 0)
         self._out.write(_GREETING)
-        self.on_arrival: Callable[[Any], None] | None = None  # sees each message at once, however many are queued
+        # Called on the reading thread with each message as it arrives, however many wait for `receive`.
+        self.on_arrival: Callable[[Any], None] | None = None
         self._lock = threading.Lock()
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        _start_thread(self._read)
-        _start_thread(self._watch)
+        _start_thread(self._read_messages)
+        _start_thread(self._watch_parent)
 
     def receive(self) -> Any:
+        """Waits for the parent's next message, and returns it."""
         return self._inbox.get()
 
     def send(self, message: object) -> None:
+        """Writes a message to the parent. It blocks while the pipe is full."""
         with self._lock:
             _write(self._out, message)
 
-    def _read(self) -> None:
+    def _read_messages(self) -> None:
         try:
             for message in _read(self._in):
                 if self.on_arrival:
@@ -172,31 +205,36 @@ class Parent:
             leave(1)
         leave()
 
-    def _watch(self) -> None:
-        """A fork of the parent keeps the pipe open after the parent's death."""
+    def _watch_parent(self) -> None:
+        """Exits when the parent dies. The end of the input won't show that if a fork of the parent holds the pipe."""
         parent = os.getppid()
         while os.getppid() == parent:
-            time.sleep(1)
+            time.sleep(_PARENT_CHECK_S)
         leave()
 
 
 def answer(function: Callable[[Any, Callable[[Any], None]], object]) -> NoReturn:
-    """The child's side of `call`. The function gets the argument, and a callable that reports progress."""
+    """Runs the child's side of `call`, and exits. `function` gets the argument and a callable to report progress."""
     parent = Parent()
     (argument,) = parent.receive()
+
+    def report_progress(value: Any) -> None:
+        parent.send(("progress", value))
+
     try:
-        parent.send(("result", function(argument, lambda value: parent.send(("progress", value)))))
+        parent.send(("result", function(argument, report_progress)))
     except Error as error:
         parent.send(("error", error))
     leave()
 
 
 def leave(status: int = 0) -> NoReturn:
-    """Skips clean-up, which could wait on a native call or a worker that never answers."""
+    """Exits at once. It skips clean-up, which could wait on a native call or a worker that never answers."""
     os._exit(status)
 
 
 def _uninstalled_root() -> str | None:
+    """Returns the folder that holds the llmrun package, unless that is where Python looks anyway."""
     root = Path(__file__).parents[2]
     return None if root.name in ("site-packages", "dist-packages") else str(root)
 
@@ -209,13 +247,15 @@ def _start_thread(target: Callable[[], None]) -> threading.Thread:
 
 def _write(stream: IO[bytes], message: object) -> None:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    stream.write(len(data).to_bytes(8, "little") + data)
+    stream.write(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
     stream.flush()
 
 
 def _read(stream: IO[bytes]) -> Iterator[Any]:
-    while len(header := stream.read(8)) == 8:
+    """Yields messages until the stream ends. One that the writer's death cut short is dropped."""
+    while len(header := stream.read(_LENGTH_BYTES)) == _LENGTH_BYTES:
         size = int.from_bytes(header, "little")
-        if len(data := stream.read(size)) < size:
+        data = stream.read(size)
+        if len(data) < size:
             return
         yield pickle.loads(data)

@@ -1,4 +1,4 @@
-"""This machine's identity and its processor."""
+"""Identifies this machine, and counts its cores."""
 
 import hashlib
 import os
@@ -8,16 +8,16 @@ from pathlib import Path
 
 
 def machine_id() -> str:
-    """The same for all that share this machine's memory, containers included."""
+    """Returns an id that is the same for all processes that share this machine's memory, containers included."""
     try:
-        mark = Path("/proc/sys/kernel/random/boot_id").read_text()
+        identity = Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:
-        mark = f"{socket.gethostname()} {uuid.getnode()}"
-    return hashlib.sha256(mark.encode()).hexdigest()[:16]
+        identity = f"{socket.gethostname()} {uuid.getnode()}"
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
 def default_threads() -> int:
-    """One per physical core that this process may use: ggml's threads spin, and gain nothing from SMT."""
+    """Returns the number of physical cores that this process may use. ggml's threads spin, so SMT gains nothing."""
     import psutil
 
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1

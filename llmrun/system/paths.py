@@ -1,4 +1,7 @@
-"""Where llmrun keeps its own state. Standard library only: set-up uses it before any package is installed."""
+"""Says in which folders llmrun keeps its own state. LLMRUN_HOME moves all three.
+
+It uses only the standard library, since set-up needs it before any package is installed.
+"""
 
 import os
 import sys
@@ -6,17 +9,17 @@ from pathlib import Path
 
 
 def data_folder() -> Path:
-    """For what a user would miss: converted models, chat history."""
+    """Returns the folder for what a user would miss, such as converted models and the chat history."""
     return _folder("data", "XDG_DATA_HOME", ".local/share", "Library/Application Support")
 
 
 def config_folder() -> Path:
-    """For what a user writes: presets."""
+    """Returns the folder for what a user writes, such as presets."""
     return _folder("config", "XDG_CONFIG_HOME", ".config", "Library/Application Support")
 
 
 def cache_folder() -> Path:
-    """For what can be made again: sources and builds of llama.cpp."""
+    """Returns the folder for what can be made again, such as sources and builds of llama.cpp."""
     return _folder("cache", "XDG_CACHE_HOME", ".cache", "Library/Caches")
 
 

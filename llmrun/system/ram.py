@@ -1,36 +1,59 @@
-"""What this machine really has free. ggml calls all of its RAM free, and the system counts mapped models as cache."""
+"""Measures how much RAM this machine really has free.
+
+Neither usual figure will do: ggml reports all RAM as free, and the system counts memory-mapped models as cache that it
+could drop. Limits of cgroups count too.
+"""
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-# For cgroups of versions 2 and 1: the limit, the usage, and the keys of its file cache, mapped files and shared memory.
-_CGROUP_NAMES = (
-    ("memory.max", "memory.current", "file", "file_mapped", "shmem"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", "total_mapped_file", "total_shmem"),
+
+class _CgroupNames(NamedTuple):
+    """What one version of cgroups calls its figures."""
+
+    limit_file: str
+    usage_file: str
+    # These are keys in memory.stat.
+    cache_key: str
+    mapped_key: str
+    shared_key: str
+
+
+_CGROUP_V2 = _CgroupNames("memory.max", "memory.current", "file", "file_mapped", "shmem")
+_CGROUP_V1 = _CgroupNames(
+    "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", "total_mapped_file", "total_shmem"
 )
 
 
 def free_ram_bytes(root: Path = Path("/")) -> int:
-    kibibytes = _numbers(root / "proc/meminfo")
+    """Returns the RAM that can be taken without evicting a mapped file. Tests give a `root` with a /proc of theirs."""
+    meminfo_kib = _read_figures(root / "proc/meminfo")
     # Shared memory counts as mapped too, and is not among what is available in the first place.
-    mapped_bytes = 1024 * max(0, kibibytes.get("Mapped:", 0) - kibibytes.get("Shmem:", 0))
-    return max(0, min([psutil.virtual_memory().available - mapped_bytes, *_left_in_cgroups(root)]))
+    mapped_bytes = 1024 * max(0, meminfo_kib.get("Mapped:", 0) - meminfo_kib.get("Shmem:", 0))
+    system_bytes = psutil.virtual_memory().available - mapped_bytes
+    return max(0, min([system_bytes, *_free_bytes_in_cgroups(root)]))
 
 
-def _left_in_cgroups(root: Path) -> Iterator[int]:
+def _free_bytes_in_cgroups(root: Path) -> Iterator[int]:
+    """Yields what is left under each limit that applies to this process."""
     for folder in _cgroup_folders(root):
-        for limit, usage, cache, mapped, shared in _CGROUP_NAMES:
-            with contextlib.suppress(OSError, ValueError):  # no limit is spelt "max"
-                left = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                stat = _numbers(folder / "memory.stat")
-                yield left + max(0, stat.get(cache, 0) - max(stat.get(mapped, 0), stat.get(shared, 0)))
+        for names in (_CGROUP_V2, _CGROUP_V1):
+            with contextlib.suppress(OSError, ValueError):  # the other version's files are missing; no limit is "max"
+                limit_bytes = int((folder / names.limit_file).read_text())
+                used_bytes = int((folder / names.usage_file).read_text())
+                stat = _read_figures(folder / "memory.stat")
+                # The usage includes the file cache, which can be dropped unless it is mapped or shared.
+                held_bytes = max(stat.get(names.mapped_key, 0), stat.get(names.shared_key, 0))
+                droppable_bytes = max(0, stat.get(names.cache_key, 0) - held_bytes)
+                yield limit_bytes - used_bytes + droppable_bytes
 
 
 def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """This process's and all above it, any of which may have a limit."""
+    """Yields the folder of this process's cgroup and of all above it, any of which may have a limit."""
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
@@ -39,7 +62,8 @@ def _cgroup_folders(root: Path) -> Iterator[Path]:
                 yield from (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents))
 
 
-def _numbers(path: Path) -> dict[str, int]:
+def _read_figures(path: Path) -> dict[str, int]:
+    """Returns the figures in a file of `NAME NUMBER` lines, or none if it can't be read."""
     try:
         return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
     except (OSError, ValueError, IndexError):

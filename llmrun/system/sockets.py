@@ -1,4 +1,4 @@
-"""Taking a port, for the server and the worker."""
+"""Takes a port for the server or a worker, and parses addresses."""
 
 import ipaddress
 import os
@@ -9,12 +9,12 @@ from llmrun.errors import ArgumentError, Error
 
 
 def bind(host: str, port: int, family: int = socket.AF_UNSPEC) -> socket.socket:
-    """Bound but not yet listening, so that a taken port is reported before any long work."""
+    """Returns a socket that is bound but not yet listening, so that a taken port is reported before any long work."""
     try:
         found = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise ArgumentError(f"{host!r} is not an address to listen on. Use 127.0.0.1, or 0.0.0.0 for all.") from None
-    family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)  # IPv4 if it has both
     bound = socket.socket(family, kind, protocol)
     if os.name == "posix":  # on Windows this would let two programs take one port
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -27,7 +27,7 @@ def bind(host: str, port: int, family: int = socket.AF_UNSPEC) -> socket.socket:
 
 
 def listen(bound: socket.socket) -> socket.socket:
-    """Another program may have bound the port at the same time."""
+    """Makes a bound socket listen, and returns it. Raises Error if another program took the port in the meantime."""
     host, port = bound.getsockname()[:2]
     try:
         bound.listen()
@@ -38,6 +38,7 @@ def listen(bound: socket.socket) -> socket.socket:
 
 
 def is_loopback(address: str) -> bool:
+    """Returns whether a text is a loopback IP address, also one of IPv4 mapped into IPv6."""
     try:
         ip = ipaddress.ip_address(address)
     except ValueError:  # a proxy may forward anything
@@ -46,6 +47,7 @@ def is_loopback(address: str) -> bool:
 
 
 def split_endpoint(endpoint: str, lowest_port: int = 1) -> tuple[str, int]:
+    """Returns the host and the port of a worker's `HOST:PORT`, or raises ArgumentError."""
     match = re.fullmatch(r"([A-Za-z0-9_][A-Za-z0-9_.-]{0,252}):([0-9]{1,5})", endpoint)
     if not match or not lowest_port <= int(match[2]) <= 65535:
         raise ArgumentError(

@@ -1,4 +1,4 @@
-"""Stored JSON: versioned, and written whole or not at all."""
+"""Reads and writes the JSON files that llmrun stores. Each has a format version, and is written atomically."""
 
 import json
 import os
@@ -9,23 +9,29 @@ from typing import Any
 
 
 def write_json(path: Path, version: int, content: Mapping[str, object], private: bool = False) -> None:
-    """A `private` file is its owner's alone from its first byte on."""
-    path = path.resolve()
-    unfinished = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    """Writes a temporary file and renames it, so that a reader finds the old content or the new, never a part.
+
+    A `private` file is readable by its owner alone from its first byte on.
+    """
+    path = path.resolve()  # so that a symbolic link is followed, and not replaced
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        unfinished.touch(0o600 if private else 0o666, exist_ok=False)
-        with unfinished.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        temporary.touch(0o600 if private else 0o666, exist_ok=False)
+        with temporary.open("w", encoding="utf-8", errors="backslashreplace") as file:
             json.dump({"version": version, **content}, file, indent=2, ensure_ascii=False)
             file.write("\n")
             file.flush()
             os.fsync(file.fileno())
-        unfinished.replace(path)
+        temporary.replace(path)
     finally:
-        unfinished.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
-    """Raises OSError, or ValueError with a reason that follows the file's name."""
+    """Returns a file's content without its version.
+
+    Raises OSError, or ValueError with a message that continues a sentence after the file's name.
+    """
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -38,7 +44,7 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
 
 
 def version_fault(found: object, version: int) -> str | None:
-    """As the rest of a sentence about the file."""
+    """Returns None if the versions agree, and otherwise the fault as the rest of a sentence about the file."""
     if found == version:
         return None
     fix = "upgrade llmrun" if isinstance(found, int) and found > version else f"write the bare number {version}"

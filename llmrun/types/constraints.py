@@ -1,4 +1,4 @@
-"""What a reply must look like, as the parent tells the engine."""
+"""Defines how the user's process tells the engine to constrain a reply, for structured output and tool calls."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -13,13 +13,15 @@ ON_ONE_LINE = {
 
 
 class ResponseFormat(NamedTuple):
-    """The form that a user asked for. The kinds are the keywords of `chat`."""
+    """The format that a user asked the answer to have. The kinds are keywords of `chat`."""
 
     kind: Literal["schema", "regex", "grammar"]
-    source: str
+    source: str  # the JSON schema, regular expression or grammar, as text
 
 
 @dataclass(frozen=True)
 class Constraint:
-    lark: str  # in llguidance's dialect, where @answer stands for the answer
+    """The grammar of a whole reply, with its reasoning and tool calls, which the engine enforces."""
+
+    lark: str  # in llguidance's dialect, where @answer refers to the format below
     answer: ResponseFormat | None = None

@@ -1,4 +1,4 @@
-"""Devices as plain values, and their names."""
+"""Describes local and remote devices as plain values, and finds one by any of its names."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,6 +12,8 @@ CPU = "CPU"
 
 @dataclass(frozen=True)
 class Device:
+    """A device that can hold layers, here or on a worker, with its memory at the time that it was listed."""
+
     name: str
     kind: str  # "cpu", "gpu", "igpu" or "remote"
     description: str
@@ -21,16 +23,16 @@ class Device:
     index: int = 0  # among its worker's devices
     aliases: tuple[str, ...] = ()
     default: bool = True  # takes layers when the user names no devices
-    cap_bytes: float = math.inf  # what its owner lends of it
+    cap_bytes: float = math.inf  # the most that a paired worker allows to be used
 
     @property
     def is_processor(self) -> bool:
-        """A CPU, here or on a worker."""
+        """Returns whether it is a CPU, here or on a worker."""
         return self.index in self.worker.cpus if self.worker else self.kind == "cpu"
 
     @property
     def is_unified(self) -> bool:
-        """One of this machine's, whose memory is its RAM."""
+        """Returns whether it is a local device whose memory is this machine's RAM."""
         return not self.worker and (self.kind in ("cpu", "igpu") or self.name.startswith("MTL"))
 
     @property
@@ -39,22 +41,28 @@ class Device:
 
 
 def remote_devices(workers: Iterable[Worker]) -> list[Device]:
+    """Returns the workers' devices in order. Each has its worker's name, with `/INDEX` if the worker has several."""
     devices: list[Device] = []
     for worker in workers:
-        for index, (free, total) in enumerate(worker.memory_bytes):
-            indexed = f"{worker.name}/{index}"
-            name = worker.name if len(worker.memory_bytes) == 1 else indexed
-            # llama.cpp's names for the device and, in -ot, for its buffer type.
-            aliases = (indexed, f"RPC{len(devices)}", f"RPC{index}[{worker.name}]")
-            device = Device(name, "remote", "plain RPC worker", free, total, worker, index, aliases)
-            if paired := worker.paired:
-                description, cap_bytes = paired.descriptions[index], paired.lendable_bytes[index]
-                device = replace(device, description=description, aliases=(indexed,), cap_bytes=cap_bytes)
+        for index, (free_bytes, total_bytes) in enumerate(worker.memory_bytes):
+            indexed_name = f"{worker.name}/{index}"
+            name = worker.name if len(worker.memory_bytes) == 1 else indexed_name
+            # The last two are llama.cpp's names for the device and, in -ot, for its buffer type.
+            aliases = (indexed_name, f"RPC{len(devices)}", f"RPC{index}[{worker.name}]")
+            device = Device(name, "remote", "plain RPC worker", free_bytes, total_bytes, worker, index, aliases)
+            if worker.paired:
+                device = replace(
+                    device,
+                    description=worker.paired.descriptions[index],
+                    aliases=(indexed_name,),
+                    cap_bytes=worker.paired.lendable_bytes[index],
+                )
             devices.append(device)
     return devices
 
 
 def find(name: str, devices: Sequence[Device]) -> Device:
+    """Returns the device with this name or alias, in any letter case. Raises ArgumentError if there is none."""
     for device in devices:
         if name.casefold() in (each.casefold() for each in (device.name, *device.aliases)):
             return device

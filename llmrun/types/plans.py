@@ -1,4 +1,4 @@
-"""Where a model sits, why, and how fast it should be there."""
+"""Defines a `Plan` and its parts: where a model is placed, why, and how fast it should be there."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -11,21 +11,27 @@ from llmrun.types.workers import Worker
 
 @dataclass(frozen=True)
 class DevicePlan:
+    """What a plan puts on one device."""
+
     name: str
-    blocks: int
-    output: bool
+    blocks: int  # transformer blocks
+    output: bool  # whether it holds the output layer
     weights_bytes: int
     kv_bytes: int
     compute_bytes: int
-    budget_bytes: int = 0
+    budget_bytes: int = 0  # the most that the planner may use there
 
     @property
     def used_bytes(self) -> int:
         return self.weights_bytes + self.kv_bytes + self.compute_bytes
 
     def __str__(self) -> str:
-        blocks = [f"{self.blocks} block{'s' * (self.blocks > 1)}"] if self.blocks else []
-        return f"{self.name}: {' and '.join(blocks + ['the output layer'] * self.output) or 'no block'}"
+        parts = []
+        if self.blocks:
+            parts.append("1 block" if self.blocks == 1 else f"{self.blocks} blocks")
+        if self.output:
+            parts.append("the output layer")
+        return f"{self.name}: {' and '.join(parts) or 'no block'}"
 
 
 @dataclass(frozen=True)
@@ -41,13 +47,15 @@ class DeviceMemory:
 
 @dataclass(frozen=True)
 class Unused:
+    """A device that the plan leaves out. The reason continues a sentence after the name."""
+
     name: str
     reason: str
 
 
 @dataclass(frozen=True)
 class PredictedTurn:
-    """One request with a long prompt, none of it cached."""
+    """The prediction for one request with a long prompt, none of it cached. The planner minimises its time."""
 
     prompt_tokens: int
     reply_tokens: int
@@ -61,6 +69,8 @@ class PredictedTurn:
 
 @dataclass(frozen=True)
 class Predicted:
+    """The speeds that are predicted for one request at a time."""
+
     decode_tokens_per_s: float  # at the start of a conversation
     prefill_tokens_per_s: float  # of a 512-token prompt
     turn: PredictedTurn | None = None  # known only where the devices were timed
@@ -68,7 +78,7 @@ class Predicted:
 
 @dataclass(frozen=True)
 class Quant:
-    """One of a repository's quants. The rest is None if it doesn't fit."""
+    """One of a repository's quants, and how it would run here. Context and speed are None if it doesn't fit."""
 
     name: str
     file_bytes: int
@@ -79,17 +89,21 @@ class Quant:
 
 @dataclass(frozen=True)
 class Draft:
-    """Where a draft model sits."""
+    """The placement of a draft model."""
 
     device: str
-    options: LoadOptions  # its own
+    options: LoadOptions  # the draft model's own
     devices: tuple[DevicePlan, ...]
 
     def added_to(self, devices: Sequence[DevicePlan]) -> tuple[DevicePlan, ...]:
-        """Its bytes, also to the budgets, out of which they were taken beforehand."""
+        """Returns the main model's devices with the draft model's bytes added.
+
+        The budgets grow too, since these bytes were taken out of them before the main model was planned.
+        """
         merged = {each.name: each for each in devices}
         for own in self.devices:
-            other = merged.get(own.name, DevicePlan(own.name, 0, False, 0, 0, 0))
+            empty = DevicePlan(own.name, blocks=0, output=False, weights_bytes=0, kv_bytes=0, compute_bytes=0)
+            other = merged.get(own.name, empty)
             merged[own.name] = replace(
                 other,
                 weights_bytes=other.weights_bytes + own.weights_bytes,
@@ -102,7 +116,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What makes a load land as planned: options with nothing left to choose."""
+    """The private part of a Plan: the model, and options that leave nothing to choose, so that it loads as planned."""
 
     options: LoadOptions
     output: str | None = None  # the output layer's device, where the options' `layers` leave that open
@@ -110,16 +124,17 @@ class Recipe:
     name: str = ""
     settings: tuple[tuple[str, object], ...] = ()  # a preset's sampling defaults
     draft: Draft | None = None
-    paired: tuple[Worker, ...] = ()  # that the options name
+    paired: tuple[Worker, ...] = ()  # the paired workers that the options name
 
     @property
     def workers(self) -> tuple[str, ...]:
+        """Returns the names of the plain and the paired workers that the load uses."""
         return (*self.options.params.rpc, *(each.name for each in self.paired))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Made by `llmrun.plan`, and taken by `llmrun.load`."""
+    """A model's placement, context and predicted speed. `llmrun.plan` makes one, and `llmrun.load` follows it."""
 
     context: int  # the KV pool, in tokens
     devices: tuple[DevicePlan, ...]  # in the order that a token passes them, after the host
@@ -130,18 +145,18 @@ class Plan:
     notes: tuple[str, ...] = ()
     llama_server_flags: tuple[str, ...] = ()
     quants: tuple[Quant, ...] = ()
-    draft_device: str | None = None  # whose bytes include the draft model's
+    draft_device: str | None = None  # the device whose bytes include the draft model's
     _recipe: Recipe | None = field(default=None, repr=False)
 
     @property
     def recipe(self) -> Recipe:
-        """For llmrun's own use."""
+        """Returns what a load needs to follow the plan. It is for llmrun's own use."""
         if not self._recipe:
             raise ArgumentError("This Plan was not made by llmrun.plan, so it names no model. Make it with that.")
         return self._recipe
 
     def to_dict(self) -> dict[str, Any]:
-        """As `llmrun plan --json` prints it."""
+        """Returns the plan as `llmrun plan --json` prints it."""
         return asdict(self, dict_factory=_json_object)
 
     def __str__(self) -> str:
@@ -152,4 +167,6 @@ class Plan:
 
 
 def _json_object(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields if name[0] != "_"}
+    """Returns a dataclass's public fields, with lists for tuples."""
+    public = [(name, value) for name, value in fields if not name.startswith("_")]
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in public}
