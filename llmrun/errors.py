@@ -1,12 +1,18 @@
-"""Every error that llmrun raises. A message says what happened and what to do next."""
+"""Defines every error that llmrun raises. A message says what happened and what to do next.
+
+Errors are pickled from child processes to the user's. Unpickling calls the class with `args`, so a constructor must
+accept whatever it passes on to `Exception.__init__`.
+"""
 
 import difflib
 import re
 from collections.abc import Iterable, Mapping
 
+_MAX_COMPARED_CHARACTERS = 200  # difflib is slow on a long word
+
 
 class Error(Exception):
-    """Base of all llmrun errors."""
+    """Every error of llmrun derives from this one."""
 
 
 class ArgumentError(Error, ValueError):
@@ -14,19 +20,23 @@ class ArgumentError(Error, ValueError):
 
 
 class ContextOverflowError(ArgumentError):
-    """A prompt leaves no room for a reply."""
+    """A prompt leaves no room for a reply, or a text to embed is longer than the context.
+
+    `text` is the index of that text, and None for a prompt. `is_exact` is false if `prompt_tokens` is an estimate, as
+    it is for a huge input that was not tokenized to its end.
+    """
 
     def __init__(self, prompt_tokens: int, context: int, text: int | None = None, is_exact: bool = True) -> None:
         super().__init__(prompt_tokens, context, text, is_exact)
-        self._count = f"{'' if is_exact else 'about '}{prompt_tokens}"  # a huge text is not read to its end
-        self._text = text  # of those to embed
+        self._count = str(prompt_tokens) if is_exact else f"about {prompt_tokens}"
+        self._text_index = text
         self.prompt_tokens = prompt_tokens
         self.context = context
 
     def __str__(self) -> str:
-        if self._text is not None:
+        if self._text_index is not None:
             return (
-                f"This model's maximum context length is {self.context} tokens. However, text {self._text} has "
+                f"This model's maximum context length is {self.context} tokens. However, text {self._text_index} has "
                 f"{self._count} tokens. Split it, or ask to truncate it."
             )
         return (
@@ -49,7 +59,7 @@ class TemplateError(ArgumentError):
 
 
 class RunawayError(TemplateError):
-    """The template takes too much time or memory, so no other form of the conversation is worth a try."""
+    """The template takes too much time or memory. It is not tried again with a simpler form of the conversation."""
 
 
 class ModelError(Error):
@@ -57,11 +67,13 @@ class ModelError(Error):
 
 
 class OutOfMemoryError(ModelError):
-    """A device had less room than planned. `share` is the part of its planned bytes that is worth trying next.
+    """A device had less free memory than the plan counted on.
 
-    The device is empty where llama.cpp doesn't name it, and is then one of this machine's.
+    `device` is its name. It is empty if llama.cpp doesn't name the device, which is then one of this machine's.
+    `share` is the fraction of the device's planned bytes that the next plan may use.
     """
 
+    # llama.cpp has no error code for this, so it is recognised by these words in the log.
     SIGNS = re.compile(r"out of memory|memory ran out|(unable|failed) to allocate|insufficient memory", re.IGNORECASE)
 
     def __init__(self, message: str, device: str, share: float = 0.75) -> None:
@@ -82,7 +94,7 @@ class SilentWorkerError(WorkerError):
 
 
 class AbsentWorkerError(WorkerError):
-    """The model fits only with a worker that is away. `absent` says why each is."""
+    """The model fits only with a worker that is away. `absent` gives the reason for each, by its name."""
 
     def __init__(self, message: str, absent: Mapping[str, WorkerError] | None = None) -> None:
         super().__init__(message)
@@ -90,7 +102,7 @@ class AbsentWorkerError(WorkerError):
 
 
 class LostWorkerError(WorkerError):
-    """The tunnel lost this worker, which may be back already."""
+    """The tunnel lost its connection to the paired worker named `worker`, which may be back already."""
 
     def __init__(self, message: str, worker: str = "") -> None:
         super().__init__(message)
@@ -102,15 +114,15 @@ class EngineError(Error):
 
 
 class KilledError(EngineError):
-    """From outside, so nothing suggests that another try would fail too."""
+    """The process was killed from outside. It didn't crash, so another try may well succeed."""
 
 
 class StalledError(EngineError):
-    """The engine waited too long for a worker, and can't tell which."""
+    """The engine waited too long for one of its workers. llama.cpp doesn't say for which."""
 
 
 class BusyError(Error):
-    """A control can't run while requests do."""
+    """A control, such as a reload, can't run now, because requests are open or the model is still loading."""
 
 
 class SetupError(Error):
@@ -122,7 +134,10 @@ class NoRpcError(SetupError):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence, with its leading space, that offers the nearest choice; empty if none is near."""
-    names, word = list(choices), word[:200]  # comparing is slow for a long one
-    near = difflib.get_close_matches(word, names, n=1) or [name for name in names if word and name.startswith(word)]
+    """Returns " Did you mean 'x'?" for the nearest choice, to append to a message, or "" if no choice is near."""
+    names = list(choices)
+    word = word[:_MAX_COMPARED_CHARACTERS]
+    near = difflib.get_close_matches(word, names, n=1)
+    if word and not near:
+        near = [name for name in names if name.startswith(word)]
     return f" Did you mean {near[0]!r}?" if near else ""
