@@ -9,18 +9,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import races, report, servers
+from benchmarks import comparison, report, servers
 from benchmarks.client import Lap
 from benchmarks.contests import CONTESTS, run_contest
-from benchmarks.drafts import race_drafts
+from benchmarks.draft_model import race_drafts
 from benchmarks.embedding import race_embedding
-from benchmarks.emptying import measure_emptying
-from benchmarks.limits import measure_limits
-from benchmarks.prefixes import race_shared, race_turns
+from benchmarks.empty_device_cache import measure_emptying
+from benchmarks.placement import SPLITS, race_split
+from benchmarks.placement_sweep import CLUSTERS, sweep
+from benchmarks.prefix_cache import race_shared, race_turns
 from benchmarks.reference import ensure_reference
-from benchmarks.split import SPLITS, race_split
-from benchmarks.structure import measure_structure
-from benchmarks.sweep import CLUSTERS, sweep
+from benchmarks.request_limits import measure_limits
+from benchmarks.structured_output import measure_structure
 from benchmarks.tunnel import race_tunnel
 from llmrun.errors import Error
 from llmrun.planning.device_list import local_devices
@@ -125,19 +125,19 @@ def _race_model(model: str, programs: Path, flags: list[str], args: argparse.Nam
     done = []
     with servers.llmrun(path, flags) as ours, servers.llama_server(programs, path, flags) as theirs:
         for server in (ours, theirs):
-            races.warm_up(server)
+            comparison.warm_up(server)
         for workload in (each for each in args.workload if each in _LOCAL):
             if workload == _PENALTY_COST:
-                done.append(_show(races.penalty_cost(ours, args.laps * _SHORT_LAPS_PER_LAP, rng)))
+                done.append(_show(comparison.penalty_cost(ours, args.laps * _SHORT_LAPS_PER_LAP, rng)))
                 continue
             for penalties in {"off": [False], "on": [True], "both": [False, True]}[args.penalties]:
-                done.append(_show(races.against(ours, theirs, workload, penalties, args.laps, rng)))
+                done.append(_show(comparison.against(ours, theirs, workload, penalties, args.laps, rng)))
         memory = {server.name: server.memory_bytes() for server in (ours, theirs)}
     print("\nResident memory: " + ", ".join(f"{name} {count / 1e6:.0f} MB" for name, count in memory.items()))
     return {"races": [race.to_dict() for race in done], "memory_bytes": memory}
 
 
-def _show(race: races.Race) -> races.Race:
+def _show(race: comparison.Race) -> comparison.Race:
     def both(field: str, scale: float, digits: int) -> str:
         def median(laps: list[Lap]) -> float:
             return scale * statistics.median(float(getattr(lap, field)) for lap in laps)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import llmrun
-from benchmarks import races, servers
+from benchmarks import comparison, servers
 from benchmarks.client import Lap, count_tokens, run_lap
 from benchmarks.workers import WIFI, workers
 from benchmarks.workloads import WORKLOADS, CountTokens, code_edit, is_edit, shared_system_prompt
@@ -61,7 +61,7 @@ def run_contest(name: str, programs: Path, laps: int | None, rng: random.Random)
         field = {each: stack.enter_context(server) for each, server in _field(contest, programs, stack).items()}
         results: dict[str, list[Lap]] = {each: [] for each in field}
         for server in field.values():
-            races.warm_up(server)
+            comparison.warm_up(server)
         count = functools.partial(count_tokens, field[OURS].port)
         prompts: Iterator[list[dict[str, Any]]] = (contest.bodies(rng, count) for _ in itertools.count())
         if contest.bodies is code_edit:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.link import Cable, Link, relay
+from benchmarks.emulated_link import Cable, Link, relay
 from benchmarks.workers import NEAR
 from llmrun.cluster.client.pair import pair
 from llmrun.errors import Error

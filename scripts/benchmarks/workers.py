@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
-from benchmarks.link import Link, relay
+from benchmarks.emulated_link import Link, relay
 from llmrun.errors import Error
 
 NEAR, WIFI, FAR = Link(1, 1000), Link(6, 200), Link(20, 200)

@@ -6,10 +6,10 @@ import statistics
 from dataclasses import asdict, replace
 from typing import Any
 
-from benchmarks import races, servers
+from benchmarks import comparison, servers
 from benchmarks.client import Lap, run_lap
 from benchmarks.contests import in_halves
-from benchmarks.link import Link
+from benchmarks.emulated_link import Link
 from benchmarks.workers import workers
 from benchmarks.workloads import WORKLOADS
 from llmrun.store.fetch import fetch_model
@@ -34,7 +34,7 @@ def race_drafts(laps: int, rng: random.Random) -> dict[str, Any]:
                 for mode, flags in reversed(modes.items()) if lap % 2 else modes.items():
                     rpc = ["--rpc", ",".join(stack.enter_context(workers(links)))] if links else []
                     flags = ["-c", "2048", *in_halves(target, rpc), *flags]
-                    races.warm_up(server := stack.enter_context(servers.llmrun(target, flags)))
+                    comparison.warm_up(server := stack.enter_context(servers.llmrun(target, flags)))
                     ports[mode] = server.port
                 for mode, port in ports.items():
                     by_mode[mode].append(run_lap(port, bodies))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import races, servers
+from benchmarks import comparison, servers
 from benchmarks.client import Lap, count_tokens, run_lap
 from benchmarks.workloads import body, message, question, shared_system_prompt
 
@@ -23,12 +23,12 @@ def race_shared(model: Path, programs: Path, flags: Sequence[str], laps: int, rn
         count = functools.partial(count_tokens, ours.port)
         runs: dict[servers.Server, list[Lap]] = {eight: [], ours: [], one: []}  # ours is next to both
         for server in runs:
-            races.warm_up(server)
+            comparison.warm_up(server)
         for lap in range(laps):
             bodies = shared_system_prompt(rng, count)
             for server in reversed(runs) if lap % 2 else runs:
                 runs[server].append(run_lap(server.port, bodies))
-    done = [races.Race("eight slots", runs[ours], runs[eight]), races.Race("one slot", runs[ours], runs[one])]
+    done = [comparison.Race("eight slots", runs[ours], runs[eight]), comparison.Race("one slot", runs[ours], runs[one])]
     print("\nA shared system prompt\n\n| llama-server with | Speed ratio | Range | Tokens/s |\n|---|---|---|---|")
     for race in done:
         speeds = (f"{statistics.median(lap.tokens_per_s for lap in each):.1f}" for each in (race.ours, race.theirs))
@@ -40,11 +40,11 @@ def race_turns(model: Path, programs: Path, flags: Sequence[str], laps: int, rng
     done = []
     with servers.llmrun(model, flags) as ours, servers.llama_server(programs, model, flags) as theirs:
         for server in (ours, theirs):
-            races.warm_up(server)
+            comparison.warm_up(server)
         # The conversations, their turns, and how many of the last replies count.
         for name, (chats, turns, counted) in {"turn 10": (1, 10, 1), "four interleaved": (4, 3, 8)}.items():
             pairs = [pair for _ in range(laps) for pair in list(_converse(ours, theirs, chats, turns, rng))[-counted:]]
-            done.append(races.Race(name, *map(list, zip(*pairs, strict=True))))
+            done.append(comparison.Race(name, *map(list, zip(*pairs, strict=True))))
     print(
         "\nConversations\n\n| Workload | First token, as fast | Range | ms | Tokens computed |\n|---|---|---|---|---|"
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import llmrun
-from benchmarks.link import Link
+from benchmarks.emulated_link import Link
 from benchmarks.workers import FAR, NEAR, WIFI, workers
 from benchmarks.workloads import SAMPLING, document
 from llmrun.store.gguf_header import read_header

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 import llmrun
-from benchmarks.link import Link
+from benchmarks.emulated_link import Link
 from benchmarks.workers import NEAR, WIFI, workers
 from benchmarks.workloads import document
 

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks import races, servers
-from benchmarks.link import Link
+from benchmarks import comparison, servers
+from benchmarks.emulated_link import Link
 from benchmarks.workers import FAR, NEAR, WIFI, workers
 from llmrun.store.gguf_header import read_header
 
@@ -35,7 +35,7 @@ def race_split(
     name: str, model: Path, programs: Path, flags: Sequence[str], laps: int, rng: random.Random
 ) -> dict[str, Any]:
     split, blocks = SPLITS[name], read_header(model).of_architecture("block_count")
-    chat, prompt, plans = races.Race("chat", [], []), races.Race("prompt", [], []), []
+    chat, prompt, plans = comparison.Race("chat", [], []), comparison.Race("prompt", [], []), []
     for _ in range(-(-laps // _LAPS_PER_CLUSTER)):
         with contextlib.ExitStack() as stack:
             a, b, *others = stack.enter_context(workers(split.links * 2))  # a worker serves one client
@@ -43,9 +43,9 @@ def race_split(
             their_flags = [*flags, "--rpc", ",".join(others), "-ngl", "all", *split.theirs]
             theirs = stack.enter_context(servers.llama_server(programs, model, their_flags))
             for server in (ours, theirs):
-                races.warm_up(server)
+                comparison.warm_up(server)
             for race in (chat, prompt):
-                part = races.against(ours, theirs, race.name, False, _LAPS_PER_CLUSTER, rng)
+                part = comparison.against(ours, theirs, race.name, False, _LAPS_PER_CLUSTER, rng)
                 race.ours.extend(part.ours)
                 race.theirs.extend(part.theirs)
             plans += [_plan(ours.port)] * _LAPS_PER_CLUSTER
