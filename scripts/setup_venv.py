@@ -1,4 +1,8 @@
-"""Brings the checkout's .venv up to date. With --dev, the test tools are installed too."""
+"""Brings the checkout's .venv up to date. With --dev, the test tools are installed too.
+
+It runs before every `scripts/run`, perhaps with no package installed. So it uses only the standard library, and imports
+llmrun's toolchain only when there is work to do.
+"""
 
 import hashlib
 import json
@@ -8,18 +12,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
-STAMP = VENV / "llmrun-setup.json"
+STAMP = VENV / "llmrun-setup.json"  # records what the last finished set-up was made from
+
+_INPUT_FILES = ("pyproject.toml", "uv.lock", "llmrun/toolchain/aligned_new.cpp")
 
 
 def main() -> int:
+    """Installs unless the stamp is current, and returns the exit status."""
     try:
         done = json.loads(STAMP.read_bytes())
     except (OSError, ValueError):
         done = {}
-    files = b"".join(
-        (ROOT / name).read_bytes() for name in ("pyproject.toml", "uv.lock", "llmrun/toolchain/aligned_new.cpp")
-    )
-    # Remembered, so that a user who gave it once keeps that build. An empty value goes back to detection.
+    files = b"".join((ROOT / name).read_bytes() for name in _INPUT_FILES)
+    # The stamp keeps CMAKE_ARGS, so that a user need give it only once. An empty value goes back to detection.
     cmake_args = os.environ.get("CMAKE_ARGS", str(done.get("cmake_args", ""))).strip()
     dev = "--dev" in sys.argv or bool(done.get("dev"))
     wanted = {
@@ -37,8 +42,8 @@ def main() -> int:
     from llmrun.toolchain import builds
 
     try:
-        install(cmake_args, dev)
-        if cmake_args != done.get("cmake_args"):  # the newer wish wins over an earlier `llmrun setup`
+        install(cmake_args, dev=dev)
+        if cmake_args != done.get("cmake_args"):  # new CMAKE_ARGS override an earlier `llmrun setup`
             builds.forget(VENV)
     except (SetupError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -52,7 +57,8 @@ def main() -> int:
     return 0
 
 
-def install(cmake_args: str, dev: bool) -> None:
+def install(cmake_args: str, *, dev: bool) -> None:
+    """Installs the locked packages and llmrun's own build of llama-cpp-python into .venv."""
     from llmrun.toolchain import aligned_new
     from llmrun.toolchain.backend import choose
     from llmrun.toolchain.steps import exclusively, run
@@ -64,16 +70,14 @@ def install(cmake_args: str, dev: bool) -> None:
         wheel = ensure_wheel(tools, choose(cmake_args))
         uv = tools.bin / "uv"
         sync = ["sync", "--frozen", "--inexact", "--compile-bytecode", "--no-install-package=llama-cpp-python"]
-        run(
-            "Installing Python packages into .venv",
-            [uv, *sync, f"--python={sys.executable}", *([] if dev else ["--no-dev"])],
-            cwd=ROOT,
-            env={"UV_PROJECT_ENVIRONMENT": str(VENV)},
-        )
+        sync.append(f"--python={sys.executable}")
+        if not dev:
+            sync.append("--no-dev")
+        run("Installing Python packages into .venv", [uv, *sync], cwd=ROOT, env={"UV_PROJECT_ENVIRONMENT": str(VENV)})
         replace = ["pip", "install", "--no-deps", "--reinstall", "--compile-bytecode"]
         run("Installing llama.cpp into .venv", [uv, *replace, f"--python={VENV}", wheel], cwd=ROOT)
         aligned_new.build(VENV)
-        # As an installer would, whatever PYTHONDONTWRITEBYTECODE says: compiling at each start takes a second.
+        # These imports write bytecode whatever PYTHONDONTWRITEBYTECODE says, which saves a second at each start.
         modules = ("cli.main", "cli.interactive.repl", "engine.bootstrap", "runtime.api", "server.app")
         imports = "; ".join(f"import llmrun.{each}" for each in modules)
         python = bin_folder(VENV) / "python"

@@ -1,1 +1,12 @@
-"""The benchmark behind scripts/bench."""
+"""The benchmarks behind scripts/bench, and the emulated machines that scripts/faults and the tests use too.
+
+- `contests` is the main comparison with other servers, and `report` prints and plots it. `equal_flags` compares llmrun
+  with llama-server when both have the same settings.
+- `draft_model`, `embedding`, `empty_device_cache`, `placement`, `placement_sweep`, `prefix_cache`, `request_limits`,
+  `structured_output` and `tunnel` each measure one feature.
+- `workloads` makes requests, `client` times them, and `comparison` pairs the timings. A lap is one timed set of them.
+- `reference` builds llama.cpp's programs. `servers`, `workers` and `machines` start processes on loopback, and
+  `emulated_link` puts a slow network between them.
+
+These modules may use any part of llmrun, and llmrun uses none of them.
+"""

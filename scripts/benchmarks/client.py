@@ -1,27 +1,34 @@
-"""A streaming client that does as little as it can while a reply arrives, since it shares the servers' cores."""
+"""Times streamed chat completions.
+
+The client shares the servers' cores, so it parses nothing until a reply has ended.
+"""
 
 import contextlib
 import http.client
 import json
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from llmrun.errors import Error
 
+_TIMEOUT_S = 1800
+
 
 @dataclass(frozen=True)
 class Lap:
-    seconds: float
-    first_token_s: float  # the mean over the clients, as is the next
-    per_token_s: float
+    """Holds the timings of requests that were sent together. Its fields are the format in which laps are stored."""
+
+    seconds: float  # until the last reply ended
+    first_token_s: float  # the mean over the requests
+    per_token_s: float  # the mean over the requests
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
-    text: str  # the first client's
+    text: str  # the first request's reply
 
     @property
     def tokens_per_s(self) -> float:
@@ -29,18 +36,18 @@ class Lap:
 
 
 def run_lap(port: int, bodies: Sequence[dict[str, Any]]) -> Lap:
-    """Sends all the requests at once."""
+    """Sends all the requests at once, and waits for their replies. Raises if one is shorter than its `max_tokens`."""
     started = time.perf_counter()
     with ThreadPoolExecutor(len(bodies)) as pool:
-        laps = list(pool.map(lambda body: _stream(port, body), bodies))
+        replies = list(pool.map(lambda body: _stream(port, body), bodies))
     return Lap(
-        time.perf_counter() - started,
-        statistics.fmean(lap.first_token_s for lap in laps),
-        statistics.fmean(lap.per_token_s for lap in laps),
-        sum(lap.prompt_tokens for lap in laps),
-        sum(lap.cached_tokens for lap in laps),
-        sum(lap.output_tokens for lap in laps),
-        laps[0].text,
+        seconds=time.perf_counter() - started,
+        first_token_s=statistics.fmean(each.first_token_s for each in replies),
+        per_token_s=statistics.fmean(each.per_token_s for each in replies),
+        prompt_tokens=sum(each.prompt_tokens for each in replies),
+        cached_tokens=sum(each.cached_tokens for each in replies),
+        output_tokens=sum(each.output_tokens for each in replies),
+        text=replies[0].text,
     )
 
 
@@ -50,25 +57,38 @@ def count_tokens(port: int, text: str) -> int:
 
 
 def _stream(port: int, body: dict[str, Any]) -> Lap:
+    """Sends one request, and returns it as a lap of its own."""
     started = time.perf_counter()
-    with _post(
-        port, "/v1/chat/completions", {**body, "stream": True, "stream_options": {"include_usage": True}}
-    ) as reply:
-        events = [(time.perf_counter(), line[6:]) for line in reply if line.startswith(b"data: {")]
-    ended, last = events[-1][0], json.loads(events[-1][1])
-    usage, tokens = last.get("usage") or {}, body["max_tokens"]  # llama-cpp-python streams none
-    if not (usage["completion_tokens"] == tokens if usage else last["choices"][0]["finish_reason"] == "length"):
-        raise Error(f"The server on port {port} did not write {tokens} tokens: {last}")
-    texts = [(at, each["delta"].get("content") or "") for at, data in events for each in json.loads(data)["choices"]]
-    first, text = next(at for at, piece in texts if piece), "".join(piece for _, piece in texts)
-    cached = usage["prompt_tokens_details"]["cached_tokens"] if usage else 0
-    per_token_s = (ended - first) / max(1, tokens - 1)
-    return Lap(ended - started, first - started, per_token_s, usage.get("prompt_tokens", 0), cached, tokens, text)
+    streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
+    with _post(port, "/v1/chat/completions", streamed) as response:
+        lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
+    events = [(at, json.loads(line.removeprefix(b"data: "))) for at, line in lines]
+
+    ended_at, last = events[-1]
+    output_tokens = body["max_tokens"]
+    if usage := last.get("usage"):
+        is_whole = usage["completion_tokens"] == output_tokens
+    else:  # llama-cpp-python streams no usage
+        is_whole = last["choices"][0]["finish_reason"] == "length"
+    if not is_whole:
+        raise Error(f"The server on port {port} did not write {output_tokens} tokens: {last}")
+
+    pieces = [(at, choice["delta"].get("content") or "") for at, event in events for choice in event["choices"]]
+    first_token_at = next(at for at, text in pieces if text)
+    return Lap(
+        seconds=ended_at - started,
+        first_token_s=first_token_at - started,
+        per_token_s=(ended_at - first_token_at) / max(1, output_tokens - 1),
+        prompt_tokens=usage.get("prompt_tokens", 0) if usage else 0,
+        cached_tokens=usage["prompt_tokens_details"]["cached_tokens"] if usage else 0,
+        output_tokens=output_tokens,
+        text="".join(text for _, text in pieces),
+    )
 
 
 @contextlib.contextmanager
-def _post(port: int, path: str, body: dict[str, Any]) -> Any:
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=1800)) as connection:
+def _post(port: int, path: str, body: dict[str, Any]) -> Iterator[http.client.HTTPResponse]:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT_S)) as connection:
         connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
         response = connection.getresponse()
         if response.status != 200:

@@ -1,108 +1,113 @@
-"""The full race: llmrun with no flags, against llama-server's defaults, its best flags, and llama-cpp-python."""
+"""Compares llmrun with no flags against llama-server's defaults, its best known flags, and llama-cpp-python.
+
+A contest is one workload of that comparison, as `scripts/bench --contest` names it.
+"""
 
 import contextlib
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import llmrun
-from benchmarks import comparison, servers
+from benchmarks import servers
 from benchmarks.client import Lap, count_tokens, run_lap
-from benchmarks.workers import WIFI, workers
+from benchmarks.comparison import running_order, warm_up
+from benchmarks.workers import OUTPUT_TENSORS, WIFI, layers_in_halves, workers
 from benchmarks.workloads import WORKLOADS, CountTokens, code_edit, is_edit, shared_system_prompt
 from llmrun.store.fetch import fetch_model
-from llmrun.store.gguf_header import read_header
 
-OURS, DEFAULTS, HAND_SET, BINDINGS = "llmrun", "llama-server", "llama-server, hand-set", "llama-cpp-python"
+# The servers' names, in the table and in the stored laps.
+OURS = "llmrun"
+DEFAULTS = "llama-server"
+HAND_SET = "llama-server, hand-set"
+BINDINGS = "llama-cpp-python"
 
-_SLOTS = ("-np", "8", "-c", "8192", "--kv-unified", "--cache-ram", "0")
-_LOOKUP = ("--spec-type", "ngram-simple")
-_SPLIT = ("-ngl", "all", "-ts", "1,1", "-ub", "128", "-ot", r"^output\.|^output_norm\.|^token_embd\.=CPU", *_SLOTS)
+_SLOT_FLAGS = ("-np", "8", "-c", "8192", "--kv-unified", "--cache-ram", "0")
+_NGRAM_FLAGS = ("--spec-type", "ngram-simple")
+_SPLIT_FLAGS = ("-ngl", "all", "-ts", "1,1", "-ub", "128", "-ot", f"{OUTPUT_TENSORS}=CPU", *_SLOT_FLAGS)
 
-Bodies = Callable[[random.Random, CountTokens], list[dict[str, Any]]]
-
-
-def _plain(name: str) -> Bodies:
-    return functools.partial(WORKLOADS[name].bodies, penalties=False)
+MakeBodies = Callable[[random.Random, CountTokens], list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
 class Contest:
-    bodies: Bodies
+    """Describes one workload of the comparison."""
+
+    bodies: MakeBodies  # makes the requests of one lap
     laps: int
-    hand_set: tuple[str, ...]
-    over_wifi: bool = False
+    hand_set_flags: tuple[str, ...]
+    over_wifi: bool = False  # the model is split in halves over two workers
 
     @property
     def model(self) -> str:
         return "smollm2:135m" if self.over_wifi else "smollm2:360m"
 
 
+def _without_penalties(workload: str) -> MakeBodies:
+    return functools.partial(WORKLOADS[workload].bodies, penalties=False)
+
+
 CONTESTS = {
-    "Prose": Contest(_plain("chat"), 10, _SLOTS),
-    "Prose, eight users": Contest(_plain("crowd"), 6, _SLOTS),
-    "Code edit": Contest(code_edit, 6, (*_SLOTS, *_LOOKUP)),
-    "Long prompt": Contest(_plain("long"), 3, _SLOTS),
-    "Shared system prompt": Contest(shared_system_prompt, 2, (*_SLOTS, "-np", "1")),
-    "Wi-Fi: prose": Contest(_plain("chat"), 6, _SPLIT, over_wifi=True),
-    "Wi-Fi: eight users": Contest(_plain("crowd"), 4, _SPLIT, over_wifi=True),
-    "Wi-Fi: code edit": Contest(code_edit, 6, (*_SPLIT, *_LOOKUP), over_wifi=True),
+    "Prose": Contest(_without_penalties("chat"), laps=10, hand_set_flags=_SLOT_FLAGS),
+    "Prose, eight users": Contest(_without_penalties("crowd"), laps=6, hand_set_flags=_SLOT_FLAGS),
+    "Code edit": Contest(code_edit, laps=6, hand_set_flags=(*_SLOT_FLAGS, *_NGRAM_FLAGS)),
+    "Long prompt": Contest(_without_penalties("long"), laps=3, hand_set_flags=_SLOT_FLAGS),
+    "Shared system prompt": Contest(shared_system_prompt, laps=2, hand_set_flags=(*_SLOT_FLAGS, "-np", "1")),
+    "Wi-Fi: prose": Contest(_without_penalties("chat"), laps=6, hand_set_flags=_SPLIT_FLAGS, over_wifi=True),
+    "Wi-Fi: eight users": Contest(_without_penalties("crowd"), laps=4, hand_set_flags=_SPLIT_FLAGS, over_wifi=True),
+    "Wi-Fi: code edit": Contest(code_edit, laps=6, hand_set_flags=(*_SPLIT_FLAGS, *_NGRAM_FLAGS), over_wifi=True),
 }
 
 
 def run_contest(name: str, programs: Path, laps: int | None, rng: random.Random) -> dict[str, list[dict[str, Any]]]:
-    """Each server's laps."""
+    """Returns each server's laps as they are stored. If `laps` is None, the contest's own number is run."""
     contest = CONTESTS[name]
     with contextlib.ExitStack() as stack:
-        field = {each: stack.enter_context(server) for each, server in _field(contest, programs, stack).items()}
-        results: dict[str, list[Lap]] = {each: [] for each in field}
-        for server in field.values():
-            comparison.warm_up(server)
-        count = functools.partial(count_tokens, field[OURS].port)
+        running = _start_servers(contest, programs, stack)
+        for server in running.values():
+            warm_up(server)
+        count = functools.partial(count_tokens, running[OURS].port)
         prompts: Iterator[list[dict[str, Any]]] = (contest.bodies(rng, count) for _ in itertools.count())
         if contest.bodies is code_edit:
-            judge = stack.enter_context(llmrun.load(contest.model, local=True))
-            prompts = filter(functools.partial(_gets_edited, judge), prompts)
+            # A separate copy of the model tries each prompt, so that no server has it in its cache.
+            spare_model = stack.enter_context(llmrun.load(contest.model, local=True))
+            prompts = (bodies for bodies in prompts if _makes_the_edit(spare_model, bodies[0]))
+        results: dict[str, list[Lap]] = {server_name: [] for server_name in running}
         for lap in range(laps or contest.laps):
             bodies = next(prompts)
-            for each in reversed(field) if lap % 2 else field:
-                results[each].append(run_lap(field[each].port, bodies))
-    return {each: list(map(asdict, own)) for each, own in results.items()}
+            for server_name in running_order(running, lap):
+                results[server_name].append(run_lap(running[server_name].port, bodies))
+    return {server_name: [asdict(lap) for lap in own] for server_name, own in results.items()}
 
 
-def _gets_edited(trier: llmrun.Model, bodies: list[dict[str, Any]]) -> bool:
-    """Tried on a copy of the model that doesn't race, so that no server has seen the text."""
-    messages, max_tokens = bodies[0]["messages"], bodies[0]["max_tokens"]
-    return is_edit(messages[0]["content"], trier.chat(messages, max_tokens=max_tokens, temperature=0).text)
+def _makes_the_edit(model: llmrun.Model, body: dict[str, Any]) -> bool:
+    reply = model.chat(body["messages"], max_tokens=body["max_tokens"], temperature=0)
+    return is_edit(body["messages"][0]["content"], reply.text)
 
 
-def _field(
-    contest: Contest, programs: Path, stack: contextlib.ExitStack
-) -> dict[str, contextlib.AbstractContextManager[servers.Server]]:
-    """In running order, in which llmrun is next to both llama-servers."""
+def _start_servers(contest: Contest, programs: Path, stack: contextlib.ExitStack) -> dict[str, servers.Server]:
+    """Starts the servers until `stack` closes. They are in running order, with llmrun next to both llama-servers."""
     model = fetch_model(contest.model)
+    default_flags: list[str] = []
+    our_flags: list[str] = []
+    hand_set_flags = list(contest.hand_set_flags)
+    if contest.over_wifi:
+        # A plain worker takes one client, so each server gets a pair of its own.
+        default_pair, our_pair, hand_set_pair = (stack.enter_context(workers([WIFI, WIFI])) for _ in range(3))
+        # llama-server's copies of old prompts take minutes over these links, which would swamp all else.
+        default_flags = ["--rpc", ",".join(default_pair), "--cache-ram", "0"]
+        our_flags = ["--rpc", ",".join(our_pair), *layers_in_halves(model, our_pair)]
+        hand_set_flags = ["--rpc", ",".join(hand_set_pair), *hand_set_flags]
 
-    def rpc() -> list[str]:
-        return ["--rpc", ",".join(stack.enter_context(workers([WIFI, WIFI])))] if contest.over_wifi else []
-
-    field = {
-        # Its copies of old prompts take minutes over these links, which would swamp all else.
-        DEFAULTS: servers.llama_server(
-            programs, model, [*rpc(), *["--cache-ram", "0"] * contest.over_wifi], fair=False
-        ),
-        OURS: servers.llmrun(model, in_halves(model, rpc())),
-        HAND_SET: servers.llama_server(programs, model, [*rpc(), *contest.hand_set], fair=False),
+    running = {
+        DEFAULTS: stack.enter_context(servers.llama_server(programs, model, default_flags, match_llmrun=False)),
+        OURS: stack.enter_context(servers.llmrun(model, our_flags)),
+        HAND_SET: stack.enter_context(servers.llama_server(programs, model, hand_set_flags, match_llmrun=False)),
     }
-    return field if contest.over_wifi else field | {BINDINGS: servers.bindings_server(model)}
-
-
-def in_halves(model: Path, rpc: Sequence[str]) -> list[str]:
-    """Left to itself, llmrun would keep so small a model on one device."""
-    if not rpc:
-        return []
-    blocks, (a, b) = read_header(model).of_architecture("block_count"), rpc[1].split(",")
-    return [*rpc, "--layers", f"{a}={blocks // 2},{b}={blocks - blocks // 2}"]
+    if not contest.over_wifi:  # llama-cpp-python can't use workers
+        running[BINDINGS] = stack.enter_context(servers.bindings_server(model))
+    return running

@@ -1,4 +1,4 @@
-"""A relay on loopback that behaves like a slower network."""
+"""Emulates a slower network with a TCP relay on loopback, which can also be cut."""
 
 import contextlib
 import queue
@@ -14,6 +14,8 @@ _CHUNKS_IN_FLIGHT = 64  # like the buffers of a real connection, which make a se
 
 @dataclass(frozen=True)
 class Link:
+    """Describes a network link. The bandwidth holds for each direction of each connection."""
+
     round_trip_ms: float
     megabits_per_s: float
 
@@ -22,26 +24,30 @@ class Link:
 
 
 class Cable:
-    """Counts what a relay carries, and holds all of it back while it is cut."""
+    """Counts the bytes that a relay carries, and lets any thread cut the link.
+
+    While `whole` is cleared, the relay delivers nothing and closes nothing, like a network that drops every packet.
+    """
 
     def __init__(self) -> None:
         self.whole = threading.Event()
         self.whole.set()
-        self.carried_bytes = 0  # both ways
+        self.carried_bytes = 0  # in both directions
 
 
 @contextlib.contextmanager
 def relay(port: int, link: Link, cable: Cable | None = None) -> Iterator[int]:
-    """Yields a port that leads to `port`."""
+    """Yields a loopback port whose connections lead to `port` over the link."""
     cable = cable or Cable()
 
     def accept() -> None:
         with contextlib.suppress(OSError):
             while True:
-                _start(_connect, listener.accept()[0], port, link, cable)
+                client, _ = listener.accept()
+                _start_thread(_connect, client, port, link, cable)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        _start(accept)
+        _start_thread(accept)
         try:
             yield listener.getsockname()[1]
         finally:
@@ -51,39 +57,44 @@ def relay(port: int, link: Link, cable: Cable | None = None) -> Iterator[int]:
 
 
 def _connect(client: socket.socket, port: int, link: Link, cable: Cable) -> None:
+    """Relays one connection in both directions until it ends."""
     cable.whole.wait()
     with contextlib.suppress(OSError), client, socket.create_connection(("127.0.0.1", port)) as server:
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        upwards = _start(_carry, client, server, link, cable)
+        to_server = _start_thread(_carry, client, server, link, cable)
         _carry(server, client, link, cable)
-        upwards.join()
+        to_server.join()
 
 
 def _carry(source: socket.socket, sink: socket.socket, link: Link, cable: Cable) -> None:
-    in_flight: queue.Queue[tuple[float, bytes]] = queue.Queue(_CHUNKS_IN_FLIGHT)
+    """Relays one direction. This thread stamps each chunk with its time of arrival, and another delivers it then."""
+    in_flight: queue.Queue[tuple[float, bytes] | None] = queue.Queue(_CHUNKS_IN_FLIGHT)  # None is the end
 
     def deliver() -> None:
-        while (item := in_flight.get())[1]:
-            time.sleep(max(0.0, item[0] - time.perf_counter()))
+        for arrives_at, data in iter(in_flight.get, None):
+            time.sleep(max(0.0, arrives_at - time.perf_counter()))
             cable.whole.wait()
-            cable.carried_bytes += len(item[1])
+            cable.carried_bytes += len(data)
             with contextlib.suppress(OSError):
-                sink.sendall(item[1])
+                sink.sendall(data)
         cable.whole.wait()
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
 
-    delivery, free_at = _start(deliver), 0.0
+    delivery = _start_thread(deliver)
+    one_way_s = link.round_trip_ms / 2 / 1000
+    bytes_per_s = link.megabits_per_s * 1e6 / 8
+    sent_at = 0.0  # when the last chunk has wholly entered the link
     with contextlib.suppress(OSError):
         while data := source.recv(_CHUNK_BYTES):
-            free_at = max(free_at, time.perf_counter()) + len(data) * 8 / (link.megabits_per_s * 1e6)
-            in_flight.put((free_at + link.round_trip_ms / 2000, data))
-    in_flight.put((0, b""))
+            sent_at = max(sent_at, time.perf_counter()) + len(data) / bytes_per_s
+            in_flight.put((sent_at + one_way_s, data))
+    in_flight.put(None)
     delivery.join()
 
 
-def _start(target: Callable[..., None], *args: object) -> threading.Thread:
+def _start_thread(target: Callable[..., None], *args: object) -> threading.Thread:
     thread = threading.Thread(target=target, args=args, daemon=True)
     thread.start()
     return thread

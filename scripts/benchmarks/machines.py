@@ -1,4 +1,4 @@
-"""Stand-ins for other machines that can be paired with, killed, frozen and cut off. All are on loopback."""
+"""Emulates other machines on loopback, as workers that can be paired with, killed, frozen and cut off."""
 
 import contextlib
 import os
@@ -17,15 +17,21 @@ from benchmarks.workers import NEAR
 from llmrun.cluster.client.pair import pair
 from llmrun.errors import Error
 
+_POLL_S = 0.02
+
 
 class Machine:
-    """A one-thread worker with a home of its own. It keeps its port when it is started again."""
+    """Owns a one-thread worker process with its own LLMRUN_HOME. The worker keeps its port if it is started again."""
 
     def __init__(self, home: Path, flags: Sequence[str]) -> None:
-        self.home, self._flags, self.cable = home, flags, Cable()
+        self.home = home
+        self.cable = Cable()
         self.log_path = home / "log"
-        self.port = 0
-        self.name = self.address = self.code = ""  # the address leads through its cable
+        self.port = 0  # where the worker itself listens, once it has started
+        self.address = ""  # where clients reach it over the emulated link
+        self.name = ""  # what a placement calls it
+        self.code = ""  # its pairing code, unless it is a plain worker
+        self._flags = flags
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -33,37 +39,43 @@ class Machine:
         return self.log_path.read_text()
 
     def start(self) -> None:
+        """Starts the worker, and waits until it has printed its port and its pairing code. Raises if it exits."""
         command = [sys.executable, "-m", "llmrun", "worker", "--listen", f"127.0.0.1:{self.port}", *self._flags]
+        command += ["--threads", "1"]
+        environment = {**os.environ, "LLMRUN_HOME": str(self.home)}
         with self.log_path.open("wb") as log:
-            self._process = process = subprocess.Popen(
-                [*command, "--threads", "1"],
-                stdout=log,
-                stderr=log,
-                env={**os.environ, "LLMRUN_HOME": str(self.home)},
-            )
-        last = "" if "--plain" in self._flags else r"llmrun pair (\w+)\n"
-        while not (match := re.search(rf"(?s)Listening on [\d.]+:(\d+).*\n{last}", self.log)):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.02)
-                raise Error(f"A worker did not start: {self.log}")
-        self.port, self.code = int(match[1]), match[2] if last else ""
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+
+        pattern = r"(?s)Listening on [\d.]+:(?P<port>\d+).*\n"
+        if "--plain" not in self._flags:
+            pattern += r"llmrun pair (?P<code>\w+)\n"
+        while not (match := re.search(pattern, self.log)):
+            try:
+                self._process.wait(_POLL_S)
+            except subprocess.TimeoutExpired:
+                continue
+            raise Error(f"A worker did not start: {self.log}")
+        self.port = int(match["port"])
+        self.code = match.groupdict().get("code", "")
 
     def processes(self) -> list[psutil.Process]:
-        """The worker's own, then its children."""
+        """Returns the worker's process and then its descendants, or nothing if it isn't running."""
         if not self._process or self._process.poll() is not None:
             return []
         own = psutil.Process(self._process.pid)
         return [own, *own.children(recursive=True)]
 
     def servers(self) -> list[psutil.Process]:
-        """Its ggml processes, the oldest first."""
+        """Returns the processes that run ggml's RPC server, the oldest first."""
         found = []
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                found += [process] * ("llmrun.cluster.worker.rpc_server" in process.cmdline())
+                if "llmrun.cluster.worker.rpc_server" in process.cmdline():
+                    found.append(process)
         return sorted(found, key=psutil.Process.create_time)
 
     def send(self, number: signal.Signals) -> None:
+        """Sends a signal to all its processes."""
         for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
@@ -74,6 +86,7 @@ class Machine:
             self._process.wait()
 
     def heal(self) -> None:
+        """Undoes a cut link, a freeze or a kill."""
         self.cable.whole.set()
         self.send(signal.SIGCONT)
         if not self.processes():
@@ -84,14 +97,21 @@ class Machine:
 def machine(
     name: str | None, *flags: str, link: Link = NEAR, paired: bool = True, device: str = "CPU"
 ) -> Iterator[Machine]:
-    """With no name, a plain worker. The pairing is kept in this process's LLMRUN_HOME."""
+    """Starts a worker behind an emulated link. If `name` is None it is a plain worker.
+
+    A named worker is paired with unless `paired` is false. The pairing is stored in this process's LLMRUN_HOME.
+    """
+    kind_flags = ["--name", name] if name else ["--plain"]
     with tempfile.TemporaryDirectory(prefix="llmrun-") as home:
-        started = Machine(Path(home), [*(("--name", name) if name else ("--plain",)), "--device", device, *flags])
+        started = Machine(Path(home), [*kind_flags, "--device", device, *flags])
         try:
             started.start()
             with relay(started.port, link, started.cable) as port:
                 started.address = f"127.0.0.1:{port}"
-                started.name = pair(started.code, started.address).name if name and paired else name or started.address
+                if name and paired:
+                    started.name = pair(started.code, started.address).name
+                else:
+                    started.name = name or started.address
                 yield started
         finally:
             started.kill()
@@ -99,12 +119,14 @@ def machine(
 
 @contextlib.contextmanager
 def own_home() -> Iterator[None]:
-    """So that the user's own pairings are neither used nor changed."""
+    """Sets LLMRUN_HOME to a temporary folder, so that the user's own pairings are neither used nor changed."""
     before = os.environ.get("LLMRUN_HOME")
     with tempfile.TemporaryDirectory(prefix="llmrun-") as home:
         os.environ["LLMRUN_HOME"] = home
         try:
             yield
         finally:
-            del os.environ["LLMRUN_HOME"]
-            os.environ.update({} if before is None else {"LLMRUN_HOME": before})
+            if before is None:
+                del os.environ["LLMRUN_HOME"]
+            else:
+                os.environ["LLMRUN_HOME"] = before

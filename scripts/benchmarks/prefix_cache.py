@@ -1,76 +1,108 @@
-"""Races in which requests begin alike: a crowd behind one system prompt, and conversations."""
+"""Compares llmrun's prefix cache with llama-server's, on a shared system prompt and on conversations."""
 
 import functools
 import random
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks import comparison, servers
+from benchmarks import servers
 from benchmarks.client import Lap, count_tokens, run_lap
+from benchmarks.comparison import Comparison, median_and_range, running_order, warm_up
 from benchmarks.workloads import body, message, question, shared_system_prompt
 
-_TURN_TOKENS = 24
+_REPLY_TOKENS = 24
 
 
-def race_shared(model: Path, programs: Path, flags: Sequence[str], laps: int, rng: random.Random) -> dict[str, Any]:
+@dataclass(frozen=True)
+class _Conversations:
+    chats: int  # which take turns
+    turns: int  # in each chat
+    counted_replies: int  # only the last ones are compared
+
+
+_CONVERSATIONS = {
+    "turn 10": _Conversations(chats=1, turns=10, counted_replies=1),
+    "four interleaved": _Conversations(chats=4, turns=3, counted_replies=8),
+}
+
+
+def compare_shared_prompt(
+    model: Path, programs: Path, flags: Sequence[str], laps: int, rng: random.Random
+) -> dict[str, Any]:
+    """Sends eight requests with one system prompt to llmrun, and to llama-server with eight slots and with one."""
     with (
         servers.llmrun(model, flags) as ours,
-        servers.llama_server(programs, model, flags) as eight,
-        servers.llama_server(programs, model, [*flags, "-np", "1"]) as one,
+        servers.llama_server(programs, model, flags) as eight_slots,
+        servers.llama_server(programs, model, [*flags, "-np", "1"]) as one_slot,
     ):
         count = functools.partial(count_tokens, ours.port)
-        runs: dict[servers.Server, list[Lap]] = {eight: [], ours: [], one: []}  # ours is next to both
+        runs: dict[servers.Server, list[Lap]] = {eight_slots: [], ours: [], one_slot: []}  # ours runs next to both
         for server in runs:
-            comparison.warm_up(server)
+            warm_up(server)
         for lap in range(laps):
             bodies = shared_system_prompt(rng, count)
-            for server in reversed(runs) if lap % 2 else runs:
+            for server in running_order(runs, lap):
                 runs[server].append(run_lap(server.port, bodies))
-    done = [comparison.Race("eight slots", runs[ours], runs[eight]), comparison.Race("one slot", runs[ours], runs[one])]
+    results = [
+        Comparison("eight slots", runs[ours], runs[eight_slots]),
+        Comparison("one slot", runs[ours], runs[one_slot]),
+    ]
     print("\nA shared system prompt\n\n| llama-server with | Speed ratio | Range | Tokens/s |\n|---|---|---|---|")
-    for race in done:
-        speeds = (f"{statistics.median(lap.tokens_per_s for lap in each):.1f}" for each in (race.ours, race.theirs))
-        print(f"| {race.name} | {_spread(race.ratios)} | {' / '.join(speeds)} |", flush=True)
-    return {race.name: race.to_dict() for race in done}
+    for result in results:
+        sides = (result.ours, result.theirs)
+        speeds = " / ".join(f"{statistics.median(lap.tokens_per_s for lap in side):.1f}" for side in sides)
+        print(f"| {result.name} | {median_and_range(result.ratios)} | {speeds} |", flush=True)
+    return {result.name: result.to_dict() for result in results}
 
 
-def race_turns(model: Path, programs: Path, flags: Sequence[str], laps: int, rng: random.Random) -> dict[str, Any]:
-    done = []
+def compare_conversations(
+    model: Path, programs: Path, flags: Sequence[str], laps: int, rng: random.Random
+) -> dict[str, Any]:
+    """Compares the time to the first token in the later turns of conversations."""
+    results = []
     with servers.llmrun(model, flags) as ours, servers.llama_server(programs, model, flags) as theirs:
         for server in (ours, theirs):
-            comparison.warm_up(server)
-        # The conversations, their turns, and how many of the last replies count.
-        for name, (chats, turns, counted) in {"turn 10": (1, 10, 1), "four interleaved": (4, 3, 8)}.items():
-            pairs = [pair for _ in range(laps) for pair in list(_converse(ours, theirs, chats, turns, rng))[-counted:]]
-            done.append(comparison.Race(name, *map(list, zip(*pairs, strict=True))))
-    print(
-        "\nConversations\n\n| Workload | First token, as fast | Range | ms | Tokens computed |\n|---|---|---|---|---|"
-    )
-    for race in done:
-        ratios = [b.first_token_s / a.first_token_s for a, b in zip(race.ours, race.theirs, strict=True)]
-        both = (race.ours, race.theirs)
-        times = (f"{1000 * statistics.median(lap.first_token_s for lap in each):.0f}" for each in both)
-        computed = (f"{statistics.fmean(lap.prompt_tokens - lap.cached_tokens for lap in each):.0f}" for each in both)
-        print(f"| {race.name} | {_spread(ratios)} | {' / '.join(times)} | {' / '.join(computed)} |", flush=True)
-    return {race.name: race.to_dict() for race in done}
+            warm_up(server)
+        for name, conversations in _CONVERSATIONS.items():
+            result = Comparison(name, [], [])
+            for _ in range(laps):
+                pairs = list(_converse(ours, theirs, conversations, rng))
+                for our_lap, their_lap in pairs[-conversations.counted_replies :]:
+                    result.ours.append(our_lap)
+                    result.theirs.append(their_lap)
+            results.append(result)
+    print("\nConversations\n")
+    print("| Workload | First token, as fast | Range | ms | Tokens computed |\n|---|---|---|---|---|")
+    for result in results:
+        sides = (result.ours, result.theirs)
+        times_ms = " / ".join(f"{1000 * statistics.median(lap.first_token_s for lap in side):.0f}" for side in sides)
+        computed = " / ".join(f"{_mean_computed_tokens(side):.0f}" for side in sides)
+        print(
+            f"| {result.name} | {median_and_range(result.first_token_ratios)} | {times_ms} | {computed} |", flush=True
+        )
+    return {result.name: result.to_dict() for result in results}
 
 
 def _converse(
-    ours: servers.Server, theirs: servers.Server, chats: int, turns: int, rng: random.Random
+    ours: servers.Server, theirs: servers.Server, conversations: _Conversations, rng: random.Random
 ) -> Iterator[tuple[Lap, Lap]]:
-    """Both get the same questions, and each its own replies back."""
-    openings = [message("system", f"{rng.randrange(10**4)} is this chat's number. Be helpful.") for _ in range(chats)]
-    histories = {(server, chat): [openings[chat]] for server in (ours, theirs) for chat in range(chats)}
-    for chat in [*range(chats)] * turns:
-        asked, laps = message("user", question(rng, len)), {}
-        for server in rng.sample((ours, theirs), 2):
-            history = histories[server, chat]
-            laps[server] = run_lap(server.port, [body([*history, asked], _TURN_TOKENS, rng)])
-            history += [asked, message("assistant", laps[server].text)]
-        yield laps[ours], laps[theirs]
+    """Yields our lap and theirs for each turn. Both servers get the same questions, and each its own replies."""
+    histories = []
+    for _ in range(conversations.chats):
+        system = message("system", f"{rng.randrange(10**4)} is this chat's number. Be helpful.")
+        histories.append({ours: [system], theirs: [system]})
+    for _ in range(conversations.turns):
+        for history in histories:
+            user_message = message("user", question(rng, len))
+            laps = {}
+            for server in rng.sample((ours, theirs), 2):
+                laps[server] = run_lap(server.port, [body([*history[server], user_message], _REPLY_TOKENS, rng)])
+                history[server] += [user_message, message("assistant", laps[server].text)]
+            yield laps[ours], laps[theirs]
 
 
-def _spread(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} | {min(ratios):.2f}-{max(ratios):.2f}"
+def _mean_computed_tokens(laps: Sequence[Lap]) -> float:
+    return statistics.fmean(lap.prompt_tokens - lap.cached_tokens for lap in laps)

@@ -16,11 +16,12 @@ _NOT_NEEDED = ("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_APP", "
 
 
 def reference_folder() -> Path:
-    """Where the programs are, if they have been built."""
+    """Returns the folder that holds the programs once they are built."""
     return build_folder("reference", choose(_user_cmake_args())) / "bin"
 
 
 def ensure_reference() -> Path:
+    """Builds the programs unless they exist, and returns their folder."""
     programs = reference_folder()
     if all((programs / target).exists() for target in _TARGETS):
         return programs
@@ -28,7 +29,8 @@ def ensure_reference() -> Path:
         tools = ensure_tools()
         source = ensure_source(tools) / "vendor" / "llama.cpp"
         args = [*(f"-D{option}=OFF" for option in _NOT_NEEDED), *cmake_args(choose(_user_cmake_args()))]
-        cmake, build = tools.bin / "cmake", programs.parent
+        cmake = tools.bin / "cmake"
+        build = programs.parent
         configure = ["-GNinja", "-DCMAKE_BUILD_TYPE=Release", *args]
         run("Configuring llama-server", [cmake, "-S", source, "-B", build, *configure], env=tools.env)
         run("Building llama-server (once)", [cmake, "--build", build, "--target", *_TARGETS], env=tools.env)
@@ -36,4 +38,5 @@ def ensure_reference() -> Path:
 
 
 def _user_cmake_args() -> str:
+    """Returns the CMAKE_ARGS with which this checkout's .venv was built."""
     return str(json.loads(STAMP.read_bytes())["cmake_args"]) if STAMP.exists() else ""

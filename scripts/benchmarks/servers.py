@@ -1,4 +1,4 @@
-"""Starts the servers that race."""
+"""Starts the servers that the benchmarks compare, each on a free loopback port."""
 
 import contextlib
 import http.client
@@ -21,37 +21,45 @@ _START_TIMEOUT_S = 600
 
 @dataclass(frozen=True)
 class Server:
+    """Describes a running server that has loaded its model."""
+
     name: str
     port: int
     process: psutil.Process
 
     def memory_bytes(self) -> int:
-        """Resident, over all its processes. A page that several share, such as of the weights, counts in each."""
+        """Returns the resident memory of all its processes. A page that several of them share counts in each."""
         return sum(each.memory_info().rss for each in (self.process, *self.process.children(recursive=True)))
 
 
 def llmrun(models: Path | Sequence[Path], flags: Sequence[str]) -> contextlib.AbstractContextManager[Server]:
+    """Runs `llmrun serve` without the user's paired workers."""
     paths = map(str, [models] if isinstance(models, Path) else models)
     return _running("llmrun", [sys.executable, "-m", "llmrun", "serve", *paths, "--local", *flags])
 
 
 def llama_server(
-    programs: Path, model: Path, flags: Sequence[str], fair: bool = True
+    programs: Path, model: Path, flags: Sequence[str], *, match_llmrun: bool = True
 ) -> contextlib.AbstractContextManager[Server]:
+    """Runs the llama-server in `programs`. With `match_llmrun`, its KV cache is set up like llmrun's."""
     # Unified KV is its default until -np is given. Its copy of old prompts in RAM would cost it time and memory here.
-    more = ["--kv-unified", "--cache-ram", "0"] * fair
-    return _running("llama-server", [str(programs / "llama-server"), "-m", str(model), *more, *flags])
+    cache_flags = ["--kv-unified", "--cache-ram", "0"] if match_llmrun else []
+    return _running("llama-server", [str(programs / "llama-server"), "-m", str(model), *cache_flags, *flags])
 
 
 def bindings_server(model: Path) -> contextlib.AbstractContextManager[Server]:
-    # By default it takes half the cores, is too short for the long prompt, and cuts a stream off for the next request.
-    flags = f"--n_threads {default_threads()} --n_ctx 8192 --interrupt_requests false --verbose false".split()
+    """Runs llama-cpp-python's server, with flags in place of the defaults that would be unfair to it."""
+    flags = ["--n_threads", str(default_threads())]  # by default it takes half the cores
+    flags += ["--n_ctx", "8192"]  # by default the long prompt doesn't fit
+    flags += ["--interrupt_requests", "false"]  # by default a new request cuts the running stream off
+    flags += ["--verbose", "false"]
     flags += ["--n_gpu_layers", "-1"]  # by default it leaves a GPU idle
     return _running("llama-cpp-python", [sys.executable, "-m", "llama_cpp.server", "--model", str(model), *flags])
 
 
 @contextlib.contextmanager
 def _running(name: str, command: list[str]) -> Iterator[Server]:
+    """Yields the server once it is healthy, and kills it afterwards. Raises with its log if it doesn't start."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with (

@@ -1,4 +1,4 @@
-"""What the servers are asked. Every lap has new text, and all servers get the same."""
+"""Makes the requests of the benchmarks. Every lap has new text, and all servers get the same."""
 
 import ast
 import bisect
@@ -21,9 +21,9 @@ SAMPLING: dict[str, Any] = {
     "min_p": 0.05,
     "ignore_eos": True,
     "repeat_penalty": 1.0,
+    "logit_bias": {"0": -100, "2": -100},  # SmolLM2's end tokens, since llama-cpp-python has no ignore_eos
 }
-SAMPLING["logit_bias"] = {"0": -100, "2": -100}  # SmolLM2's end tokens, since llama-cpp-python has no ignore_eos
-# Those that both servers have, over more than the whole of any prompt here.
+# These are the penalties that both servers have. Their windows are longer than any prompt here.
 PENALTIES = {
     "repeat_penalty": 1.1,
     "repeat_last_n": 4096,
@@ -52,49 +52,65 @@ _EDITS = (
     "Log the value of `{}` at the start.",
 )
 
-CountTokens = Callable[[str], int]
+_MAX_DOCUMENT_WORDS = 3000
+_MIN_EDIT_SIMILARITY = 0.8
+
+CountTokens = Callable[[str], int]  # callers whose prompts have no set length pass `len`
 
 
 def question(rng: random.Random, _: CountTokens) -> str:
+    """Returns a short request for prose."""
     return rng.choice(_FORMS).format(rng.choice(_SUBJECTS), rng.choice(_READERS))
 
 
 def document(tokens: int, rng: random.Random, count_tokens: CountTokens) -> str:
-    """That many tokens of Python's language reference, which every installation has."""
+    """Returns a prompt of about that many tokens, from Python's language reference, which every installation has."""
     words = " ".join(pydoc_data.topics.topics.values()).split()
-    start = rng.randrange(len(words) - 3000)
+    start = rng.randrange(len(words) - _MAX_DOCUMENT_WORDS)
 
     def text(count: int) -> str:
         return " ".join(words[start : start + count]) + "\n\nSummarise the text above."
 
-    return text(bisect.bisect_left(range(3000), tokens, key=lambda count: count_tokens(text(count))))
+    word_count = bisect.bisect_left(range(_MAX_DOCUMENT_WORDS), tokens, key=lambda count: count_tokens(text(count)))
+    return text(word_count)
 
 
 def shared_system_prompt(rng: random.Random, count_tokens: CountTokens) -> list[dict[str, Any]]:
-    """Eight questions behind one of 900 tokens."""
+    """Returns eight requests that share a new system prompt of 900 tokens."""
     system = message("system", f"{rng.randrange(10**6)} is this chat's number. {document(890, rng, count_tokens)}")
     return [body([system, message("user", question(rng, count_tokens))], 64, rng) for _ in range(8)]
 
 
 def code_edit(rng: random.Random, count_tokens: CountTokens) -> list[dict[str, Any]]:
-    """Of a function from Python's library. It is greedy, so that all servers write nearly the same."""
+    """Returns a request for a small change to a function of 200 to 350 tokens from Python's library.
+
+    It is greedy, so that all servers write nearly the same reply.
+    """
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     while True:
         source = rng.choice(files).read_text(encoding="utf-8")
-        functions = [each for each in ast.walk(ast.parse(source)) if isinstance(each, ast.FunctionDef)]
-        if not (functions := [each for each in functions if len(each.args.args) > 1]):
+        nodes = ast.walk(ast.parse(source))
+        functions = [node for node in nodes if isinstance(node, ast.FunctionDef) and len(node.args.args) > 1]
+        if not functions:
             continue
         function = rng.choice(functions)
         code = textwrap.dedent(ast.get_source_segment(source, function, padded=True) or "")
-        if 700 < len(code) < 2000 and 200 <= (tokens := count_tokens(code)) <= 350:
+        if not 700 < len(code) < 2000:  # counting tokens takes a request, so rule most functions out by characters
+            continue
+        tokens = count_tokens(code)
+        if 200 <= tokens <= 350:
             task = rng.choice(_EDITS).format(function.args.args[-1].arg)
             prompt = f"```python\n{code}\n```\n\n{task} Reply with the whole function, and change nothing else."
             return [body([message("user", prompt)], tokens, rng) | {"temperature": 0}]
 
 
 def is_edit(prompt: str, reply: str) -> bool:
-    """Small models often write something else, which is then prose, and differs from server to server."""
-    return difflib.SequenceMatcher(None, prompt.split("```")[1].split(), reply.split(), autojunk=False).ratio() > 0.8
+    """Returns whether the reply gives back most of the prompt's code.
+
+    Small models often write something else. That would measure prose, and differ from server to server.
+    """
+    code = prompt.split("```")[1]
+    return difflib.SequenceMatcher(None, code.split(), reply.split(), autojunk=False).ratio() > _MIN_EDIT_SIMILARITY
 
 
 def message(role: str, content: str) -> dict[str, str]:
@@ -107,11 +123,15 @@ def body(messages: list[dict[str, str]], max_tokens: int, rng: random.Random) ->
 
 @dataclass(frozen=True)
 class Workload:
+    """Describes a lap in which each client sends one unrelated chat request."""
+
     clients: int
     output_tokens: int
     prompt: Callable[[random.Random, CountTokens], str]
 
-    def bodies(self, rng: random.Random, count_tokens: CountTokens, penalties: bool) -> list[dict[str, Any]]:
+    def bodies(self, rng: random.Random, count_tokens: CountTokens, *, penalties: bool) -> list[dict[str, Any]]:
+        """Returns a new request for each client."""
+
         def request() -> dict[str, Any]:
             # A system prompt of its own keeps every server from reusing another request's.
             system = message("system", f"{rng.randrange(10**4)} is this chat's number. Be helpful.")
@@ -122,8 +142,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "chat": Workload(1, 96, question),
-    "crowd": Workload(8, 48, question),
-    "long": Workload(1, 32, functools.partial(document, 2000)),
-    "prompt": Workload(1, 4, functools.partial(document, 482)),  # 512 with the chat template
+    "chat": Workload(clients=1, output_tokens=96, prompt=question),
+    "crowd": Workload(clients=8, output_tokens=48, prompt=question),
+    "long": Workload(clients=1, output_tokens=32, prompt=functools.partial(document, 2000)),
+    "prompt": Workload(clients=1, output_tokens=4, prompt=functools.partial(document, 482)),  # 512 with the template
 }

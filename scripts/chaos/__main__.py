@@ -14,6 +14,7 @@ from llmrun.store.fetch import fetch_model
 
 
 def main() -> int:
+    """Runs the faults, prints a table of the gaps that they caused, and returns the exit status."""
     parser = argparse.ArgumentParser(prog="scripts/faults", description=__doc__)
     parser.add_argument("model", nargs="?", default="smollm2:135m")
     parser.add_argument("--count", type=int, default=100, help="of faults")
@@ -22,23 +23,27 @@ def main() -> int:
     args = parser.parse_args()
     logging.basicConfig(format="    %(message)s", level=logging.WARNING if args.verbose else logging.ERROR)
     print(f"Seed {args.seed}")
-    rng, failures = random.Random(args.seed), 0
+    rng = random.Random(args.seed)
+    failures = 0
     gaps_s: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
     with drill(fetch_model(args.model)) as cluster:
         for number in range(1, args.count + 1):
-            outcome = cluster.run(fault := Fault.drawn(rng))
+            fault = Fault.draw(rng)
+            outcome = cluster.run(fault)
             print(f"{number}: {fault}: {outcome.gap_s:.1f} s", *outcome.problems, sep="; ", flush=True)
             gaps_s[fault.phase, fault.kind].append(outcome.gap_s)
-            failures += bool(outcome.problems)
+            if outcome.problems:
+                failures += 1
     print("\n| Phase | Fault | Count | Median gap, s | Longest, s |\n|---|---|---|---|---|")
     for (phase, kind), gaps in sorted(gaps_s.items()):
         print(f"| {phase} | {kind} | {len(gaps)} | {statistics.median(gaps):.1f} | {max(gaps):.1f} |")
     print(f"\n{failures} of {args.count} faults had a problem. No process was left behind.")
-    return int(failures > 0)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the workers are stopped
+    # Exiting by an exception stops the workers.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         sys.exit(main())
     except Error as error:

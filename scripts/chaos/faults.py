@@ -1,4 +1,4 @@
-"""One fault at a time, on a model split over a paired worker and a plain one, while clients stream from it."""
+"""Injects one fault at a time into a model that is split over a paired and a plain worker, while clients stream."""
 
 import contextlib
 import itertools
@@ -8,36 +8,41 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 from benchmarks.machines import Machine, machine, own_home
+from benchmarks.workers import halves
 from benchmarks.workloads import document
 
 import llmrun
-from llmrun.store.gguf_header import read_header
 
 KINDS = ("kill", "freeze", "cut", "restart", "engine")
 PHASES = ("load", "prefill", "decode")
 VICTIMS = ("paired", "plain")
 
-_CLIENTS, _REPLY_TOKENS = 3, 24
+_CLIENTS = 3
+_REPLY_TOKENS = 24
 _HANG_S = 240
-_NEAR_TIE = 0.6  # in log probability. Another placement rounds differently, by up to a quarter for each of two tokens.
+_RESTORE_ATTEMPTS = 20
+# Another placement rounds differently, which moves each of two tokens' log probabilities by up to a quarter.
+_NEAR_TIE_LOGPROB = 0.6
 _SETTINGS: dict[str, Any] = {"max_tokens": _REPLY_TOKENS, "ignore_eos": True, "temperature": 0, "top_logprobs": 5}
 
 
 @dataclass(frozen=True)
 class Fault:
+    """Describes what goes wrong, when, and to which worker. Its seed decides the prompts and the exact moment."""
+
     kind: str
     phase: str
     victim: str
     seed: int
 
     @staticmethod
-    def drawn(rng: random.Random) -> "Fault":
+    def draw(rng: random.Random) -> "Fault":
         return Fault(rng.choice(KINDS), rng.choice(PHASES), rng.choice(VICTIMS), rng.randrange(2**31))
 
     def __str__(self) -> str:
@@ -47,71 +52,95 @@ class Fault:
 
 @dataclass
 class Outcome:
+    """Says how the clients fared in one fault."""
+
     gap_s: float  # the longest that a client went without a token, from the fault on
-    problems: list[str] = field(default_factory=list)
+    problems: list[str]
 
 
 class _Client(threading.Thread):
+    """Reads one stream on its own thread, which starts at once, and notes when each token arrives."""
+
     def __init__(self, model: llmrun.Model, prompt: str) -> None:
         super().__init__(daemon=True)
-        self.prompt, self.stream = prompt, model.stream_completion(prompt, **_SETTINGS)
+        self.prompt = prompt
+        self.stream = model.stream_completion(prompt, **_SETTINGS)
         self.arrivals: list[float] = []
         self.error: llmrun.Error | None = None
         self.start()
 
     def run(self) -> None:
         try:
-            next(chunks := self.stream.chunks())
+            chunks = self.stream.chunks()
+            next(chunks)  # the first chunk is empty
             for _ in chunks:
                 self.arrivals.append(time.monotonic())
         except llmrun.Error as error:
             self.error = error
 
 
-class Drill:
+class FaultInjector:
+    """Runs faults on a loaded model, one at a time and from one thread. It repairs the worker after each.
+
+    `reference` is the same model on an undisturbed local engine, which the replies are checked against.
+    """
+
     def __init__(self, model: llmrun.Model, reference: llmrun.Model, machines: dict[str, Machine]) -> None:
-        self._model, self._reference, self._machines = model, reference, machines
+        self._model = model
+        self._reference = reference
+        self._machines = machines
 
     def run(self, fault: Fault) -> Outcome:
-        model, victim, rng = self._model, self._machines[fault.victim], random.Random(fault.seed)
-        prompts = [document(rng.randrange(30, 100), rng, lambda text: len(text) // 4) for _ in range(_CLIENTS)]
+        """Starts the clients, injects the fault in its phase, and checks every reply."""
+        victim = self._machines[fault.victim]
+        rng = random.Random(fault.seed)
+        prompts = [document(rng.randrange(30, 100), rng, _estimate_tokens) for _ in range(_CLIENTS)]
         self._restore()
         if fault.phase == "load":
-            model.unload()
-        clients = [_Client(model, prompt) for prompt in prompts]
-        if fault.phase == "load":  # once the engine has reached the victim
-            _wait(lambda: bool(model.status()["pid"]))
-            carried_bytes = victim.cable.carried_bytes + rng.randrange(20_000, 200_000)
-            _wait(lambda: victim.cable.carried_bytes > carried_bytes)
-        elif fault.phase == "prefill":
-            time.sleep(rng.uniform(0.05, 0.6))
-        else:
-            tokens = rng.randrange(2, _REPLY_TOKENS // 2)
-            _wait(lambda: all(len(each.arrivals) >= tokens or not each.is_alive() for each in clients))
-        struck_at, pid = time.monotonic(), model.status()["pid"]
-        self._strike(fault, victim)
+            self._model.unload()
+        clients = [_Client(self._model, prompt) for prompt in prompts]
+        self._wait_for_phase(fault.phase, victim, clients, rng)
 
-        outcome = Outcome(0)
+        injected_at = time.monotonic()
+        engine_pid = self._model.status()["pid"]
+        self._inject(fault, victim)
         for client in clients:
-            client.join(max(0, struck_at + _HANG_S - time.monotonic()))
+            client.join(max(0, injected_at + _HANG_S - time.monotonic()))
+
+        gaps_s: list[float] = []
+        problems = []
         for client in clients:
-            times = [struck_at, *(each for each in client.arrivals if each > struck_at)]
-            outcome.gap_s = max([outcome.gap_s, *(b - a for a, b in itertools.pairwise(times))])
-            outcome.problems += filter(None, [self._problem_of(client)])
-        if model.status()["pid"] == pid:
-            outcome.problems.append("the fault missed: the same engine finished")
+            times = [injected_at, *(each for each in client.arrivals if each > injected_at)]
+            gaps_s += (later - earlier for earlier, later in itertools.pairwise(times))
+            if problem := self._problem_of(client):
+                problems.append(problem)
+        if self._model.status()["pid"] == engine_pid:
+            problems.append("the fault missed: the same engine finished")
         victim.heal()
-        return outcome
+        return Outcome(max(gaps_s, default=0), problems)
 
     def _restore(self) -> None:
         """Puts the model on both workers again, sooner than it would move there by itself."""
-        for _ in range(20):
-            if {each.name for each in self._machines.values()} <= {each.name for each in self._model.load().devices}:
+        wanted = {each.name for each in self._machines.values()}
+        for _ in range(_RESTORE_ATTEMPTS):
+            if wanted <= {device.name for device in self._model.load().devices}:
                 return
             self._model.unload(timeout=_HANG_S)
         raise llmrun.Error("The model did not go back to both workers.")
 
-    def _strike(self, fault: Fault, victim: Machine) -> None:
+    def _wait_for_phase(self, phase: str, victim: Machine, clients: list[_Client], rng: random.Random) -> None:
+        """Returns at a random moment within the phase."""
+        if phase == "load":  # once the new engine has begun to talk to the victim
+            _wait(lambda: bool(self._model.status()["pid"]))
+            carried_bytes = victim.cable.carried_bytes + rng.randrange(20_000, 200_000)
+            _wait(lambda: victim.cable.carried_bytes > carried_bytes)
+        elif phase == "prefill":
+            time.sleep(rng.uniform(0.05, 0.6))
+        else:
+            tokens = rng.randrange(2, _REPLY_TOKENS // 2)
+            _wait(lambda: all(len(each.arrivals) >= tokens or not each.is_alive() for each in clients))
+
+    def _inject(self, fault: Fault, victim: Machine) -> None:
         if fault.kind == "engine":
             os.kill(self._model.status()["pid"], signal.SIGKILL)
         elif fault.kind == "freeze":
@@ -124,6 +153,7 @@ class Drill:
                 victim.start()
 
     def _problem_of(self, client: _Client) -> str | None:
+        """Returns what is wrong with the client's reply, if anything."""
         if client.is_alive():
             client.stream.cancel()
             return "a request hung"
@@ -132,47 +162,55 @@ class Drill:
         reply = client.stream.reply()
         if not len(client.arrivals) == len(reply.tokens) == _REPLY_TOKENS:
             return f"a reply came in {len(client.arrivals)} pieces, and has {len(reply.tokens)} tokens"
-        # An undisturbed engine must find each token the likeliest after those before it, or nearly.
-        tokens, done = self._reference.tokenize(client.prompt, add_special=True), 0
-        while done < _REPLY_TOKENS:
-            settings = _SETTINGS | {"max_tokens": _REPLY_TOKENS - done}
-            for expected in self._reference.complete([*tokens, *reply.tokens[:done]], **settings).logprobs:
-                token, done = reply.tokens[done], done + 1
-                if token != expected.id:
-                    if not any(
-                        each.id == token and expected.logprob - each.logprob < _NEAR_TIE for each in expected.top
-                    ):
-                        return f"token {done} of a reply is not what an undisturbed engine draws"
-                    break
+        return self._first_wrong_token(client.prompt, reply.tokens)
+
+    def _first_wrong_token(self, prompt: str, tokens: tuple[int, ...]) -> str | None:
+        """Describes the first token that the reference doesn't find the likeliest, or nearly, after those before it."""
+        prompt_tokens = self._reference.tokenize(prompt, add_special=True)
+        checked = 0
+        while checked < _REPLY_TOKENS:
+            settings = _SETTINGS | {"max_tokens": _REPLY_TOKENS - checked}
+            for expected in self._reference.complete([*prompt_tokens, *tokens[:checked]], **settings).logprobs:
+                token = tokens[checked]
+                checked += 1
+                if token == expected.id:
+                    continue
+                near_ties = [each.id for each in expected.top if expected.logprob - each.logprob < _NEAR_TIE_LOGPROB]
+                if token not in near_ties:
+                    return f"token {checked} of a reply is not what an undisturbed engine draws"
+                break  # the reference went another way, so it starts again after this token
         return None
 
 
 @contextlib.contextmanager
-def drill(path: Path) -> Iterator[Drill]:
-    """The host's cap leaves it too little for the model, so that one worker is always needed."""
-    blocks = read_header(path).of_architecture("block_count")
+def drill(path: Path) -> Iterator[FaultInjector]:
+    """Starts two workers and splits the model over them. Afterwards, raises if any process is left behind."""
+    # The host can't hold the whole model, so that one worker is always needed.
+    memory = {"CPU": path.stat().st_size * 2 // 3}
+    options: dict[str, Any] = {"context": 1024, "threads": 1, "spec": "off"}
     with own_home(), machine("attic") as paired, machine(None) as plain:
-        options: dict[str, Any] = {"context": 1024, "threads": 1, "spec": "off"}
-        layers = {plain.name: blocks // 2, paired.name: blocks - blocks // 2}
+        layers = halves(path, [plain.name, paired.name])
         with (
             llmrun.load(path, local=True, **options) as reference,
-            llmrun.load(
-                path, rpc=[plain.name], layers=layers, memory={"CPU": path.stat().st_size * 2 // 3}, **options
-            ) as model,
+            llmrun.load(path, rpc=[plain.name], layers=layers, memory=memory, **options) as model,
         ):
-            yield Drill(model, reference, {"paired": paired, "plain": plain})
+            yield FaultInjector(model, reference, {"paired": paired, "plain": plain})
         homes = {os.environ["LLMRUN_HOME"], str(paired.home), str(plain.home)}
-    _wait(lambda: not _left_behind(homes), 5, "Processes were left behind.")
+    _wait(lambda: not _left_behind(homes), timeout_s=5, failure="Processes were left behind.")
+
+
+def _estimate_tokens(text: str) -> int:
+    return len(text) // 4
 
 
 def _left_behind(homes: set[str]) -> list[psutil.Process]:
-    """By their environment, since an orphan is nobody's child."""
-    everyone = psutil.process_iter(["environ"])
-    return [each for each in everyone if (each.info["environ"] or {}).get("LLMRUN_HOME") in homes]
+    """Returns the processes with one of these homes. Orphans are no longer our children, but keep their environment."""
+    processes = psutil.process_iter(["environ"])
+    return [each for each in processes if (each.info["environ"] or {}).get("LLMRUN_HOME") in homes]
 
 
-def _wait(condition: Callable[[], bool], seconds: float = _HANG_S, failure: str = "The drill hung.") -> None:
-    deadline = time.monotonic() + seconds
+def _wait(condition: Callable[[], bool], timeout_s: float = _HANG_S, failure: str = "The drill hung.") -> None:
+    deadline = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() > deadline:
             raise llmrun.Error(failure)

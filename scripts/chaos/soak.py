@@ -22,15 +22,20 @@ from llmrun.errors import Error
 from llmrun.store.fetch import fetch_model
 
 _SAMPLES = 60
-# What may be added from the second quarter to the last. The first fills the KV pool and the pools of threads.
-_SLACK = {"MiB": 16, "threads": 4, "descriptors": 8}
+# How much each may grow from the second quarter to the last. The first fills the KV pool and the thread pools.
+_ALLOWED_GROWTH = {"MiB": 16, "threads": 4, "descriptors": 8}
+_STREAMED_SHARE = 0.6
+_ABANDONED_SHARE = 0.2
+_TIMEOUT_S = 600
 _SCHEMA = {"type": "object", "properties": {"answer": {"enum": ["yes", "no"]}}, "required": ["answer"]}
 _TOOL = {"type": "function", "function": {"name": "look_up", "parameters": _SCHEMA}}
 
 
-def _request(rng: random.Random, model: str, embedder: str) -> tuple[str, dict[str, Any] | None]:
-    text, tokens = f"{rng.randrange(10**4)}. {question(rng, len)}", rng.randint(1, 48)
-    chat = {"model": model, "messages": [{"role": "user", "content": text}], "stream": rng.random() < 0.6}
+def _draw_request(rng: random.Random, model: str, embedder: str) -> tuple[str, dict[str, Any] | None]:
+    """Returns a random route and its body, which is None for a GET."""
+    text = f"{rng.randrange(10**4)}. {question(rng, len)}"
+    tokens = rng.randint(1, 48)
+    chat = {"model": model, "messages": [{"role": "user", "content": text}], "stream": rng.random() < _STREAMED_SHARE}
     limited = chat | {"max_tokens": tokens}
     kinds: list[tuple[str, dict[str, Any] | None]] = [
         ("/v1/chat/completions", limited | {"repetition_penalty": 1.1, "dry_multiplier": 0.8, "stop": ["."]}),
@@ -47,21 +52,28 @@ def _request(rng: random.Random, model: str, embedder: str) -> tuple[str, dict[s
     return rng.choice(kinds)
 
 
-def _visit(client: httpx.Client, path: str, body: dict[str, Any] | None, rng: random.Random) -> str:
-    """Returns how it went. A fifth of the visitors leave: while they wait, or after their first line."""
-    leaves = rng.random() < 0.2
+def _send(client: httpx.Client, path: str, body: dict[str, Any] | None, rng: random.Random) -> str:
+    """Sends one request, and returns "answered", "left" or a description of the failure.
+
+    Some clients leave on purpose, either while they wait or after the first line.
+    """
+    leaves = rng.random() < _ABANDONED_SHARE
+    is_impatient = leaves and rng.random() < 0.5
+    timeout_s = rng.uniform(0.01, 5) if is_impatient else _TIMEOUT_S
     try:
-        timeout = rng.uniform(0.01, 5) if leaves and rng.random() < 0.5 else 600
-        with client.stream("POST" if body else "GET", path, json=body, timeout=timeout) as response:
+        with client.stream("POST" if body else "GET", path, json=body, timeout=timeout_s) as response:
             if response.status_code != 200:
                 return f"{path}: status {response.status_code}: {response.read()[:200]!r}"
             for line in response.iter_lines():
                 if leaves:
                     return "left"
-                if (data := line.removeprefix("data: ")).startswith('{"') and _is_failure(json.loads(data)):
+                data = line.removeprefix("data: ")
+                if data.startswith('{"') and _is_failure(json.loads(data)):
                     return f"{path}: {line[:200]}"
     except httpx.HTTPError as error:
-        return "left" if leaves and isinstance(error, httpx.TimeoutException) else f"{path}: {error!r}"
+        if leaves and isinstance(error, httpx.TimeoutException):
+            return "left"
+        return f"{path}: {error!r}"
     return "answered"
 
 
@@ -69,53 +81,71 @@ def _is_failure(event: dict[str, Any]) -> bool:
     return bool(event.get("error")) or event.get("type") == "response.failed"
 
 
-def _use(server: psutil.Process) -> dict[str, float]:
-    family = [server, *server.children(recursive=True)]
+def _resources(server: psutil.Process) -> dict[str, float]:
+    """Returns what the server and its engines hold together."""
+    processes = [server, *server.children(recursive=True)]
+    memory = [each.memory_info() for each in processes]
     return {
-        # Without mapped files, which the system may drop, and which would then hide a leak.
-        "MiB": sum((memory := each.memory_info()).rss - getattr(memory, "shared", 0) for each in family) / MIB,
-        "threads": sum(each.num_threads() for each in family),
-        "descriptors": sum(each.num_fds() for each in family),
+        # Mapped files are left out, because the system may drop them, which would hide a leak.
+        "MiB": sum(each.rss - getattr(each, "shared", 0) for each in memory) / MIB,
+        "threads": sum(each.num_threads() for each in processes),
+        "descriptors": sum(each.num_fds() for each in processes),
     }
 
 
 def soak(model: str, seconds: float, clients: int, seed: int, say: Callable[[str], None]) -> list[str]:
-    """Returns what went wrong."""
-    outcomes, samples, stop = list[str](), list[dict[str, float]](), threading.Event()
+    """Keeps a new server busy for that long, reports its progress to `say`, and returns what went wrong."""
+    outcomes: list[str] = []
+    samples: list[dict[str, float]] = []
+    stop = threading.Event()
     with servers.llmrun([fetch_model(model), fetch_model("all-minilm")], ["-c", "4096"]) as server:
         url = f"http://127.0.0.1:{server.port}"
-        names = [each["name"] for each in httpx.get(f"{url}/status").json()["models"]]
+        chat_model, embedder = (each["name"] for each in httpx.get(f"{url}/status").json()["models"])
 
-        def visit(rng: random.Random) -> None:
+        def run_client(rng: random.Random) -> None:
             with httpx.Client(base_url=url, limits=httpx.Limits(keepalive_expiry=2)) as client:
                 while not stop.is_set():
-                    outcomes.append(_visit(client, *_request(rng, *names), rng))
+                    path, body = _draw_request(rng, chat_model, embedder)
+                    outcomes.append(_send(client, path, body, rng))
 
-        crowd = [threading.Thread(target=visit, args=[random.Random(seed + n)], daemon=True) for n in range(clients)]
-        for each in crowd:
-            each.start()
+        rngs = [random.Random(seed + index) for index in range(clients)]
+        threads = [threading.Thread(target=run_client, args=[rng], daemon=True) for rng in rngs]
+        for thread in threads:
+            thread.start()
         for _ in range(_SAMPLES):
             time.sleep(seconds / _SAMPLES)
-            samples.append(_use(server.process))
-            say(f"{len(outcomes)} requests; " + ", ".join(f"{value:.0f} {name}" for name, value in samples[-1].items()))
+            sample = _resources(server.process)
+            samples.append(sample)
+            say(f"{len(outcomes)} requests; " + ", ".join(f"{value:.0f} {name}" for name, value in sample.items()))
         stop.set()
-        for each in crowd:
-            each.join()
-        time.sleep(1)  # for the last to leave
+        for thread in threads:
+            thread.join()
+        time.sleep(1)  # so that the server notices the last clients that left
         statuses = httpx.get(f"{url}/status").json()["models"]
 
-    counts = collections.Counter(outcomes)
-    say(f"{counts.pop('answered', 0)} were answered, {counts.pop('left', 0)} left, and {counts.total()} failed.")
-    faults = [f"{count} times: {what}" for what, count in counts.items()]
-    faults += (
-        f"{each['name']}: {each[key]} {key}" for each in statuses for key in ("requests", "recoveries") if each[key]
-    )
-    for name, slack in _SLACK.items():
-        quarters = [samples[at : at + _SAMPLES // 4] for at in range(0, _SAMPLES, _SAMPLES // 4)]
-        medians = [statistics.median(each[name] for each in quarter) for quarter in quarters]
+    failures = collections.Counter(outcomes)
+    answered = failures.pop("answered", 0)
+    left = failures.pop("left", 0)
+    say(f"{answered} were answered, {left} left, and {failures.total()} failed.")
+    problems = [f"{count} times: {failure}" for failure, count in failures.items()]
+    for status in statuses:
+        for key in ("requests", "recoveries"):  # no request may still be open, and no engine may have crashed
+            if status[key]:
+                problems.append(f"{status['name']}: {status[key]} {key}")
+    return problems + _leaks(samples, say)
+
+
+def _leaks(samples: list[dict[str, float]], say: Callable[[str], None]) -> list[str]:
+    """Reports each resource's median in each quarter of the run, and returns a problem for each that grew too much."""
+    quarter_length = _SAMPLES // 4
+    quarters = [samples[start : start + quarter_length] for start in range(0, _SAMPLES, quarter_length)]
+    problems = []
+    for name, allowed in _ALLOWED_GROWTH.items():
+        medians = [statistics.median(sample[name] for sample in quarter) for quarter in quarters]
         say(f"{name}, by quarter: {', '.join(f'{each:.0f}' for each in medians)}")
-        faults += [f"The {name} grew."] * (medians[3] - medians[1] > slack)
-    return faults
+        if medians[3] - medians[1] > allowed:
+            problems.append(f"The {name} grew.")
+    return problems
 
 
 def main() -> None:
@@ -126,12 +156,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=random.randrange(2**31))
     args = parser.parse_args()
     print(f"Seed {args.seed}")
-    if faults := soak(args.model, 60 * args.minutes, args.clients, args.seed, lambda text: print(text, flush=True)):
-        sys.exit("\n".join(faults))
+    problems = soak(args.model, 60 * args.minutes, args.clients, args.seed, lambda text: print(text, flush=True))
+    if problems:
+        sys.exit("\n".join(problems))
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the server is stopped
+    # Exiting by an exception stops the server.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         main()
     except Error as error:
