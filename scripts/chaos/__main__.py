@@ -8,7 +8,7 @@ import signal
 import statistics
 import sys
 
-from chaos.faults import Fault, drill
+from chaos.faults import Fault, fault_injector
 from llmrun.errors import Error
 from llmrun.store.fetch import fetch_model
 
@@ -26,7 +26,7 @@ def main() -> int:
     rng = random.Random(args.seed)
     failures = 0
     gaps_s: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
-    with drill(fetch_model(args.model)) as cluster:
+    with fault_injector(fetch_model(args.model)) as cluster:
         for number in range(1, args.count + 1):
             fault = Fault.draw(rng)
             outcome = cluster.run(fault)

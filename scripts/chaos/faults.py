@@ -183,7 +183,7 @@ class FaultInjector:
 
 
 @contextlib.contextmanager
-def drill(path: Path) -> Iterator[FaultInjector]:
+def fault_injector(path: Path) -> Iterator[FaultInjector]:
     """Starts two workers and splits the model over them. Afterwards, raises if any process is left behind."""
     # The host can't hold the whole model, so that one worker is always needed.
     memory = {"CPU": path.stat().st_size * 2 // 3}

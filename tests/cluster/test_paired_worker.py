@@ -10,11 +10,14 @@ from llmrun.cluster.client.probe import probe_paired
 from llmrun.cluster.pairing.peers import paired_workers
 from llmrun.config.units import MIB
 from tests.support.processes import wait_until
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
+
+PROMPT = "The three largest cities are"
+SETTINGS = {"max_tokens": 12, "ignore_eos": True, **GREEDY}
 
 
 def reply(model):
-    return model.complete("The three largest cities are", max_tokens=12, ignore_eos=True, **GREEDY)
+    return model.complete(PROMPT, **SETTINGS)
 
 
 def lendable_bytes():
@@ -43,5 +46,5 @@ def test_several_models_share_the_cap_and_a_second_load_sends_almost_nothing(
         before = attic.cable.carried_bytes
         with llmrun.load(model_path, **options) as again:
             assert attic.cable.carried_bytes - before < 0.05 * cold_bytes and cold_bytes > 100 * MIB
-            assert_same(reply(again), reply(model))
+            assert_same(reply(again), reply(model), rescorer(model, PROMPT, **SETTINGS))
     assert "Loading attic: " in caplog.text

@@ -9,7 +9,7 @@ import pytest
 
 import llmrun
 from tests.support import tiny
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
 
 OPTIONS = {"ignore_eos": True, **GREEDY}
 
@@ -31,11 +31,15 @@ def cold(model, prompt, max_tokens):
     return model.complete(prompt, max_tokens=max_tokens, cache_prompt=False, **OPTIONS)
 
 
+def assert_same_as_cold(reply, model, prompt, max_tokens):
+    assert_same(reply, cold(model, prompt, max_tokens), rescorer(model, prompt, **OPTIONS), tolerance=0.05)
+
+
 def test_prompts_with_a_common_start_match_a_cold_run(small_pool):
     prompts = [[*b"The quick brown fox jumps over the lazy dog ", *end] for end in (b"and runs", b"but stops", b"and")]
     warm = [small_pool.complete(prompt, max_tokens=30, **OPTIONS) for prompt in prompts]
     for prompt, reply in zip(prompts, warm, strict=True):
-        assert_same(reply, cold(small_pool, prompt, 30), tolerance=0.05)
+        assert_same_as_cold(reply, small_pool, prompt, 30)
 
 
 def test_a_next_turn_reuses_all_of_the_last(small_pool):
@@ -43,7 +47,7 @@ def test_a_next_turn_reuses_all_of_the_last(small_pool):
     prompt = [*b"Once upon a time there was", *first.tokens, *b" and then"]
     second = small_pool.complete(prompt, max_tokens=20, **OPTIONS)
     assert second.usage.cached_tokens == first.usage.total_tokens - 1
-    assert_same(second, cold(small_pool, prompt, 20), tolerance=0.05)
+    assert_same_as_cold(second, small_pool, prompt, 20)
 
 
 def test_a_crowd_far_larger_than_the_pool_waits_and_is_right(small_pool):
@@ -53,7 +57,7 @@ def test_a_crowd_far_larger_than_the_pool_waits_and_is_right(small_pool):
     streams = [small_pool.stream_completion(prompt, max_tokens=100, **OPTIONS) for prompt in prompts]
     for prompt, reply in zip(prompts, [stream.reply() for stream in streams], strict=True):
         assert len(reply.tokens) == 100
-        assert_same(reply, cold(small_pool, prompt, 100), tolerance=0.05)
+        assert_same_as_cold(reply, small_pool, prompt, 100)
 
 
 def test_branching_conversations_in_a_churning_pool_match_cold_runs(small_pool):
@@ -66,7 +70,7 @@ def test_branching_conversations_in_a_churning_pool_match_cold_runs(small_pool):
             done.append((prompt, stream.reply()))
             histories.append([*prompt, *stream.reply().tokens])
     for prompt, reply in done:
-        assert_same(reply, cold(small_pool, prompt, len(reply.tokens)), tolerance=0.05)
+        assert_same_as_cold(reply, small_pool, prompt, len(reply.tokens))
 
 
 @pytest.mark.parametrize("dropped", [3, 74], ids=["the reply's end", "the reply and the prompt's end"])
@@ -77,7 +81,7 @@ def test_a_next_turn_that_differs_reuses_nearly_all_that_is_the_same(small_pool,
     small_pool.complete([7] * 100, max_tokens=2)  # it may take the cells that have left the window
     second = small_pool.complete([*same, *b"and then"], max_tokens=10, **OPTIONS)
     assert second.usage.cached_tokens >= len(same) - 8
-    assert_same(second, cold(small_pool, [*same, *b"and then"], 10), tolerance=0.05)
+    assert_same_as_cold(second, small_pool, [*same, *b"and then"], 10)
 
 
 def test_requests_at_once_share_a_start_that_none_has_computed_yet(small_pool):
@@ -88,7 +92,7 @@ def test_requests_at_once_share_a_start_that_none_has_computed_yet(small_pool):
     replies = [stream.reply() for stream in streams]
     assert [reply.usage.cached_tokens for reply in replies[1:]] == [140] * 3
     for prompt, reply in zip(prompts, replies, strict=True):
-        assert_same(reply, cold(small_pool, prompt, 10), tolerance=0.05)
+        assert_same_as_cold(reply, small_pool, prompt, 10)
 
 
 def test_an_emptied_cache_comes_back_from_the_disk(small_pool):
@@ -98,7 +102,7 @@ def test_an_emptied_cache_comes_back_from_the_disk(small_pool):
     for prompt, reference in zip(prompts[::-1], before[::-1], strict=True):
         reply = small_pool.complete(prompt, max_tokens=10, **OPTIONS)
         assert reply.usage.cached_tokens >= 62
-        assert_same(reply, reference, tolerance=0.05)
+        assert_same(reply, reference, rescorer(small_pool, prompt, **OPTIONS), tolerance=0.05)
 
 
 def test_a_random_mix_of_requests_and_controls_hangs_none_and_leaks_no_cell(small_pool):
@@ -127,7 +131,7 @@ def test_a_random_mix_of_requests_and_controls_hangs_none_and_leaks_no_cell(smal
     for prompt, reply in [(prompt, stream.reply()) for prompt, stream in opened]:
         if reply.finish_reason != "cancelled":
             assert len(reply.tokens) == len(reply.logprobs) == 100
-            assert_same(reply, cold(small_pool, prompt, 100), tolerance=0.05)
+            assert_same_as_cold(reply, small_pool, prompt, 100)
     assert small_pool.status()["requests"] == 0
     assert cold(small_pool, [9] * 250, 6).usage.total_tokens == 256  # it needs every cell but one
 
@@ -146,4 +150,5 @@ def test_speculation_changes_no_reply(small_pool, load, drafter):
         status = model.status()
     assert 0 < status["draft_tokens_accepted"] < status["draft_tokens"] == sum(r.timings.draft_tokens for r in replies)
     for prompt, reply in zip([prompts[0], *prompts], replies, strict=True):
-        assert_same(reply, small_pool.complete(prompt, cache_prompt=False, **options), tolerance=0.05)
+        plain = small_pool.complete(prompt, cache_prompt=False, **options)
+        assert_same(reply, plain, rescorer(small_pool, prompt, **options), tolerance=0.05)

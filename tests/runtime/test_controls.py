@@ -7,7 +7,7 @@ import pytest
 import llmrun
 from tests.support import tiny
 from tests.support.processes import is_gone, running_worker, wait_until
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
 
 PROMPT = list(b"The quick brown fox jumps over the lazy dog")
 OPTIONS = {"ignore_eos": True, **GREEDY}
@@ -76,7 +76,7 @@ def test_a_paused_stream_goes_on_with_the_same_text(tiny_model, meanwhile):
     assert len(reply.tokens) == len(reply.logprobs) == 600
     assert tiny_model.detokenize(each for each in reply.tokens if each != tiny.BOS).startswith(reply.text)
     assert [each.id for each in reply.logprobs] == list(reply.tokens)
-    assert_same(reply, reference, tolerance=0.05)
+    assert_same(reply, reference, rescorer(tiny_model, PROMPT, **settings), tolerance=0.05)
 
 
 def test_a_pause_in_place_keeps_the_cache_from_being_flushed_and_abort_ends_the_replies(tiny_model):
@@ -123,7 +123,8 @@ def test_emptying_gives_the_kv_back_to_the_system(model_path, where):
                 before = holder.memory_info().rss
                 model.empty_device_cache()
                 assert before - holder.memory_info().rss > 0.9 * kv_bytes
-                assert_same(reply := model.complete(PROMPT * 3, max_tokens=8, **OPTIONS), reference)
+                reply = model.complete(PROMPT * 3, max_tokens=8, **OPTIONS)
+                assert_same(reply, reference, rescorer(model_path, PROMPT * 3, **OPTIONS))
                 assert reply.usage.cached_tokens == 3 * len(PROMPT) - 1
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 from benchmarks.machines import machine
-from chaos.faults import Fault, drill
+from chaos.faults import Fault, fault_injector
 
 import llmrun
 from llmrun.runtime.lifecycle import rebalance
 from tests.support.processes import wait_until
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
 
 SETTINGS = {"max_tokens": 400, "ignore_eos": True, **GREEDY}
 
@@ -18,7 +18,7 @@ def holders(model):
 
 def test_a_few_faults_under_load(model_path):
     faults = [("freeze", "decode", "plain"), ("cut", "prefill", "paired"), ("restart", "load", "paired")]
-    with drill(model_path) as cluster:
+    with fault_injector(model_path) as cluster:
         assert [cluster.run(Fault(*each, seed=1)).problems for each in faults] == [[], [], []]
 
 
@@ -32,7 +32,7 @@ def test_a_split_by_hand_falls_back_inside_its_list_and_returns(tiny_path, own_h
             text = next(stream)
             a.kill()
             assert text + "".join(stream) == stream.reply().text
-            assert_same(stream.reply(), reference, tolerance=0.05)
+            assert_same(stream.reply(), reference, rescorer(tiny_path, "a", **SETTINGS), tolerance=0.05)
             assert (holders(model), model.context) == ([b.name], 512)
             assert [each["state"] for each in model.status()["workers"]] == ["in use", "away"]
             assert f"Worker {a.name} " in caplog.text and "set by hand" in caplog.text

@@ -10,28 +10,29 @@ from llmrun.planning.device_list import local_devices
 from tests.support import tiny
 from tests.support.plans import assert_as_planned
 from tests.support.processes import running_worker
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
 
 pytestmark = pytest.mark.gpu
 PROGRAMS = reference_folder()  # before the tests get a home of their own
+QUESTION = "Why is the sky blue?"
 
 
 def run(path, **options):
     with llmrun.load(path, context=1024, **options) as model:
         blocks = {each["name"]: each["blocks"] for each in model.status()["plan"]["devices"] if each["blocks"]}
-        return model.chat("Why is the sky blue?", max_tokens=32, **GREEDY), blocks
+        return model.chat(QUESTION, max_tokens=32, **GREEDY), blocks
 
 
 def test_with_no_options_the_model_runs_on_the_gpu(gpu, model_path):
     reply, blocks = run(model_path)
     assert gpu in blocks and "CPU" not in blocks
-    assert_same(reply, run(model_path, devices=[])[0])
+    assert_same(reply, run(model_path, devices=[])[0], rescorer(model_path, QUESTION, chat=True, **GREEDY))
 
 
 def test_gpu_layers_leave_the_rest_on_the_cpu(gpu, model_path):
     reply, blocks = run(model_path, devices=[gpu], gpu_layers=11)
     assert blocks == {"CPU": 20, gpu: 10}
-    assert_same(reply, run(model_path)[0])
+    assert_same(reply, run(model_path)[0], rescorer(model_path, QUESTION, chat=True, **GREEDY))
 
 
 def test_a_split_over_the_cpu_the_gpu_and_a_gpu_worker_equals_local(gpu, model_path):
@@ -39,7 +40,7 @@ def test_a_split_over_the_cpu_the_gpu_and_a_gpu_worker_equals_local(gpu, model_p
         layers = {"CPU": 5, gpu: 10, worker.address: 15}
         reply, blocks = run(model_path, rpc=worker.address, layers=layers)
     assert blocks == layers
-    assert_same(reply, run(model_path)[0])
+    assert_same(reply, run(model_path)[0], rescorer(model_path, QUESTION, chat=True, **GREEDY))
 
 
 def test_a_context_too_large_for_the_gpu_gives_the_ways_out(gpu, model_path):
@@ -58,7 +59,8 @@ def test_a_capped_gpu_shares_the_model_with_the_cpu_as_planned(gpu, model_path):
     assert all(each.blocks for each in plan.devices) and len(plan.devices) == 2
     with llmrun.load(plan) as model:
         assert_as_planned(plan, model)
-        assert_same(model.chat("Why is the sky blue?", max_tokens=32, **GREEDY), run(model_path)[0])
+        reply = model.chat(QUESTION, max_tokens=32, **GREEDY)
+        assert_same(reply, run(model_path)[0], rescorer(model_path, QUESTION, chat=True, **GREEDY))
 
 
 def test_a_paired_gpu_worker_is_chosen_and_a_reply_outlives_it(gpu, model_path, own_home):
@@ -67,7 +69,8 @@ def test_a_paired_gpu_worker_is_chosen_and_a_reply_outlives_it(gpu, model_path, 
         plan = llmrun.plan(model_path, context=1024, memory={gpu: 0, "CPU": "110M"})
         with llmrun.load(plan) as model:
             assert_as_planned(plan, model)
-            assert_same(model.chat("Why is the sky blue?", max_tokens=32, **GREEDY), run(model_path, local=True)[0])
+            reply = model.chat(QUESTION, max_tokens=32, **GREEDY)
+            assert_same(reply, run(model_path, local=True)[0], rescorer(model_path, QUESTION, chat=True, **GREEDY))
         with llmrun.load(model_path, context=1024, layers={gpu: 10, "attic": 20}) as model:
             next(stream := model.stream("Tell a long story.", **options))
             attic.kill()
@@ -84,7 +87,7 @@ def test_emptying_frees_the_devices_memory_and_keeps_the_prefix(gpu, model_path)
         kv_bytes = model.memory()[gpu].kv_bytes
         model.empty_device_cache()
         assert free_bytes() - before >= 0.9 * kv_bytes
-        assert_same(model.complete(prompt, max_tokens=16, **GREEDY), cold)
+        assert_same(model.complete(prompt, max_tokens=16, **GREEDY), cold, rescorer(model, prompt, **GREEDY))
 
 
 def test_speculation_and_a_crowd_change_no_reply(gpu, model_path):
@@ -94,8 +97,8 @@ def test_speculation_and_a_crowd_change_no_reply(gpu, model_path):
     for options in ({}, {"draft_model": model_path, "draft_tokens": 4}):
         with llmrun.load(model_path, context=4096, **options) as model:
             streams = [model.stream_completion(each, max_tokens=48, **GREEDY) for each in prompts]
-            for stream, reference in zip(streams, alone, strict=True):
-                assert_same(stream.reply(), reference)
+            for prompt, stream, reference in zip(prompts, streams, alone, strict=True):
+                assert_same(stream.reply(), reference, rescorer(model_path, prompt, **GREEDY))
             assert model.status()["draft_tokens_accepted"]
 
 
@@ -107,7 +110,8 @@ def test_checkpoints_give_what_a_cold_run_does(gpu, tmp_path, kind):
         prompt = [*start.encode(), *first.tokens, *b" And more."]
         warm = model.complete(prompt, max_tokens=8, ignore_eos=True, **GREEDY)
         assert warm.usage.cached_tokens >= len(start)
-        assert_same(warm, model.complete(prompt, max_tokens=8, ignore_eos=True, cache_prompt=False, **GREEDY))
+        cold = model.complete(prompt, max_tokens=8, ignore_eos=True, cache_prompt=False, **GREEDY)
+        assert_same(warm, cold, rescorer(model, prompt, ignore_eos=True, **GREEDY))
 
 
 def test_vectors_are_those_of_the_cpu(gpu, embedder_path):

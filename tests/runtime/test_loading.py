@@ -2,12 +2,15 @@ import pytest
 
 import llmrun
 from tests.support import tiny
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
+
+PROMPT = "hello there"
+SETTINGS = {"max_tokens": 12, "ignore_eos": True, **GREEDY}
 
 
 def reply(path, **options):
     with llmrun.load(path, **options) as model:
-        return model.complete("hello there", max_tokens=12, ignore_eos=True, **GREEDY)
+        return model.complete(PROMPT, **SETTINGS)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +51,7 @@ def test_an_option_that_cannot_be_honoured_is_refused(tiny_path, options, messag
     ids=str,
 )
 def test_other_shapes_give_the_same_reply(tiny_path, options):
-    assert_same(reply(tiny_path, **options), reply(tiny_path), tolerance=0.2)
+    assert_same(reply(tiny_path, **options), reply(tiny_path), rescorer(tiny_path, PROMPT, **SETTINGS), tolerance=0.2)
 
 
 def test_a_request_is_no_longer_than_the_model_was_trained_for(tiny_path):

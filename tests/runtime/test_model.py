@@ -7,7 +7,7 @@ import pytest
 import llmrun
 from tests.support import tiny
 from tests.support.processes import wait_until
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
 
 QUESTIONS = ["Why is the sky blue?", "Name three rivers.", "Write a haiku about rain.", "What is a prime number?"]
 REPETITIVE = "one two three four " * 12
@@ -39,7 +39,7 @@ def test_batched_from_threads_equals_alone(model):
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(ask, QUESTIONS))
     for question, reply in zip(QUESTIONS, together, strict=True):
-        assert_same(reply, ask(question))
+        assert_same(reply, ask(question), rescorer(model, question, chat=True, **GREEDY))
 
 
 def test_a_next_turn_reuses_the_last_and_equals_a_cold_run(model):
@@ -48,7 +48,7 @@ def test_a_next_turn_reuses_the_last_and_equals_a_cold_run(model):
     messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And another?"}]
     warm, cold = (model.chat(messages, max_tokens=12, cache_prompt=reuse, **GREEDY) for reuse in (True, False))
     assert (warm.usage.cached_tokens, cold.usage.cached_tokens) == (first.usage.total_tokens - 1, 0)
-    assert_same(warm, cold)
+    assert_same(warm, cold, rescorer(model, messages, chat=True, **GREEDY))
 
 
 def test_asyncio_overlaps_streams_and_awaits_replies(model):

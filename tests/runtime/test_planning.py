@@ -21,7 +21,10 @@ from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from tests.support import tiny
 from tests.support.plans import assert_as_planned, used
 from tests.support.processes import running_worker, wait_until
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
+
+PROMPT = "The three largest cities are"
+SETTINGS = {"max_tokens": 12, "ignore_eos": True, **GREEDY}
 
 
 @pytest.fixture
@@ -34,7 +37,7 @@ def blocks(plan):
 
 
 def reply(model):
-    return model.complete("The three largest cities are", max_tokens=12, ignore_eos=True, **GREEDY)
+    return model.complete(PROMPT, **SETTINGS)
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
@@ -60,7 +63,7 @@ def test_a_model_that_fits_no_single_budget_is_split_inside_the_caps(model_path,
     memory = {"CPU": 60 * MIB, rpc[0]: 70 * MIB, rpc[1]: 90 * MIB}
     with llmrun.load(model_path, rpc=rpc, memory=memory) as split:
         plan = split.status()["plan"]
-        assert_same(reply(split), reply(model))
+        assert_same(reply(split), reply(model), rescorer(model, PROMPT, **SETTINGS))
     assert set(rpc) <= set(blocks(plan)) and plan["predicted"]["turn"]["first_token_s"] > 0
     assert all(used(each) <= each["budget_bytes"] == memory[each["name"]] for each in plan["devices"])
     assert plan["context"] < 4096 and "context of only" in plan["notes"][0]

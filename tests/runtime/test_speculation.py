@@ -2,7 +2,7 @@ import pytest
 
 import llmrun
 from tests.support import tiny
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
 
 CODE = """\
 def area(width, height):
@@ -29,7 +29,7 @@ def pair(model_path):
 )
 def test_the_text_is_the_same_with_and_without(pair, settings):
     plain, drafted = (model.complete(PROMPT, max_tokens=24, **settings) for model in pair)
-    assert_same(drafted, plain)
+    assert_same(drafted, plain, rescorer(pair[0], PROMPT, **settings))
     assert plain.timings.draft_tokens == 0 < drafted.timings.draft_tokens_accepted
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import llmrun
 from tests.support import templates, tiny
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
 
 
 class City(pydantic.BaseModel):
@@ -79,7 +79,13 @@ def test_forced_tokens_are_drafts_and_a_grammar_outlives_the_engine(tiny_path):
         os.kill(model.status()["pid"], signal.SIGKILL)
         assert re.fullmatch(options["regex"], stream.reply().text)
     assert whole.timings.draft_tokens_accepted > 0.7 * len(whole.tokens)
-    assert_same(whole, stream.reply())
+
+    def rescore(drawn, max_tokens):
+        """A token is a byte here, so the rest of the pattern begins after as many characters."""
+        rest = ("The same words. ?" * 120)[len(drawn) :].replace(".", r"\.").replace("?", "[a-z]")
+        return rescorer(tiny_path, "Hi", chat=True, regex=rest, **GREEDY)(drawn, max_tokens)
+
+    assert_same(stream.reply(), whole, rescore)
 
 
 def test_a_control_token_that_is_a_marker_reaches_the_reader(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import llmrun
 from llmrun.runtime.lifecycle.engine_client import EngineClient
 from tests.support.processes import is_gone, wait_until
-from tests.support.replies import GREEDY, assert_same
+from tests.support.replies import GREEDY, assert_same, rescorer
 
 
 @pytest.mark.parametrize(("how", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGABRT, "crashed (Abort")])
@@ -20,7 +20,7 @@ def test_open_requests_go_on_after_a_death(tiny_path, caplog, how, cause):
         os.kill(first := model.status()["pid"], how)
         assert text + "".join(running) == running.reply().text
         assert len(running.reply().tokens) == len(queued.reply().tokens) == 3000
-        assert_same(running.reply(), queued.reply(), tolerance=0.05)
+        assert_same(running.reply(), queued.reply(), rescorer(model, "a", **settings), tolerance=0.05)
         status = model.status()
     assert (status["state"], status["recoveries"]) == ("ready", 1) and status["pid"] != first and cause in caplog.text
 
