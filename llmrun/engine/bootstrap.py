@@ -16,7 +16,6 @@ from llmrun.engine.output_buffer import Emit, OutputBuffer
 from llmrun.engine.pooling.embedding import EmbeddingLoop
 from llmrun.engine.pooling.inputs import PoolingInputs
 from llmrun.engine.protocol import Load, Ready
-from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
 from llmrun.engine.spec_decode.draft_model import DraftModelProposer
 from llmrun.engine.spec_decode.jump_forward import JumpForwardProposer
@@ -86,12 +85,12 @@ def start(
         return embedding, embedding, Ready(plan, max_length)
 
     cache, checkpoints = PrefixCache(context, shape.sequences, shape.context), bool(model.window or model.recurrent)
-    scheduler = Scheduler[Request](cache, shape.parallel, shape.batch_size, checkpoints, shape.outputs)
     drafters: list[Proposer] = (
         [JumpForwardProposer(), NgramProposer(hopeless_too=bool(options.draft_tokens))] if options.speculates else []
     )
     drafters += [draft.drafter] if draft else []
     speculation = SpeculationPolicy(drafters, shape.outputs, options.draft_tokens, recomputes=model.recurrent)
+    scheduler = Scheduler(cache, shape.parallel, shape.batch_size, checkpoints, shape.outputs, speculation.wants_hidden)
     stash = KVOffload(memory, cache, scheduler, speculation, cache_folder())
     loop = EngineCore(context, scheduler, speculation, stash, OutputBuffer(emit), step_deadline)
     controls = CacheControls(loop, scheduler, stash, gauge)

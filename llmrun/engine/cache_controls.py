@@ -6,7 +6,6 @@ from dataclasses import replace
 from llmrun.engine.core import EngineCore
 from llmrun.engine.kv.offload import KVOffload
 from llmrun.engine.protocol import Control, EmptyDeviceCache, FlushCache, Pause, ReportMemory, Resume
-from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
 from llmrun.types.plans import DeviceMemory, DevicePlan
 
@@ -28,7 +27,7 @@ class Gauge:
 
 
 class CacheControls:
-    def __init__(self, loop: EngineCore, scheduler: Scheduler[Request], stash: KVOffload, gauge: Gauge) -> None:
+    def __init__(self, loop: EngineCore, scheduler: Scheduler, stash: KVOffload, gauge: Gauge) -> None:
         self._loop, self._scheduler, self._stash, self._gauge = loop, scheduler, stash, gauge
 
     def carry_out(self, control: Control) -> object:

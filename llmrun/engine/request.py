@@ -1,23 +1,32 @@
-"""One choice of a request, as the engine holds it. All its state follows from its tokens."""
+"""Holds one choice of a request inside the engine, and turns rows of logits into its tokens and text.
+
+Draws depend only on the seed, the choice and the position, and the state of penalties, stop strings and grammars
+follows from the tokens. So a reply doesn't depend on how it was scheduled, and another engine can go on with it.
+"""
 
 import math
 import time
-from array import array
 from collections.abc import Sequence
 
-import numpy as np
-
 from llmrun.engine.detokenizer import Detokenizer
-from llmrun.engine.model_runner import Logits
-from llmrun.engine.protocol import Finish, Generate, Step
+from llmrun.engine.kv.keys import token_keys
+from llmrun.engine.protocol import Failed, Finish, Generate, Step
 from llmrun.engine.sample.grammar_matcher import Grammar, is_marker
+from llmrun.engine.sample.logprobs import logprob_of
 from llmrun.engine.sample.penalties import penalties
-from llmrun.engine.sample.sampler import draw, top
+from llmrun.engine.sample.sampler import draw
 from llmrun.engine.tokenizer import Tokenizer
+from llmrun.errors import Error
 from llmrun.outputs import Logprob
+from llmrun.types.batch import Logits, Rows, Span
 
 
 class Request:
+    """One choice, from its prompt to its last token. It is made on any thread, and then belongs to the decode thread.
+
+    The scheduler sees what it holds only through `keys` and `span`. Its last token has been drawn but not computed.
+    """
+
     def __init__(
         self,
         id: int,
@@ -28,108 +37,168 @@ class Request:
         max_length: int,
         grammar: Grammar | None = None,
     ) -> None:
-        self.id, self._choice = id, choice
-        self.tokens = array("i", prompt)
+        self.id = id
+        self._choice = choice
+        self._sampling = command.sampling
+        self._markers = command.markers
+        self._vocabulary = vocabulary
+        self.tokens = list(prompt)  # the prompt, and then the reply
+        self.keys = token_keys(prompt)  # what the prefix cache compares
         self._prompt_length = len(prompt)
-        self._sampling, self._seed = command.sampling, command.seed
-        self._vocabulary, self._grammar, self._markers = vocabulary, grammar, command.markers
-        self._prompt_logprobs: list[Logprob] = []
-        if self._sampling.prompt_logprobs and not choice:
-            self._prompt_logprobs.append(Logprob(prompt[0], vocabulary.piece(prompt[0])[0], math.nan))
-        self.uses_others = self._sampling.cache_prompt
-        self.may_reuse = self.uses_others and not self.is_scoring
-        max_tokens = self._sampling.max_tokens
-        self._max_length = max_length if max_tokens is None else min(max_length, len(prompt) + max_tokens)
+        self._max_length = max_length
+        if self._sampling.max_tokens is not None:
+            self._max_length = min(max_length, len(prompt) + self._sampling.max_tokens)
+        self._seed = command.seed
+        self._grammar = grammar
         self._penalties = penalties(self._sampling, prompt, vocabulary)
-        self._text = Detokenizer(self._sampling.stop)
-        self._cached_tokens = self.draft_tokens = self._accepted_tokens = 0
-        self._started_at = self._first_token_at = 0.0
-        for token, logprob in (command.made[choice] if command.made else None) or ():
-            self._accept(token, logprob)
+        self._detokenizer = Detokenizer(self._sampling.stop)
 
-    @property
-    def has_output(self) -> bool:
-        return bool(self._first_token_at)
+        self._prompt_logprobs: list[Logprob] = []
+        if self._sampling.prompt_logprobs and choice == 0:
+            self._prompt_logprobs.append(Logprob(prompt[0], vocabulary.piece(prompt[0])[0], math.nan))
+        # While this is true, it needs the logits of every token, for its prompt's log probabilities.
+        self.is_scoring = 0 < len(self._prompt_logprobs) < len(prompt)
+        self.cache_prompt = self._sampling.cache_prompt  # whether it may profit from other requests
+        self.may_reuse = self.cache_prompt and not self.is_scoring  # whether it may start from cached cells
+        self.has_output = False  # whether this engine has drawn a token for it
+        self.is_finished = False
+
+        self._cached_tokens = 0
+        self._draft_tokens = 0
+        self._accepted_draft_tokens = 0
+        self._started_at = 0.0
+        self._first_token_at = 0.0
+
+        if command.made:  # an earlier engine began the reply
+            for token, logprob in command.made[choice] or ():
+                self._append(token, logprob)
 
     @property
     def is_streaming(self) -> bool:
-        """Beyond its first token."""
+        """Tells whether the reply has more than one token."""
         return len(self.tokens) > self._prompt_length + 1
 
     @property
-    def is_scoring(self) -> bool:
-        """Whether it needs the logits of every token, for its prompt's log probabilities."""
-        return 0 < len(self._prompt_logprobs) < self._prompt_length
-
-    @property
-    def forced(self) -> Sequence[int]:
+    def forced_tokens(self) -> Sequence[int]:
+        """Returns the next tokens, as far as the grammar leaves no choice."""
         return self._grammar.forced if self._grammar else ()
 
     @property
-    def room(self) -> int:
-        """For draft tokens, before the last token that it may draw."""
+    def draft_room(self) -> int:
+        """Returns how many draft tokens fit before the last token that it may draw."""
         return max(0, self._max_length - len(self.tokens) - 1)
 
-    def guess(self, logits: Logits, ahead: int) -> int:
-        """What it would draw from these logits, that many tokens after the next."""
-        return draw(logits, self._sampling, (self._seed, self._choice, len(self.tokens) + ahead))
-
     def start(self, cached_tokens: int) -> None:
-        """Called again after a preemption."""
+        """Notes that it has been given a slot with that many cells. This happens again after a preemption."""
         if not self._started_at:
-            self._started_at, self._cached_tokens = time.perf_counter(), min(cached_tokens, self._prompt_length)
-        self.may_reuse = not self.is_scoring
+            self._started_at = time.perf_counter()
+            self._cached_tokens = min(cached_tokens, self._prompt_length)
+        self.may_reuse = not self.is_scoring  # from now on the cells are its own, whatever `cache_prompt` says
 
-    def score(self, start: int, rows: Logits) -> None:
-        """The first row is that of the token at `start`."""
-        for at, logits in enumerate(rows, start + 1):
-            if at == len(self._prompt_logprobs) < self._prompt_length:
-                self._prompt_logprobs.append(self._logprob(logits, self.tokens[at]))
-        self.may_reuse = not self.is_scoring
+    def span(self, sequence: int, start: int, end: int, draft: Sequence[int], wants_hidden: bool) -> Span:
+        """Returns the span that computes its cells from `start` to `end`, and then the draft."""
+        inputs = self.tokens[start:end]
+        inputs += draft
+        if self.is_scoring:
+            outputs = end - start
+        elif end == len(self.tokens):
+            outputs = 1 + len(draft)
+        else:
+            outputs = 0
+        return Span(sequence, start, inputs, outputs, None, wants_hidden)
+
+    def update_from_logits(self, start: int, rows: Rows, draft: Sequence[int]) -> list[Step | Failed]:
+        """Takes the rows of the span that began at `start`, which it may change, and returns an event for each token.
+
+        It goes on to the next row for as long as it draws what was drafted.
+        """
+        if self.is_scoring:
+            self._score_prompt(start, rows)
+            if start + len(rows) < len(self.tokens):
+                return []
+            rows = rows[-1:]
+        self._draft_tokens += len(draft)
+        events: list[Step | Failed] = []
+        for index, drafted in enumerate((*draft, None)):
+            try:
+                step = self.advance(rows[index], drafted)
+            except Error as error:
+                events.append(Failed(error))
+                break
+            events.append(step)
+            if step.finish or step.token != drafted:
+                break
+        return events
 
     def advance(self, logits: Logits, drafted: int | None = None) -> Step:
         """Draws the next token, whatever was `drafted` for it. It changes the logits."""
-        self._first_token_at = self._first_token_at or time.perf_counter()
-        if len(self.tokens) >= self._max_length:
+        if not self.has_output:
+            self.has_output = True
+            self._first_token_at = time.perf_counter()
+        if len(self.tokens) >= self._max_length:  # max_tokens is 0
             return Step(self._choice, None, "", (), self._finish("length"))
-        raw = logits.copy() if self._sampling.logprobs else None
+        raw_logits = logits.copy() if self._sampling.logprobs else None
         for penalty in self._penalties:
             penalty.apply(logits)
         token = (
             self._grammar.choose(logits, lambda each: self.guess(each, 0)) if self._grammar else self.guess(logits, 0)
         )
-        self._accepted_tokens += token == drafted
-        return self._accept(token, None if raw is None else self._logprob(raw, token))
+        if token == drafted:
+            self._accepted_draft_tokens += 1
+        logprob = None if raw_logits is None else self._logprob(raw_logits, token)
+        return self._append(token, logprob)
 
-    def _accept(self, token: int, logprob: Logprob | None) -> Step:
+    def guess(self, logits: Logits, ahead: int) -> int:
+        """Returns what it would draw from a draft model's logits, that many tokens after the next."""
+        return draw(logits, self._sampling, (self._seed, self._choice, len(self.tokens) + ahead))
+
+    def _append(self, token: int, logprob: Logprob | None) -> Step:
+        """Adds a token to the reply, and ends the reply if the token or its text calls for that."""
         self.tokens.append(token)
-        for penalty in self._penalties:
-            penalty.accept(token)
-
+        self.keys.append(token)
         data, is_control = self._vocabulary.piece(token)
-        ended = token in self._vocabulary.end_tokens or (
+        is_end_token = token in self._vocabulary.end_tokens or (
             is_control and data.decode(errors="replace") in self._sampling.stop
         )
-        full = len(self.tokens) == self._max_length
-        if self._grammar and not ended:
-            self._grammar.accept(token)
-        logprob = None if ended else logprob
-        is_hidden = ended or (is_control and not is_marker(data, self._markers))
-        text, logprobs = self._text.feed(b"" if is_hidden else data, logprob, last=ended or full)
-        finish = self._finish("stop") if ended or self._text.stop else self._finish("length") if full else None
+        if is_end_token:
+            data = b""
+            logprob = None
+        else:
+            for penalty in self._penalties:
+                penalty.accept(token)
+            if self._grammar:
+                self._grammar.accept(token)
+            if is_control and not is_marker(data, self._markers):
+                data = b""
+        is_full = len(self.tokens) == self._max_length
+        text, logprobs = self._detokenizer.feed(data, logprob, last=is_end_token or is_full)
+        finish = None
+        if is_end_token or self._detokenizer.stop:
+            finish = self._finish("stop")
+        elif is_full:
+            finish = self._finish("length")
         return Step(self._choice, token, text, logprobs, finish, logprob)
 
+    def _score_prompt(self, start: int, rows: Rows) -> None:
+        """Each row scores the token after its own. After a preemption, some rows are of tokens already scored."""
+        for index, logits in enumerate(rows, start + 1):
+            if index == len(self._prompt_logprobs) and index < self._prompt_length:
+                self._prompt_logprobs.append(self._logprob(logits, self.tokens[index]))
+        self.is_scoring = len(self._prompt_logprobs) < self._prompt_length
+        self.may_reuse = not self.is_scoring
+
     def _logprob(self, logits: Logits, token: int) -> Logprob:
-        peak = float(logits.max())
-        log_total = peak + math.log(np.exp(logits - peak).sum())
-
-        def entry(each: int, likeliest: tuple[Logprob, ...] = ()) -> Logprob:
-            return Logprob(each, self._vocabulary.piece(each)[0], float(logits[each]) - log_total, likeliest)
-
-        count = self._sampling.top_logprobs
-        return entry(token, tuple(map(entry, top(logits, count).tolist())) if count else ())
+        return logprob_of(logits, token, self._sampling.top_logprobs, self._vocabulary)
 
     def _finish(self, reason: str) -> Finish:
-        prefill_s, decode_s = self._first_token_at - self._started_at, time.perf_counter() - self._first_token_at
-        drafts, scores = (self.draft_tokens, self._accepted_tokens), tuple(self._prompt_logprobs)
-        return Finish(reason, self._cached_tokens, prefill_s, decode_s, *drafts, self._text.stop, scores)
+        self.is_finished = True
+        return Finish(
+            reason,
+            cached_tokens=self._cached_tokens,
+            prefill_s=self._first_token_at - self._started_at,
+            decode_s=time.perf_counter() - self._first_token_at,
+            draft_tokens=self._draft_tokens,
+            draft_tokens_accepted=self._accepted_draft_tokens,
+            stop=self._detokenizer.stop,
+            prompt_logprobs=tuple(self._prompt_logprobs),
+        )

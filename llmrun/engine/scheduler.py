@@ -1,191 +1,281 @@
-"""Decides what each step computes. It touches no tensor.
+"""The scheduler does continuous batching: it decides what each step computes, and updates the requests from its output.
 
-There is no prefill or decode phase. A request has tokens, its slot holds the KV of some of them, and a step spends
-a budget on closing the gaps. A preempted request just loses its slot, and finds in the cache what is left of it.
+There is no prefill or decode phase. A request has a key for each of its cells, its slot holds the first of those
+cells, and a step spends a budget on closing the gaps. A preempted request just loses its slot, and later finds in the
+prefix cache what is left of it.
 """
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import NamedTuple
 
+from llmrun.engine.chunked_prefill import divide_budget
 from llmrun.engine.kv.checkpoints import Checkpoints
-from llmrun.engine.kv.prefix_cache import PrefixCache, Slot, Tokens, common_prefix
-from llmrun.types.batch import Span
+from llmrun.engine.kv.keys import Keys, common_prefix, token_keys
+from llmrun.engine.kv.prefix_cache import Match, PrefixCache
+from llmrun.engine.kv.slot import Slot
+from llmrun.engine.protocol import Event, Failed
+from llmrun.engine.request import Request
+from llmrun.types.batch import Batch, StepOutput
 
 # Room to grow that each running request must have before another joins, lest that one be preempted at once.
-_HEADROOM_TOKENS = 16
-_WORTH_A_WAIT_TOKENS = 16  # that another request is about to compute
+_HEADROOM_CELLS = 16
+# A request waits for a running one to compute their common prefix, if that saves it at least this many cells.
+_WORTH_A_WAIT_CELLS = 16
 
-
-class Schedulable(Protocol):
-    tokens: Tokens
-    may_reuse: bool
-
-    @property
-    def is_streaming(self) -> bool: ...
-    @property
-    def is_scoring(self) -> bool: ...
-    def start(self, cached_tokens: int) -> None: ...
-
-
-R = TypeVar("R", bound=Schedulable)
-Propose = Callable[[Sequence[R], int], Mapping[R, Sequence[int]]]
+Drafts = Mapping[Request, Sequence[int]]
+Propose = Callable[[Sequence[Request], int], Drafts]
 """Gives drafts for a step's requests, of at most that many tokens in all."""
 
 
-class Scheduler(Generic[R]):
-    def __init__(self, cache: PrefixCache, parallel: int, budget: int, checkpoints: bool, outputs: int = 0) -> None:
-        """No request may have more tokens than the cache has cells. Then the oldest can always run, and all finish."""
-        self._cache, self._parallel, self._budget, self._takes_checkpoints = cache, parallel, budget, checkpoints
-        self._outputs = outputs  # rows of logits in a step, if that is more than one for each request
-        self.waiting: collections.deque[R] = collections.deque()
-        self.running: dict[R, Slot] = {}  # oldest first
-        self._checkpoints: dict[R, Checkpoints] = {}
-        self._followers: set[R] = set()
+class ScheduledStep(NamedTuple):
+    """A step that the scheduler has decided on, and has already entered in the prefix cache."""
+
+    batch: Batch
+    requests: Sequence[Request]  # one for each span
+    drafts: Drafts  # each is the end of its request's span
+    cells: int  # of all spans
+    draft_tokens: int
+    has_prompt: bool  # whether any span reads a prompt, or leads to its request's first token
+
+
+class Scheduler:
+    """Owns the waiting and the running requests. Only the decode thread calls it.
+
+    Each `schedule` is followed by an `update_from_output` for that step, with no other call between the two.
+    No request may be longer than the cache has cells. So the oldest can always run, and all finish.
+    """
+
+    def __init__(
+        self,
+        cache: PrefixCache,
+        parallel: int,
+        budget: int,
+        checkpoints: bool,
+        outputs: int = 0,
+        wants_hidden: bool = False,
+    ) -> None:
+        self._cache = cache
+        self._parallel = parallel  # the most requests that run at once
+        self._budget = budget  # the most cells in a step
+        self._takes_checkpoints = checkpoints
+        self._outputs = outputs  # the rows of logits in a step, if that is more than one for each request
+        self._wants_hidden = wants_hidden  # whether a proposer reads the hidden rows of every span
+        self.waiting: collections.deque[Request] = collections.deque()
+        self.running: dict[Request, Slot] = {}  # oldest first
+        self._checkpoints: dict[Request, Checkpoints] = {}
+        self._followers: set[Request] = set()  # they wait for a running request to compute their prefix
+        self._in_flight: ScheduledStep | None = None
 
     @property
     def idle(self) -> bool:
         return not (self.running or self.waiting)
 
     @property
-    def requests(self) -> list[R]:
+    def requests(self) -> list[Request]:
         return [*self.running, *self.waiting]
 
-    def remove(self, request: R) -> None:
-        if request in self.running:
-            self._cache.release(self.running.pop(request))
-            self._checkpoints.pop(request, None)
-        else:
-            self.waiting.remove(request)
+    def abort(self, id: int) -> None:
+        """Removes every choice of the request with that id, if there is one."""
+        for request in self.requests:
+            if request.id == id:
+                self._remove(request)
 
     def retract(self) -> None:
         """Sends every running request back to the queue."""
         while self.running:
             self._preempt_youngest()
 
-    def schedule(self, shared_budget: int, propose: Propose[R]) -> list[tuple[R, Span]]:
-        """The next step, already entered in the cache. The caller must run it, and `settle` those with drafts.
-
-        `shared_budget` limits a step in which a prompt has company.
-        """
+    def schedule(self, shared_budget: int, propose: Propose) -> ScheduledStep:
+        """Decides on the next step. `shared_budget` limits the cells of one in which a prompt has company."""
+        if self._in_flight:
+            raise RuntimeError("A step was scheduled before the output of the one in flight was taken.")
         for checkpoints in self._checkpoints.values():
             checkpoints.take_if_due()
-        capacity = self._cache.capacity
-        while sum(len(request.tokens) for request in self.running) > capacity and self._committed() > capacity:
+        while self._is_overcommitted():
             self._preempt_youngest()
         self._admit()
-        counts = self._share_out(min(self._budget, shared_budget))
+
+        streams, prompts = self._streams_and_prompts()
+        if prompts:  # they keep the devices busy as it is, so nothing is drafted
+            counts = divide_budget(streams, prompts, self._budget, min(self._budget, shared_budget))
+            self._limit_scoring(counts)
+            drafts: Drafts = {}
+        else:
+            del streams[self._budget :]
+            counts = dict.fromkeys(streams, 1)
+            drafts = self._drafts(streams, propose)
+        self._in_flight = self._make_step(counts, drafts)
+        return self._in_flight
+
+    def update_from_output(self, step: ScheduledStep, output: StepOutput) -> list[tuple[int, Event]]:
+        """Hands each request its rows of logits, and returns the events that follow, each with its request's id.
+
+        Rejected draft tokens leave the cache, and finished requests leave the scheduler. So do all choices of a
+        request of which one has failed.
+        """
+        if step is not self._in_flight:
+            raise RuntimeError("An output came for a step that is not the one in flight.")
+        self._in_flight = None
+        events: list[tuple[int, Event]] = []
+        failed_ids = []
+        end = 0
+        for request, span in zip(step.requests, step.batch, strict=True):
+            if not span.outputs:
+                continue
+            begin = end
+            end += span.outputs
+            draft = step.drafts.get(request, ())
+            for event in request.update_from_logits(span.start, output.logits[begin:end], draft):
+                events.append((request.id, event))
+                if isinstance(event, Failed):
+                    failed_ids.append(request.id)
+            if draft:
+                # The request's last token has been drawn but not computed, so it has no cell yet.
+                self._cache.drop_rejected(self.running[request], len(request.keys) - 1)
+            if request.is_finished:
+                self._remove(request)
+        for id in failed_ids:
+            self.abort(id)
+        return events
+
+    def _streams_and_prompts(self) -> tuple[list[Request], dict[Request, int]]:
+        """Returns the running requests that lack one cell, and the others with the most cells that each may get."""
+        streams = []
+        prompts = {}
+        for request, slot in self.running.items():
+            end = len(request.keys)
+            if end - len(slot.keys) == 1:
+                streams.append(request)
+                continue
+            if checkpoints := self._checkpoints.get(request):
+                end = checkpoints.next_stop(end)
+            prompts[request] = end - len(slot.keys)
+        return streams, prompts
+
+    def _limit_scoring(self, counts: dict[Request, int]) -> None:
+        """A request that scores its prompt needs a row of logits for every cell, so such requests share the rows."""
+        scoring = [request for request in counts if request.is_scoring]
         spare_rows = max(0, self._outputs - len(counts))
-        if scoring := [request for request in counts if request.is_scoring]:
-            counts |= {request: min(counts[request], 1 + spare_rows // len(scoring)) for request in scoring}
-        drafts = self._drafts(list(counts), propose)
-        self._cache.make_room(sum(counts.values()) + sum(map(len, drafts.values())))
-        step = []
+        for request in scoring:
+            counts[request] = min(counts[request], 1 + spare_rows // len(scoring))
+
+    def _drafts(self, streams: list[Request], propose: Propose) -> Drafts:
+        """Asks for as many draft tokens as the step and the pool have room for."""
+        capacity = self._cache.capacity
+        room = self._budget - len(streams)
+        if self._cells_if_unshared() + room > capacity:
+            room = min(room, capacity - self._committed_cells())
+        if self._takes_checkpoints and len(self._cache.free_for_rollbacks()) < len(streams):
+            room = 0
+        drafts = {}
+        for request, draft in propose(streams, room).items():
+            if draft and self._prepare_rollback(request):
+                drafts[request] = draft
+        return drafts
+
+    def _prepare_rollback(self, request: Request) -> bool:
+        """Makes sure that a draft can be undone, and returns False if it can't or would pass a checkpoint."""
+        checkpoints = self._checkpoints.get(request)
+        if not checkpoints:
+            return True
+        end = len(request.keys) + 1
+        return checkpoints.next_stop(end) == end and self._cache.save_rollback(self.running[request])
+
+    def _make_step(self, counts: Mapping[Request, int], drafts: Drafts) -> ScheduledStep:
+        draft_tokens = sum(map(len, drafts.values()))
+        cells = sum(counts.values()) + draft_tokens
+        self._cache.make_room(cells)
+        batch = []
+        has_prompt = False
         for request, count in counts.items():
             slot = self.running[request]
-            start, draft = len(slot.tokens), drafts.get(request, ())
-            tokens = request.tokens[start : start + count]
-            tokens.extend(draft)
-            self._cache.extend(slot, tokens)
-            outputs = count if request.is_scoring else (start + count == len(request.tokens)) + len(draft)
-            step.append((request, Span(slot.sequence, start, tokens, outputs)))
-        return step
-
-    def settle(self, request: R) -> None:
-        """Drops what it has not accepted of its draft."""
-        self._cache.settle(self.running[request], len(request.tokens) - 1)
-
-    def _drafts(self, requests: list[R], propose: Propose[R]) -> dict[R, Sequence[int]]:
-        """None beside a prompt, which keeps the devices busy as it is."""
-        if any(self._gap(request) > 1 for request in self.running):
-            return {}
-        capacity, room = self._cache.capacity, self._budget - len(requests)
-        if sum(len(request.tokens) for request in self.running) + room > capacity:
-            room = min(room, capacity - self._committed())
-        if self._takes_checkpoints and len(self._cache.free_for_marks()) < len(requests):
-            room = 0
-        return {
-            request: draft for request, draft in propose(requests, room).items() if draft and self._can_undo(request)
-        }
-
-    def _can_undo(self, request: R) -> bool:
-        if not (checkpoints := self._checkpoints.get(request)):
-            return True
-        end = len(request.tokens) + 1
-        return checkpoints.next_stop(end) == end and self._cache.mark(self.running[request])
-
-    def _gap(self, request: R) -> int:
-        return len(request.tokens) - len(self.running[request].tokens)
-
-    def _committed(self) -> int:
-        """The cells that the running requests have or are about to need."""
-        return self._cache.cells_of(list(self.running.values())) + sum(map(self._gap, self.running))
-
-    def _preempt_youngest(self) -> None:
-        youngest = next(reversed(self.running))
-        self.remove(youngest)
-        self.waiting.appendleft(youngest)
+            start = len(slot.keys)
+            draft = drafts.get(request, ())
+            span = request.span(slot.sequence, start, start + count, draft, self._wants_hidden)
+            batch.append(span)
+            self._cache.extend(slot, request.keys[start : start + count])
+            if draft:
+                self._cache.extend(slot, token_keys(draft))
+            if len(span.inputs) > span.outputs or not request.has_output:
+                has_prompt = True
+        return ScheduledStep(batch, list(counts), drafts, cells, draft_tokens, has_prompt)
 
     def _admit(self) -> None:
-        # Followers stay at the head of the queue, and keep their places among the running.
-        followed, self._followers = self._followers, set()
-        while (at := len(self._followers)) < len(self.waiting) and len(self.running) + at < self._parallel:
-            request = self.waiting[at]
-            # The last token must be computed in any case, for its logits.
-            wanted = request.tokens[: -1 if request.may_reuse else 0]
-            match = self._cache.match(wanted)
-            worth_a_wait = 1 if request in followed else min(_WORTH_A_WAIT_TOKENS, len(wanted) - match.length)
-            if self._follows_another(wanted, match.length + max(1, worth_a_wait)):
-                self._followers.add(request)
-                continue
-            needed = len(request.tokens) - self._cache.held_by(match, list(self.running.values()))
-            if self._committed() + needed + len(self.running) * _HEADROOM_TOKENS > self._cache.capacity:
-                return
-            del self.waiting[at]
-            slot = self.running[request] = self._cache.acquire(match)
-            request.start(len(slot.tokens))
-            if self._takes_checkpoints:
-                self._checkpoints[request] = Checkpoints(self._cache, slot, len(request.tokens), match.seen)
-                self._checkpoints[request].take_if_due()
+        """Starts waiting requests in their order, while there are sequences and cells for them.
 
-    def _follows_another(self, wanted: Tokens, worthwhile: int) -> bool:
-        """Whether to wait for a running request to compute what the two have in common, if it is that long."""
+        A follower stays at the head of the queue. Others may pass it, but leave it its place among the running.
+        """
+        earlier_followers = self._followers
+        self._followers = set()
+        index = 0
+        while index < len(self.waiting) and len(self.running) + index < self._parallel:
+            request = self.waiting[index]
+            # The last cell must be computed in any case, for its logits.
+            wanted = request.keys[:-1] if request.may_reuse else token_keys()
+            match = self._cache.match(wanted)
+            # A request that has begun to wait goes on waiting for as long as that gains it anything.
+            least_gain = 1 if request in earlier_followers else min(_WORTH_A_WAIT_CELLS, len(wanted) - match.length)
+            if self._find_leader(wanted, match.length + max(1, least_gain)):
+                self._followers.add(request)
+                index += 1
+            elif self._has_room_for(request, match):
+                del self.waiting[index]
+                self._start(request, match)
+            else:
+                return
+
+    def _find_leader(self, wanted: Keys, least_length: int) -> bool:
+        """Looks for a running request that is about to compute at least that long a prefix of `wanted`.
+
+        The one that it finds is told to take a checkpoint where the two part.
+        """
         for leader, slot in self.running.items():
-            common = common_prefix(leader.tokens, wanted)
-            if common >= worthwhile and common > len(slot.tokens):
+            common = common_prefix(leader.keys, wanted)
+            if common >= least_length and common > len(slot.keys):
                 if leader in self._checkpoints:
                     self._checkpoints[leader].add_branch(common)
                 return True
         return False
 
-    def _share_out(self, shared_budget: int) -> dict[R, int]:
-        """How many tokens of each request the step computes."""
-        streams = [request for request in self.running if self._gap(request) == 1]
-        gaps = {request: self._span_limit(request) for request in self.running if self._gap(request) > 1}
-        if not gaps:
-            return dict.fromkeys(streams[: self._budget], 1)
-        if len(self.running) == 1:
-            # A lone prompt has its odd-sized piece first. Over RPC, a step of a new size waits for every worker to
-            # answer questions about it, which in any later piece would keep the workers from overlapping.
-            return {request: (gap - 1) % self._budget + 1 for request, gap in gaps.items()}
+    def _has_room_for(self, request: Request, match: Match) -> bool:
+        needed = len(request.keys) - self._cache.held_by(match, list(self.running.values()))
+        headroom = len(self.running) * _HEADROOM_CELLS
+        return self._committed_cells() + needed + headroom <= self._cache.capacity
 
-        # Requests that came together start together. Spread out, they would end so too, in many part-filled steps.
-        if sum(gaps.values()) + len(streams) <= self._budget and not any(each.is_streaming for each in streams):
-            return dict.fromkeys(streams, 1) | gaps
+    def _start(self, request: Request, match: Match) -> None:
+        slot = self._cache.acquire(match)
+        self.running[request] = slot
+        request.start(len(slot.keys))
+        if self._takes_checkpoints:
+            checkpoints = Checkpoints(self._cache, slot, len(request.keys), match.longest_seen)
+            checkpoints.take_if_due()
+            self._checkpoints[request] = checkpoints
 
-        # Streams go first, but leave prompts half the step. The oldest prompt is sure of half of that, and yields the
-        # rest to those that are far shorter.
-        left = max(shared_budget - len(streams), shared_budget // 2)
-        counts = dict.fromkeys(streams[: self._budget - left], 1)
-        oldest = next(iter(gaps))
-        reserved = min(gaps[oldest], -(-left // 2))
-        for request in sorted(gaps, key=lambda each: gaps[each] * (1 if each is oldest else 2)):
-            reserved *= request is not oldest
-            if count := min(gaps[request], left - reserved):
-                counts[request] = count
-                left -= count
-        return counts
+    def _is_overcommitted(self) -> bool:
+        capacity = self._cache.capacity
+        return self._cells_if_unshared() > capacity and self._committed_cells() > capacity
 
-    def _span_limit(self, request: R) -> int:
-        end, checkpoints = len(request.tokens), self._checkpoints.get(request)
-        return (checkpoints.next_stop(end) if checkpoints else end) - len(self.running[request].tokens)
+    def _cells_if_unshared(self) -> int:
+        """Returns a bound on `_committed_cells` that is far quicker to work out."""
+        cells = 0
+        for request in self.running:
+            cells += len(request.keys)
+        return cells
+
+    def _committed_cells(self) -> int:
+        """Counts the cells that the running requests have or are about to need."""
+        gaps = sum(len(request.keys) - len(slot.keys) for request, slot in self.running.items())
+        return self._cache.cells_of(list(self.running.values())) + gaps
+
+    def _preempt_youngest(self) -> None:
+        youngest = next(reversed(self.running))
+        self._remove(youngest)
+        self.waiting.appendleft(youngest)
+
+    def _remove(self, request: Request) -> None:
+        if request in self.running:
+            self._cache.release(self.running.pop(request))
+            self._checkpoints.pop(request, None)
+        else:
+            self.waiting.remove(request)

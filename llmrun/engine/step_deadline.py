@@ -79,5 +79,5 @@ class StepDeadline:
 
 
 def _work_of(spans: Sequence[Span], seconds: float = 0) -> _Work:
-    attention = sum(len(span.tokens) * (_SHALLOW_TOKENS + span.start + len(span.tokens)) for span in spans)
-    return _Work(sum(len(span.tokens) for span in spans), attention, seconds)
+    attention = sum(len(span.inputs) * (_SHALLOW_TOKENS + span.start + len(span.inputs)) for span in spans)
+    return _Work(sum(len(span.inputs) for span in spans), attention, seconds)

@@ -1,158 +1,238 @@
-"""A llama_context: one KV pool shared by numbered sequences, and the step that fills it."""
+"""Wraps a `llama_context`: one KV pool that numbered sequences share, and the steps that fill it."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llmrun.config.context_params import ContextParams
 from llmrun.config.load_options import CACHE_TYPES, FLASH_ATTENTION
 from llmrun.errors import EngineError, ModelError
+from llmrun.native.batch import NativeBatch
+from llmrun.native.cell_positions import CellPositions
 from llmrun.native.library import ggml, llama
 from llmrun.native.log import recording
-from llmrun.native.model import NativeModel, failure
-from llmrun.types.batch import Span
+from llmrun.native.model import NativeModel, load_error
+from llmrun.types.batch import NO_ROWS, Batch, Rows, Span, StepHandle, StepOutput
+
+_DECODE_FAILURES = {1: "the KV pool is full", -2: "memory ran out", -3: "a device failed to compute"}
 
 
-def new_context(model: NativeModel, shape: ContextParams) -> tuple[int, str]:
-    """A llama_context, and the log of making it."""
-    params = llama.llama_context_default_params()
+def new_context(model: NativeModel, params: ContextParams) -> tuple[int, str]:
+    """Returns a pointer to a new `llama_context`, and what llama.cpp logged while making it."""
+    struct = llama.llama_context_default_params()
     # llama.cpp clamps the batch to n_ctx, and aborts if that leaves fewer tokens than sequences.
-    params.n_ctx = max(shape.context, shape.sequences)
-    params.n_batch = max(shape.batch_size, shape.sequences)
-    params.n_ubatch = shape.ubatch_size
-    params.n_seq_max, params.n_outputs_max = shape.sequences, shape.outputs
-    params.n_threads = params.n_threads_batch = shape.threads
-    params.flash_attn_type = FLASH_ATTENTION[shape.flash_attention]
-    params.type_k, params.type_v = CACHE_TYPES[shape.cache_type_k].number, CACHE_TYPES[shape.cache_type_v].number
-    params.kv_unified = True
-    params.swa_full = True  # so that a sliding-window model can go back to the start of its last reply
-    params.no_perf = True
+    struct.n_ctx = max(params.context, params.sequences)
+    struct.n_batch = max(params.batch_size, params.sequences)
+    struct.n_ubatch = params.ubatch_size
+    struct.n_seq_max = params.sequences
+    struct.n_outputs_max = params.outputs
+    struct.n_threads = params.threads
+    struct.n_threads_batch = params.threads
+    struct.flash_attn_type = FLASH_ATTENTION[params.flash_attention]
+    struct.type_k = CACHE_TYPES[params.cache_type_k].number
+    struct.type_v = CACHE_TYPES[params.cache_type_v].number
+    struct.kv_unified = True
+    # A sliding-window model gets a full-size cache, so that it can go back to the start of its last reply.
+    # llama.cpp never reuses cells that sequences share, so a cache the size of the window would fill up.
+    struct.swa_full = True
+    struct.no_perf = True
     if model.pooling:
-        params.embeddings, params.pooling_type = True, model.pooling
+        struct.embeddings = True
+        struct.pooling_type = model.pooling
     with recording() as log:
-        pointer = llama.llama_init_from_model(model.pointer, params)
+        pointer = llama.llama_init_from_model(model.pointer, struct)
     if not pointer:
-        what = f"llama.cpp can't make a context of {shape.context} tokens"
-        raise failure(what, log, model.layout, "Check -c, -ctk, -ctv and -fa against the model.")
+        what = f"llama.cpp can't make a context of {params.context} tokens"
+        raise load_error(what, log, model.layout, "Check -c, -ctk, -ctv and -fa against the model.")
     if not (model.pooling or llama.llama_get_memory(pointer)):
         raise ModelError("This model writes no text, and doesn't say how to pool its vectors. Take another GGUF of it.")
     return pointer, log.text
 
 
-class Context:
-    """Use it from one thread: under OpenMP, each calling thread gets a team of its own."""
+class _PendingStep:
+    """A `StepHandle` that reads its output when it is first asked for it."""
 
-    def __init__(self, model: NativeModel, shape: ContextParams) -> None:
-        self._model, self.shape = model, shape
-        self._batch = _Batch(shape.batch_size, shape.sequences, shape.outputs)
+    def __init__(self, read: Callable[[Batch], StepOutput], batch: Batch) -> None:
+        self._read = read
+        self._batch = batch
+        self._output: StepOutput | None = None
+
+    def result(self) -> StepOutput:
+        if self._output is None:
+            self._output = self._read(self._batch)
+        return self._output
+
+
+class Context:
+    """Owns a `llama_context` and its thread pool, and is the engine's real `ModelRunner`.
+
+    Use it from one thread: under OpenMP, each calling thread gets a team of its own.
+    """
+
+    def __init__(self, model: NativeModel, params: ContextParams) -> None:
+        self._model = model
+        self.params = params
+        self._batch = NativeBatch(model, params)
+        self._positions = CellPositions()  # it outlasts `close`, since a saved state may be restored afterwards
+        self._last_step: _PendingStep | None = None
         self.open()
 
     def open(self) -> None:
-        """Again after `close`, with an empty pool."""
-        model, shape = self._model, self.shape
-        self.pointer, self.log = new_context(model, shape)
+        """Makes the `llama_context`. After `close` and `open`, the caller must `clear` it or restore a saved state."""
+        self.pointer, self.log = new_context(self._model, self.params)
         self.cells: int = llama.llama_n_ctx(self.pointer)
         self._memory = llama.llama_get_memory(self.pointer)
+        self._outputs_hidden = False
+        self._logits_address = 0
+        self._logits_view = NO_ROWS
 
         # Without OpenMP, as on macOS, ggml would otherwise start its threads anew for every step.
-        self._pool = ggml.ggml_threadpool_new(ctypes.byref(ggml.ggml_threadpool_params_default(shape.threads)))
-        ggml.llama_attach_threadpool(self.pointer, self._pool, None)
-        if count := len(model.adapters):
-            adapters = (llama.llama_adapter_lora_p_ctypes * count)(*model.adapters)
-            llama.llama_set_adapters_lora(self.pointer, adapters, count, (ctypes.c_float * count)(*[1.0] * count))
-        self._logits_view: tuple[int, NDArray[np.float32]] = (0, np.empty((0, 0), np.float32))
+        pool_params = ggml.ggml_threadpool_params_default(self.params.threads)
+        self._thread_pool = ggml.ggml_threadpool_new(ctypes.byref(pool_params))
+        ggml.llama_attach_threadpool(self.pointer, self._thread_pool, None)
+        if count := len(self._model.adapters):
+            adapters = (llama.llama_adapter_lora_p_ctypes * count)(*self._model.adapters)
+            scales = (ctypes.c_float * count)(*[1.0] * count)
+            llama.llama_set_adapters_lora(self.pointer, adapters, count, scales)
 
-    def decode(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        """The spans' rows of logits, in order. The rows may be changed, and last until the next call."""
-        if not (self._model.window and self._model.recurrent):
-            return self._decode(spans)
-        # With a window, a call must be one ubatch (see shape.py). With a state, that holds only spans of one length.
-        rows: dict[int, NDArray[np.float32]] = {}
-        for length in {len(span.tokens) for span in spans}:
-            alike = [span for span in spans if len(span.tokens) == length]
-            parts = np.split(self._decode(alike).copy(), np.cumsum([span.outputs for span in alike]))
-            rows |= {span.sequence: part for span, part in zip(alike, parts, strict=False) if span.outputs}
-        return np.concatenate([rows[span.sequence] for span in spans if span.outputs] or [self._logits_view[1][:0]])
+    def close(self) -> None:
+        """Frees the KV pool and the compute buffers."""
+        self._collect_last_step()
+        llama.llama_free(self.pointer)
+        self.pointer = 0
+        ggml.ggml_threadpool_free(self._thread_pool)
 
-    def _decode(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        if not (outputs := self._run(spans)):
-            return self._logits_view[1][:0]
-        pointer = llama.llama_get_logits(self.pointer)
-        address = ctypes.addressof(pointer.contents)
-        if address != self._logits_view[0]:  # making a view costs more than sampling from it
-            shape = (self.shape.outputs, self._model.vocabulary_size)
-            self._logits_view = (address, np.ctypeslib.as_array(pointer, shape))
-        return self._logits_view[1][:outputs]
+    def submit(self, batch: Batch) -> StepHandle:
+        """Starts a step. On a GPU or a worker it may return while the step is still being computed."""
+        calls = self._split_into_calls(batch)
+        if len(calls) == 1:
+            return self._call(batch)
+        steps = [(spans, self._call(spans)) for spans in calls]
+        return _PendingStep(lambda whole: _merge(whole, steps), batch)
 
-    def _run(self, spans: Sequence[Span]) -> int:
-        outputs = self._batch.fill(spans)
-        if status := (llama.llama_decode if self._memory else llama.llama_encode)(self.pointer, self._batch.struct):
-            causes = {1: "the KV pool is full", -2: "memory ran out", -3: "a device failed to compute"}
-            raise EngineError(f"llama.cpp failed in a step: {causes.get(status, f'status {status}')}.")
-        return outputs
+    def decode(self, batch: Batch) -> StepOutput:
+        """Submits a step and waits for its output."""
+        return self.submit(batch).result()
 
     def can_rewind(self, sequence: int, length: int, to: int) -> bool:
-        """Whether a sequence of `length` tokens could go on from its first `to`."""
+        """Tells whether a sequence of `length` cells could go on from its first `to`."""
         if to in (0, length):
             return True
         if self._model.recurrent:
             return False
+        position = self._positions.cut_position(sequence, to)
+        if position is None:
+            return False
+        if not self._model.window:
+            return True
         # Removing a tail succeeds even where the cells of the window before it have been given to others.
-        oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
-        return bool(oldest <= max(0, to - self._model.window)) if self._model.window else True
+        oldest: int = llama.llama_memory_seq_pos_min(self._memory, sequence)
+        return oldest <= max(0, position - self._model.window)
 
     def rewind(self, sequence: int, to: int) -> bool:
-        """Drops a sequence's tokens from position `to` on. False if llama.cpp can't, which changes nothing."""
-        return bool(llama.llama_memory_seq_rm(self._memory, sequence, to or -1, -1))
+        """Keeps a sequence's first `to` cells. If llama.cpp can't, it returns False and changes nothing."""
+        position = self._positions.cut_position(sequence, to)
+        if position is None or not llama.llama_memory_seq_rm(self._memory, sequence, position or -1, -1):
+            return False
+        self._positions.cut(sequence, to)
+        return True
 
     def fork(self, source: int, target: int) -> None:
-        """Lets an empty sequence share another's cells."""
+        """Lets the empty sequence `target` share the cells of `source`."""
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        self._positions.fork(source, target)
 
     def clear(self) -> None:
+        """Empties every sequence. It may be called while the context is closed."""
+        self._positions.clear()
         if self.pointer and self._memory:
             llama.llama_memory_clear(self._memory, False)
 
-    def close(self) -> None:
-        llama.llama_free(self.pointer)
-        self.pointer = 0
-        ggml.ggml_threadpool_free(self._pool)
+    def _split_into_calls(self, batch: Batch) -> list[Batch]:
+        """Groups the spans that one `llama_decode` can take together, which are usually all of them.
 
+        A `llama_batch` holds either tokens or embeddings. Besides, a call on a sliding-window model must be one
+        ubatch (see `context_params_of`), and a ubatch of a recurrent model holds only spans of one length.
+        """
+        if len(batch) == 1:
+            return [batch]
+        by_length = bool(self._model.window and self._model.recurrent)
+        calls: dict[tuple[bool, int], list[Span]] = {}
+        for span in batch:
+            kind = (isinstance(span.inputs, np.ndarray), len(span.inputs) if by_length else 0)
+            calls.setdefault(kind, []).append(span)
+        return list(calls.values())
 
-class _Batch:
-    """A llama_batch over numpy arrays, so that filling it takes no call per token."""
-
-    def __init__(self, size: int, sequences: int, outputs: int) -> None:
-        self._size, self._sequences, self._outputs = size, sequences, outputs
-        self._tokens, self._positions, self._sequence_ids = (np.zeros(size, np.int32) for _ in range(3))
-        self._wanted = np.zeros(size, np.int8)
-        self._ones = np.ones(size, np.int32)
-        self._id_pointers = self._sequence_ids.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
-        self.struct = llama.llama_batch()
-        arrays: dict[str, NDArray[Any]] = {
-            "token": self._tokens,
-            "pos": self._positions,
-            "n_seq_id": self._ones,
-            "seq_id": self._id_pointers,
-            "logits": self._wanted,
-        }
-        for name, array in arrays.items():
-            setattr(self.struct, name, array.ctypes.data_as(dict(self.struct._fields_)[name]))
-
-    def fill(self, spans: Sequence[Span]) -> int:
-        end = outputs = 0
+    def _call(self, spans: Batch) -> _PendingStep:
+        """Makes one call to `llama_decode`."""
+        self._collect_last_step()
+        struct = self._batch.fill(spans)
         for span in spans:
-            begin, end = end, end + len(span.tokens)
+            if span.wants_hidden and not self._outputs_hidden:
+                self._start_outputting_hidden()
+        compute = llama.llama_decode if self._memory else llama.llama_encode
+        if status := compute(self.pointer, struct):
+            cause = _DECODE_FAILURES.get(status, f"status {status}")
+            raise EngineError(f"llama.cpp failed in a step: {cause}.")
+        self._positions.extend(spans)
+        self._last_step = _PendingStep(self._read_output, spans)
+        return self._last_step
+
+    def _collect_last_step(self) -> None:
+        """llama.cpp has one output buffer, so a step that nobody has read yet is read before the buffer is reused."""
+        if self._last_step:
+            self._last_step.result()
+            self._last_step = None
+
+    def _start_outputting_hidden(self) -> None:
+        """It stays on, since llama.cpp reserves its graphs anew at each switch."""
+        if not self._model.has_mtp_head:  # most other graphs leave the rows unwritten, and llama.cpp doesn't say so
+            raise EngineError("A span wants hidden rows of a model without an MTP head. This is a bug in llmrun.")
+        only_rows_with_logits = False
+        llama.llama_set_embeddings_nextn(self.pointer, True, only_rows_with_logits)
+        self._outputs_hidden = True
+
+    def _read_output(self, spans: Batch) -> StepOutput:
+        """Copies the last call's rows out of llama.cpp. Only this waits for the devices, and only if there are rows."""
+        outputs = 0
+        for span in spans:
             outputs += span.outputs
-            if not (begin < end <= self._size and outputs <= self._outputs and 0 <= span.sequence < self._sequences):
-                raise EngineError("A step is larger than its context allows. This is a bug in llmrun.")
-            self._tokens[begin:end] = span.tokens
-            self._positions[begin:end] = range(span.start, span.start + end - begin)
-            self._sequence_ids[begin:end] = span.sequence
-            self._wanted[begin:end] = 0
-            self._wanted[end - span.outputs : end] = 1
-        self.struct.n_tokens = end
-        return outputs
+        logits = self._read_logits(outputs) if outputs else NO_ROWS
+        if self._outputs_hidden:
+            return StepOutput(logits, self._read_hidden(spans))
+        return StepOutput(logits)
+
+    def _read_logits(self, rows: int) -> Rows:
+        pointer = llama.llama_get_logits(self.pointer)
+        address = ctypes.addressof(pointer.contents)
+        if address != self._logits_address:  # making a view costs more than sampling from it
+            self._logits_address = address
+            self._logits_view = np.ctypeslib.as_array(pointer, (self.params.outputs, self._model.vocabulary_size))
+        return self._logits_view[:rows].copy()
+
+    def _read_hidden(self, spans: Batch) -> dict[int, Rows]:
+        hidden = {}
+        begin = 0
+        for span in spans:
+            if span.wants_hidden:
+                pointer = llama.llama_get_embeddings_nextn_ith(self.pointer, begin)
+                shape = (len(span.inputs), self._model.output_width)
+                hidden[span.sequence] = np.ctypeslib.as_array(pointer, shape).copy()
+            begin += len(span.inputs)
+        return hidden
+
+
+def _merge(batch: Batch, steps: list[tuple[Batch, _PendingStep]]) -> StepOutput:
+    """Joins the outputs of the calls that a batch was split into, with the rows in the batch's order."""
+    logits: dict[int, Rows] = {}
+    hidden: dict[int, Rows] = {}
+    for spans, step in steps:
+        output = step.result()
+        hidden.update(output.hidden)
+        begin = 0
+        for span in spans:
+            logits[span.sequence] = output.logits[begin : begin + span.outputs]
+            begin += span.outputs
+    parts = [logits[span.sequence] for span in batch if span.outputs]
+    return StepOutput(np.concatenate(parts) if parts else NO_ROWS, hidden)

@@ -64,7 +64,7 @@ class CacheMemory:
             # Each block's keys and values are read range by range. Without flash attention the values are stored
             # transposed, and each of their rows is read by itself.
             reads = 2 * held.blocks
-            if self._context.shape.flash_attention == "off":
+            if self._context.params.flash_attention == "off":
                 reads += held.kv_bytes // self._context.cells // 4
             seconds += reads * ranges * round_trip_s + size_bytes * held.kv_bytes / kv_bytes / down_bytes_per_s
         return seconds

@@ -1,4 +1,4 @@
-"""A model's weights, loaded onto their devices."""
+"""Wraps a `llama_model`: the weights, loaded onto their devices."""
 
 import functools
 import os
@@ -17,9 +17,11 @@ from llmrun.native.vocabulary import Vocabulary
 from llmrun.types.devices import CPU
 from llmrun.types.layout import Layout
 
+_MROPE_SECTIONS = 4
 
-def failure(what: str, log: Transcript, layout: Layout, advice: str) -> ModelError:
-    """The advice is for causes other than a lack of memory."""
+
+def load_error(what: str, log: Transcript, layout: Layout, advice: str) -> ModelError:
+    """Explains a failed load from its log. The advice is for causes other than a lack of memory."""
     errors = "".join(log.errors)
     if not OutOfMemoryError.SIGNS.search(errors):
         return ModelError(f"{what}: {log.reason}. {advice}")
@@ -32,6 +34,8 @@ def failure(what: str, log: Transcript, layout: Layout, advice: str) -> ModelErr
 
 
 class NativeModel:
+    """Owns a `llama_model` and its LoRA adapters. A `dry` one allocates no memory, and can't compute."""
+
     def __init__(
         self,
         path: Path,
@@ -41,14 +45,15 @@ class NativeModel:
         dry: bool = False,
         pooling: int = 0,
     ) -> None:
-        self.layout, self.pooling = layout, pooling
+        self.layout = layout
+        self.pooling = pooling  # llama.cpp's kind of pooling, or 0 for a model that writes text
         with recording() as log:
             initialise()
             c_params = owned(params, layout)
             c_params.struct.no_alloc = dry
             self.pointer: int = self._load(path, c_params.struct)
         if not self.pointer:
-            raise failure(f"llama.cpp can't load {path}", log, layout, "If the file is damaged, fetch it again.")
+            raise load_error(f"llama.cpp can't load {path}", log, layout, "If the file is damaged, fetch it again.")
         self.log = log.text
         if not dry:
             _check_overrides_were_used(params, self.log)
@@ -57,10 +62,16 @@ class NativeModel:
 
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.pointer))
         self.width: int = llama.llama_model_n_embd(self.pointer)
+        self.input_width: int = llama.llama_model_n_embd_inp(self.pointer)  # of a span's rows of embeddings
+        self.output_width: int = llama.llama_model_n_embd_out(self.pointer)  # of hidden and pooled rows
         self.trained_context: int = llama.llama_model_n_ctx_train(self.pointer)
-        self.window: int = llama.llama_model_n_swa(self.pointer)
+        self.window: int = llama.llama_model_n_swa(self.pointer)  # 0 without sliding-window attention
         self.recurrent: bool = llama.llama_model_is_recurrent(self.pointer) or llama.llama_model_is_hybrid(self.pointer)
-        self.adapters = [self._adapter(each) for each in lora]
+        self.has_mtp_head: bool = llama.llama_model_n_layer_nextn(self.pointer) > 0
+        rope_type = llama.llama_model_rope_type(self.pointer)
+        has_mrope = rope_type in (llama.LLAMA_ROPE_TYPE_MROPE, llama.LLAMA_ROPE_TYPE_IMROPE)
+        self.position_sections = _MROPE_SECTIONS if has_mrope else 1  # the numbers that make up one position
+        self.adapters = [self._load_adapter(each) for each in lora]
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -68,18 +79,18 @@ class NativeModel:
 
     @property
     def windowed_blocks(self) -> list[bool]:
-        """For each block, whether its attention has a sliding window."""
+        """Tells for each block whether its attention has a sliding window."""
         flags = dict(re.findall(r"layer +(\d+) assigned to device .*is_swa = (\d)", self.log))
         return [flag == "1" for flag in flags.values()][:-1]  # the last is the output layer
 
     def close(self) -> None:
-        """After its contexts."""
+        """Frees the weights. The model's contexts must have been closed first."""
         llama.llama_model_free(self.pointer)
 
     def _load(self, path: Path, struct: Any) -> int:
         return llama.llama_model_load_from_file(os.fsencode(path), struct) or 0
 
-    def _adapter(self, path: Path) -> object:
+    def _load_adapter(self, path: Path) -> object:
         with recording() as log:
             adapter = llama.llama_adapter_lora_init(self.pointer, os.fsencode(path))
         if not adapter:
@@ -90,6 +101,7 @@ class NativeModel:
 
 
 def _check_overrides_were_used(params: ModelParams, log: str) -> None:
+    """llama.cpp silently skips an override whose key it never reads, so only the log tells."""
     used = re.findall(r"Using metadata override \(.*?\) '(.*?)' = ", log)
     for key, value in params.metadata_overrides:
         if key not in used:

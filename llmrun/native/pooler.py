@@ -1,22 +1,25 @@
-"""The context of an embedding or reranking model, which reads whole texts and gives a vector for each."""
-
-from collections.abc import Sequence
+"""Wraps the context of an embedding or reranking model, which reads whole texts and gives a vector for each."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llmrun.config.context_params import RANK
 from llmrun.native.context import Context
 from llmrun.native.library import llama
-from llmrun.types.batch import Span
+from llmrun.types.batch import NO_ROWS, Batch, StepHandle, StepOutput
 
 
 class Pooler(Context):
-    def decode(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        """A row for each span, all of whose tokens must be outputs."""
+    """A context that keeps nothing between steps, and whose outputs have `pooled` rows in place of logits."""
+
+    def submit(self, batch: Batch) -> StepHandle:
+        """Starts a step in which each span is a whole text, and all of its tokens are outputs."""
         self.clear()
-        self._run(spans)
-        width = 1 if self._model.pooling == RANK else llama.llama_model_n_embd_out(self._model.pointer)
-        return np.array(
-            [llama.llama_get_embeddings_seq(self.pointer, each.sequence)[:width] for each in spans], np.float32
-        )
+        return super().submit(batch)
+
+    def _split_into_calls(self, batch: Batch) -> list[Batch]:
+        return [batch]
+
+    def _read_output(self, spans: Batch) -> StepOutput:
+        width = 1 if self._model.pooling == RANK else self._model.output_width
+        vectors = [llama.llama_get_embeddings_seq(self.pointer, span.sequence)[:width] for span in spans]
+        return StepOutput(NO_ROWS, pooled=np.array(vectors, np.float32))

@@ -1,13 +1,46 @@
-"""What a step is made of."""
+"""The values that cross between the decode loop and llama.cpp: a batch of spans goes in, and an output comes back."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows: TypeAlias = NDArray[np.float32]  # two dimensions, with a row for each token or text
+Logits: TypeAlias = NDArray[np.float32]  # one row, with a number for each token of the vocabulary
+Positions: TypeAlias = NDArray[np.int32]
+
+NO_ROWS: Rows = np.empty((0, 0), np.float32)
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, to be computed in a step."""
+    """Consecutive cells of one sequence, to be computed in a step. Each input takes one cell of the KV pool."""
 
     sequence: int
-    start: int
-    tokens: Sequence[int]
-    outputs: int  # how many of its last tokens get a row of logits
+    start: int  # the number of cells that the sequence holds before this span
+    inputs: Sequence[int] | Rows  # token ids, or a numpy array with a row of embeddings for each cell
+    outputs: int  # how many of the last inputs get a row of logits
+    # None means that each cell's position is its index, from `start` on. Otherwise the shape is (cells,), or for
+    # embeddings on an M-RoPE model it may be (4, cells), with the rows t, y, x and z.
+    positions: Positions | None = None
+    wants_hidden: bool = False  # whether the output has the hidden state of every input, as an MTP head reads it
+
+
+Batch: TypeAlias = Sequence[Span]
+"""The spans of one step. No two belong to the same sequence."""
+
+
+class StepOutput(NamedTuple):
+    """What a step computed. The arrays belong to the receiver, who may keep or change them."""
+
+    logits: Rows  # `span.outputs` rows for each span, in the batch's order
+    hidden: Mapping[int, Rows] = MappingProxyType({})  # by sequence, for the spans that wanted them
+    pooled: Rows = NO_ROWS  # from an embedding or reranking model, one row for each span in place of logits
+
+
+class StepHandle(Protocol):
+    """A step that has been submitted, and that the devices may still be computing."""
+
+    def result(self) -> StepOutput:
+        """Waits for the step's rows. A step that asked for none may return before the devices have finished it."""

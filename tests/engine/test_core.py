@@ -76,7 +76,7 @@ def test_a_long_prompt_goes_in_chunks_beside_a_running_stream():
     engine.submit(1, [2] * 100, max_tokens=1)
     for _ in range(4):
         engine.step()
-    assert [[len(span.tokens) for span in step] for step in engine.runner.steps] == [[1, 15]] * 4
+    assert [[len(span.inputs) for span in step] for step in engine.runner.steps] == [[1, 15]] * 4
 
 
 def test_a_prompt_is_not_starved_by_more_streams_than_a_step_holds():

@@ -10,7 +10,7 @@ from llmrun.types.batch import Span
 
 
 def span(tokens, start=0, outputs=1):
-    return Span(sequence=0, start=start, tokens=[1] * tokens, outputs=outputs)
+    return Span(sequence=0, start=start, inputs=[1] * tokens, outputs=outputs)
 
 
 def stepping(step, seen_s=0.1):

@@ -20,6 +20,7 @@ from llmrun.system.paths import cache_folder
 from tests.support.fakes import FakeRunner, FakeVocabulary, fake_logits
 
 VOCABULARY = FakeVocabulary()
+_TOKEN_BITS = 2**32 - 1  # a test may tell cells of one token apart by the other bits of their keys
 
 
 class Engine:
@@ -36,17 +37,22 @@ class Engine:
         draft_logits=None,
         fixed=None,
         logits=fake_logits,
+        proposers=(),
     ):
         self.capacity = capacity
         self.runner = FakeRunner(parallel + spare, capacity, budget, recurrent, logits)
-        drafters = [NgramProposer(hopeless_too=bool(fixed))] * lookup
+        proposers = list(proposers)
+        if lookup:
+            proposers.append(NgramProposer(hopeless_too=bool(fixed)))
         if draft_logits:
             self.draft_runner = FakeRunner(parallel + spare, capacity, budget, recurrent, draft_logits)
             draft_cache = PrefixCache(self.draft_runner, parallel + spare, capacity)
-            drafters.append(DraftModelProposer(self.draft_runner, draft_cache, budget, VOCABULARY.size, recurrent))
-        speculation = SpeculationPolicy(drafters, 64, fixed, recomputes=recurrent)
+            proposers.append(DraftModelProposer(self.draft_runner, draft_cache, budget, VOCABULARY.size, recurrent))
+        speculation = SpeculationPolicy(proposers, 64, fixed, recomputes=recurrent)
         self.cache = PrefixCache(self.runner, parallel + spare, capacity)
-        self.scheduler = Scheduler(self.cache, parallel, budget, checkpoints=recurrent)
+        self.scheduler = Scheduler(
+            self.cache, parallel, budget, checkpoints=recurrent, wants_hidden=speculation.wants_hidden
+        )
         self.stash = KVOffload(self.runner, self.cache, self.scheduler, speculation, cache_folder())
         self.events = collections.defaultdict(list)
         outbox = OutputBuffer(self._record, itertools.count(step_s, step_s).__next__)  # slow steps hold nothing back
@@ -69,7 +75,7 @@ class Engine:
         if self.loop.has_work:
             self.loop.step()
         if self.runner.is_open:
-            assert [list(slot.tokens) for slot in self.cache.slots] == self.runner.tokens
+            assert [[key & _TOKEN_BITS for key in slot.keys] for slot in self.cache.slots] == self.runner.tokens
             assert self.cache.used == self.runner.used
         assert {slot for slot in self.cache.slots if slot.in_use} == set(self.scheduler.running.values())
 

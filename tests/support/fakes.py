@@ -4,10 +4,12 @@ import itertools
 import pickle
 import zlib
 from array import array
+from types import SimpleNamespace
 
 import numpy as np
 
 from llmrun.errors import ModelError
+from llmrun.types.batch import StepOutput
 
 
 class FakeVocabulary:
@@ -40,14 +42,18 @@ def erring(logits, share):
 
 
 class FakeRunner:
-    """It is the Stash's memory too. A cell is its number and its token, and forked sequences share cells."""
+    """A `ModelRunner` and a `DeviceCache`. A cell is its number and its token, and forked sequences share cells."""
 
     def __init__(self, sequences, capacity, budget, recurrent=False, logits=fake_logits):
-        self.logits, self.on_step = logits, None
+        self.logits = logits
+        self.on_step = None
         self.cells = [[] for _ in range(sequences)]
-        self.capacity, self.budget, self.recurrent = capacity, budget, recurrent
+        self.capacity = capacity
+        self.budget = budget
+        self.recurrent = recurrent
         self.steps = []
-        self.is_open = self.has_room = True
+        self.is_open = True
+        self.has_room = True
         self.save_s = 0
         self._numbers = itertools.count()
 
@@ -61,24 +67,30 @@ class FakeRunner:
 
     @property
     def computed(self):
-        return sum(len(span.tokens) for step in self.steps for span in step)
+        return sum(len(span.inputs) for step in self.steps for span in step)
 
-    def decode(self, spans):
-        assert self.is_open and 0 < sum(len(span.tokens) for span in spans) <= self.budget
+    def submit(self, spans):
+        assert self.is_open and 0 < sum(len(span.inputs) for span in spans) <= self.budget
         assert len({span.sequence for span in spans}) == len(spans)
         self.steps.append(spans)
         for span in spans:
-            assert span.tokens and span.start == len(self.cells[span.sequence])
-            self.cells[span.sequence] += [(next(self._numbers), token) for token in span.tokens]
+            assert span.inputs and span.start == len(self.cells[span.sequence])
+            self.cells[span.sequence] += [(next(self._numbers), token) for token in span.inputs]
         assert self.used <= self.capacity
         if self.on_step:
-            self.on_step(sum(len(span.tokens) for span in spans))
-        return [
-            self.logits([token for _, token in cells[: len(cells) - back]])
-            for span in spans
-            for cells in [self.cells[span.sequence]]
-            for back in reversed(range(span.outputs))
-        ]
+            self.on_step(sum(len(span.inputs) for span in spans))
+        output = self._output(spans)
+        return SimpleNamespace(result=lambda: output)
+
+    def _output(self, spans):
+        """A hidden row has just its token."""
+        rows = []
+        for span in spans:
+            tokens = [token for _, token in self.cells[span.sequence]]
+            for end in range(len(tokens) - span.outputs, len(tokens)):
+                rows.append(self.logits(tokens[: end + 1]))
+        hidden = {span.sequence: np.array(span.inputs, np.float32)[:, None] for span in spans if span.wants_hidden}
+        return StepOutput(np.array(rows), hidden)
 
     def can_rewind(self, sequence, length, to):
         assert self.is_open and length == len(self.cells[sequence])

@@ -1,1 +1,4 @@
-"""The KV cache: prefix sharing, checkpoints, and offloading to disk."""
+"""The books of the KV pool live here: the prefix cache, its checkpoints, and offloading to disk.
+
+They reach llama.cpp only through `ModelRunner` and `DeviceCache`, so they are tested without weights.
+"""

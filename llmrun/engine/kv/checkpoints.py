@@ -1,43 +1,66 @@
-"""Where to keep a request's state, on a model that can't go back freely."""
+"""Chooses where a request's state is kept, on sliding-window, recurrent and hybrid models, which can't go back freely.
 
-from llmrun.engine.kv.prefix_cache import Kind, PrefixCache, Slot
+    Checkpoint                               Kind     Serves
+    the end of a reply                       REQUEST  a next turn that sends the reply back as it was
+    at most 64 tokens before that            SPARE    a reply whose end comes back changed
+    8 tokens before a prompt's end           PROMPT   a reply that comes back without its reasoning, or is asked again
+    256 before the end of 512 new tokens     SPARE    another question about the same document
+    where a prompt parts from an earlier one BRANCH   a system prompt
 
-# From the prompt's end. The next turn often lacks the last few tokens, such as an opened <think>; and another question
-# about the same document lacks some more.
-_BEFORE_END, _WELL_BEFORE_END = 8, 256
-_REPLY_TOKENS = 64  # between moves of the checkpoint that follows the reply, whose end may come back changed
+On a sliding-window model, a checkpoint also keeps llama.cpp from reusing the cells behind the window.
+"""
+
+from llmrun.engine.kv.prefix_cache import PrefixCache
+from llmrun.engine.kv.slot import Slot, SlotKind
+
+_BEFORE_END_TOKENS = 8  # the next turn often lacks a prompt's last few tokens, such as an opened <think>
+_BEFORE_QUESTION_TOKENS = 256
+_REPLY_TOKENS = 64  # between moves of the checkpoint that follows the reply
 
 
 class Checkpoints:
-    """Of one running request."""
+    """The checkpoints that one running request has yet to take, and the one that follows its reply.
+
+    A state can only be copied between steps, so the scheduler ends each span at `next_stop`.
+    """
 
     def __init__(self, cache: PrefixCache, slot: Slot, prompt_length: int, branch: int) -> None:
         """At `branch`, the prompt parts from an earlier one. Others are likely to part there too."""
-        self._cache, self._slot = cache, slot
-        start, self._marks = len(slot.tokens), dict[int, Kind]()
-        if prompt_length >= start + 2 * _WELL_BEFORE_END:
-            self._marks[prompt_length - _WELL_BEFORE_END] = Kind.SPARE
-        if end := max(start, prompt_length - _BEFORE_END):
-            self._marks[end] = Kind.PROMPT
-        if branch >= start + _BEFORE_END:
+        self._cache = cache
+        self._slot = slot
+        self._due: dict[int, SlotKind] = {}  # by the length at which to take each
+        cached = len(slot.keys)
+        if prompt_length >= cached + 2 * _BEFORE_QUESTION_TOKENS:
+            self._due[prompt_length - _BEFORE_QUESTION_TOKENS] = SlotKind.SPARE
+        if near_end := max(cached, prompt_length - _BEFORE_END_TOKENS):
+            self._due[near_end] = SlotKind.PROMPT
+        if branch >= cached + _BEFORE_END_TOKENS:
             self.add_branch(branch)
         self._next_move = prompt_length + _REPLY_TOKENS
-        self._moving: tuple[Slot, int] | None = None  # with its `last_used`, to notice another's use of it
+        self._reply_checkpoint: Slot | None = None
+        self._reply_checkpoint_last_used = 0  # as this request left it, to notice another's use of it
 
-    def add_branch(self, position: int) -> None:
-        self._marks[position] = Kind.BRANCH
+    def add_branch(self, length: int) -> None:
+        """Asks for a checkpoint at that length, where another request's prompt parts from this one."""
+        self._due[length] = SlotKind.BRANCH
 
     def next_stop(self, end: int) -> int:
-        """Where the next span must end at the latest."""
-        return min([end, *self._marks])
+        """Returns where a span that would go on to `end` must stop, so that it passes no checkpoint."""
+        return min([end, *self._due])
 
     def take_if_due(self) -> None:
-        length = len(self._slot.tokens)
-        if length in self._marks:
-            self._cache.checkpoint(self._slot, self._marks.pop(length))
+        """Takes a checkpoint if the slot has reached the place for one. The scheduler calls it before each step."""
+        length = len(self._slot.keys)
+        if length in self._due:
+            self._cache.checkpoint(self._slot, self._due.pop(length))
         elif length >= self._next_move:
             self._next_move = length + _REPLY_TOKENS
-            earlier, stamp = self._moving or (None, 0)
-            untouched = earlier and earlier.kind is Kind.SPARE and earlier.last_used == stamp
-            kept = self._cache.checkpoint(self._slot, Kind.SPARE, instead_of=earlier if untouched else None)
-            self._moving = (kept, kept.last_used) if kept else None
+            self._move_reply_checkpoint()
+
+    def _move_reply_checkpoint(self) -> None:
+        earlier = self._reply_checkpoint
+        if earlier and (earlier.kind is not SlotKind.SPARE or earlier.last_used != self._reply_checkpoint_last_used):
+            earlier = None  # another request has used or taken it, so it is not ours to overwrite
+        self._reply_checkpoint = self._cache.checkpoint(self._slot, SlotKind.SPARE, instead_of=earlier)
+        if self._reply_checkpoint:
+            self._reply_checkpoint_last_used = self._reply_checkpoint.last_used

@@ -1,25 +1,30 @@
-"""Gives the devices' cache memory back and takes it again, with its content on disk meanwhile where that pays."""
+"""Gives the devices' cache memory back and takes it again, with its content on disk meanwhile where that pays.
+
+llama.cpp can't shrink a context, so the memory is given back by freeing the context, and taken by making another.
+"""
 
 import contextlib
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Protocol
 
 from llmrun.config.units import GIB
-from llmrun.engine.kv.prefix_cache import PrefixCache, common_prefix
-from llmrun.engine.request import Request
+from llmrun.engine.kv.keys import common_prefix
+from llmrun.engine.kv.prefix_cache import PrefixCache
 from llmrun.engine.scheduler import Scheduler
 from llmrun.engine.spec_decode.policy import SpeculationPolicy
 
-MOST_BYTES, _MOST_OF_FREE_DISK = 8 * GIB, 0.25
-_UNNOTICED_SAVE_S, _UNNOTICED_RESTORE_S = 0.05, 1.0
+MOST_BYTES = 8 * GIB
+_MOST_OF_FREE_DISK = 0.25
+# Waits that are too short for anyone to notice, and so needn't pay for themselves.
+_UNNOTICED_SAVE_S = 0.05
+_UNNOTICED_RESTORE_S = 1.0
 
 
-class Memory(Protocol):
-    """`native.memory.CacheMemory` is the real one."""
+class DeviceCache(Protocol):
+    """The KV pool and the compute buffers on all devices. `native.memory.CacheMemory` is the real one."""
 
     def release(self) -> None: ...
     def take(self) -> None: ...
@@ -30,27 +35,36 @@ class Memory(Protocol):
 
 
 class KVOffload:
+    """Owns the saved copy of the KV pool. The decode thread calls it between steps.
+
+    While the memory is released, the prefix cache's books describe the saved copy, or are empty if there is none.
+    """
+
     def __init__(
         self,
-        memory: Memory,
+        memory: DeviceCache,
         cache: PrefixCache,
-        scheduler: Scheduler[Request],
+        scheduler: Scheduler,
         speculation: SpeculationPolicy,
         folder: Path,
     ) -> None:
-        self._memory, self._cache, self._scheduler, self._folder = memory, cache, scheduler, folder
+        self._memory = memory
+        self._cache = cache
+        self._scheduler = scheduler
         self._speculation = speculation
+        self._folder = folder
         self.is_released = False
         self._file: IO[bytes] | None = None  # it has no name, so it goes with the process
-        self._save_s = self._token_s = 0.0
+        self._save_s = 0.0
+        self._token_s = 0.0
 
     def release(self, token_s: float) -> None:
-        """`token_s` is what computing a token again would take."""
+        """Frees the memory. `token_s` is what computing a token again would take."""
         if self.is_released:
             return
         self._token_s = token_s
         with contextlib.suppress(OSError):  # a full or read-only disk costs only the cache
-            self._save()
+            self._save_if_worthwhile()
         if not self._file:
             self.flush()
         self._speculation.flush()  # a draft model's cache is quick to compute again
@@ -58,15 +72,15 @@ class KVOffload:
         self.is_released = True
 
     def take(self) -> None:
-        """If there is no memory, it raises and changes nothing."""
+        """Takes the memory again if it was released. If there is no room, it raises and changes nothing."""
         if not self.is_released:
             return
         self._memory.take()
         self.is_released = False
-        # Requests wait for this. It is at most as slow as saving was, which had a round trip for each piece too.
-        worthwhile = self._save_s <= max(_UNNOTICED_RESTORE_S, self._token_s * self._wanted_tokens())
-        if self._file and worthwhile and self._memory.restore(self._file):
-            self._cache.compacted()
+        # Requests wait for the restore. It is at most as slow as saving was, which had a round trip for each piece too.
+        is_worthwhile = self._save_s <= max(_UNNOTICED_RESTORE_S, self._token_s * self._reusable_cells())
+        if self._file and is_worthwhile and self._memory.restore(self._file):
+            self._cache.note_compacted()
             self._close_file()
         else:
             self.flush()
@@ -78,29 +92,34 @@ class KVOffload:
         self._speculation.flush()
         self._close_file()
 
-    def _save(self) -> None:
+    def _save_if_worthwhile(self) -> None:
+        """Saves the pool if an estimate says that this takes under half as long as computing it again."""
         cache = self._cache
         self._folder.mkdir(parents=True, exist_ok=True)
-        bound = min(MOST_BYTES, _MOST_OF_FREE_DISK * shutil.disk_usage(self._folder).free)
-        while (size_bytes := self._memory.content_bytes()) > bound:
+        most_bytes = min(MOST_BYTES, _MOST_OF_FREE_DISK * shutil.disk_usage(self._folder).free)
+        while (size_bytes := self._memory.content_bytes()) > most_bytes:
             used = cache.used
-            cache.make_room(cache.capacity - int(used * bound / size_bytes))
-            if cache.used == used:
+            cache.make_room(cache.capacity - int(used * most_bytes / size_bytes))
+            if cache.used == used:  # the running requests alone are too large
                 return
         limit_s = max(_UNNOTICED_SAVE_S, cache.used * self._token_s / 2)  # the other half is for restoring
         if not cache.used or self._memory.saving_s(size_bytes, cache.holes + 1) > limit_s:
             return
         with contextlib.ExitStack() as unless_saved:
-            file, started = unless_saved.enter_context(tempfile.TemporaryFile(dir=self._folder)), time.perf_counter()
+            file = unless_saved.enter_context(tempfile.TemporaryFile(dir=self._folder))
+            started = time.perf_counter()
             if self._memory.save(file):
-                self._file, self._save_s = file, time.perf_counter() - started
+                self._file = file
+                self._save_s = time.perf_counter() - started
                 unless_saved.pop_all()
 
-    def _wanted_tokens(self) -> int:
-        def longest(request: Request) -> Iterable[int]:
-            return (common_prefix(slot.tokens, request.tokens) for slot in self._cache.slots)
-
-        return min(self._cache.used, sum(max(longest(each)) for each in self._scheduler.requests if each.may_reuse))
+    def _reusable_cells(self) -> int:
+        """Counts the saved cells that the open requests would otherwise compute again."""
+        cells = 0
+        for request in self._scheduler.requests:
+            if request.may_reuse:
+                cells += max(common_prefix(slot.keys, request.keys) for slot in self._cache.slots)
+        return min(self._cache.used, cells)
 
     def _close_file(self) -> None:
         if self._file:

@@ -11,7 +11,7 @@ import numpy as np
 
 from llmrun.engine.cache_controls import Gauge
 from llmrun.engine.input_processor import translate
-from llmrun.engine.kv.offload import Memory
+from llmrun.engine.kv.offload import DeviceCache
 from llmrun.engine.output_buffer import Emit
 from llmrun.engine.pooling.inputs import PoolingInputs
 from llmrun.engine.protocol import (
@@ -50,7 +50,7 @@ class EmbeddingLoop:
         self,
         pooler: Pooler,
         passages: PoolingInputs,
-        memory: Memory,
+        memory: DeviceCache,
         gauge: Gauge,
         step_tokens: int,
         emit: Emit,
@@ -115,13 +115,13 @@ class EmbeddingLoop:
             return
         spans, owners, room = list[Span](), list[int](), self._step_tokens
         for id, job in sorted(self._jobs.items(), key=lambda item: len(item[1].texts)):
-            while job.texts and len(spans) < self._pooler.shape.sequences and (len(job.texts[0]) <= room or not spans):
+            while job.texts and len(spans) < self._pooler.params.sequences and (len(job.texts[0]) <= room or not spans):
                 room -= len(tokens := job.texts.popleft())
                 spans.append(Span(len(spans), 0, tokens, len(tokens)))
                 owners.append(id)
         self._step_deadline.begin_step(spans)
         started = time.perf_counter()
-        rows = self._pooler.decode(spans)
+        rows = self._pooler.submit(spans).result().pooled
         self._step_deadline.end_step(time.perf_counter() - started)
         damaged = {id for id, row in zip(owners, rows, strict=True) if not np.isfinite(row).all()}
         for id, row in zip(owners, rows, strict=True):

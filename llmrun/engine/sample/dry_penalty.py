@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from llmrun.config.sampling_params import SamplingParams
-from llmrun.engine.model_runner import Logits
 from llmrun.engine.sample.token_history import TokenHistory
 from llmrun.engine.tokenizer import Tokenizer
+from llmrun.types.batch import Logits
 
 _LOG_FLOAT32_MAX = 88.7228391
 # llama.cpp's limits on a breaker.

@@ -11,9 +11,9 @@ import llguidance
 import numpy as np
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from llmrun.engine.model_runner import Logits
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import ArgumentError
+from llmrun.types.batch import Logits
 from llmrun.types.constraints import ON_ONE_LINE, Constraint, ResponseFormat
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmrun.config.sampling_params import SamplingParams
-from llmrun.engine.model_runner import Logits
 from llmrun.engine.sample.dry_penalty import Breakers, DryPenalty
 from llmrun.engine.sample.token_history import TokenHistory
 from llmrun.engine.tokenizer import Tokenizer
+from llmrun.types.batch import Logits
 
 
 class Penalty(Protocol):

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmrun.config.sampling_params import SamplingParams
-from llmrun.engine.model_runner import Logits
 from llmrun.errors import EngineError
+from llmrun.types.batch import Logits
 
 Ids = NDArray[np.intp]
 

@@ -6,152 +6,210 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from llmrun.engine.kv.prefix_cache import PrefixCache, Slot, common_prefix
-from llmrun.engine.model_runner import Logits, ModelRunner
+from llmrun.engine.kv.keys import common_prefix, token_keys
+from llmrun.engine.kv.prefix_cache import PrefixCache
+from llmrun.engine.kv.slot import Slot
+from llmrun.engine.model_runner import ModelRunner
 from llmrun.engine.request import Request
+from llmrun.engine.spec_decode.proposer import Proposer
 from llmrun.errors import Error
-from llmrun.types.batch import Span
+from llmrun.types.batch import Logits, Span
 
-# Of a draft token's chance. It is hopeful, and what was seen fades back to it, so that drafting is tried now and then.
-_FIRST_CHANCE, _FIRST_WEIGHT, _KEPT_AT_A_STEP = 0.75, 6, 0.995
-_PAYBACK_STEPS = 128  # over which reading a prompt must pay for itself
+# The acceptance rate starts out hopeful, and what was seen fades back to that, so that drafting is tried now and then.
+_FIRST_RATE = 0.75
+_PRIOR_WEIGHT = 6  # tokens
+_KEPT_AT_A_STEP = 0.995
+_PAYBACK_STEPS = 128  # reading a prompt must pay for itself within these
+_LEAST_PROMPT_TOKENS = 16  # a shorter step says little about the time that each token of a prompt takes
 
 
 @dataclass
-class _Tally:
-    hits: float = 0
-    tries: float = 0
+class _AcceptanceRate:
+    """Counts the draft tokens that were verified and those that were accepted, with recent ones weighing most."""
 
-    def chance(self, otherwise: float) -> float:
-        return (self.hits + _FIRST_WEIGHT * otherwise) / (self.tries + _FIRST_WEIGHT)
+    accepted: float = 0
+    verified: float = 0
+
+    def estimate(self, prior: float) -> float:
+        return (self.accepted + _PRIOR_WEIGHT * prior) / (self.verified + _PRIOR_WEIGHT)
 
     def fade(self) -> None:
-        self.hits, self.tries = self.hits * _KEPT_AT_A_STEP, self.tries * _KEPT_AT_A_STEP
+        self.accepted *= _KEPT_AT_A_STEP
+        self.verified *= _KEPT_AT_A_STEP
 
 
-class _Seconds:
-    """A typical time. It fades while it isn't measured, so that one slow step can't end drafting for good."""
+class _TypicalTime:
+    """A median of recent times. It fades while it isn't measured, so that one slow step can't end drafting for good."""
 
     def __init__(self) -> None:
-        self._samples, self.typical = collections.deque[float](maxlen=5), 0.0
+        self._samples = collections.deque[float](maxlen=5)
+        self.seconds = 0.0
 
     def add(self, seconds: float) -> None:
         self._samples.append(seconds)
-        self.typical = statistics.median_low(self._samples)
+        self.seconds = statistics.median_low(self._samples)
 
     def fade(self) -> None:
-        self.typical *= _KEPT_AT_A_STEP
+        self.seconds *= _KEPT_AT_A_STEP
 
 
 @dataclass
-class _Seat:
+class _DraftState:
+    """What the proposer holds for a request that has a slot in the draft model's pool."""
+
     slot: Slot
-    tally: _Tally = field(default_factory=_Tally)
-    start: int = 0  # of the last draft
-    draft: list[int] = field(default_factory=list)
+    acceptance: _AcceptanceRate = field(default_factory=_AcceptanceRate)
+    draft: list[int] = field(default_factory=list)  # the last one, until `update` has seen how it fared
+    draft_start: int = 0  # the request's length when that was drafted
 
 
-class DraftModelProposer:
+class DraftModelProposer(Proposer):
+    """Owns the draft model's runner and prefix cache. A request that its pool has no room for gets no drafts."""
+
     def __init__(
         self, runner: ModelRunner, cache: PrefixCache, budget: int, vocabulary_size: int, checkpoints: bool
     ) -> None:
-        """`vocabulary_size` is the smaller of the two models'."""
-        self._runner, self._cache, self._budget = runner, cache, budget
-        self._vocabulary_size, self._checkpoints = vocabulary_size, checkpoints
-        self._seats: dict[Request, _Seat] = {}
-        self._tally = _Tally()
-        self._step_s, self._token_s = _Seconds(), _Seconds()
-        self._cached: dict[Request, int] = {}  # of those without a seat
+        self._runner = runner
+        self._cache = cache
+        self._budget = budget  # the most tokens in a step of the draft model
+        self._vocabulary_size = vocabulary_size  # the smaller of the two models'
+        self._needs_rollbacks = checkpoints
+        self._states: dict[Request, _DraftState] = {}
+        self._cached_lengths: dict[Request, int] = {}  # for requests without a state, what the cache has of them
+        self._acceptance = _AcceptanceRate()  # of all requests
+        self._step_time = _TypicalTime()
+        self._prompt_token_time = _TypicalTime()
 
     def chances(self, request: Request, most: int) -> list[float]:
         if not self._has_room(request, most):
-            if seat := self._seats.pop(request, None):
-                self._cache.release(seat.slot)
+            self._release(request)
             return []
-        seat = self._seats.get(request)
-        chance = (seat.tally if seat else _Tally()).chance(self._tally.chance(_FIRST_CHANCE))
+        state = self._states.get(request)
+        acceptance = state.acceptance if state else _AcceptanceRate()
+        chance = acceptance.estimate(prior=self._acceptance.estimate(prior=_FIRST_RATE))
         return [chance**count for count in range(1, most + 1)]
 
     def seconds(self, counts: Mapping[Request, int]) -> float:
-        unread = sum(self._unread(each) / max(1, min(_PAYBACK_STEPS, each.room / 2)) for each in counts)
-        return max(counts.values()) * self._step_s.typical + unread * self._token_s.typical
+        """Counts the drafting steps, and this step's share of reading the texts that the model hasn't read yet."""
+        prompt_tokens = 0.0
+        for request in counts:
+            payback_steps = max(1, min(_PAYBACK_STEPS, request.draft_room / 2))
+            prompt_tokens += self._unread_tokens(request) / payback_steps
+        return max(counts.values()) * self._step_time.seconds + prompt_tokens * self._prompt_token_time.seconds
 
     def draft(self, counts: Mapping[Request, int]) -> Mapping[Request, Sequence[int]]:
-        """A request whose text it hasn't read yet gets nothing, and a step's worth of that text is read."""
-        pieces, left = {}, self._budget
-        for request in sorted(counts, key=self._unread):
-            if left and (seat := self._seat(request)):
-                seat.start, read = len(request.tokens), len(seat.slot.tokens)
-                pieces[request] = list(request.tokens[read : read + left])
-                left -= len(pieces[request])
-        while pieces:
-            rows, pieces = self._step(pieces), {}
+        """A request whose text the model hasn't read yet gets nothing, and a step's worth of that text is read."""
+        chunks = self._unread_chunks(counts)
+        while chunks:
+            rows = self._step(chunks)
+            chunks = {}
             for request, logits in rows.items():
-                seat = self._seats[request]
+                state = self._states[request]
                 try:
-                    seat.draft.append(request.guess(logits[: self._vocabulary_size], len(seat.draft)))
-                except Error:  # its logits are not finite, which needn't fail the request
+                    state.draft.append(request.guess(logits[: self._vocabulary_size], len(state.draft)))
+                except Error:  # the draft model's logits are not finite, which needn't fail the request
                     continue
-                if len(seat.draft) < counts[request] and (not self._checkpoints or self._cache.mark(seat.slot)):
-                    pieces[request] = seat.draft[-1:]
-        return {request: self._seats[request].draft for request in counts if request in self._seats}
+                if len(state.draft) < counts[request] and self._prepare_rollback(state.slot):
+                    chunks[request] = state.draft[-1:]
+        return {request: self._states[request].draft for request in counts if request in self._states}
 
-    def follow(self, running: Collection[Request]) -> None:
-        for each in (self._tally, self._step_s, self._token_s):
-            each.fade()
-        self._cached = {request: length for request, length in self._cached.items() if request in running}
-        for request, seat in list(self._seats.items()):
-            seat.tally.fade()
-            if seat.draft:
-                drawn = request.tokens[seat.start :]  # up to the first miss, and that one
-                for tally in (seat.tally, self._tally):
-                    tally.hits += sum(a == b for a, b in zip(seat.draft, drawn, strict=False))
-                    tally.tries += min(len(seat.draft), len(drawn))
-                self._cache.settle(seat.slot, common_prefix(seat.slot.tokens, request.tokens[:-1]))
-                seat.draft = []
+    def update(self, running: Collection[Request]) -> None:
+        self._acceptance.fade()
+        self._step_time.fade()
+        self._prompt_token_time.fade()
+        self._cached_lengths = {each: length for each, length in self._cached_lengths.items() if each in running}
+        for request, state in list(self._states.items()):
+            state.acceptance.fade()
+            if state.draft:
+                self._learn_from_draft(request, state)
             if request not in running:
-                self._cache.release(self._seats.pop(request).slot)
+                self._release(request)
 
     def flush(self) -> None:
-        self._seats, self._cached = {}, {}
+        self._states = {}
+        self._cached_lengths = {}
         self._cache.clear()
 
-    def _unread(self, request: Request) -> int:
-        if seat := self._seats.get(request):
-            return len(request.tokens) - len(seat.slot.tokens)
-        if request not in self._cached:
-            self._cached[request] = self._cache.match(request.tokens).length
-        return len(request.tokens) - self._cached[request]
+    def _learn_from_draft(self, request: Request, state: _DraftState) -> None:
+        """Counts the last draft's accepted tokens, and drops the others from the draft model's cache."""
+        drawn = request.tokens[state.draft_start :]  # up to the first miss, and that one
+        verified = list(zip(state.draft, drawn, strict=False))
+        accepted = [drafted for drafted, token in verified if drafted == token]
+        for acceptance in (state.acceptance, self._acceptance):
+            acceptance.accepted += len(accepted)
+            acceptance.verified += len(verified)
+        self._cache.drop_rejected(state.slot, common_prefix(state.slot.keys, request.keys[:-1]))
+        state.draft = []
+
+    def _unread_tokens(self, request: Request) -> int:
+        if state := self._states.get(request):
+            return len(request.keys) - len(state.slot.keys)
+        if request not in self._cached_lengths:
+            self._cached_lengths[request] = self._cache.match(request.keys).length
+        return len(request.keys) - self._cached_lengths[request]
+
+    def _unread_chunks(self, requests: Collection[Request]) -> dict[Request, Sequence[int]]:
+        """Returns a step's worth of the requests' unread tokens, those with the fewest first."""
+        chunks: dict[Request, Sequence[int]] = {}
+        left = self._budget
+        for request in sorted(requests, key=self._unread_tokens):
+            if not left:
+                break
+            if state := self._acquire(request):
+                state.draft_start = len(request.tokens)
+                read = len(state.slot.keys)
+                chunks[request] = request.tokens[read : read + left]
+                left -= len(chunks[request])
+        return chunks
 
     def _has_room(self, request: Request, draft_tokens: int) -> bool:
-        free, all_of_them = self._cache.capacity - draft_tokens, {*self._seats, request}
-        if sum(len(each.tokens) for each in all_of_them) <= free:
+        free = self._cache.capacity - draft_tokens
+        requests = {*self._states, request}
+        if sum(len(each.keys) for each in requests) <= free:  # it is far quicker to count as if nothing were shared
             return True
-        held = self._cache.cells_of([seat.slot for seat in self._seats.values()])
-        return len(request.tokens) <= free and held + sum(map(self._unread, all_of_them)) <= free
+        held = self._cache.cells_of([state.slot for state in self._states.values()])
+        return len(request.keys) <= free and held + sum(map(self._unread_tokens, requests)) <= free
 
-    def _seat(self, request: Request) -> _Seat | None:
-        if request not in self._seats and not all(slot.in_use for slot in self._cache.slots):
-            self._seats[request] = _Seat(self._cache.acquire(self._cache.match(request.tokens[:-1])))
-        return self._seats.get(request)
+    def _acquire(self, request: Request) -> _DraftState | None:
+        """Returns the request's state, which is made now if a slot is idle."""
+        if request not in self._states and not all(slot.in_use for slot in self._cache.slots):
+            match = self._cache.match(request.keys[:-1])
+            self._states[request] = _DraftState(self._cache.acquire(match))
+        return self._states.get(request)
 
-    def _step(self, pieces: Mapping[Request, Sequence[int]]) -> dict[Request, Logits]:
-        """The logits of those that have reached their text's end. Those that the pool has no room for are left out."""
-        cache, spans = self._cache, {}
-        for request, tokens in pieces.items():
-            cache.make_room(len(tokens))
-            if cache.used + len(tokens) <= cache.capacity:
-                slot, known = self._seats[request].slot, [each * (each < self._vocabulary_size) for each in tokens]
-                start = len(slot.tokens)
-                spans[request] = Span(slot.sequence, start, known, start + len(tokens) >= len(request.tokens))
-                cache.extend(slot, tokens)
+    def _release(self, request: Request) -> None:
+        if state := self._states.pop(request, None):
+            self._cache.release(state.slot)
+
+    def _prepare_rollback(self, slot: Slot) -> bool:
+        return not self._needs_rollbacks or self._cache.save_rollback(slot)
+
+    def _step(self, chunks: Mapping[Request, Sequence[int]]) -> dict[Request, Logits]:
+        """Computes the chunks that the pool has room for, and returns the logits of those that end their text."""
+        spans = {}
+        for request, tokens in chunks.items():
+            self._cache.make_room(len(tokens))
+            if self._cache.used + len(tokens) > self._cache.capacity:
+                continue
+            slot = self._states[request].slot
+            start = len(slot.keys)
+            known = [token if token < self._vocabulary_size else 0 for token in tokens]
+            outputs = 1 if start + len(tokens) >= len(request.tokens) else 0
+            spans[request] = Span(slot.sequence, start, known, outputs)
+            self._cache.extend(slot, token_keys(tokens))
         if not spans:
             return {}
+        batch = list(spans.values())
         started = time.perf_counter()
-        rows = self._runner.decode(list(spans.values()))
-        seconds, count = time.perf_counter() - started, sum(len(span.tokens) for span in spans.values())
-        if len(rows) and count <= 2 * len(spans):
-            self._step_s.add(seconds)
-        elif len(rows) and count >= 16:
-            self._token_s.add(seconds / count)
-        return dict(zip((request for request, span in spans.items() if span.outputs), rows, strict=True))
+        rows = self._runner.submit(batch).result().logits
+        if len(rows):  # a step without logits may return before it is done
+            self._observe(batch, time.perf_counter() - started)
+        with_logits = [request for request, span in spans.items() if span.outputs]
+        return dict(zip(with_logits, rows, strict=True))
+
+    def _observe(self, batch: Sequence[Span], seconds: float) -> None:
+        tokens = sum(len(span.inputs) for span in batch)
+        if tokens <= 2 * len(batch):  # after a draft that was accepted whole, two tokens are unread
+            self._step_time.add(seconds)
+        elif tokens >= _LEAST_PROMPT_TOKENS:
+            self._prompt_token_time.add(seconds / tokens)

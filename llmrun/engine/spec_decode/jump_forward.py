@@ -1,22 +1,16 @@
-"""Drafts the tokens that a request's grammar forces, which are sure to be accepted."""
+"""Jump-forward decoding drafts the tokens that a request's grammar forces, such as the keys of a schema."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from llmrun.engine.request import Request
+from llmrun.engine.spec_decode.proposer import Proposer
 
 
-class JumpForwardProposer:
+class JumpForwardProposer(Proposer):
+    """A proposer without state, whose drafts are sure to be accepted."""
+
     def chances(self, request: Request, most: int) -> list[float]:
-        return [1.0] * min(most, len(request.forced))
-
-    def seconds(self, counts: Mapping[Request, int]) -> float:
-        return 0
+        return [1.0] * min(most, len(request.forced_tokens))
 
     def draft(self, counts: Mapping[Request, int]) -> Mapping[Request, Sequence[int]]:
-        return {request: request.forced[:count] for request, count in counts.items()}
-
-    def follow(self, running: Collection[Request]) -> None:
-        pass
-
-    def flush(self) -> None:
-        pass
+        return {request: request.forced_tokens[:count] for request, count in counts.items()}

@@ -1,104 +1,135 @@
-"""Drafts what followed the reply's last tokens elsewhere: in its prompt, in itself, or in recent requests.
+"""N-gram speculation, or prompt lookup, drafts what followed the reply's last tokens somewhere else.
 
-Texts are strings with a character for each token, since nothing in Python searches faster than `str.rfind`.
+It looks in the prompt, in the reply itself, and in recently finished requests. Texts are strings with a character for
+each token, since nothing in Python searches faster than `str.rfind`.
 """
 
+import math
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from llmrun.engine.request import Request
+from llmrun.engine.spec_decode.proposer import Proposer
 
-_LEAST_MATCH, _LONGEST_SEARCH = 2, 48
-_RECENT_TOKENS = 16384  # all are searched for most tokens of fresh prose
-_END = chr(sys.maxunicode)  # of a recent text; no vocabulary is that large
-_HOPELESS = 0.03
-# A match of n tokens is taken to break at the next with the chance b / (n + b), where b is the request's misses over
-# its exposure to them. It starts out as for prose, and falls far below 1 where a reply copies.
-_FIRST_MISSES, _FIRST_EXPOSURE, _KEPT_AT_A_MISS = 1.5, 0.5, 0.9
+_SHORTEST_MATCH = 2  # tokens
+_LONGEST_SEARCH = 48  # tokens
+_RECENT_TOKENS = 16384  # all of them are searched for most tokens of fresh prose
+_END_OF_TEXT = chr(sys.maxunicode)  # between recent texts; no vocabulary is that large
+_HOPELESS_CHANCE = 0.03
+
+# A match of n tokens is taken to break at the next with the chance b / (n + b). The fragility b is the request's
+# misses over its exposure to them. It starts out as for prose, and falls far below 1 where a reply copies.
+_FIRST_MISSES = 1.5
+_FIRST_EXPOSURE = 0.5
+_KEPT_AT_A_MISS = 0.9
 
 
-class NgramProposer:
+class NgramProposer(Proposer):
+    """Keeps a matcher for each running request, and the last tokens of the finished ones."""
+
     def __init__(self, hopeless_too: bool) -> None:
-        """Leaving out tokens that have next to no chance saves time in each step."""
-        self._least_chance = 0 if hopeless_too else _HOPELESS
-        self._trails: dict[Request, _Trail] = {}
+        """Unless `hopeless_too` is set, it offers no tokens that have next to no chance, which saves time."""
+        self._least_chance = 0 if hopeless_too else _HOPELESS_CHANCE
+        self._matchers: dict[Request, _Matcher] = {}
         self._recent = ""
 
     def chances(self, request: Request, most: int) -> list[float]:
-        if not (trail := self._trails.get(request)):
-            trail = self._trails[request] = _Trail(_text(request.tokens[:-1]))
-        for token in request.tokens[len(trail.text) :]:
-            trail.append(chr(token), self._recent if request.uses_others else "")
-        return trail.chances(most, self._least_chance)
-
-    def seconds(self, counts: Mapping[Request, int]) -> float:
-        return 0
+        matcher = self._matchers.get(request)
+        if not matcher:
+            matcher = _Matcher(_text_of(request.tokens[:-1]))
+            self._matchers[request] = matcher
+        recent = self._recent if request.cache_prompt else ""
+        for token in request.tokens[len(matcher.text) :]:
+            matcher.append(chr(token), recent)
+        return matcher.chances(most, self._least_chance)
 
     def draft(self, counts: Mapping[Request, int]) -> Mapping[Request, Sequence[int]]:
-        return {request: list(map(ord, self._trails[request].ahead(count))) for request, count in counts.items()}
+        drafts = {}
+        for request, count in counts.items():
+            drafts[request] = list(map(ord, self._matchers[request].continuation(count)))
+        return drafts
 
-    def follow(self, running: Collection[Request]) -> None:
-        for request in [each for each in self._trails if each not in running]:
-            text = self._trails.pop(request).text
-            self._recent = f"{self._recent}{text}{_text(request.tokens[len(text) :])}{_END}"[-_RECENT_TOKENS:]
+    def update(self, running: Collection[Request]) -> None:
+        for request in [each for each in self._matchers if each not in running]:
+            seen = self._matchers.pop(request).text
+            text = seen + _text_of(request.tokens[len(seen) :])
+            self._recent = (self._recent + text + _END_OF_TEXT)[-_RECENT_TOKENS:]
 
     def flush(self) -> None:
-        self._trails, self._recent = {}, ""
+        self._matchers = {}
+        self._recent = ""
 
 
-class _Trail:
-    """One request's text, and where its end matches. It learns from every guess, drafted or not."""
+class _Matcher:
+    """Holds one request's text, and the place that its end matches. It learns from every guess, drafted or not."""
 
     def __init__(self, text: str) -> None:
-        self.text, self._start = text, len(text)
-        self._source: str | None = None  # None is its own text
-        self._at = self._length = 0  # of the next token there, and of the match
-        self._misses, self._exposure = _FIRST_MISSES, _FIRST_EXPOSURE
+        self.text = text
+        self._first_length = len(text)
+        self._source: str | None = None  # the text that the match is in; None is the request's own
+        self._next = 0  # the index in the source of the token after the match
+        self._match_length = 0
+        self._misses = _FIRST_MISSES
+        self._exposure = _FIRST_EXPOSURE
 
     def append(self, token: str, recent: str) -> None:
-        guess = self.ahead(1)
+        """Extends the match by the token, or searches for another if the token breaks it."""
+        guess = self.continuation(1)
         self.text += token
         if guess:
-            self._exposure += 1 / (self._length + self._misses / self._exposure)
+            self._exposure += 1 / (self._match_length + self._misses / self._exposure)
         if guess == token:
-            self._at, self._length = self._at + 1, self._length + 1
+            self._next += 1
+            self._match_length += 1
             return
         if guess:
-            self._misses, self._exposure = self._misses * _KEPT_AT_A_MISS + 1, self._exposure * _KEPT_AT_A_MISS
+            self._misses = self._misses * _KEPT_AT_A_MISS + 1
+            self._exposure *= _KEPT_AT_A_MISS
         self._search(recent)
 
-    def ahead(self, count: int) -> str:
-        if not (self._length and count):
+    def continuation(self, count: int) -> str:
+        """Returns up to that many of the tokens that follow the match."""
+        if not (self._match_length and count):
             return ""
         if self._source is not None:
-            return self._source[self._at : self._at + count].partition(_END)[0]
-        piece = self.text[self._at : self._at + count]
-        return (piece * -(-count // len(piece)))[:count]  # a text that has caught up with its source repeats
+            return self._source[self._next : self._next + count].partition(_END_OF_TEXT)[0]
+        piece = self.text[self._next : self._next + count]
+        repeats = math.ceil(count / len(piece))  # a text that has caught up with its source goes on repeating itself
+        return (piece * repeats)[:count]
 
-    def chances(self, most: int, least: float) -> list[float]:
-        chances, chance, fragility = list[float](), 1.0, self._misses / self._exposure
-        for length in range(self._length, self._length + len(self.ahead(most))):
-            if (chance := chance * length / (length + fragility)) < least and chances:
+    def chances(self, most: int, least_chance: float) -> list[float]:
+        """Returns the chances of the continuation's tokens. Those after the first are at least `least_chance`."""
+        chances: list[float] = []
+        chance = 1.0
+        fragility = self._misses / self._exposure
+        for length in range(self._match_length, self._match_length + len(self.continuation(most))):
+            chance = chance * length / (length + fragility)
+            if chances and chance < least_chance:
                 break
             chances.append(chance)
         return chances
 
     def _search(self, recent: str) -> None:
-        """For the longest match, and of those the latest."""
-        text, best = self.text, 0
+        """Finds the longest match for the text's end, and of several such the latest."""
+        text = self.text
         longest = min(len(text), _LONGEST_SEARCH)
+        best = 0
         for source in (text, recent):
-            end = len(source) - 1
-            while (length := max(_LEAST_MATCH, best + 1)) <= longest and (
-                start := source.rfind(text[-length:], 0, end)
-            ) >= 0:
-                at = start + length
-                while length < min(longest, at) and source[at - length - 1] == text[-length - 1]:
+            search_end = len(source) - 1  # a token must follow the match
+            while (length := max(_SHORTEST_MATCH, best + 1)) <= longest:
+                start = source.rfind(text[-length:], 0, search_end)
+                if start < 0:
+                    break
+                end = start + length
+                while length < min(longest, end) and source[end - length - 1] == text[-length - 1]:
                     length += 1
-                self._source, self._at, best, end = None if source is text else source, at, length, at - 1
+                best = length
+                self._source = None if source is text else source
+                self._next = end
+                search_end = end - 1
         # That a prompt ends like an earlier one says little about the reply.
-        self._length = min(best, len(text) - self._start)
+        self._match_length = min(best, len(text) - self._first_length)
 
 
-def _text(tokens: Iterable[int]) -> str:
+def _text_of(tokens: Iterable[int]) -> str:
     return "".join(map(chr, tokens))

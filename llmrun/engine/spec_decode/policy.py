@@ -1,92 +1,157 @@
-"""Decides how many draft tokens each request gets in a step: as many as make the most tokens a second, or none."""
+"""Decides how many draft tokens each request gets in a step: as many as make the most tokens a second, or none.
+
+A step takes the likeliest draft tokens of all its requests. Their chances come from the proposers, and what they add
+to the step's time comes from `StepCostModel`.
+"""
 
 import collections
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from llmrun.engine.request import Request
+from llmrun.engine.scheduler import ScheduledStep
 from llmrun.engine.spec_decode.cost_model import BatchShape, StepCostModel
 from llmrun.engine.spec_decode.proposer import Proposer
+from llmrun.types.batch import StepOutput
 
-# Of a step with drafts. Kernels like these, few sizes are soon measured, and each new one costs a worker round trips.
+# The sizes that a step with drafts may have. Kernels are fast at these, a few sizes are soon measured, and each new
+# size costs a worker round trips.
 _STEP_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-_LEAST_GAIN = 1.03  # for what the estimates miss
+_LEAST_GAIN = 1.03  # a margin for what the estimates miss
+_COMPARED_TOKENS = 4  # proposers are compared by a draft of this length
 
-Offers = dict[Request, tuple[Proposer, list[float]]]
+
+class _Offer(NamedTuple):
+    """What one proposer could draft for one request."""
+
+    proposer: Proposer
+    chances: list[float]
+
+
+_Offers = Mapping[Request, _Offer]
+_Ranked = Sequence[tuple[float, Request]]  # draft tokens from the likeliest on, each as its chance and its request
 
 
 class SpeculationPolicy:
-    def __init__(self, drafters: Sequence[Proposer], outputs: int, fixed: int | None, recomputes: bool) -> None:
-        """A step has at most `outputs` rows of logits. A model that `recomputes` can only undo a draft as a whole."""
-        self._drafters, self._outputs, self._fixed, self._recomputes = drafters, outputs, fixed, recomputes
-        self._costs = StepCostModel()
-        self._crowd: BatchShape | None = None  # of the step that is under way, if it has only streams
+    """Owns the proposers and the cost model. For each step the decode thread calls `update`, `propose` and `observe`.
 
-    def follow(self, running: Collection[Request]) -> None:
-        for drafter in self._drafters:
-            drafter.follow(running)
+    `propose` is left out for a step that reads a prompt.
+    """
+
+    def __init__(self, proposers: Sequence[Proposer], outputs: int, fixed: int | None, recomputes: bool) -> None:
+        self._proposers = proposers
+        self._outputs = outputs  # the most rows of logits in a step
+        self._fixed = fixed  # a draft length that the user has set
+        # A recurrent model can only undo a draft as a whole, and then reads the accepted tokens again.
+        self._recomputes = recomputes
+        self._costs = StepCostModel()
+        self._shape: BatchShape | None = None  # of the step in flight, if that has only streams
+        self.wants_hidden = any(proposer.wants_hidden for proposer in proposers)
+
+    def update(self, running: Collection[Request]) -> None:
+        for proposer in self._proposers:
+            proposer.update(running)
 
     def flush(self) -> None:
-        for drafter in self._drafters:
-            drafter.flush()
+        for proposer in self._proposers:
+            proposer.flush()
 
     def propose(self, requests: Sequence[Request], room: int) -> dict[Request, Sequence[int]]:
-        """For a step of one token from each, which has room for that many more."""
-        if not self._drafters:
+        """Returns the drafts for a step that has one token of each request, and room for that many more."""
+        if not self._proposers:
             return {}
-        self._crowd = crowd = BatchShape.of([len(each.tokens) for each in requests])
-        room, plain_s = min(room, self._outputs - len(requests)), self._costs.plain_s(crowd)
+        shape = BatchShape.of([len(request.tokens) for request in requests])
+        self._shape = shape
+        room = min(room, self._outputs - len(requests))
+        plain_s = self._costs.plain_s(shape)
         if room <= 0 or not (plain_s or self._fixed):
             return {}
-        offers: Offers = {}
-        for request in requests:
-            most = min(room, request.room, self._fixed or room)
-            if found := [(each, chances) for each in self._drafters if (chances := each.chances(request, most))]:
-                offers[request] = (
-                    max(found, key=lambda offer: _worth(request, offer, plain_s)) if found[1:] else found[0]
-                )
+        offers = self._best_offers(requests, room, plain_s)
         if not offers:
             return {}
-        # A request's chances only fall, so any start of this list is a start of each one's draft.
-        ranked = [(chance, request) for request, (_, chances) in offers.items() for chance in chances]
-        ranked = sorted(ranked, key=lambda each: -each[0])[:room]
-        count = len(ranked) if self._fixed or not plain_s else self._best_count(crowd, plain_s, ranked, offers)
+        ranked = _rank(offers)[:room]
+        if plain_s and not self._fixed:
+            ranked = ranked[: self._best_count(shape, plain_s, ranked, offers)]
         drafts: dict[Request, Sequence[int]] = {}
-        for drafter, counts in _by_drafter(ranked[:count], offers).items():
-            drafts |= drafter.draft(counts)
+        for proposer, counts in _by_proposer(ranked, offers).items():
+            drafts |= proposer.draft(counts)
         return drafts
 
-    def observe(self, draft_tokens: int, seconds: float) -> None:
-        """Every step."""
-        crowd, self._crowd = self._crowd, None
-        if crowd:
-            self._costs.observe(crowd, draft_tokens, seconds)
+    def observe(self, step: ScheduledStep, output: StepOutput, seconds: float) -> None:
+        """Learns what a step cost, and passes its hidden rows to the proposers that want them."""
+        if self._shape:
+            self._costs.observe(self._shape, step.draft_tokens, seconds)
+            self._shape = None
         else:
             self._costs.interrupt()
+        if self.wants_hidden:
+            self._pass_on_hidden(step, output)
 
-    def _best_count(
-        self, crowd: BatchShape, plain_s: float, ranked: list[tuple[float, Request]], offers: Offers
-    ) -> int:
-        costs, streams = self._costs, crowd.streams
-        best_rate, best_count = _LEAST_GAIN * streams, 0
-        for count in (size - streams for size in _STEP_SIZES if 0 < size - streams <= len(ranked)):
-            accepted = sum(chance for chance, _ in ranked[:count])
-            steps = 1 + costs.extra(crowd, count) + costs.return_extra
+    def _pass_on_hidden(self, step: ScheduledStep, output: StepOutput) -> None:
+        for proposer in self._proposers:
+            if proposer.wants_hidden:
+                for request, span in zip(step.requests, step.batch, strict=True):
+                    proposer.read_hidden(request, span, output.hidden[span.sequence])
+
+    def _best_offers(self, requests: Sequence[Request], room: int, plain_s: float | None) -> _Offers:
+        """Picks a proposer for each request that any can draft for."""
+        best: dict[Request, _Offer] = {}
+        for request in requests:
+            most = min(room, request.draft_room, self._fixed or room)
+            for proposer in self._proposers:
+                if chances := proposer.chances(request, most):
+                    offer = _Offer(proposer, chances)
+                    rival = best.get(request)
+                    if not rival or _speedup(request, offer, plain_s) > _speedup(request, rival, plain_s):
+                        best[request] = offer
+        return best
+
+    def _best_count(self, shape: BatchShape, plain_s: float, ranked: _Ranked, offers: _Offers) -> int:
+        """Returns how many of the ranked tokens to draft. Times are in plain steps, and rates in tokens for each."""
+        costs = self._costs
+        best_rate = _LEAST_GAIN * shape.streams
+        best_count = 0
+        for size in _STEP_SIZES:
+            count = size - shape.streams
+            if count <= 0:
+                continue
+            if count > len(ranked):
+                break
+            accepted = sum([chance for chance, _ in ranked[:count]])
+            tokens = shape.streams + accepted
+            steps = 1 + costs.extra(shape, count) + costs.return_extra
             if self._recomputes:
-                steps += (1 - ranked[count - 1][0]) * costs.extra(crowd, max(1, round(accepted)))
-            if (streams + accepted) / steps > best_rate:
-                steps += sum(each.seconds(part) for each, part in _by_drafter(ranked[:count], offers).items()) / plain_s
-                best_rate, best_count = max((best_rate, best_count), ((streams + accepted) / steps, count))
+                miss_chance = 1 - ranked[count - 1][0]
+                steps += miss_chance * costs.extra(shape, max(1, round(accepted)))
+            if tokens / steps <= best_rate:  # it loses even if drafting is free
+                continue
+            by_proposer = _by_proposer(ranked[:count], offers)
+            steps += sum(proposer.seconds(counts) for proposer, counts in by_proposer.items()) / plain_s
+            if tokens / steps >= best_rate:
+                best_rate = tokens / steps
+                best_count = count
         return best_count
 
 
-def _worth(request: Request, offer: tuple[Proposer, list[float]], plain_s: float | None) -> float:
-    """Of a short draft, as if checking it were free."""
-    drafter, chances = offer[0], offer[1][:4]
-    return (1 + sum(chances)) / (1 + (drafter.seconds({request: len(chances)}) / plain_s if plain_s else 0))
+def _speedup(request: Request, offer: _Offer, plain_s: float | None) -> float:
+    """Estimates what a short draft from this offer gains, as if verifying it were free."""
+    chances = offer.chances[:_COMPARED_TOKENS]
+    drafting_steps = offer.proposer.seconds({request: len(chances)}) / plain_s if plain_s else 0
+    return (1 + sum(chances)) / (1 + drafting_steps)
 
 
-def _by_drafter(ranked: list[tuple[float, Request]], offers: Offers) -> Mapping[Proposer, Mapping[Request, int]]:
+def _rank(offers: _Offers) -> _Ranked:
+    """A request's chances only fall, so any start of the ranking has a start of each request's draft."""
+    tokens = []
+    for request, offer in offers.items():
+        for chance in offer.chances:
+            tokens.append((chance, request))
+    return sorted(tokens, key=lambda token: -token[0])
+
+
+def _by_proposer(ranked: _Ranked, offers: _Offers) -> Mapping[Proposer, Mapping[Request, int]]:
+    """Counts, for each proposer, the tokens that it is to draft for each request."""
     counts: dict[Proposer, collections.Counter[Request]] = collections.defaultdict(collections.Counter)
     for _, request in ranked:
-        counts[offers[request][0]][request] += 1
+        counts[offers[request].proposer][request] += 1
     return counts

@@ -1,23 +1,37 @@
-"""What speculation needs of anything that guesses a request's next tokens."""
+"""Defines a proposer: anything that guesses a request's next tokens, so that one step can verify several."""
 
+import abc
 from collections.abc import Collection, Mapping, Sequence
-from typing import Protocol
 
 from llmrun.engine.request import Request
+from llmrun.types.batch import Rows, Span
 
 
-class Proposer(Protocol):
+class Proposer(abc.ABC):
+    """A source of draft tokens. Only the decode thread calls it, and only through `SpeculationPolicy`.
+
+    A wrong draft costs time, but never changes a reply. A subclass needs only `chances` and `draft`.
+    """
+
+    wants_hidden = False  # if true, `read_hidden` gets the model's hidden rows after each step
+
+    @abc.abstractmethod
     def chances(self, request: Request, most: int) -> list[float]:
-        """For each token that it could draft, the chance that this one and all before it are accepted."""
+        """Returns, for each token that it could draft, the chance that this one and all before it are accepted."""
+
+    @abc.abstractmethod
+    def draft(self, counts: Mapping[Request, int]) -> Mapping[Request, Sequence[int]]:
+        """Returns at most that many tokens for each request. `chances` has just been called for each."""
 
     def seconds(self, counts: Mapping[Request, int]) -> float:
-        """What `draft` would take."""
+        """Estimates how long `draft` would take."""
+        return 0
 
-    def draft(self, counts: Mapping[Request, int]) -> Mapping[Request, Sequence[int]]:
-        """At most that many tokens for each, after `chances`."""
+    def update(self, running: Collection[Request]) -> None:  # noqa: B027
+        """Learns, before each step, what has become of its drafts and which requests are left."""
 
-    def follow(self, running: Collection[Request]) -> None:
-        """Before each step, to see what has become of its drafts and which requests are left."""
+    def read_hidden(self, request: Request, span: Span, rows: Rows) -> None:  # noqa: B027
+        """Receives a hidden row for each input of a span that has been computed. It may keep the rows."""
 
-    def flush(self) -> None:
+    def flush(self) -> None:  # noqa: B027
         """Forgets every text."""

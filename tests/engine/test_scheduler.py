@@ -1,0 +1,70 @@
+"""The scheduler's side of a step: keys apart from tokens, outputs in order, and hidden rows for a proposer."""
+
+import pytest
+
+from llmrun.engine.spec_decode.proposer import Proposer
+from tests.support.fake_engine import Engine
+
+
+def no_drafts(requests, room):
+    return {}
+
+
+def test_the_cache_compares_all_64_bits_of_the_keys_and_not_the_tokens():
+    engine = Engine()
+    for id, content in enumerate([1, 2, 1]):
+        request = engine.request(id, [7] * 40, max_tokens=1)
+        for cell in range(10, 30):  # as an image's cells would be: the same placeholder, and a hash of the content
+            request.keys[cell] -= content << 32
+        engine.loop.submit([request])
+        engine.finish()
+    assert [engine.cached(id) for id in range(3)] == [0, 10, 39]
+
+
+def test_each_step_is_followed_by_its_own_output():
+    engine = Engine()
+    scheduler = engine.scheduler
+    scheduler.waiting.append(engine.request(0, [1, 2, 3]))
+    first = scheduler.schedule(16, no_drafts)
+    with pytest.raises(RuntimeError, match="in flight"):
+        scheduler.schedule(16, no_drafts)
+    output = engine.runner.submit(first.batch).result()
+    [(_, step)] = scheduler.update_from_output(first, output)
+
+    second = scheduler.schedule(16, no_drafts)
+    assert [(span.start, span.inputs) for span in second.batch] == [(3, [step.token])]
+    with pytest.raises(RuntimeError, match="in flight"):
+        scheduler.update_from_output(first, output)
+
+
+class HiddenReader(Proposer):
+    wants_hidden = True
+
+    def __init__(self):
+        self.seen = {0: [], 1: []}
+
+    def chances(self, request, most):
+        return []
+
+    def draft(self, counts):
+        return {}
+
+    def read_hidden(self, request, span, rows):
+        assert span.start == len(self.seen[request.id])
+        self.seen[request.id] += rows[:, 0].tolist()
+
+
+def test_a_proposer_that_asks_gets_a_hidden_row_for_every_cell():
+    reader = HiddenReader()
+    engine = Engine(budget=16, proposers=[reader])
+    prompts = [list(range(40)), [50, 51]]
+    for id, prompt in enumerate(prompts):
+        engine.submit(id, prompt, max_tokens=5)
+    engine.finish()
+    assert reader.seen == {id: prompt + engine.tokens(id)[:-1] for id, prompt in enumerate(prompts)}
+
+
+def test_no_hidden_rows_are_computed_unasked():
+    engine = Engine(lookup=True)
+    engine.ask([1, 2, 3])
+    assert not any(span.wants_hidden for step in engine.runner.steps for span in step)
