@@ -16,7 +16,7 @@ from llmrun.server.http import blocking, json_response
 from llmrun.server.llama_server import routes as llama_server
 from llmrun.server.middleware import AdmissionMiddleware
 from llmrun.server.ollama import routes as ollama
-from llmrun.server.openai import embeddings, responses
+from llmrun.server.openai import embeddings, responses_requests
 from llmrun.server.openai import routes as openai
 
 # /health needs no key, so it leaves the reason, with its paths and addresses, to /status.
@@ -45,7 +45,7 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
         return json_response({"models": await blocking(pool.status)})
 
     controls = control.routes(pool, bool(access.keys))
-    dialects = (openai, responses, embeddings, anthropic, ollama, llama_server)
+    dialects = (openai, responses_requests, embeddings, anthropic, ollama, llama_server)
     for router in (*(each.routes(pool) for each in dialects), controls, page.routes()):
         app.include_router(router)
 

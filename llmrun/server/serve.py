@@ -11,11 +11,11 @@ from types import FrameType
 import uvicorn
 
 from llmrun import Error, Pool
-from llmrun.server.acceptor import Acceptor
 from llmrun.server.access import Access
 from llmrun.server.app import create_app
-from llmrun.server.connection import Connection
-from llmrun.server.descriptors import raise_descriptor_limit
+from llmrun.server.transport.acceptor import Acceptor
+from llmrun.server.transport.connection import Connection
+from llmrun.server.transport.descriptors import raise_descriptor_limit
 
 _FLUSH_S = 5  # for the errors that end open requests to be sent
 _DRAIN_POLL_S = 0.05

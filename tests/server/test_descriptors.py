@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from llmrun.server.descriptors import max_connections
+from llmrun.server.transport.descriptors import max_connections
 from llmrun.system.sockets import split_endpoint
 from tests.support import processes
 from tests.support.processes import running_server, wait_until

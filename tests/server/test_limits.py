@@ -14,7 +14,7 @@ import llmrun
 from llmrun.server import limits
 from llmrun.server.access import Access
 from llmrun.server.app import create_app
-from llmrun.server.connection import Connection
+from llmrun.server.transport.connection import Connection
 from llmrun.system.sockets import split_endpoint
 from tests.support.processes import wait_until
 

@@ -13,9 +13,9 @@ from llmrun.config.checks import brief, integer, one_of
 from llmrun.config.sampling_params import SETTINGS
 from llmrun.server import openapi
 from llmrun.server.anthropic.replies import MessageFormat
-from llmrun.server.fields import Neutral, an_object, honoured, schema_in
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import Body, Items, Json, json_response, name_for, posted
+from llmrun.server.request_fields import Neutral, an_object, honoured, schema_in
 
 _METADATA = ("metadata", "cache_control", "service_tier", "speed", "inference_geo", "user_profile_id", "workspace_id")
 _NEUTRAL: Neutral = {

@@ -7,8 +7,8 @@ from llmrun import ArgumentError, Model
 from llmrun.config.checks import INT32_MAX, brief, integer
 from llmrun.config.sampling_params import SETTINGS
 from llmrun.server import openapi
-from llmrun.server.fields import ANY_OBJECT, Neutral, honoured
 from llmrun.server.http import Body, Items, Json
+from llmrun.server.request_fields import ANY_OBJECT, Neutral, honoured
 
 _NEUTRAL_OPTIONS: Neutral = {
     **dict.fromkeys(("tfs_z", "typical_p", "n"), (1,)),

@@ -12,9 +12,9 @@ from llmrun import ArgumentError, Pool
 from llmrun.config.checks import integer
 from llmrun.outputs import Results
 from llmrun.server import limits
-from llmrun.server.fields import agreed
 from llmrun.server.http import Body, Items, Json, json_response, name_for, posted
 from llmrun.server.openai.requests import several
+from llmrun.server.request_fields import agreed
 
 
 class EmbeddingsRequest(Body):

@@ -8,9 +8,9 @@ from llmrun import ArgumentError
 from llmrun.config.checks import INT32_MAX
 from llmrun.config.sampling_params import MAX_CHOICES, MAX_TOP_LOGPROBS, SETTINGS
 from llmrun.server import limits, openapi
-from llmrun.server.fields import Neutral, agreed, an_object, honoured, schema_in
 from llmrun.server.http import Body, Json
 from llmrun.server.openapi import FLAG, OBJECT, TEXT
+from llmrun.server.request_fields import Neutral, agreed, an_object, honoured, schema_in
 
 METADATA = (
     *("user", "metadata", "store", "service_tier", "safety_identifier"),

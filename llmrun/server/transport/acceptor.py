@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable, Set
 
 from llmrun import Error, Pool
-from llmrun.server import descriptors
 from llmrun.server.dialects import Dialect
 from llmrun.server.http import blocking, encode
+from llmrun.server.transport import descriptors
 
 _RETRY_S = 0.1  # after accept() has failed, so that a lasting failure doesn't spin
 _RECOUNT_S = 5.0  # counting the models may scan their folders

@@ -8,11 +8,11 @@ from llmrun import ArgumentError, Pool
 from llmrun.chat.messages import text_of
 from llmrun.config.checks import brief
 from llmrun.config.sampling_params import SETTINGS
-from llmrun.server.fields import Neutral, honoured, schema_in
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import Body, Items, Json, name_for, posted
 from llmrun.server.openai.requests import METADATA, StreamOptions
 from llmrun.server.openai.responses_replies import NAMESPACE_MARK, ResponsesFormat
+from llmrun.server.request_fields import Neutral, honoured, schema_in
 
 _NEUTRAL: Neutral = {
     "background": (False,),
