@@ -1,4 +1,4 @@
-"""Groups a reply's chunks into blocks of reasoning, of text and of one call each, as two dialects stream them."""
+"""Groups a reply into content blocks, as Anthropic's Messages API and OpenAI's Responses API give it."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -7,57 +7,86 @@ from typing import Literal
 
 from llmrun import Chunk
 from llmrun.outputs import Choice
-from llmrun.server.generation import Format
 from llmrun.server.http import Json
+from llmrun.server.reply_format import ReplyFormat
+
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
 class ContentBlock:
-    kind: Literal["reasoning", "text", "call"]
-    index: int
+    """Holds a stretch of reasoning, a stretch of text, or one tool call. It grows while the reply is streamed."""
+
+    kind: BlockKind
+    index: int  # among the reply's blocks
     pieces: list[str] = field(default_factory=list)
     call_id: str = ""
-    name: str = ""
+    name: str = ""  # of the tool
 
     @property
     def text(self) -> str:
+        """Returns the text so far, which for a call is the JSON of its arguments."""
         return "".join(self.pieces)
 
 
 def blocks_of(choice: Choice) -> list[ContentBlock]:
-    blocks = [ContentBlock("reasoning", 0, [choice.reasoning])] if choice.reasoning else []
-    blocks += [ContentBlock("text", len(blocks), [choice.text])] if choice.text else []
-    calls = enumerate(choice.tool_calls, len(blocks))
-    return blocks + [ContentBlock("call", index, [each.arguments_json], each.id, each.name) for index, each in calls]
+    """Returns the blocks of a whole reply: its reasoning, its text, and then its calls."""
+    blocks: list[ContentBlock] = []
+    if choice.reasoning:
+        blocks.append(ContentBlock("reasoning", len(blocks), [choice.reasoning]))
+    if choice.text:
+        blocks.append(ContentBlock("text", len(blocks), [choice.text]))
+    for call in choice.tool_calls:
+        blocks.append(ContentBlock("call", len(blocks), [call.arguments_json], call.id, call.name))
+    return blocks
 
 
-class BlockFormat(Format):
+def is_cut_off(finish_reason: str) -> bool:
+    """Returns whether a reply ended before the model had finished it."""
+    return finish_reason not in ("stop", "tool_calls")
+
+
+class BlockFormat(ReplyFormat):
+    """Streams one choice as blocks. Only the last is open, and it ends before the next begins."""
+
     def __init__(self) -> None:
         self._blocks: list[ContentBlock] = []
 
     @abstractmethod
-    def _begin(self, block: ContentBlock) -> Iterator[Json]: ...
+    def _start_events(self, block: ContentBlock) -> Iterator[Json]:
+        """Yields the events that announce an empty block."""
 
     @abstractmethod
-    def _delta(self, block: ContentBlock, piece: str) -> Json: ...
+    def _delta_event(self, block: ContentBlock, piece: str) -> Json:
+        """Returns the event that adds a piece to a block."""
 
     @abstractmethod
-    def _end(self, block: ContentBlock, is_cut: bool) -> Iterator[Json]: ...
+    def _end_events(self, block: ContentBlock, is_cut: bool) -> Iterator[Json]:
+        """Yields the events that close a block. `is_cut` says that the reply was cut off in it."""
 
-    def events(self, prompt: int, chunk: Chunk) -> Iterator[Json]:
-        blocks = self._blocks
-        parts = [(ContentBlock("reasoning", 0), chunk.reasoning), (ContentBlock("text", 0), chunk.text)]
-        parts += [
-            (ContentBlock("call", 0, [], each.id or "", each.name or ""), each.arguments) for each in chunk.tool_calls
-        ]
-        for block, piece in parts:
-            if block.name or (piece and not (blocks and blocks[-1].kind == block.kind)):
-                yield from self._end(blocks[-1], False) if blocks else ()
-                block.index = len(blocks)
-                blocks.append(block)
-                yield from self._begin(block)
-            if piece:
-                blocks[-1].pieces.append(piece)
-                yield self._delta(blocks[-1], piece)
-        if chunk.finish_reason and blocks:
-            yield from self._end(blocks[-1], chunk.finish_reason not in ("stop", "tool_calls"))
+    def events(self, prompt_index: int, chunk: Chunk) -> Iterator[Json]:
+        if chunk.reasoning:
+            yield from self._append("reasoning", chunk.reasoning)
+        if chunk.text:
+            yield from self._append("text", chunk.text)
+        for piece in chunk.tool_calls:
+            if piece.name:  # only a call's first piece has one
+                yield from self._start_block("call", piece.id or "", piece.name)
+            if piece.arguments:
+                yield from self._append("call", piece.arguments)
+        if chunk.finish_reason and self._blocks:
+            yield from self._end_events(self._blocks[-1], is_cut_off(chunk.finish_reason))
+
+    def _append(self, kind: BlockKind, piece: str) -> Iterator[Json]:
+        """Adds a piece to the open block, or to a new one if that is of another kind."""
+        if not self._blocks or self._blocks[-1].kind != kind:
+            yield from self._start_block(kind)
+        self._blocks[-1].pieces.append(piece)
+        yield self._delta_event(self._blocks[-1], piece)
+
+    def _start_block(self, kind: BlockKind, call_id: str = "", name: str = "") -> Iterator[Json]:
+        if self._blocks:
+            yield from self._end_events(self._blocks[-1], is_cut=False)
+        block = ContentBlock(kind, len(self._blocks), call_id=call_id, name=name)
+        self._blocks.append(block)
+        yield from self._start_events(block)

@@ -1,4 +1,7 @@
-"""The control routes. They have SGLang's names, fields and status codes where it has the route."""
+"""Provides the control routes, which pause, flush, reload and unload a model.
+
+They have SGLang's names, fields and status codes where it has the route.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -9,25 +12,33 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from llmrun import ArgumentError, BusyError, Error, Model, Pool, UnknownModelError
 from llmrun.config.checks import brief, known_names
 from llmrun.server import openapi
-from llmrun.server.dialects import Dialect
-from llmrun.server.http import Body, Items, Json, blocking, json_response, parse_body
+from llmrun.server.dialects import DEFAULT_DIALECT
+from llmrun.server.http import Body, Items, Json, json_response, parse_body, run_in_thread
 from llmrun.system.sockets import is_loopback
 
 
 class Addressed(Body):
+    """Names the model that a control is for."""
+
     model: str | None = None
 
 
 class Waiting(Addressed):
+    """Also says how many seconds a control may wait for open requests to end. None is no limit."""
+
     timeout: float | None = 0
 
 
 class PauseRequest(Addressed):
+    """Holds the arguments of `Model.pause`."""
+
     mode: str = "in_place"
     empty_device_cache: bool = False
 
 
 class UpdateRequest(Addressed):
+    """Holds the arguments of `Model.reload`. The last two fields are SGLang's, and can ask for nothing else."""
+
     model_path: str | None = None
     lora: Items[str] | str | None = None
     timeout: float | None = None
@@ -40,25 +51,26 @@ A = TypeVar("A", bound=Addressed)
 
 
 def routes(pool: Pool, has_keys: bool) -> APIRouter:
+    """Returns the control routes. A server without keys offers them only to this machine."""
+
     async def check_client(request: Request) -> None:
-        if not (has_keys or (request.client and is_loopback(request.client.host))):
+        is_local = request.client and is_loopback(request.client.host)
+        if not has_keys and not is_local:
             raise HTTPException(403, "From another machine, this route needs a server with --api-key.")
 
     router = APIRouter(dependencies=[Depends(check_client)])
 
-    def control(path: str, shape: type[A], refusal: type[Error] = BusyError) -> Callable[..., None]:
-        """A refusal has status 400."""
+    def control(path: str, body_type: type[A], refusal: type[Error] = BusyError) -> Callable[..., None]:
+        """Returns a decorator that adds a control's route. An error of the type `refusal` has status 400."""
 
-        def register(act: Callable[[Model, A], Json]) -> None:
-            @router.post(path, name=act.__name__, openapi_extra=openapi.operation(shape, required=False))
+        def register(handler: Callable[[Model, A], Json]) -> None:
+            @router.post(path, name=handler.__name__, openapi_extra=openapi.operation(body_type, required=False))
             async def route(request: Request) -> Response:
                 try:
-                    body = await _read(request, shape)
-                    result = await blocking(lambda: act(_exactly(pool, body.model), body))
+                    body = await _read_body(request, body_type)
+                    result = await run_in_thread(lambda: handler(_model_named(pool, body.model), body))
                 except Error as error:
-                    refused = isinstance(error, refusal) and not isinstance(error, ArgumentError)
-                    content, status = Dialect().describe(ArgumentError(str(error)) if refused else error)
-                    return json_response({"success": False, "message": str(error), **content}, status)
+                    return _failure_response(error, refusal)
                 return json_response({"success": True, **result})
 
         return register
@@ -86,7 +98,8 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
     def update(model: Model, body: UpdateRequest) -> Json:
         model.reload(body.model_path, lora=body.lora, timeout=body.timeout, abort=body.abort_all_requests)
         status = model.status()
-        return {"message": "Weights updated.", "num_paused_requests": status["requests"] * status["paused"]}
+        paused_requests = status["requests"] if status["paused"] else 0
+        return {"message": "Weights updated.", "num_paused_requests": paused_requests}
 
     @control("/unload", Waiting)
     def unload(model: Model, body: Waiting) -> Json:
@@ -95,28 +108,39 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
 
     @router.get("/memory")
     async def memory(request: Request) -> Response:
-        body = await _read(request, Addressed)
-        devices = await blocking(lambda: _exactly(pool, body.model).memory())
+        body = await _read_body(request, Addressed)
+        devices = await run_in_thread(lambda: _model_named(pool, body.model).memory())
         return json_response({"devices": [{"name": name, **asdict(each)} for name, each in devices.items()]})
 
     return router
 
 
-def _exactly(pool: Pool, name: str | None) -> Model:
-    """Among several, a misspelt name must not reach the default."""
+def _failure_response(error: Error, refusal: type[Error]) -> Response:
+    """Returns a response that has both SGLang's fields and OpenAI's `error`."""
+    if isinstance(error, refusal) and not isinstance(error, ArgumentError):
+        error = ArgumentError(str(error))
+    body, status = DEFAULT_DIALECT.describe(error)
+    return json_response({"success": False, "message": str(error), **body}, status)
+
+
+def _model_named(pool: Pool, name: str | None) -> Model:
+    """Returns the model like `Pool.get`, but among several a misspelt name doesn't fall back to the default."""
     model = pool.get(name)
-    if name not in (None, model.name, model.name.removesuffix(":latest"), *model.aliases) and pool.status()[1:]:
+    own_names = (model.name, model.name.removesuffix(":latest"), *model.aliases)
+    if name is not None and name not in own_names and len(pool.status()) > 1:
         raise UnknownModelError(f"There is no model {brief(name)} here. There are: {', '.join(pool.names())}.")
     return model
 
 
-async def _read(request: Request, shape: type[A]) -> A:
-    """The body may be empty, and `model` and `timeout` may come in the query."""
+async def _read_body(request: Request, body_type: type[A]) -> A:
+    """Returns a control's arguments. The body may be empty, and `model` and `timeout` may come in the query."""
     query: Json = dict(request.query_params)
-    known_names("query parameter here", query, [name for name in ("model", "timeout") if name in shape.model_fields])
+    allowed = [name for name in ("model", "timeout") if name in body_type.model_fields]
+    known_names("query parameter here", query, allowed)
     if "timeout" in query:
         try:
             query["timeout"] = float(query["timeout"])
         except ValueError:
             raise ArgumentError(f"timeout must be a number of seconds, not {brief(query['timeout'])}.") from None
-    return parse_body((await request.body()).strip() or b"{}", shape).model_copy(update=query)
+    data = (await request.body()).strip() or b"{}"
+    return parse_body(data, body_type).model_copy(update=query)

@@ -1,75 +1,106 @@
-"""How each vendor's API frames a stream, and words an error."""
+"""Says how each vendor's API frames a stream and words an error.
+
+A dialect follows from a request's path alone, so that a request that is refused before any route sees it still gets an
+error that its client can read.
+"""
 
 from llmrun import ArgumentError, ContextOverflowError, Error, UnknownModelError
-from llmrun.server.http import Json, encode
+from llmrun.server.http import Json, encode_json
+
+_OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class Dialect:
-    """OpenAI's, which llmrun's own routes use too."""
+    """Speaks OpenAI's dialect, which llmrun's own routes use too. Others override what differs. None keeps state."""
 
-    content_type = "text/event-stream; charset=utf-8"
-    last_line = "data: [DONE]\n\n"
+    content_type = "text/event-stream; charset=utf-8"  # of a stream
+    stream_end = "data: [DONE]\n\n"
 
     def frame(self, event: Json) -> str:
-        return f"data: {encode(event)}\n\n"
+        """Returns one event as it is written to a stream."""
+        return f"data: {encode_json(event)}\n\n"
 
-    def error(self, message: str, status: int, code: str | None = None) -> Json:
-        kinds = {401: "authentication_error", 429: "rate_limit_error"}
-        kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    def error_body(self, message: str, status: int, code: str | None = None) -> Json:
+        kind = _OPENAI_ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
-    def overflow(self, error: ContextOverflowError) -> str:
-        """Agents look for the vendor's words, to know that they should compact their history."""
+    def overflow_message(self, error: ContextOverflowError) -> str:
+        """Says in the vendor's words that a prompt is too long. Agents look for those, and then compact a history."""
         return str(error)
 
     def describe(self, error: Error) -> tuple[Json, int]:
+        """Returns the body and the status with which to report an error of the Python API."""
         if isinstance(error, UnknownModelError):
-            return self.error(str(error), 404, "model_not_found"), 404
+            return self.error_body(str(error), 404, "model_not_found"), 404
         if isinstance(error, ContextOverflowError):
-            return self.error(self.overflow(error), 400, "context_length_exceeded"), 400
+            return self.error_body(self.overflow_message(error), 400, "context_length_exceeded"), 400
         status = 400 if isinstance(error, ArgumentError) else 503
-        return self.error(str(error), status), status
+        return self.error_body(str(error), status), status
 
 
-class Responses(Dialect):
-    last_line = ""
+class _NamedEventsDialect(Dialect):
+    """Streams server-sent events that are named for their type. The last event's type marks the end."""
+
+    stream_end = ""
 
     def frame(self, event: Json) -> str:
-        return f"event: {event['type']}\ndata: {encode(event)}\n\n"
+        return f"event: {event['type']}\ndata: {encode_json(event)}\n\n"
 
-    def overflow(self, error: ContextOverflowError) -> str:
+
+class ResponsesDialect(_NamedEventsDialect):
+    """Speaks OpenAI's Responses API, whose errors have the shape of its other APIs."""
+
+    def overflow_message(self, error: ContextOverflowError) -> str:
         return f"Your input exceeds the context window of this model. {error}"
 
 
-class Anthropic(Responses):
-    def error(self, message: str, status: int, code: str | None = None) -> Json:
-        kinds = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
-        kinds[429] = "rate_limit_error"
-        kind = kinds.get(status, "api_error" if status >= 500 else "invalid_request_error")
+class AnthropicDialect(_NamedEventsDialect):
+    """Speaks Anthropic's Messages API, whose errors have a type and no code."""
+
+    def error_body(self, message: str, status: int, code: str | None = None) -> Json:
+        kind = _ANTHROPIC_ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
 
-    def overflow(self, error: ContextOverflowError) -> str:
+    def overflow_message(self, error: ContextOverflowError) -> str:
         return (
             f"prompt is too long: {error.prompt_tokens} tokens > {error.context - 1} maximum. Shorten it, or raise -c."
         )
 
 
-class Ollama(Dialect):
+class OllamaDialect(Dialect):
+    """Speaks Ollama's API, which streams one JSON object to a line, and whose errors are bare messages."""
+
     content_type = "application/x-ndjson"
-    last_line = ""
+    stream_end = ""
 
     def frame(self, event: Json) -> str:
-        return f"{encode(event)}\n"
+        return f"{encode_json(event)}\n"
 
-    def error(self, message: str, status: int, code: str | None = None) -> Json:
+    def error_body(self, message: str, status: int, code: str | None = None) -> Json:
         return {"error": message}
 
-    def overflow(self, error: ContextOverflowError) -> str:
+    def overflow_message(self, error: ContextOverflowError) -> str:
         return f"the input length exceeds the context length. {error}"
 
 
-_BY_PATH = {"/v1/responses": Responses(), "/v1/messages": Anthropic(), "/api/": Ollama(), "": Dialect()}
+DEFAULT_DIALECT = Dialect()
+_BY_PATH_PREFIX = {
+    "/v1/responses": ResponsesDialect(),
+    "/v1/messages": AnthropicDialect(),
+    "/api/": OllamaDialect(),
+}
 
 
 def dialect_of(path: str) -> Dialect:
-    return next(dialect for start, dialect in _BY_PATH.items() if path.startswith(start))
+    """Returns the dialect of a request's path, whether or not a route has that path."""
+    for prefix, dialect in _BY_PATH_PREFIX.items():
+        if path.startswith(prefix):
+            return dialect
+    return DEFAULT_DIALECT

@@ -1,163 +1,189 @@
-"""Sends the streams of one HTTP request, whole or streamed, in whichever format it is given."""
+"""Sends the replies to one HTTP request, whole or streamed, and cancels them if the client leaves or falls behind."""
 
 import asyncio
 import contextlib
 import math
 import time
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Sequence
 
-from fastapi import Request, Response
+from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from llmrun import ArgumentError, Chunk, EngineError, Error, Reply, Stream
 from llmrun.server import limits
 from llmrun.server.dialects import Dialect, dialect_of
-from llmrun.server.http import Json, blocking, json_response, while_connected
+from llmrun.server.http import Json, json_response, run_in_thread
+from llmrun.server.reply_format import ReplyFormat
 
-KEEP_ALIVE_S = 2.5
-_BURST = 256
-_STALL_S = 1.0
-
-
-class Format(ABC):
-    can_say_cancelled = False
-
-    @abstractmethod
-    def whole(self, replies: Sequence[Reply]) -> Json: ...
-
-    def opening(self) -> Iterable[Json]:
-        return ()
-
-    @abstractmethod
-    def events(self, prompt: int, chunk: Chunk) -> Iterable[Json]: ...
-
-    @abstractmethod
-    def closing(self, replies: Sequence[Reply]) -> Iterable[Json]: ...
-
-    def failure(self, body: Json) -> Iterable[Json]:
-        """The last events of a stream that ends with this error."""
-        return [body]
-
-    def heartbeat(self) -> Json | None:
-        """None is a comment line."""
-        return None
+_KEEP_ALIVE_S = 2.5
+_MAX_EVENTS_PER_WRITE = 256
+_TOKENS_PER_YIELD = 256  # to the event loop
+_SIZE_CHECK_INTERVAL_S = 1.0
+_STALL_S = 1.0  # a client has stalled if one write takes longer
 
 
 class GenerationResponse(Response):
-    def __init__(self, streams: Sequence[Stream], format: Format, streamed: bool) -> None:
+    """Owns the streams of one request, one for each prompt, and runs on the event loop's thread.
+
+    However the response ends, every stream has been cancelled or has finished by then.
+    """
+
+    def __init__(self, streams: Sequence[Stream], format: ReplyFormat, is_streamed: bool) -> None:
         super().__init__()
-        self._streams, self._format, self._streamed = streams, format, streamed
-        self._taken, self._yielded_at, self._excess = 0, 0, ""
+        self._streams = streams
+        self._format = format
+        self._is_streamed = is_streamed
+        self._tokens_read = 0  # with their top log probabilities
+        self._tokens_at_last_yield = 0
+        self._exceeded_limit = ""  # why the reply was stopped, as the end of a sentence
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = _Events(send, dialect := dialect_of(scope["path"]), self._format)
-        with contextlib.ExitStack() as cancel_all:
+        dialect = dialect_of(scope["path"])
+        writer = _EventWriter(send, dialect, self._format)
+        with contextlib.ExitStack() as stack:
             for stream in self._streams:
-                cancel_all.enter_context(stream)
-            cancel_all.callback(asyncio.create_task(self._watch_size(events)).cancel)
-            async with while_connected(Request(scope, receive), self._streams), events.kept_alive(self._streamed):
-                try:
-                    # The status line waits for this, so that a prompt that doesn't fit gets a 400, streamed or not.
-                    for stream in self._streams:
-                        await anext(stream.achunks(), None)
-                    if self._streamed:
-                        await self._send_events(events)
-                        return
-                    replies = await self._replies()
-                    response = await blocking(lambda: json_response(self._format.whole(replies)))
-                except Error as error:
-                    if events.has_begun:
-                        await events.write(self._format.failure(dialect.describe(error)[0]), last=True)
-                        return
-                    response = json_response(*dialect.describe(error))
+                stack.enter_context(stream)
+            stack.enter_context(_in_background(self._cancel_when_too_large(writer)))
+            stack.enter_context(_in_background(self._cancel_when_client_leaves(receive)))
+            if self._is_streamed:
+                stack.enter_context(_in_background(writer.keep_alive()))
+            try:
+                # The status line waits for this, so that a prompt that doesn't fit gets a 400, streamed or not.
+                for stream in self._streams:
+                    await anext(stream.achunks(), None)
+                if self._is_streamed:
+                    await self._send_events(writer)
+                    return
+                replies = await self._replies()
+                response = await run_in_thread(lambda: json_response(self._format.whole(replies)))
+            except Error as error:
+                error_body, status = dialect.describe(error)
+                if writer.has_begun:
+                    await writer.write(self._format.failure(error_body), is_last=True)
+                    return
+                response = json_response(error_body, status)
         await response(scope, receive, send)
 
-    async def _watch_size(self, events: "_Events") -> None:
-        """The engine never waits for a reader, and a request keeps all that it has made."""
-        while not self._excess:
-            await asyncio.sleep(_STALL_S)
+    async def _cancel_when_client_leaves(self, receive: Receive) -> None:
+        """Watches for a disconnection. A failed write would tell too late for a request that is still queued."""
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._cancel_streams()
+
+    async def _cancel_when_too_large(self, writer: "_EventWriter") -> None:
+        """Bounds a request's memory. The engine never waits for a reader, and a stream keeps all that it has made."""
+        while not self._exceeded_limit:
+            await asyncio.sleep(_SIZE_CHECK_INTERVAL_S)
             backlog = sum(each.backlog for each in self._streams)
-            if self._taken + backlog > limits.REPLY:
-                self._excess = f"has more than {limits.REPLY:,} tokens and log probabilities. Ask for fewer."
-            elif backlog > limits.BACKLOG and time.monotonic() - events.writing_since > _STALL_S:
-                self._excess = "was not read, and the client fell too far behind. Read it as it comes."
+            has_stalled = time.monotonic() - writer.writing_since > _STALL_S
+            if self._tokens_read + backlog > limits.REPLY_TOKENS:
+                self._exceeded_limit = (
+                    f"has more than {limits.REPLY_TOKENS:,} tokens and log probabilities. Ask for fewer."
+                )
+            elif backlog > limits.BACKLOG_TOKENS and has_stalled:
+                self._exceeded_limit = "was not read, and the client fell too far behind. Read it as it comes."
+        self._cancel_streams()
+
+    def _cancel_streams(self) -> None:
         for stream in self._streams:
             stream.cancel()
 
     async def _chunks(self, stream: Stream) -> AsyncIterator[Chunk]:
+        """Yields a stream's chunks and counts their tokens, until the stream ends or a limit is exceeded."""
         async for chunk in stream.achunks():
-            if self._excess:
+            if self._exceeded_limit:
                 break
-            self._taken += 1 + sum(len(each.top) for each in chunk.logprobs)
+            self._tokens_read += 1 + sum(len(each.top) for each in chunk.logprobs)
             yield chunk
-            if self._taken - self._yielded_at > _BURST:  # with a backlog, nothing else gives other clients a turn
-                self._yielded_at = self._taken
+            # With a backlog nothing here ever waits, and other clients would get no turn.
+            if self._tokens_read - self._tokens_at_last_yield > _TOKENS_PER_YIELD:
+                self._tokens_at_last_yield = self._tokens_read
                 await asyncio.sleep(0)
 
     async def _replies(self) -> list[Reply]:
+        """Reads every stream to its end. Raises an Error if a reply was stopped in a way that the format can't say."""
         for stream in self._streams:
             async for _ in self._chunks(stream):
                 pass
-        if self._excess:
-            raise ArgumentError(f"The reply was stopped: it {self._excess}")
+        if self._exceeded_limit:
+            raise ArgumentError(f"The reply was stopped: it {self._exceeded_limit}")
         replies = [await stream for stream in self._streams]
         if not self._format.can_say_cancelled and any(each.finish_reason == "cancelled" for each in replies):
             raise EngineError("The reply was aborted by a pause or a reload. Send the request again.")
         return replies
 
-    async def _send_events(self, events: "_Events") -> None:
-        await events.write(self._format.opening())
-        for prompt, stream in enumerate(self._streams):
-            burst: list[Json] = []  # what has arrived together goes in one write
+    async def _send_events(self, writer: "_EventWriter") -> None:
+        """Streams the replies, one prompt after another. Chunks that have arrived together go in one write."""
+        await writer.write(self._format.opening())
+        for prompt_index, stream in enumerate(self._streams):
+            unsent: list[Json] = []
             try:
                 async for chunk in self._chunks(stream):
-                    burst += self._format.events(prompt, chunk)
-                    if not stream.backlog or len(burst) >= _BURST:
-                        await events.write(burst)
-                        burst = []
+                    unsent += self._format.events(prompt_index, chunk)
+                    if not stream.backlog or len(unsent) >= _MAX_EVENTS_PER_WRITE:
+                        await writer.write(unsent)
+                        unsent = []
             except Error:
-                await events.write(burst)
+                await writer.write(unsent)
                 raise
-            await events.write(burst)
-        await events.write(self._format.closing(await self._replies()), last=True)
+            await writer.write(unsent)
+        await writer.write(self._format.closing(await self._replies()), is_last=True)
 
 
-class _Events:
-    def __init__(self, send: Send, dialect: Dialect, format: Format) -> None:
-        self._dialect, self._format, self._send, self._turn = dialect, format, send, asyncio.Lock()
-        self.has_begun = self._has_written = self._has_ended = False
-        self.writing_since = math.inf
+class _EventWriter:
+    """Writes one streamed response, for the task that sends its events and the one that keeps it alive.
 
-    async def write(self, events: Iterable[Json], last: bool = False) -> None:
-        await self._write("".join(map(self._dialect.frame, events)) + self._dialect.last_line * last, last)
+    The first write sends the status line. After that, an error can only be an event.
+    """
 
-    @contextlib.asynccontextmanager
-    async def kept_alive(self, wanted: bool) -> AsyncIterator[None]:
-        """Clients and proxies give up on silence, of which a failover, a pause or a long prompt has plenty."""
+    def __init__(self, send: Send, dialect: Dialect, format: ReplyFormat) -> None:
+        self._send = send
+        self._dialect = dialect
+        self._format = format
+        self._lock = asyncio.Lock()
+        self._has_written_lately = False
+        self._has_ended = False
+        self.has_begun = False
+        self.writing_since = math.inf  # when the write in progress began, if there is one
 
-        async def beat() -> None:
-            await asyncio.sleep(KEEP_ALIVE_S)  # so a status line waits twice as long
-            while wanted:
-                self._has_written = False
-                await asyncio.sleep(KEEP_ALIVE_S)
-                if not self._has_written:
-                    event = self._format.heartbeat()
-                    await self._write(self._dialect.frame(event) if event else ": keep-alive\n\n")
+    async def write(self, events: Iterable[Json], is_last: bool = False) -> None:
+        text = "".join(map(self._dialect.frame, events))
+        if is_last:
+            text += self._dialect.stream_end
+        await self._write_text(text, is_last)
 
-        beats = asyncio.create_task(beat())
-        try:
-            yield
-        finally:
-            beats.cancel()
+    async def keep_alive(self) -> None:
+        """Writes a heartbeat whenever the stream has been silent for a while, until it is cancelled.
 
-    async def _write(self, body: str, last: bool = False) -> None:
-        async with self._turn:
+        Clients and proxies give up on silence, of which a failover, a pause or a long prompt has plenty.
+        """
+        await asyncio.sleep(_KEEP_ALIVE_S)  # the first heartbeat settles the status, so it waits twice as long
+        while True:
+            self._has_written_lately = False
+            await asyncio.sleep(_KEEP_ALIVE_S)
+            if not self._has_written_lately:
+                event = self._format.heartbeat()
+                await self._write_text(self._dialect.frame(event) if event else ": keep-alive\n\n")
+
+    async def _write_text(self, text: str, is_last: bool = False) -> None:
+        async with self._lock:
             if not self.has_begun:
                 self.has_begun = True
                 headers = [(b"content-type", self._dialect.content_type.encode()), (b"cache-control", b"no-cache")]
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-            if (body or last) and not self._has_ended:
-                self._has_written, self._has_ended, self.writing_since = True, last, time.monotonic()
-                await self._send({"type": "http.response.body", "body": body.encode(), "more_body": not last})
+            if (text or is_last) and not self._has_ended:
+                self._has_written_lately = True
+                self._has_ended = is_last
+                self.writing_since = time.monotonic()
+                await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
                 self.writing_since = math.inf
+
+
+@contextlib.contextmanager
+def _in_background(coroutine: Coroutine[object, object, None]) -> Iterator[None]:
+    """Runs the coroutine as a task, and cancels it when the block ends."""
+    task = asyncio.create_task(coroutine)
+    try:
+        yield
+    finally:
+        task.cancel()

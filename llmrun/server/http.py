@@ -1,17 +1,14 @@
-"""What all routes share: reading a body, writing JSON, and noticing a client leave."""
+"""Gives the routes their HTTP plumbing: reading a body, running blocking code, and writing JSON."""
 
-import asyncio
-import contextlib
-import datetime
 import json
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import anyio
 import pydantic
 from fastapi import APIRouter, Request, Response
 
-from llmrun import ArgumentError, Model, Reply, Stream
+from llmrun import ArgumentError
 from llmrun.config.checks import brief
 from llmrun.server import limits, openapi
 
@@ -19,41 +16,48 @@ Json = dict[str, Any]
 B = TypeVar("B", bound=pydantic.BaseModel)
 T = TypeVar("T")
 
-_MOST_FAULTS = 1000  # pydantic lists all or none, and takes seconds for very many
-LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MAX_LISTED_ERRORS = 1000  # pydantic lists all or none, and takes seconds for very many
 
 Items = Annotated[list[T], pydantic.Field(fail_fast=True)]
-"""A list whose check ends at its first fault. A million faults would take seconds."""
+"""A list whose validation ends at its first error. A million errors would take seconds."""
 
-encode = json.JSONEncoder(separators=(",", ":")).encode
+encode_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Body(pydantic.BaseModel, strict=True, extra="forbid"):
-    described: ClassVar[Json] = {}  # for /openapi.json
+    """Is the base of every request's body. No value is coerced, and by default an unknown field is an error."""
+
+    # For /openapi.json, the schemas of the fields that a subclass passes on for the Python API to check.
+    openapi_fields: ClassVar[Json] = {}
 
 
-def posted(router: APIRouter, path: str, shape: type[B]) -> Callable[[Callable[[B], Response]], None]:
-    """Adds a route that may block. Its body is JSON whatever the Content-Type says, since `curl -d` says otherwise."""
+def post_route(router: APIRouter, path: str, body_type: type[B]) -> Callable[[Callable[[B], Response]], None]:
+    """Returns a decorator that adds a POST route. The handler gets the parsed body on a thread, and so may block.
 
-    def register(answer: Callable[[B], Response]) -> None:
-        @router.post(path, name=answer.__name__, openapi_extra=openapi.operation(shape))
+    The body is read as JSON whatever the Content-Type says, since `curl -d` calls it a form.
+    """
+
+    def register(handler: Callable[[B], Response]) -> None:
+        @router.post(path, name=handler.__name__, openapi_extra=openapi.operation(body_type))
         async def route(request: Request) -> Response:
             data = await request.body()
-            return await blocking(lambda: answer(parse_body(data, shape)))
+            return await run_in_thread(lambda: handler(parse_body(data, body_type)))
 
     return register
 
 
-def parse_body(data: bytes, shape: type[B]) -> B:
-    if data.count(b",") > limits.BODY_COMMAS or sum(map(data.count, (b"[", b"{", b'":'))) > limits.BODY_BRACKETS:
+def parse_body(data: bytes, body_type: type[B]) -> B:
+    """Returns the validated body. Raises ArgumentError, which names the first wrong field."""
+    brackets_and_keys = data.count(b"[") + data.count(b"{") + data.count(b'":')
+    if data.count(b",") > limits.BODY_COMMAS or brackets_and_keys > limits.BODY_BRACKETS:
         raise ArgumentError(
             f"The request's body has more than {limits.BODY_COMMAS:,} commas, or {limits.BODY_BRACKETS:,} brackets "
             "and keys. Send less at a time."
         )
     try:
-        return shape.model_validate_json(data)
+        return body_type.model_validate_json(data)
     except pydantic.ValidationError as error:
-        if error.error_count() > _MOST_FAULTS:
+        if error.error_count() > _MAX_LISTED_ERRORS:
             raise ArgumentError(f"The request has {error.error_count():,} unknown or wrong fields. Check it.") from None
         first = error.errors(include_url=False)[0]
         field = ".".join(map(str, first["loc"])) or "The request's body"
@@ -61,58 +65,16 @@ def parse_body(data: bytes, shape: type[B]) -> B:
         raise ArgumentError(f"{field}: {first['msg']}{shown}.") from None
 
 
-async def blocking(function: Callable[[], T]) -> T:
-    """Some calls wait for minutes, for a load or for other requests, so each gets a thread. None delays an exit."""
+async def run_in_thread(function: Callable[[], T]) -> T:
+    """Runs blocking code off the event loop. If the caller is cancelled, the thread is left to finish by itself.
+
+    Some calls wait for minutes, for a load or for other requests, and would fill a bounded pool. So each has a limiter
+    of its own, and gets a thread at once.
+    """
     return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
 
 
 def json_response(content: Json, status: int = 200) -> Response:
-    return Response(
-        encode(content), status, {"Retry-After": "1"} if status == 429 else None, media_type="application/json"
-    )
-
-
-def name_for(model: Model, asked: str | None) -> str:
-    return asked if asked and asked in model.aliases else model.name
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat().replace("+00:00", "Z")
-
-
-def timings_of(reply: Reply) -> Json:
-    """llama-server's object."""
-    usage, timings = reply.usage, reply.timings
-    result: Json = {
-        "cache_n": usage.cached_tokens,
-        "draft_n": timings.draft_tokens,
-        "draft_n_accepted": timings.draft_tokens_accepted,
-    }
-    for phase, tokens, seconds, speed in (
-        ("prompt", usage.prompt_tokens - usage.cached_tokens, timings.prefill_s, timings.prefill_tokens_per_s),
-        ("predicted", usage.completion_tokens, timings.decode_s, timings.decode_tokens_per_s),
-    ):
-        result |= {
-            f"{phase}_n": tokens,
-            f"{phase}_ms": seconds * 1000,
-            f"{phase}_per_token_ms": 1000 / speed if speed else 0.0,
-            f"{phase}_per_second": speed,
-        }
-    return result
-
-
-@contextlib.asynccontextmanager
-async def while_connected(request: Request, streams: Sequence[Stream]) -> AsyncIterator[None]:
-    """Cancels the streams if the client leaves. A failed write would tell too late for one that is still queued."""
-
-    async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        for stream in streams:
-            stream.cancel()
-
-    watcher = asyncio.create_task(watch())
-    try:
-        yield
-    finally:
-        watcher.cancel()
+    """Returns a JSON response. A 429 also tells the client when to try again."""
+    headers = {"Retry-After": "1"} if status == 429 else None
+    return Response(encode_json(content), status, headers, media_type="application/json")

@@ -1,5 +1,6 @@
-"""Describes a request's body for /openapi.json. The routes read their bodies themselves, so FastAPI can't."""
+"""Describes requests' bodies for /openapi.json. The routes read their bodies themselves, so FastAPI can't."""
 
+from collections.abc import Collection
 from typing import Any
 
 import pydantic
@@ -7,10 +8,9 @@ import pydantic
 from llmrun.config import checks
 from llmrun.config.sampling_params import SETTINGS
 
-_TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
-_TYPES: dict[object, str] = {checks.integer: "integer", checks.number: "number", checks.flag: "boolean"}
-
-OBJECT, TEXT, FLAG = {"type": "object"}, {"type": "string"}, {"type": "boolean"}
+OBJECT = {"type": "object"}
+TEXT = {"type": "string"}
+FLAG = {"type": "boolean"}
 MESSAGES = {
     "type": "array",
     "items": {
@@ -25,33 +25,48 @@ MESSAGES = {
     },
 }
 
-
-def settings() -> dict[str, Any]:
-    def schema(check: Any) -> dict[str, Any]:
-        bounds = {
-            word: check.keywords[key]
-            for key, word in (("low", "minimum"), ("high", "maximum"))
-            if key in check.keywords
-        }
-        return {"type": _TYPES[check.func], **bounds} if check.func in _TYPES else _TEXTS
-
-    return {name: schema(check) for name, check in SETTINGS.items()} | {"logit_bias": OBJECT}
+_TEXT_OR_TEXTS = {"anyOf": [TEXT, {"type": "array", "items": TEXT}]}
+_TYPES_BY_CHECK: dict[object, str] = {checks.integer: "integer", checks.number: "number", checks.flag: "boolean"}
 
 
-def operation(shape: type[pydantic.BaseModel], required: bool = True) -> dict[str, Any]:
-    """A shape's `described` has the fields that it passes on, for the Python API to check."""
-    schema = shape.model_json_schema()
+def sampling_fields(without: Collection[str] = ()) -> dict[str, Any]:
+    """Returns the schema of each sampling setting, which follows from the setting's check."""
+    schemas = {name: _schema_of_check(check) for name, check in SETTINGS.items()} | {"logit_bias": OBJECT}
+    return {name: schema for name, schema in schemas.items() if name not in without}
+
+
+def operation(body_type: type[pydantic.BaseModel], required: bool = True) -> dict[str, Any]:
+    """Returns what OpenAPI says of a route's body and errors. It adds the body's `openapi_fields` to its own."""
+    schema = body_type.model_json_schema()
     definitions = schema.pop("$defs", {})
-
-    def inline(node: Any) -> Any:
-        if isinstance(node, dict):
-            node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
-            return {key: inline(value) for key, value in node.items()}
-        return list(map(inline, node)) if isinstance(node, list) else node
-
-    schema = inline(schema)
-    schema["properties"] |= getattr(shape, "described", {})
+    for each in (schema, *definitions.values()):
+        each.pop("description", None)  # a class's docstring is for readers of the code
+    schema = _inlined(schema, definitions)
+    schema["properties"] |= getattr(body_type, "openapi_fields", {})
     return {
         "requestBody": {"required": required, "content": {"application/json": {"schema": schema}}},
         "responses": {"default": {"description": "An error, in the shape of the route's API"}},
     }
+
+
+def _schema_of_check(check: Any) -> dict[str, Any]:
+    """Returns the schema of what a check allows. The check is a `functools.partial`, with its bounds as keywords."""
+    if check.func not in _TYPES_BY_CHECK:
+        return _TEXT_OR_TEXTS
+    schema = {"type": _TYPES_BY_CHECK[check.func]}
+    if "low" in check.keywords:
+        schema["minimum"] = check.keywords["low"]
+    if "high" in check.keywords:
+        schema["maximum"] = check.keywords["high"]
+    return schema
+
+
+def _inlined(node: Any, definitions: dict[str, Any]) -> Any:
+    """Returns a copy with definitions in place of references, which would point nowhere in the whole document."""
+    if isinstance(node, list):
+        return [_inlined(each, definitions) for each in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        node = definitions[node["$ref"].rpartition("/")[2]]
+    return {key: _inlined(value, definitions) for key, value in node.items()}

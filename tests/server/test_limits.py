@@ -178,7 +178,7 @@ def test_large_bodies_share_a_budget(in_process, monkeypatch):
 
 def test_a_client_that_does_not_read_holds_up_nobody_and_is_left_behind(in_process, monkeypatch):
     address, model, _ = in_process
-    monkeypatch.setattr(limits, "BACKLOG", 5000)
+    monkeypatch.setattr(limits, "BACKLOG_TOKENS", 5000)
     with opened(address, ENDLESS | {"n": 2}) as client:
         wait_until(lambda: model.status()["requests"])
         assert httpx.post(f"http://{address}/v1/chat/completions", json=HI, timeout=60).status_code == 200
@@ -188,7 +188,7 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_is_left_behind(in_proce
 
 
 def test_a_reply_without_end_is_stopped(in_process, monkeypatch):
-    monkeypatch.setattr(limits, "REPLY", 5000)
+    monkeypatch.setattr(limits, "REPLY_TOKENS", 5000)
     response = httpx.post(f"http://{in_process[0]}/v1/completions", json=ENDLESS | {"stream": False}, timeout=60)
     assert (response.status_code, "5,000 tokens and log probabilities" in response.text) == (400, True)
 
@@ -196,7 +196,7 @@ def test_a_reply_without_end_is_stopped(in_process, monkeypatch):
 def test_silent_clients_are_dropped(in_process, monkeypatch):
     address, model, connections = in_process
     monkeypatch.setattr(limits, "SILENCE_S", 0.5)
-    monkeypatch.setattr(limits, "BACKLOG", 2**40)
+    monkeypatch.setattr(limits, "BACKLOG_TOKENS", 2**40)
     with opened(address, ENDLESS), socket.create_connection(split_endpoint(address)) as mute:
         mute.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 5\r\n\r\n{")
         wait_until(lambda: model.status()["requests"])

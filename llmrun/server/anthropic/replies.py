@@ -1,4 +1,4 @@
-"""Replies in the format of Anthropic's Messages API."""
+"""Writes a reply as Anthropic's Messages API does, whole and streamed."""
 
 import contextlib
 import json
@@ -8,10 +8,12 @@ from dataclasses import replace
 
 from llmrun import Chunk, Reply, Stream
 from llmrun.server.blocks import BlockFormat, ContentBlock, blocks_of
-from llmrun.server.http import Json, timings_of
+from llmrun.server.http import Json
+from llmrun.server.reply_fields import timings_of
 
-_SIGNATURE = "llmrun"  # clients want one, and send it back unread
-_REASONS = {"tool_calls": "tool_use", "length": "max_tokens"}
+_SIGNATURE = "llmrun"  # of a thinking block; clients want one, and send it back unread
+_STOP_REASONS = {"tool_calls": "tool_use", "length": "max_tokens"}
+# For each kind of block, the type of its deltas and the field that holds their text.
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -20,66 +22,75 @@ _DELTAS = {
 
 
 class MessageFormat(BlockFormat):
-    def __init__(self, model: str, stream: Stream, omits_thinking: bool) -> None:
+    """Writes one message. It reads the stream only for the prompt's length, which the first event must give."""
+
+    def __init__(self, model_name: str, stream: Stream, omits_thinking: bool) -> None:
         super().__init__()
-        self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
-        self._stream, self._omits_thinking = stream, omits_thinking
+        self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model_name}
+        self._stream = stream
+        self._omits_thinking = omits_thinking
 
     def whole(self, replies: Sequence[Reply]) -> Json:
-        choice = replies[0].choices[0]
-        content = list(map(_content, blocks_of(replace(choice, reasoning="") if self._omits_thinking else choice)))
-        return {**self._head, "content": content, **_stop(replies[0]), **_totals(replies[0])}
+        (reply,) = replies
+        choice = reply.choices[0]
+        if self._omits_thinking:
+            choice = replace(choice, reasoning="")
+        content = [_content_block(each, _SIGNATURE) for each in blocks_of(choice)]
+        return {**self._head, "content": content, **_stop_fields(reply), **_usage_fields(reply)}
 
     def opening(self) -> Iterator[Json]:
         usage = {"input_tokens": self._stream.prompt_tokens, "output_tokens": 0}
         message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": message}
 
-    def events(self, prompt: int, chunk: Chunk) -> Iterator[Json]:
-        return super().events(prompt, replace(chunk, reasoning="") if self._omits_thinking else chunk)
+    def events(self, prompt_index: int, chunk: Chunk) -> Iterator[Json]:
+        if self._omits_thinking:
+            chunk = replace(chunk, reasoning="")
+        return super().events(prompt_index, chunk)
 
     def closing(self, replies: Sequence[Reply]) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": _stop(replies[0]), **_totals(replies[0])}
+        (reply,) = replies
+        yield {"type": "message_delta", "delta": _stop_fields(reply), **_usage_fields(reply)}
         yield {"type": "message_stop"}
 
     def heartbeat(self) -> Json | None:
         return {"type": "ping"}
 
-    def _begin(self, block: ContentBlock) -> Iterator[Json]:
-        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, "")}
+    def _start_events(self, block: ContentBlock) -> Iterator[Json]:
+        content_block = _content_block(block, signature="")
+        yield {"type": "content_block_start", "index": block.index, "content_block": content_block}
 
-    def _delta(self, block: ContentBlock, piece: str) -> Json:
+    def _delta_event(self, block: ContentBlock, piece: str) -> Json:
         kind, key = _DELTAS[block.kind]
         return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}
 
-    def _end(self, block: ContentBlock, is_cut: bool) -> Iterator[Json]:
+    def _end_events(self, block: ContentBlock, is_cut: bool) -> Iterator[Json]:
         if block.kind == "reasoning":
-            yield self._delta(block, "") | {"delta": {"type": "signature_delta", "signature": _SIGNATURE}}
+            delta = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
 
-def _content(block: ContentBlock, signature: str = _SIGNATURE) -> Json:
+def _content_block(block: ContentBlock, signature: str) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": signature}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     arguments = {}
-    with contextlib.suppress(ValueError):  # it has just begun, or was cut off
+    with contextlib.suppress(ValueError):  # the call has just begun, or was cut off
         arguments = json.loads(block.text)
     return {"type": "tool_use", "id": block.call_id.replace("call_", "toolu_"), "name": block.name, "input": arguments}
 
 
-def _stop(reply: Reply) -> Json:
-    stop = reply.choices[0].stop
-    return {
-        "stop_reason": _REASONS.get(reply.finish_reason, "stop_sequence" if stop else "end_turn"),
-        "stop_sequence": stop,
-    }
+def _stop_fields(reply: Reply) -> Json:
+    stop_string = reply.choices[0].stop
+    otherwise = "stop_sequence" if stop_string else "end_turn"
+    return {"stop_reason": _STOP_REASONS.get(reply.finish_reason, otherwise), "stop_sequence": stop_string}
 
 
-def _totals(reply: Reply) -> Json:
+def _usage_fields(reply: Reply) -> Json:
     usage = {
-        "input_tokens": reply.usage.prompt_tokens - reply.usage.cached_tokens,
+        "input_tokens": reply.usage.prompt_tokens - reply.usage.cached_tokens,  # Anthropic counts the cached apart
         "cache_read_input_tokens": reply.usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": reply.usage.completion_tokens,

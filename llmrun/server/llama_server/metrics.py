@@ -1,4 +1,4 @@
-"""Prometheus' format, of what /status counts. Names that llama-server has too are its own."""
+"""Gives the counts of /status in Prometheus' format. A metric that llama-server has too keeps its name there."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from llmrun.server.http import Json
 
+# Each metric's help text, and how to read its value from a model's status.
 _METRICS: dict[str, tuple[str, Callable[[Json], float]]] = {
     "llamacpp:prompt_tokens_total": ("Prompt tokens computed", lambda s: s["prompt_tokens"] - s["cached_tokens"]),
     "llamacpp:prompt_seconds_total": ("Time to first tokens", lambda s: s["prefill_s"]),
@@ -20,24 +21,31 @@ _METRICS: dict[str, tuple[str, Callable[[Json], float]]] = {
     "llmrun_draft_tokens_accepted_total": ("Drafted tokens accepted", lambda s: s["draft_tokens_accepted"]),
     "llmrun_recoveries_total": ("Failovers", lambda s: s["recoveries"]),
     "llmrun_ready": ("Whether the model is loaded", lambda s: s["state"] == "ready"),
-    "llmrun_workers_away": ("Workers that don't answer", lambda s: sum(w["state"] == "away" for w in s["workers"])),
+    "llmrun_workers_away": ("Workers that don't answer", lambda s: _count_away(s["workers"])),
 }
 
 
-class _Statuses(Collector):
+class _StatusCollector(Collector):
+    """Reports one snapshot of the pool's status, with a sample of each metric for each model."""
+
     def __init__(self, statuses: list[Json]) -> None:
         self._statuses = statuses
 
     def collect(self) -> Iterator[Metric]:
-        for name, (about, read) in _METRICS.items():
-            family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
-                name, about, labels=["model"]
-            )
+        for name, (help_text, read) in _METRICS.items():
+            family_type = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = family_type(name, help_text, labels=["model"])
             for status in self._statuses:
                 family.add_metric([status["name"]], float(read(status)))
             yield family
 
 
 def metrics_of(statuses: list[Json]) -> bytes:
-    (registry := CollectorRegistry()).register(_Statuses(statuses))
+    """Returns the body of /metrics for the result of `Pool.status`."""
+    registry = CollectorRegistry()
+    registry.register(_StatusCollector(statuses))
     return generate_latest(registry)
+
+
+def _count_away(workers: list[Json]) -> int:
+    return sum(1 for each in workers if each["state"] == "away")

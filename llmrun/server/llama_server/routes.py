@@ -1,4 +1,4 @@
-"""llama-server's routes for tokens, properties and metrics."""
+"""Provides llama-server's routes for tokens, properties and metrics."""
 
 from typing import Literal
 
@@ -7,11 +7,13 @@ from fastapi import APIRouter, Response
 
 from llmrun import Pool
 from llmrun.server import limits
-from llmrun.server.http import Body, Items, json_response, posted
+from llmrun.server.http import Body, Items, json_response, post_route
 from llmrun.server.llama_server.metrics import metrics_of
 
 
 class TokenizeRequest(Body):
+    """Holds the arguments of `Model.tokenize`."""
+
     content: str = pydantic.Field(max_length=limits.TOKENIZED_LENGTH)
     add_special: bool = False
     parse_special: bool = True
@@ -20,6 +22,8 @@ class TokenizeRequest(Body):
 
 
 class DetokenizeRequest(Body):
+    """Holds the arguments of `Model.detokenize`."""
+
     tokens: Items[int]
     model: str | None = None
 
@@ -27,18 +31,20 @@ class DetokenizeRequest(Body):
 def routes(pool: Pool) -> APIRouter:
     router = APIRouter()
 
-    @posted(router, "/tokenize", TokenizeRequest)
+    @post_route(router, "/tokenize", TokenizeRequest)
     def tokenize(body: TokenizeRequest) -> Response:
-        flags = {"add_special": body.add_special, "parse_special": body.parse_special}
-        return json_response({"tokens": pool.get(body.model).tokenize(body.content, **flags)})
+        model = pool.get(body.model)
+        tokens = model.tokenize(body.content, add_special=body.add_special, parse_special=body.parse_special)
+        return json_response({"tokens": tokens})
 
-    @posted(router, "/detokenize", DetokenizeRequest)
+    @post_route(router, "/detokenize", DetokenizeRequest)
     def detokenize(body: DetokenizeRequest) -> Response:
         return json_response({"content": pool.get(body.model).detokenize(body.tokens)})
 
     @router.get("/props")
     def props(model: str | None = None) -> Response:
-        info = (chosen := pool.get(model)).info()
+        chosen = pool.get(model)
+        info = chosen.info()
         return json_response(
             {
                 "default_generation_settings": {"n_ctx": info.context},

@@ -1,90 +1,125 @@
-"""Replies in Ollama's two formats."""
+"""Writes a reply as Ollama's /api/chat and /api/generate do, whole and streamed."""
 
-import contextlib
 import json
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from llmrun import Chunk, Reply
 from llmrun.outputs import Logprob
-from llmrun.server.generation import Format
-from llmrun.server.http import LEAST_LOGPROB, Json, timestamp
+from llmrun.server.http import Json
+from llmrun.server.reply_fields import MIN_LOGPROB, timestamp
+from llmrun.server.reply_format import ReplyFormat
 
-NANOSECONDS = 10**9
+
+@dataclass
+class _Call:
+    """Collects the JSON of one tool call's arguments."""
+
+    index: int
+    id: str
+    name: str
+    pieces: list[str]
 
 
-class OllamaFormat(Format):
-    def __init__(self, model: str, is_chat: bool) -> None:
-        self._model, self._is_chat, self._started = model, is_chat, time.monotonic()
-        self._calls: list[list[str]] = []  # the id, the name, and pieces of the arguments
+class OllamaFormat(ReplyFormat):
+    """Writes one reply. Its durations count from when this object is made.
 
-    def part(
-        self, text: str = "", thinking: str = "", calls: Sequence[Json] = (), logprobs: Sequence[Logprob] = ()
-    ) -> Json:
-        extras: Json = {key: value for key, value in (("thinking", thinking), ("tool_calls", calls)) if value}
-        own = (
-            {"message": {"role": "assistant", "content": text, **extras}}
-            if self._is_chat
-            else {"response": text, **extras}
-        )
-        scores = {"logprobs": list(map(_logprob, logprobs))} if logprobs else {}
-        return {"model": self._model, "created_at": timestamp(time.time()), **own, **scores, "done": False}
+    Ollama has no pieces of tool calls, so a call is sent whole, once the next begins or the reply ends.
+    """
+
+    def __init__(self, model_name: str, is_chat: bool) -> None:
+        self._model_name = model_name
+        self._is_chat = is_chat
+        self._started_at = time.monotonic()
+        self._open_call: _Call | None = None
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         (reply,) = replies
-        calls = (_call(index, each.id, each.name, each.arguments_json) for index, each in enumerate(reply.tool_calls))
-        return self.part(
-            reply.text, reply.reasoning, [one for each in calls for one in each], reply.logprobs
-        ) | self._totals(reply)
+        calls = [_Call(index, each.id, each.name, [each.arguments_json]) for index, each in enumerate(reply.tool_calls)]
+        return self._event(reply.text, reply.reasoning, _tool_calls(calls), reply.logprobs) | self._totals(reply)
 
-    def events(self, prompt: int, chunk: Chunk) -> Iterator[Json]:
-        """A call goes whole, once the next begins or the reply ends."""
-        calls = []
-        for piece in chunk.tool_calls:
-            if piece.id and piece.name:
-                calls += self._last_call()
-                self._calls.append([piece.id, piece.name])
-            self._calls[-1].append(piece.arguments)
-        calls += self._last_call() if chunk.finish_reason else []
+    def without_reply(self, done_reason: str) -> Json:
+        """Returns the body for a request that only loads or unloads the model."""
+        return self._event() | {"done": True, "done_reason": done_reason}
+
+    def events(self, prompt_index: int, chunk: Chunk) -> Iterator[Json]:
+        calls = _tool_calls(self._ended_calls(chunk))
         if chunk.text or chunk.reasoning or calls or chunk.logprobs:
-            yield self.part(chunk.text, chunk.reasoning, calls, chunk.logprobs)
+            yield self._event(chunk.text, chunk.reasoning, calls, chunk.logprobs)
 
     def closing(self, replies: Sequence[Reply]) -> Iterator[Json]:
-        yield self.part() | self._totals(replies[0])
+        yield self._event() | self._totals(replies[0])
 
     def heartbeat(self) -> Json | None:
-        return self.part()
+        return self._event()
 
-    def _last_call(self) -> list[Json]:
-        return [
-            one
-            for id, name, *pieces in self._calls[-1:]
-            for one in _call(len(self._calls) - 1, id, name, "".join(pieces))
-        ]
+    def _ended_calls(self, chunk: Chunk) -> list[_Call]:
+        """Collects the chunk's pieces of calls, and returns the calls that can get no more."""
+        ended = []
+        for piece in chunk.tool_calls:
+            if piece.id and piece.name:
+                if self._open_call:
+                    ended.append(self._open_call)
+                self._open_call = _Call(piece.index, piece.id, piece.name, [])
+            if self._open_call:
+                self._open_call.pieces.append(piece.arguments)
+        if chunk.finish_reason and self._open_call:
+            ended.append(self._open_call)
+        return ended
+
+    def _event(
+        self, text: str = "", thinking: str = "", calls: Sequence[Json] = (), logprobs: Sequence[Logprob] = ()
+    ) -> Json:
+        """Returns one line of a stream. A whole reply has the same shape."""
+        optional: Json = {}
+        if thinking:
+            optional["thinking"] = thinking
+        if calls:
+            optional["tool_calls"] = calls
+        event: Json = {"model": self._model_name, "created_at": timestamp(time.time())}
+        if self._is_chat:
+            event["message"] = {"role": "assistant", "content": text, **optional}
+        else:
+            event |= {"response": text, **optional}
+        if logprobs:
+            event["logprobs"] = [_logprob(each) for each in logprobs]
+        event["done"] = False
+        return event
 
     def _totals(self, reply: Reply) -> Json:
-        total_s, timings = time.monotonic() - self._started, reply.timings
-        seconds = {
-            "total": total_s,
-            "load": max(0, total_s - timings.prefill_s - timings.decode_s),
-            "prompt_eval": timings.prefill_s,
-            "eval": timings.decode_s,
-        }
+        timings = reply.timings
+        total_s = time.monotonic() - self._started_at
         return {
             "done": True,
             "done_reason": "length" if reply.finish_reason == "length" else "stop",
             "prompt_eval_count": reply.usage.prompt_tokens,
             "eval_count": reply.usage.completion_tokens,
-            **{f"{name}_duration": round(value * NANOSECONDS) for name, value in seconds.items()},
+            "total_duration": nanoseconds(total_s),
+            "load_duration": nanoseconds(max(0, total_s - timings.prefill_s - timings.decode_s)),
+            "prompt_eval_duration": nanoseconds(timings.prefill_s),
+            "eval_duration": nanoseconds(timings.decode_s),
         }
 
 
-def _call(index: int, id: str, name: str, arguments: str) -> list[Json]:
-    with contextlib.suppress(ValueError):  # it was cut off
-        return [{"id": id, "function": {"index": index, "name": name, "arguments": json.loads(arguments)}}]
-    return []
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * 10**9)
 
 
-def _logprob(each: Logprob) -> Json:
-    top = {"top_logprobs": list(map(_logprob, each.top))} if each.top else {}
-    return {"token": each.text, "logprob": max(LEAST_LOGPROB, each.logprob), "bytes": list(each.bytes), **top}
+def _tool_calls(calls: Sequence[_Call]) -> list[Json]:
+    """Returns the calls in Ollama's form. One that was cut off is left out, since its arguments must be an object."""
+    result = []
+    for call in calls:
+        try:
+            arguments = json.loads("".join(call.pieces))
+        except ValueError:
+            continue
+        result.append({"id": call.id, "function": {"index": call.index, "name": call.name, "arguments": arguments}})
+    return result
+
+
+def _logprob(token: Logprob) -> Json:
+    entry: Json = {"token": token.text, "logprob": max(MIN_LOGPROB, token.logprob), "bytes": list(token.bytes)}
+    if token.top:
+        entry["top_logprobs"] = [_logprob(each) for each in token.top]
+    return entry

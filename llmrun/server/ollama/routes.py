@@ -1,22 +1,20 @@
-"""Ollama's routes."""
+"""Provides Ollama's routes, and applies the `keep_alive` of their requests."""
 
 import contextlib
-import hashlib
 import threading
 import time
 
 from fastapi import APIRouter, Response
 
 from llmrun import ArgumentError, Error, Model, Pool
-from llmrun.runtime.info import Info
 from llmrun.server import limits
 from llmrun.server.generation import GenerationResponse
-from llmrun.server.http import Json, json_response, posted, timestamp
-from llmrun.server.ollama.replies import NANOSECONDS, OllamaFormat
+from llmrun.server.http import json_response, post_route
+from llmrun.server.ollama import model_cards
+from llmrun.server.ollama.replies import OllamaFormat, nanoseconds
 from llmrun.server.ollama.requests import EmbedRequest, GenerateRequest, OllamaChatRequest, ShowRequest
-from llmrun.server.openai.embeddings import shortened
-from llmrun.server.openai.requests import several
-from llmrun.store.quants import named_quant
+from llmrun.server.reply_fields import with_dimensions
+from llmrun.server.request_fields import as_batch
 
 _VERSION = "0.12.11"  # of Ollama, which clients compare to find out what they may send
 
@@ -24,87 +22,67 @@ _VERSION = "0.12.11"  # of Ollama, which clients compare to find out what they m
 def routes(pool: Pool) -> APIRouter:
     router = APIRouter(prefix="/api")
 
-    def keep(model: Model, seconds: float | None) -> None:
-        """0 is for this once, or `ollama stop` would have every later request load the model."""
-        if seconds is not None and not any(each["pinned"] and each["name"] == model.name for each in pool.status()):
-            if seconds:
-                model.keep_alive(None if seconds < 0 else seconds)
-            else:
-                threading.Thread(target=_unload_when_idle, args=[model], daemon=True).start()
-
     def write(body: OllamaChatRequest | GenerateRequest) -> Response:
-        model, seconds, messages = pool.get(body.model or None), body.keep_alive_s, body.conversation()
-        format, settings = (
-            OllamaFormat(body.model or model.name, isinstance(body, OllamaChatRequest)),
-            body.settings(model),
-        )
+        model = pool.get(body.model or None)
+        keep_alive_s = body.keep_alive_s
+        messages = body.conversation()
+        format = OllamaFormat(body.model or model.name, is_chat=isinstance(body, OllamaChatRequest))
+        keywords = body.keywords(model)
         if not messages:  # which asks to load or to unload
-            keep(model, seconds)
-            if seconds != 0:
-                model.load()
-            return json_response(format.part() | {"done": True, "done_reason": "unload" if seconds == 0 else "load"})
+            _apply_keep_alive(pool, model, keep_alive_s)
+            if keep_alive_s == 0:
+                return json_response(format.without_reply("unload"))
+            model.load()
+            return json_response(format.without_reply("load"))
         if isinstance(body, GenerateRequest) and body.raw:
             if body.system or body.images or body.think:
                 raise ArgumentError("A raw prompt has no template, and so no system, images or think. Leave them out.")
-            stream = model.stream_completion(body.prompt or "", **settings)
+            stream = model.stream_completion(body.prompt or "", **keywords)
         else:
             tools = body.tools if isinstance(body, OllamaChatRequest) else None
-            stream = model.stream(messages, tools=tools, reasoning=body.think, **settings)
-        keep(model, seconds)
-        return GenerationResponse([stream], format, body.stream is not False)
+            stream = model.stream(messages, tools=tools, reasoning=body.think, **keywords)
+        _apply_keep_alive(pool, model, keep_alive_s)
+        return GenerationResponse([stream], format, is_streamed=body.stream is not False)
 
-    posted(router, "/chat", OllamaChatRequest)(write)
-    posted(router, "/generate", GenerateRequest)(write)
+    post_route(router, "/chat", OllamaChatRequest)(write)
+    post_route(router, "/generate", GenerateRequest)(write)
 
-    @posted(router, "/embed", EmbedRequest)
+    @post_route(router, "/embed", EmbedRequest)
     def embed(body: EmbedRequest) -> Response:
-        model, started, seconds = pool.get(body.model or None), time.monotonic(), body.keep_alive_s
-        body.settings(model)
+        model = pool.get(body.model or None)
+        started_at = time.monotonic()
+        keep_alive_s = body.keep_alive_s
+        body.keywords(model)  # they change no embedding, but an unsupported field is still refused
         model.load()
-        loaded, texts = time.monotonic(), several("input", body.input, limits.TEXTS) if body.input else []
+        load_s = time.monotonic() - started_at
+        texts = as_batch("input", body.input, limits.TEXTS) if body.input else []
         vectors = model.embed(texts, truncate=body.truncate is not False)
-        keep(model, seconds)
+        _apply_keep_alive(pool, model, keep_alive_s)
         return json_response(
             {
                 "model": body.model or model.name,
-                "embeddings": shortened(vectors, body.dimensions),
-                "total_duration": round((time.monotonic() - started) * NANOSECONDS),
-                "load_duration": round((loaded - started) * NANOSECONDS),
+                "embeddings": with_dimensions(vectors, body.dimensions),
+                "total_duration": nanoseconds(time.monotonic() - started_at),
+                "load_duration": nanoseconds(load_s),
                 "prompt_eval_count": vectors.prompt_tokens,
             }
         )
 
-    @posted(router, "/show", ShowRequest)
+    @post_route(router, "/show", ShowRequest)
     def show(body: ShowRequest) -> Response:
         name = body.model or body.name
         info = pool.infos().get(name or "") or pool.get(name or None).info()
-        # Clients take this for the room that they have, so it is not the length that the model was trained for.
-        facts = {
-            f"{info.architecture}.context_length": info.context,
-            f"{info.architecture}.embedding_length": info.width,
-        }
-        return json_response(
-            {
-                "modelfile": "",
-                "parameters": f"num_ctx {info.context}",
-                "template": info.chat_template,
-                "model_info": {"general.architecture": info.architecture, **facts},
-                **_card(info),
-            }
-        )
+        return json_response(model_cards.show_card(info))
 
     @router.get("/tags")
     def tags() -> Response:
-        return json_response({"models": [_listed(name, info) for name, info in pool.infos().items() if info]})
+        models = [model_cards.tags_entry(name, info) for name, info in pool.infos().items() if info]
+        return json_response({"models": models})
 
     @router.get("/ps")
     def running() -> Response:
-        models = []
-        for status in (each for each in pool.status() if each["state"] == "ready"):
-            info, devices = pool.get(status["name"]).info(), status["plan"]["devices"]
-            sizes = [sum(each[f"{kind}_bytes"] for kind in ("weights", "kv", "compute")) for each in devices]
-            held = {"size": sum(sizes), "size_vram": sum(sizes[1:]), "context_length": info.context}
-            models.append(_listed(status["name"], info) | held)
+        ready = [each for each in pool.status() if each["state"] == "ready"]
+        models = [model_cards.ps_entry(status, pool.get(status["name"]).info()) for status in ready]
         return json_response({"models": models})
 
     @router.get("/version")
@@ -114,23 +92,23 @@ def routes(pool: Pool) -> APIRouter:
     return router
 
 
+def _apply_keep_alive(pool: Pool, model: Model, keep_alive_s: float | None) -> None:
+    """Sets how long the model stays loaded while it is idle, unless it is pinned.
+
+    Zero unloads it this once and sets nothing, or `ollama stop` would have every later request load the model.
+    """
+    if keep_alive_s is None:
+        return
+    if any(each["pinned"] and each["name"] == model.name for each in pool.status()):
+        return
+    if keep_alive_s == 0:
+        threading.Thread(target=_unload_when_idle, args=[model], daemon=True).start()
+    else:
+        model.keep_alive(None if keep_alive_s < 0 else keep_alive_s)
+
+
 def _unload_when_idle(model: Model) -> None:
     while model.status()["requests"]:
         time.sleep(0.05)
     with contextlib.suppress(Error):  # another request has just come
         model.unload()
-
-
-def _listed(name: str, info: Info) -> Json:
-    digest = hashlib.sha256(ascii((info.path, info.file_bytes, info.modified_at)).encode()).hexdigest()
-    return {"name": name, "model": name, "size": info.file_bytes, "digest": digest, **_card(info)}
-
-
-def _card(info: Info) -> Json:
-    family = {"family": info.architecture, "families": [info.architecture]}
-    sizes = {"parameter_size": "", "quantization_level": named_quant(info.path.name)}
-    return {
-        "modified_at": timestamp(info.modified_at),
-        "details": {"parent_model": "", "format": "gguf", **family, **sizes},
-        "capabilities": list(info.capabilities),
-    }

@@ -1,4 +1,7 @@
-"""The bodies of OpenAI's chat and completion requests. Settings pass by name, to be checked by the Python API."""
+"""Translates OpenAI's chat and completion requests into the Python API's arguments.
+
+Sampling settings pass through by name, and the Python API checks them.
+"""
 
 from typing import Any, ClassVar
 
@@ -10,13 +13,26 @@ from llmrun.config.sampling_params import MAX_CHOICES, MAX_TOP_LOGPROBS, SETTING
 from llmrun.server import limits, openapi
 from llmrun.server.http import Body, Json
 from llmrun.server.openapi import FLAG, OBJECT, TEXT
-from llmrun.server.request_fields import Neutral, agreed, an_object, honoured, schema_in
+from llmrun.server.request_fields import (
+    Unsupported,
+    as_batch,
+    optional_object,
+    schema_of_format,
+    supported_fields,
+    value_of_synonyms,
+)
 
 METADATA = (
-    *("user", "metadata", "store", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prompt_cache_options",
 )
-_NEUTRAL: Neutral = {
+_UNSUPPORTED: Unsupported = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -28,17 +44,21 @@ _NEUTRAL: Neutral = {
     "xtc_probability": (0,),
     "prompt_logprobs": (),
 }
-_MAX_TOKENS = ("max_tokens", "max_completion_tokens", "n_predict")
-_FORMS = {"response_format": OBJECT, "json_schema": OBJECT, "grammar": TEXT, "regex": TEXT}
+_MAX_TOKENS_SYNONYMS = ("max_completion_tokens", "n_predict")
+_STRUCTURED_OUTPUT_FIELDS = {"response_format": OBJECT, "json_schema": OBJECT, "grammar": TEXT, "regex": TEXT}
 
 
 class StreamOptions(Body):
+    """Says what a stream carries besides the reply."""
+
     include_usage: bool | None = None
-    include_obfuscation: bool | None = None  # padding against eavesdroppers on OpenAI's own network
+    include_obfuscation: bool | None = None  # ignored: it pads against eavesdroppers on OpenAI's own network
 
 
-class _Generation(Body, extra="allow"):
-    own_fields: ClassVar[Json] = {}
+class GenerationRequest(Body, extra="allow"):
+    """Holds what chat and completion requests share. The undeclared fields are checked by `options`."""
+
+    own_fields: ClassVar[Json] = {}  # the undeclared fields that only this subclass takes, with their schemas
 
     model: str | None = None
     stream: bool | None = None
@@ -49,15 +69,24 @@ class _Generation(Body, extra="allow"):
         return bool(self.stream_options and self.stream_options.include_usage)
 
     def options(self) -> Json:
-        given = honoured(self.model_extra, [*SETTINGS, *_MAX_TOKENS[1:], *_FORMS, *self.own_fields], METADATA, _NEUTRAL)
-        limit = agreed("limits", {name: given.pop(name, None) for name in _MAX_TOKENS})
-        formatted = schema_in("response_format", given.pop("response_format", None))
-        schema = agreed("schemas", {"response_format": formatted, "json_schema": given.pop("json_schema", None)})
-        limit = INT32_MAX if limit == -1 else limit  # llama-server's "no limit"
-        return given | {"max_tokens": limit, "schema": schema, "grammar": given.get("grammar") or None}
+        """Returns the keywords for the Python API. Raises ArgumentError for a field that llmrun doesn't support."""
+        known = [*SETTINGS, *_MAX_TOKENS_SYNONYMS, *_STRUCTURED_OUTPUT_FIELDS, *self.own_fields]
+        given = supported_fields(self.model_extra, known, METADATA, _UNSUPPORTED)
+        token_limits = {name: given.pop(name, None) for name in ("max_tokens", *_MAX_TOKENS_SYNONYMS)}
+        max_tokens = value_of_synonyms("limits", token_limits)
+        if max_tokens == -1:  # llama-server's "no limit"
+            max_tokens = INT32_MAX
+        schemas = {
+            "response_format": schema_of_format("response_format", given.pop("response_format", None)),
+            "json_schema": given.pop("json_schema", None),
+        }
+        schema = value_of_synonyms("schemas", schemas)
+        return given | {"max_tokens": max_tokens, "schema": schema, "grammar": given.get("grammar") or None}
 
 
-class ChatCompletionRequest(_Generation):
+class ChatCompletionRequest(GenerationRequest):
+    """Holds the body of /v1/chat/completions, whose messages already have the Python API's form."""
+
     own_fields: ClassVar[Json] = {
         "tools": {"type": "array", "items": OBJECT},
         "tool_choice": {"anyOf": [TEXT, OBJECT]},
@@ -66,44 +95,46 @@ class ChatCompletionRequest(_Generation):
         "reasoning_effort": TEXT,
         "chat_template_kwargs": OBJECT,
     }
-    described = openapi.settings() | _FORMS | own_fields | {"messages": openapi.MESSAGES}
+    openapi_fields = openapi.sampling_fields() | _STRUCTURED_OUTPUT_FIELDS | own_fields | {"messages": openapi.MESSAGES}
 
     messages: list[Any]
 
     def options(self) -> Json:
         given = super().options()
-        for_template = an_object("chat_template_kwargs", given.pop("chat_template_kwargs", None))
-        switches = honoured(for_template, ("enable_thinking", "reasoning_effort"), (), {})
+        template_kwargs = optional_object("chat_template_kwargs", given.pop("chat_template_kwargs", None))
+        switches = supported_fields(template_kwargs, ("enable_thinking", "reasoning_effort"))
         effort = given.pop("reasoning_effort", switches.get("reasoning_effort"))
-        is_on = switches.get("enable_thinking")
-        return given | {"reasoning": is_on if effort is None or is_on is False else effort}
+        enable_thinking = switches.get("enable_thinking")
+        if effort is None or enable_thinking is False:
+            return given | {"reasoning": enable_thinking}
+        return given | {"reasoning": effort}
 
 
-class CompletionRequest(_Generation):
-    described = {name: each for name, each in (openapi.settings() | _FORMS).items() if name != "logprobs"}  # noqa: RUF012
+class CompletionRequest(GenerationRequest):
+    """Holds the body of /v1/completions. Here `logprobs` is a count, which the Python API calls `top_logprobs`."""
+
+    openapi_fields = openapi.sampling_fields(without=["logprobs"]) | _STRUCTURED_OUTPUT_FIELDS
 
     prompt: Any
     logprobs: int | None = pydantic.Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool | None = None
 
     def prompts(self) -> list[Any]:
-        prompts, extra = several("prompt", self.prompt, MAX_CHOICES), self.model_extra or {}
-        if isinstance(n := extra.get("n"), int) and n <= MAX_CHOICES and n * len(prompts) > limits.CHOICES:
+        """Returns the prompts, and checks the limits that count all of them together."""
+        prompts = as_batch("prompt", self.prompt, MAX_CHOICES)
+        extra = self.model_extra or {}
+        n = extra.get("n")
+        if isinstance(n, int) and n <= MAX_CHOICES and n * len(prompts) > limits.CHOICES:
             raise ArgumentError(f"That asks for {n * len(prompts)} choices in all. Ask for {limits.CHOICES} at most.")
-        if isinstance(biases := extra.get("logit_bias"), dict | list) and len(biases) * len(prompts) > limits.BIASES:
+        biases = extra.get("logit_bias")
+        if isinstance(biases, dict | list) and len(biases) * len(prompts) > limits.BIASES:
             raise ArgumentError(f"logit_bias counts for each prompt, and may have {limits.BIASES:,} entries in all.")
         return prompts
 
     def options(self) -> Json:
         if self.echo and self.stream:
             raise ArgumentError("llmrun doesn't support echo in a stream. Leave one of them out.")
-        scores = {"logprobs": True, "top_logprobs": self.logprobs, "prompt_logprobs": bool(self.echo)}
-        return super().options() | ({} if self.logprobs is None else scores)
-
-
-def several(name: str, value: object, most: int) -> list[Any]:
-    """Of a text, a list of token ids, or a list of either."""
-    texts = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
-    if len(texts) > most:
-        raise ArgumentError(f"{name} lists {len(texts)} texts. Send {most} at most in one request.")
-    return texts
+        options = super().options()
+        if self.logprobs is not None:
+            options |= {"logprobs": True, "top_logprobs": self.logprobs, "prompt_logprobs": bool(self.echo)}
+        return options

@@ -1,4 +1,4 @@
-"""OpenAI's routes for chat, completions and models."""
+"""Provides OpenAI's routes for chat completions, completions, Responses and models."""
 
 import time
 
@@ -7,52 +7,76 @@ from fastapi import APIRouter, HTTPException, Response
 from llmrun import Model, Pool
 from llmrun.runtime.info import Info
 from llmrun.server.generation import GenerationResponse
-from llmrun.server.http import Json, json_response, name_for, posted, timestamp
-from llmrun.server.openai.replies import ChatFormat, CompletionFormat
-from llmrun.server.openai.requests import ChatCompletionRequest, CompletionRequest
+from llmrun.server.http import Json, json_response, post_route
+from llmrun.server.openai.replies import ChatFormat, CompletionFormat, ReplyOptions
+from llmrun.server.openai.requests import ChatCompletionRequest, CompletionRequest, GenerationRequest
+from llmrun.server.openai.responses_replies import ResponsesFormat
+from llmrun.server.openai.responses_requests import ResponsesRequest
+from llmrun.server.reply_fields import reply_model_name, timestamp
 
 
 def routes(pool: Pool) -> APIRouter:
-    router, started = APIRouter(prefix="/v1"), int(time.time())
+    router = APIRouter(prefix="/v1")
+    started_at = int(time.time())
 
-    def card(name: str, info: Info | None) -> Json:
-        """Anthropic's clients read this route too. Each other client has its own name for the context."""
-        ours = {"id": name, "object": "model", "created": started, "owned_by": "llmrun"}
-        ours |= {"type": "model", "display_name": name, "created_at": timestamp(started), "lifecycle": "active"}
-        if not info:
-            return ours
-        context = dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), info.context)
-        return ours | context | {"meta": {"n_ctx": info.context, "n_ctx_train": info.trained_context}}
-
-    def shape(
-        model: Model, body: ChatCompletionRequest | CompletionRequest, options: Json
-    ) -> tuple[str, int, bool, bool]:
-        logprobs = bool(options.get("logprobs") or options.get("top_logprobs"))
-        return name_for(model, body.model), options.get("n", 1), logprobs, body.include_usage
-
-    @posted(router, "/chat/completions", ChatCompletionRequest)
+    @post_route(router, "/chat/completions", ChatCompletionRequest)
     def chat(body: ChatCompletionRequest) -> Response:
-        options, model = body.options(), pool.get(body.model or None)
-        streams = [model.stream(body.messages, **options)]
-        return GenerationResponse(streams, ChatFormat(*shape(model, body, options)), bool(body.stream))
+        options = body.options()
+        model = pool.get(body.model or None)
+        stream = model.stream(body.messages, **options)
+        format = ChatFormat(_reply_options(model, body, options))
+        return GenerationResponse([stream], format, is_streamed=bool(body.stream))
 
-    @posted(router, "/completions", CompletionRequest)
+    @post_route(router, "/completions", CompletionRequest)
     def complete(body: CompletionRequest) -> Response:
-        options, model, prompts = body.options(), pool.get(body.model or None), body.prompts()
+        options = body.options()
+        model = pool.get(body.model or None)
+        prompts = body.prompts()
         streams = [model.stream_completion(prompt, **options) for prompt in prompts]
-        format = CompletionFormat(*shape(model, body, options))
-        format.echoes = [each if isinstance(each, str) else model.detokenize(each) for each in prompts if body.echo]
-        return GenerationResponse(streams, format, bool(body.stream))
+        echoes = []
+        if body.echo:
+            echoes = [each if isinstance(each, str) else model.detokenize(each) for each in prompts]
+        format = CompletionFormat(_reply_options(model, body, options), echoes)
+        return GenerationResponse(streams, format, is_streamed=bool(body.stream))
+
+    @post_route(router, "/responses", ResponsesRequest)
+    def create(body: ResponsesRequest) -> Response:
+        model = pool.get(body.model or None)
+        stream = model.stream(body.conversation(), **body.options())
+        format = ResponsesFormat(body.echoed_fields() | {"model": reply_model_name(model, body.model)})
+        return GenerationResponse([stream], format, is_streamed=bool(body.stream))
 
     @router.get("/models")
     def list_models() -> Response:
-        cards = [card(*each) for each in pool.infos().items()]
+        cards = [_model_card(name, info, started_at) for name, info in pool.infos().items()]
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     @router.get("/models/{name:path}")
     def show_model(name: str) -> Response:
-        if name not in (infos := pool.infos()):
+        infos = pool.infos()
+        if name not in infos:
             raise HTTPException(404, f"There is no model {name!r} here. There is: {', '.join(infos)}.")
-        return json_response(card(name, infos[name]))
+        return json_response(_model_card(name, infos[name], started_at))
 
     return router
+
+
+def _reply_options(model: Model, body: GenerationRequest, options: Json) -> ReplyOptions:
+    return ReplyOptions(
+        model_name=reply_model_name(model, body.model),
+        choices_per_prompt=options.get("n", 1),
+        logprobs=bool(options.get("logprobs") or options.get("top_logprobs")),
+        include_usage=body.include_usage,
+    )
+
+
+def _model_card(name: str, info: Info | None, created_at: int) -> Json:
+    """Returns a model's entry in /v1/models. `info` is None for a model that is not on disk or can't be read."""
+    card: Json = {"id": name, "object": "model", "created": created_at, "owned_by": "llmrun"}
+    # Anthropic's clients read this route too.
+    card |= {"type": "model", "display_name": name, "created_at": timestamp(created_at), "lifecycle": "active"}
+    if info:
+        # Each client has its own name for the context.
+        card |= dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), info.context)
+        card["meta"] = {"n_ctx": info.context, "n_ctx_train": info.trained_context}
+    return card

@@ -1,10 +1,14 @@
-"""The web page: plain files, which hold no secret and so need no key."""
+"""This package serves the web page, as plain files that need no build. They hold no secret, and so need no key.
+
+`main.js` starts the page. It uses `chat.js` and `markdown.js` for the conversation, and `cluster.js` for the picture of
+the model. They reach the server only through `api.js`, by the same routes as any other client.
+"""
 
 from pathlib import Path
 
 from fastapi import APIRouter, Response
 
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     # The second line of defence for a model's text: nothing inline runs, and nothing is fetched from elsewhere.
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
@@ -12,14 +16,15 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 
-PATHS = {
+FILES_BY_PATH = {
     "/" if file.name == "index.html" else f"/page/{file.name}": file
     for file in Path(__file__).parent.iterdir()
-    if file.suffix in _TYPES
+    if file.suffix in _MEDIA_TYPES
 }
 
 
 def routes() -> APIRouter:
+    """Returns a route for each of the page's files, which are read once, here."""
     router = APIRouter(include_in_schema=False)
 
     def add(path: str, content: bytes, media_type: str) -> None:
@@ -27,6 +32,6 @@ def routes() -> APIRouter:
         async def send() -> Response:
             return Response(content, headers=_HEADERS, media_type=media_type)
 
-    for path, file in PATHS.items():
-        add(path, file.read_bytes(), _TYPES[file.suffix])
+    for path, file in FILES_BY_PATH.items():
+        add(path, file.read_bytes(), _MEDIA_TYPES[file.suffix])
     return router

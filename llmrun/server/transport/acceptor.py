@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Set
 
 from llmrun import Error, Pool
-from llmrun.server.dialects import Dialect
-from llmrun.server.http import blocking, encode
+from llmrun.server.dialects import DEFAULT_DIALECT
+from llmrun.server.http import encode_json, run_in_thread
 from llmrun.server.transport import descriptors
 
 _RETRY_S = 0.1  # after accept() has failed, so that a lasting failure doesn't spin
@@ -94,7 +94,7 @@ class Acceptor:
             return
         # If the pool can't answer, or there is no thread to ask it on, the last limit still holds.
         with contextlib.suppress(Error, OSError, RuntimeError):
-            workers_per_model = [len(status["workers"]) for status in await blocking(self._pool.status)]
+            workers_per_model = [len(status["workers"]) for status in await run_in_thread(self._pool.status)]
             self._max_connections = descriptors.max_connections(self._descriptor_limit, workers_per_model)
         self._counted_at = time.monotonic()
 
@@ -113,7 +113,7 @@ class Acceptor:
         if time.monotonic() - self._warned_at > _WARNING_INTERVAL_S:
             self._warned_at = time.monotonic()
             _log.warning("%s It refuses more. To allow them, raise the hard limit, `ulimit -Hn`.", reason)
-        body = encode(Dialect().error(f"{reason} Try again shortly.", 429))
+        body = encode_json(DEFAULT_DIALECT.error_body(f"{reason} Try again shortly.", 429))
         response = (
             "HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\nretry-after: 1\r\n"
             f"connection: close\r\ncontent-length: {len(body)}\r\n\r\n{body}"
