@@ -1,54 +1,76 @@
-// Calls the server, and asks for its key when it wants one.
+// Calls the server, and asks the user for its API key when it wants one.
 
 import { byId } from "./dom.js";
 
-let asking = null;
+const DATA_PREFIX = "data: ";
 
-function askForKey(wasWrong) {
-  asking ??= new Promise((resolve) => {
-    byId("login-error").textContent = wasWrong ? "That key was refused." : "";
-    byId("login").onclose = () => {
-      sessionStorage.setItem("key", byId("key").value.trim());
-      byId("key").value = "";
-      asking = null;
-      resolve();
-    };
-    byId("login").showModal();
-  });
-  return asking;
-}
+let keyPrompt = null; // while the dialog is open, the promise that all refused calls wait for
 
-/** A POST if there is a body. It throws an Error with the server's own words. */
+/**
+ * Returns the response to a GET, or to a POST if there is a body. After a 401 it asks for the key and tries again.
+ * Any other failure throws an Error with the server's own message.
+ */
 export async function call(path, body, signal) {
-  for (;;) {
-    const key = sessionStorage.getItem("key") ?? "";
-    const bytes = String.fromCharCode(...new TextEncoder().encode(key)); // a header takes no other characters
-    const request = { method: body ? "POST" : "GET", body: body && JSON.stringify(body), headers: { "X-Api-Key": bytes } };
-    const response = await fetch(path, { ...request, signal }).catch((error) => {
-      throw error.name === "AbortError" ? error : new Error("The server doesn't answer.");
-    });
+  while (true) {
+    const key = storedKey();
+    const response = await fetchWithKey(path, body, signal, key);
     if (response.ok) return response;
     if (response.status !== 401) {
       const content = await response.json().catch(() => ({}));
       throw new Error(content.error?.message ?? `The server answered with status ${response.status}.`);
     }
-    if (key === (sessionStorage.getItem("key") ?? "")) await askForKey(Boolean(key));
+    // Another call may have got a new key meanwhile.
+    if (key === storedKey()) await askForKey(Boolean(key));
   }
 }
 
-/** The JSON of each server-sent event. */
+/** Yields the JSON of each server-sent event. It throws if an event is an error, or if the stream is cut off. */
 export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  let unfinishedLine = "";
+  while (true) {
     const { value, done } = await reader.read();
     if (done) throw new Error("The connection ended before the reply did.");
-    const lines = (rest + value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const event = JSON.parse(line.slice(6));
+    const lines = (unfinishedLine + value).split("\n");
+    unfinishedLine = lines.pop();
+    for (const line of lines) {
+      if (!line.startsWith(DATA_PREFIX)) continue;
+      const data = line.slice(DATA_PREFIX.length);
+      if (data === "[DONE]") return;
+      const event = JSON.parse(data);
       if (event.error) throw new Error(event.error.message);
       yield event;
     }
   }
+}
+
+async function fetchWithKey(path, body, signal, key) {
+  // A header takes only Latin-1, so each byte of the key's UTF-8 goes as one character.
+  const headers = { "X-Api-Key": String.fromCharCode(...new TextEncoder().encode(key)) };
+  const request = body ? { method: "POST", body: JSON.stringify(body) } : { method: "GET" };
+  try {
+    return await fetch(path, { ...request, headers, signal });
+  } catch (error) {
+    if (error.name === "AbortError") throw error;
+    throw new Error("The server doesn't answer.");
+  }
+}
+
+function storedKey() {
+  return sessionStorage.getItem("key") ?? "";
+}
+
+/** Opens the dialog unless it is open, and returns a promise that resolves once a key has been stored. */
+function askForKey(wasRefused) {
+  keyPrompt ??= new Promise((resolve) => {
+    byId("login-error").textContent = wasRefused ? "That key was refused." : "";
+    byId("login").onclose = () => {
+      sessionStorage.setItem("key", byId("key").value.trim());
+      byId("key").value = "";
+      keyPrompt = null;
+      resolve();
+    };
+    byId("login").showModal();
+  });
+  return keyPrompt;
 }

@@ -1,14 +1,18 @@
-// The conversation. It lasts as long as the tab, through reloads too.
+// Runs the conversation, which lasts as long as the tab, through reloads too.
 
 import { call, events } from "./api.js";
 import { byId, element } from "./dom.js";
 import { markdown } from "./markdown.js";
 
-const STORED = "chat-v1";
-const log = byId("messages");
-let messages = JSON.parse(sessionStorage.getItem(STORED) ?? "[]");
-let running = null;
+const STORAGE_KEY = "chat-v1";
+const FOLLOW_MARGIN_PX = 60; // the log keeps scrolling with a reply while it is this near its end
+const FINISH_NOTES = { length: " Cut off by the length limit.", cancelled: " Aborted." };
 
+const log = byId("messages");
+let messages = JSON.parse(sessionStorage.getItem(STORAGE_KEY) ?? "[]"); // replaced, and never changed in place
+let running = null; // the AbortController of the reply in progress
+
+/** Draws the stored conversation, and wires the composer's keys and buttons. */
 export function startChat() {
   for (const message of messages) draw(addBubble(message.role), message);
   byId("composer").onsubmit = (event) => {
@@ -17,41 +21,65 @@ export function startChat() {
     else send();
   };
   byId("prompt").onkeydown = (event) => {
-    // A phone's Enter is its only way to a new line.
-    if (event.key === "Enter" && !event.shiftKey && !event.isComposing && !matchMedia("(pointer: coarse)").matches) {
+    const isTouchScreen = matchMedia("(pointer: coarse)").matches; // where Enter is the only way to a new line
+    if (event.key === "Enter" && !event.shiftKey && !event.isComposing && !isTouchScreen) {
       event.preventDefault();
       if (!running) send();
     }
   };
-  addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
+  addEventListener("keydown", (event) => {
+    if (event.key === "Escape") running?.abort();
+  });
   byId("clear").onclick = () => {
     running?.abort();
-    keep([]);
+    setMessages([]);
     log.replaceChildren();
     byId("prompt").focus();
   };
 }
 
+/** Sends the composer's text. If no reply comes at all, the text goes back there, to be sent again. */
 async function send() {
   const question = { role: "user", content: byId("prompt").value };
   if (!question.content.trim()) return;
   byId("prompt").value = "";
   log.querySelector(".unanswered")?.remove();
-  const [asked, bubble, earlier] = [addBubble("user"), addBubble("assistant"), messages];
+
+  const messagesBefore = messages;
   const reply = { role: "assistant", content: "", reasoning_content: "" };
-  let [footer, frame] = [element("footer"), 0];
-  draw(asked, question);
-  draw(bubble, reply);
+  const questionBubble = addBubble("user");
+  const replyBubble = addBubble("assistant");
+  draw(questionBubble, question);
+  draw(replyBubble, reply);
   log.scrollTop = log.scrollHeight;
+
   setRunning(new AbortController());
+  await streamReply(question, reply, replyBubble);
+  setRunning(null);
+
+  if (messages !== messagesBefore) return; // a new chat has begun
+  if (reply.content || reply.reasoning_content) {
+    setMessages([...messages, question, reply]);
+  } else {
+    questionBubble.remove();
+    replyBubble.classList.add("unanswered");
+    byId("prompt").value ||= question.content;
+  }
+}
+
+/** Fills in `reply` as it arrives, and draws it at most once a frame. An error becomes the bubble's footer. */
+async function streamReply(question, reply, bubble) {
+  let footer = element("footer");
+  let pendingFrame = 0;
   try {
-    for await (const event of events(await call("v1/chat/completions", request(question), running.signal))) {
+    const response = await call("v1/chat/completions", requestBody(question), running.signal);
+    for await (const event of events(response)) {
       const { delta, finish_reason } = event.choices[0];
       reply.content += delta.content ?? "";
       reply.reasoning_content += delta.reasoning_content ?? "";
       if (event.timings) footer.append(summary(event.timings, finish_reason));
-      frame ||= requestAnimationFrame(() => {
-        frame = 0;
+      pendingFrame ||= requestAnimationFrame(() => {
+        pendingFrame = 0;
         draw(bubble, { ...reply, content: withBoldClosed(reply.content) });
       });
     }
@@ -59,48 +87,48 @@ async function send() {
     if (error.name === "AbortError") footer.append("Stopped.");
     else footer = element("footer", { className: "error", role: "alert" }, error.message);
   }
-  cancelAnimationFrame(frame);
+  cancelAnimationFrame(pendingFrame);
   draw(bubble, reply, footer);
-  setRunning(null);
-  if (messages !== earlier) return; // a new chat has begun
-  if (reply.content || reply.reasoning_content) {
-    keep([...messages, question, reply]);
-  } else { // the question goes back, to be sent again
-    asked.remove();
-    bubble.classList.add("unanswered");
-    byId("prompt").value ||= question.content;
-  }
 }
 
-/** So that a heading in bold doesn't show its stars until it is whole. */
-const withBoldClosed = (text) => text.replace(/(^|\n)(\*\*[^*\n]*[^*\s])[ *]?$/, "$1$2**");
+/** Closes bold text that starts the last line, so that a heading doesn't show its stars while it streams in. */
+function withBoldClosed(text) {
+  return text.replace(/(^|\n)(\*\*[^*\n]*[^*\s])[ *]?$/, "$1$2**");
+}
 
-function request(question) {
-  const system = byId("system").value.trim() ? [{ role: "system", content: byId("system").value }] : [];
-  const number = (id) => (byId(id).value ? Number(byId(id).value) : null);
+function requestBody(question) {
+  const systemText = byId("system").value;
+  const system = systemText.trim() ? [{ role: "system", content: systemText }] : [];
   return {
     model: byId("model").value,
     messages: [...system, ...messages, question],
-    temperature: number("temperature"),
-    max_tokens: number("max_tokens"),
+    temperature: numberOrNull("temperature"),
+    max_tokens: numberOrNull("max_tokens"),
     stream: true,
   };
 }
 
-function summary({ predicted_n, predicted_per_second, cache_n, prompt_n }, reason) {
-  const end = { length: " Cut off by the length limit.", cancelled: " Aborted." }[reason] ?? "";
+function numberOrNull(inputId) {
+  const text = byId(inputId).value;
+  return text ? Number(text) : null;
+}
+
+function summary({ predicted_n, predicted_per_second, cache_n, prompt_n }, finishReason) {
+  const speed = `${predicted_n} tokens at ${predicted_per_second.toFixed(1)} a second`;
   const cached = `${cache_n} of ${cache_n + prompt_n} prompt tokens were cached`;
-  return `${predicted_n} tokens at ${predicted_per_second.toFixed(1)} a second; ${cached}.${end}`;
+  return `${speed}; ${cached}.${FINISH_NOTES[finishReason] ?? ""}`;
 }
 
 function addBubble(role) {
   return log.appendChild(element("article", { className: role, ariaLabel: role === "user" ? "You" : "The model" }));
 }
 
+/** Draws a message in its bubble, followed by any further nodes. Only the model's text is Markdown. */
 function draw(bubble, { role, content, reasoning_content }, ...after) {
-  const isFollowing = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-  const thought = reasoning_content ? [element("aside", { ariaLabel: "Reasoning" }, reasoning_content)] : [];
-  bubble.replaceChildren(...thought, element("div", {}, role === "user" ? content : markdown(content)), ...after);
+  const isFollowing = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_MARGIN_PX;
+  const reasoning = reasoning_content ? [element("aside", { ariaLabel: "Reasoning" }, reasoning_content)] : [];
+  const text = element("div", {}, role === "user" ? content : markdown(content));
+  bubble.replaceChildren(...reasoning, text, ...after);
   if (isFollowing) log.scrollTop = log.scrollHeight;
 }
 
@@ -110,11 +138,11 @@ function setRunning(controller) {
   log.ariaBusy = String(Boolean(running));
 }
 
-function keep(newMessages) {
+function setMessages(newMessages) {
   messages = newMessages;
   try {
-    sessionStorage.setItem(STORED, JSON.stringify(messages));
+    sessionStorage.setItem(STORAGE_KEY, JSON.stringify(messages));
   } catch {
-    // It is too long to be stored, and lasts until a reload.
+    // The conversation is too long to be stored, and lasts until a reload.
   }
 }

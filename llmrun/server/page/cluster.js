@@ -1,97 +1,143 @@
 // Draws one model's entry in /status: its figures, where its blocks sit, and what each device holds.
 
-import { byId, element, setText } from "./dom.js";
+import { byId, element, setChildren, setText } from "./dom.js";
 
-const PARTS = { weights: "weights_bytes", KV: "kv_bytes", compute: "compute_bytes" };
-const COLOURS = 6;
+// Each name is both a label and a class in style.css.
+const MEMORY_FIELDS = { weights: "weights_bytes", KV: "kv_bytes", compute: "compute_bytes" };
+const COLOUR_COUNT = 6; // of the classes colour-N in style.css
+const MIB = 2 ** 20;
+const GIB = 2 ** 30;
 
-export const size = (bytes) => (bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`);
-const share = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
-const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+export function formatSize(bytes) {
+  return bytes >= GIB ? `${(bytes / GIB).toFixed(1)} GiB` : `${Math.round(bytes / MIB)} MiB`;
+}
 
 export function drawCluster(model, tokensPerSecond) {
+  drawState(model);
+  drawFigures(model, tokensPerSecond);
+  drawPlacement(model);
+  byId("cluster").classList.toggle("stale", model.state !== "ready");
+}
+
+function drawState(model) {
   const state = model.paused ? "paused" : model.state;
   setText(byId("state"), state);
   byId("state").dataset.state = state;
   setText(byId("trouble"), model.error ?? "");
   setText(byId("pause"), model.paused ? "Resume" : "Pause");
   byId("pause").dataset.route = model.paused ? "continue_generation" : "pause_generation";
+}
 
+function drawFigures(model, tokensPerSecond) {
   const figures = {
     "Tokens/s": tokensPerSecond ? tokensPerSecond.toFixed(1) : "–",
     Requests: model.requests,
-    "Cache hits": share(model.cached_tokens, model.prompt_tokens),
-    "Drafts taken": share(model.draft_tokens_accepted, model.draft_tokens),
+    "Cache hits": percent(model.cached_tokens, model.prompt_tokens),
+    "Drafts taken": percent(model.draft_tokens_accepted, model.draft_tokens),
     Context: model.plan?.context.toLocaleString("en") ?? "–",
     Failovers: model.recoveries,
   };
   const figure = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, String(value)));
-  replace("figures", Object.entries(figures).map(figure));
-
-  const devices = placed(model);
-  const others = model.workers.filter((worker) => !devices.some((device) => device.worker === worker));
-  const cards = [...devices.map((device) => card(device, model)), ...others.map((worker) => bystander(worker, model))];
-  const nothing = element("li", {}, model.state === "unloaded" ? "It is loaded by its first request." : "No plan yet.");
-  replace("devices", cards.length ? cards : [nothing]);
-  replace("blocks", devices.filter((device) => device.blocks).map(segment));
-  byId("cluster").classList.toggle("stale", model.state !== "ready");
+  setChildren(byId("figures"), Object.entries(figures).map(figure));
 }
 
-/** The plan's devices, each with its blocks' range, its worker and its colour. */
-function placed({ plan, workers }) {
-  let next = 0;
+function drawPlacement(model) {
+  const devices = plannedDevices(model);
+  const unusedWorkers = model.workers.filter((worker) => !devices.some((device) => device.worker === worker));
+  const cards = [
+    ...devices.map((device) => deviceCard(device, model)),
+    ...unusedWorkers.map((worker) => unusedWorkerCard(worker, model)),
+  ];
+  if (!cards.length) {
+    cards.push(element("li", {}, model.state === "unloaded" ? "It is loaded by its first request." : "No plan yet."));
+  }
+  setChildren(byId("devices"), cards);
+  setChildren(byId("blocks"), devices.filter((device) => device.blocks).map(blockSegment));
+}
+
+/** Returns the plan's devices, each with the range of its blocks, its colour, and its worker if it has one. */
+function plannedDevices({ plan, workers }) {
+  let firstBlock = 0;
   return (plan?.devices ?? []).map((device, index) => {
     const worker = workers.find(({ name }) => device.name === name || device.name.startsWith(`${name}/`));
-    const range = device.blocks > 1 ? `${next}–${next + device.blocks - 1}` : `${next}`;
-    next += device.blocks;
-    return { ...device, worker, range, colour: worker?.state === "away" ? "away" : `colour-${index % COLOURS}` };
+    const range = device.blocks > 1 ? `${firstBlock}–${firstBlock + device.blocks - 1}` : `${firstBlock}`;
+    const colour = worker?.state === "away" ? "away" : `colour-${index % COLOUR_COUNT}`;
+    firstBlock += device.blocks;
+    return { ...device, worker, range, colour };
   });
 }
 
-function segment(device) {
+function blockSegment(device) {
   const node = element("div", { className: device.colour }, `${device.name} ${device.range}`);
   node.style.flexGrow = device.blocks;
   return node;
 }
 
-function card(device, { state, emptied, progress }) {
-  const isHeld = (key) => state !== "unloaded" && (!emptied || key === "weights_bytes");
-  const held = Object.entries(PARTS).map(([name, key]) => [name, isHeld(key) ? device[key] : 0]);
-  const used = held.reduce((sum, [, bytes]) => sum + bytes, 0);
-  const bar = held.map(([name, bytes]) => {
-    const part = element("span", { className: name });
-    part.style.width = `${(100 * bytes) / Math.max(1, used, device.budget_bytes)}%`;
-    return part;
+function deviceCard(device, model) {
+  const parts = heldMemory(device, model);
+  const usedBytes = parts.reduce((sum, { bytes }) => sum + bytes, 0);
+  const bar = parts.map(({ name, bytes }) => {
+    const node = element("span", { className: name });
+    node.style.width = `${(100 * bytes) / Math.max(1, usedBytes, device.budget_bytes)}%`;
+    return node;
   });
-  const holds = [device.blocks && plural(device.blocks, "block"), device.output && "the output layer"].filter(Boolean);
-  const loading = device.name in progress ? `; ${share(progress[device.name], 1)} loaded` : "";
+  const legend = parts.map(({ name, bytes }) => element("span", { className: name }, `${name} ${formatSize(bytes)}`));
+  const facts = [describeLayers(device), `${formatSize(usedBytes)} of ${formatSize(device.budget_bytes)}`];
+  if (device.name in model.progress) facts.push(describeProgress(model.progress[device.name]));
   return element(
     "li",
     { className: device.colour },
-    title(device.name, device.worker),
-    element("p", {}, `${holds.join(" and ") || "embeddings"}; ${size(used)} of ${size(device.budget_bytes)}${loading}`),
+    cardTitle(device.name, device.worker),
+    element("p", {}, facts.join("; ")),
     element("div", { className: "bar" }, bar),
-    element("p", { className: "legend" }, held.map(([name, bytes]) => element("span", { className: name }, `${name} ${size(bytes)}`))),
+    element("p", { className: "legend" }, legend),
   );
 }
 
-function bystander(worker, { plan, progress }) {
-  const reason = plan?.unused.find(({ name }) => name.split("/")[0] === worker.name)?.reason;
-  const loading = Object.entries(progress).find(([name]) => name.split("/")[0] === worker.name);
-  const text = worker.error ?? (loading ? `${share(loading[1], 1)} loaded` : reason ? `Left out: it ${reason}.` : "Spare.");
-  return element("li", { className: worker.state === "away" ? "away" : "" }, title(worker.name, worker), element("p", {}, text));
+/** Returns the parts of a device's memory. An unloaded model holds none, and an emptied one only its weights. */
+function heldMemory(device, { state, emptied }) {
+  return Object.entries(MEMORY_FIELDS).map(([name, field]) => {
+    const isHeld = state !== "unloaded" && (!emptied || field === "weights_bytes");
+    return { name, bytes: isHeld ? device[field] : 0 };
+  });
 }
 
-function title(name, worker) {
-  const link = worker?.round_trip_s ? `link ${(1000 * worker.round_trip_s).toFixed(1)} ms` : "remote";
-  const place = !worker ? "this machine" : worker.state === "away" ? "away" : link;
-  return element("h3", {}, name, element("small", {}, place));
+function describeLayers({ blocks, output }) {
+  const layers = [];
+  if (blocks) layers.push(blocks === 1 ? "1 block" : `${blocks} blocks`);
+  if (output) layers.push("the output layer");
+  return layers.join(" and ") || "embeddings";
 }
 
-/** Only if they differ, which keeps a selection and a screen reader's place. */
-function replace(id, nodes) {
-  const old = byId(id).children;
-  if (old.length !== nodes.length || nodes.some((node, index) => !node.isEqualNode(old[index]))) {
-    byId(id).replaceChildren(...nodes);
-  }
+function unusedWorkerCard(worker, model) {
+  const className = worker.state === "away" ? "away" : "";
+  const text = element("p", {}, describeUnusedWorker(worker, model));
+  return element("li", { className }, cardTitle(worker.name, worker), text);
+}
+
+function describeUnusedWorker(worker, { plan, progress }) {
+  if (worker.error) return worker.error;
+  const isOwnDevice = (name) => name.split("/")[0] === worker.name;
+  const loadingDevice = Object.keys(progress).find(isOwnDevice);
+  if (loadingDevice) return describeProgress(progress[loadingDevice]);
+  const reason = plan?.unused.find(({ name }) => isOwnDevice(name))?.reason;
+  return reason ? `Left out: it ${reason}.` : "Spare.";
+}
+
+function cardTitle(name, worker) {
+  return element("h3", {}, name, element("small", {}, describeLocation(worker)));
+}
+
+function describeLocation(worker) {
+  if (!worker) return "this machine";
+  if (worker.state === "away") return "away";
+  return worker.round_trip_s ? `link ${(1000 * worker.round_trip_s).toFixed(1)} ms` : "remote";
+}
+
+function describeProgress(fraction) {
+  return `${percent(fraction, 1)} loaded`;
+}
+
+function percent(part, whole) {
+  return whole ? `${Math.round((100 * part) / whole)}%` : "–";
 }

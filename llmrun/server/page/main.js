@@ -1,30 +1,35 @@
-// Follows /status, reports what changes in it, and wires the controls.
+// Starts the page: polls /status, reports what changes in it, and wires the controls.
 
 import { call } from "./api.js";
 import { startChat } from "./chat.js";
-import { drawCluster, size } from "./cluster.js";
+import { drawCluster, formatSize } from "./cluster.js";
 import { byId, element, setText } from "./dom.js";
 
 const POLL_MS = 500;
-const SPEED_MS = 3000; // over which tokens are counted
-const MOST_EVENTS = 50;
+const SPEED_WINDOW_MS = 3000; // over which tokens are counted
+const MAX_EVENTS = 50;
 
-let history = []; // of the chosen model: { at, model }
+let samples = []; // the chosen model's statuses within the window, oldest first, as { at, model }
 
+/** Adds a line to the top of the list of events. */
 function report(text, className = "") {
   const time = element("time", {}, new Date().toLocaleTimeString("en-GB"));
   byId("events").prepend(element("li", { className }, time, text));
-  byId("events").children[MOST_EVENTS]?.remove();
+  byId("events").children[MAX_EVENTS]?.remove();
 }
 
+/** Reports what has happened between two statuses of one model. */
 function reportChanges(before, now) {
-  for (const { name, state, error } of now.workers) {
-    const was = before.workers.find((each) => each.name === name)?.state;
-    if (state === "away" && was !== "away") report(error, "error");
-    else if (state !== "away" && was === "away") report(`${name} is back.`);
+  for (const worker of now.workers) {
+    const wasAway = before.workers.find((each) => each.name === worker.name)?.state === "away";
+    const isAway = worker.state === "away";
+    if (isAway && !wasAway) report(worker.error, "error");
+    if (wasAway && !isAway) report(`${worker.name} is back.`);
   }
   if (now.recoveries > before.recoveries) report("Failover: open requests go on in a new engine.", "error");
-  if (now.state === "ready" && now.pid !== (before.state === "ready" && before.pid)) {
+  // A whole reload may fall between two polls, and then only the engine's process id tells of it.
+  const hasJustLoaded = now.state === "ready" && (before.state !== "ready" || now.pid !== before.pid);
+  if (hasJustLoaded) {
     const holders = now.plan.devices.filter((each) => each.blocks).map((each) => `${each.name} ${each.blocks}`);
     report(`Ready. Blocks: ${holders.join(", ")}.`);
   } else if (now.state !== before.state && now.state !== "recovering") {
@@ -32,25 +37,37 @@ function reportChanges(before, now) {
   }
 }
 
-function offer(models) {
+/** Lists the models in the menu if they have changed. It keeps the user's choice, or else picks a loaded one. */
+function updateModelMenu(models) {
   const select = byId("model");
-  if (models.map((each) => each.name).join("\n") === [...select.options].map((each) => each.value).join("\n")) return;
+  const names = models.map((each) => each.name);
+  const listed = [...select.options].map((each) => each.value);
+  if (names.join("\n") === listed.join("\n")) return;
   const chosen = models.find((each) => each.name === select.value) ?? models.find((each) => each.state !== "unloaded");
-  select.replaceChildren(...models.map(({ name }) => new Option(name, name, false, name === chosen?.name)));
+  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen?.name)));
+}
+
+/** Returns the speed within the window, without any idle time at its start. It is NaN if no token was written. */
+function tokensPerSecond() {
+  const tokens = (sample) => sample.model.completion_tokens;
+  const first = samples.findLast((each) => tokens(each) === tokens(samples[0]));
+  const last = samples.at(-1);
+  return (1000 * (tokens(last) - tokens(first))) / (last.at - first.at);
 }
 
 async function refresh() {
   try {
-    const { models } = await (await call("status")).json();
-    offer(models);
+    const response = await call("status");
+    const { models } = await response.json();
+    updateModelMenu(models);
     const model = models.find((each) => each.name === byId("model").value);
     if (!model) throw new Error("There is no model yet. Fetch one with `llmrun pull smollm2:360m`.");
-    history = history.filter((each) => each.model.name === model.name);
-    if (history.length) reportChanges(history.at(-1).model, model);
-    const at = performance.now();
-    history = [...history.filter((each) => at - each.at < SPEED_MS), { at, model }];
-    const first = history.findLast((each) => each.model.completion_tokens === history[0].model.completion_tokens);
-    drawCluster(model, (1000 * (model.completion_tokens - first.model.completion_tokens)) / (at - first.at));
+    samples = samples.filter((each) => each.model.name === model.name);
+    if (samples.length) reportChanges(samples.at(-1).model, model);
+    const now = performance.now();
+    samples = samples.filter((each) => now - each.at < SPEED_WINDOW_MS);
+    samples.push({ at: now, model });
+    drawCluster(model, tokensPerSecond());
   } catch (error) {
     setText(byId("trouble"), error.message);
     setText(byId("state"), "");
@@ -62,15 +79,19 @@ async function poll() {
   setTimeout(poll, POLL_MS);
 }
 
-byId("controls").onclick = async ({ target }) => {
-  if (!target.dataset.route) return;
+/** Calls a control's route for the chosen model, and reports the outcome. */
+async function runControl(route) {
   try {
-    const { message, freed_bytes } = await (await call(target.dataset.route, { model: byId("model").value })).json();
-    report(freed_bytes ? `${message} That freed ${size(freed_bytes)}.` : message);
+    const response = await call(route, { model: byId("model").value });
+    const { message, freed_bytes } = await response.json();
+    report(freed_bytes ? `${message} That freed ${formatSize(freed_bytes)}.` : message);
   } catch (error) {
     report(error.message, "error");
   }
-};
+}
 
+byId("controls").onclick = ({ target }) => {
+  if (target.dataset.route) runControl(target.dataset.route);
+};
 startChat();
 poll();
