@@ -5,4 +5,5 @@ from llmrun.types.devices import Device
 
 
 def local_devices() -> list[Device]:
+    """Returns the devices that llama.cpp finds in a child process."""
     return list(provision.call("llmrun.planning.device_list_process", "lists the devices", None))

@@ -1,4 +1,4 @@
-"""The child's side of `measure.devices`."""
+"""Runs as the child process of `device_list.local_devices`."""
 
 from llmrun.system.child_process import answer
 from llmrun.types.devices import Device

@@ -1,4 +1,4 @@
-"""The parent's side of planning. It loads no native code."""
+"""Has a child process make a plan. This is the parent's side, which loads no native code."""
 
 import logging
 from collections.abc import Mapping
@@ -17,33 +17,38 @@ _log = logging.getLogger("llmrun.progress")
 
 @dataclass(frozen=True)
 class PlanJob:
+    """All that the planning child is told. The mappings of bytes are by device name."""
+
     header: Header
     options: LoadOptions
     workers: tuple[Worker, ...]
     draft: Header | None
-    silent: tuple[str, ...] = ()  # workers that are known from memory alone
-    settled: bool = False  # the options are an earlier plan's, and need only be weighed
-    output: str | None = None  # that plan's
+    silent: tuple[str, ...] = ()  # workers that can't be asked now, and are known from the profile cache
+    settled: bool = False  # the options are an earlier plan's, so only their memory is checked
+    output: str | None = None  # that earlier plan's device for the output layer
     predict: bool = False  # time the devices even where the placement needs no timing
-    afresh: bool = False  # whatever is remembered
+    afresh: bool = False  # time the devices even if their figures are cached
     learned: dict[str, int] = field(default_factory=dict)  # caps from loads that ran out of memory
-    held: Mapping[str, int] = field(default_factory=dict)  # by a pool's other models, which counts against the caps
+    held: Mapping[str, int] = field(default_factory=dict)  # by a pool's other models; it counts against the caps
     freeable: Mapping[str, int] = field(default_factory=dict)  # to be counted as free on all but plain workers
-    quant_bytes: dict[str, int] = field(default_factory=dict)  # files to say of whether they would fit too
+    quant_bytes: dict[str, int] = field(default_factory=dict)  # the sizes of a repository's quants, by quant name
 
 
 def run(job: PlanJob) -> Plan:
-    def follow(progress: str | WorkerError) -> None:
+    """Returns the plan. Raises ModelError if the model doesn't fit, and WorkerError if a worker fails meanwhile."""
+
+    def on_progress(progress: str | WorkerError) -> None:
         if isinstance(progress, WorkerError):  # the child is stuck, and can't raise it itself
             raise progress
         _log.info("%s", progress)
 
     try:
-        plan: Plan = provision.call("llmrun.planning.job_process", "plans the placement", job, follow)
+        plan: Plan = provision.call("llmrun.planning.job_process", "plans the placement", job, on_progress)
     except EngineError as error:
         # llama.cpp aborts when it loses a worker, and doesn't say which.
-        answers = probe_each([each.name for each in job.workers if not each.paired and each.name not in job.silent])
-        if lost := [str(each) for each in answers if isinstance(each, WorkerError)]:
+        timed = [each.name for each in job.workers if not each.paired and each.name not in job.silent]
+        lost = [str(answer) for answer in probe_each(timed) if isinstance(answer, WorkerError)]
+        if lost:
             raise WorkerError(f"A worker was lost while it was being timed. {' '.join(lost)}") from error
         raise
     return plan

@@ -1,4 +1,4 @@
-"""The search against trying every placement."""
+"""Compares the search with trying every placement, on random clusters."""
 
 import itertools
 import math
@@ -6,9 +6,10 @@ import random
 
 import pytest
 
-from llmrun.planning.search import choice
-from llmrun.planning.search.model_sizes import Block, Compute, Sizes
-from llmrun.planning.search.placement_cost import Placement, Setup
+from llmrun.planning.search import setup_search
+from llmrun.planning.search.model_sizes import Block, ComputeBuffer, Sizes
+from llmrun.planning.search.placement import Placement, PlacementConstraints, Setup
+from llmrun.planning.search.placement_cost import Costs
 from llmrun.planning.search.topology import Cluster, Link, Node, Speed
 
 
@@ -23,7 +24,7 @@ def random_sizes(rng):
 
     blocks = tuple(block() for _ in range(rng.randint(1, 7)))
     output = Block(6e7, nodes=3, read_bytes=6e7)
-    compute = Compute(4e4, 2)
+    compute = ComputeBuffer(4e4, 2)
     return Sizes(blocks, output, 6e7, rng.choice([0, 6e7]), 4096, 200_000, 8, compute, compute, 8192, 2 * experts)
 
 
@@ -36,9 +37,13 @@ def random_cluster(rng, sizes):
         per_byte, per_mac = spread(1e-11, 1e-10), spread(1e-12, 1e-11)
         speed = Speed(2e-6, per_byte, per_mac, 0, per_byte, per_mac)
         room = 1e8 + sizes.weights_bytes * rng.uniform(0.1, 1.2)
-        limits, graph_bytes = (room, room * rng.choice([0.8, 2])), rng.choice([0, 1e5]) * remote
-        helps_host, toll_s = name != "CPU" and not remote and rng.random() < 0.7, rng.choice([0, 0.2]) * remote
-        return Node(name, *limits, speed, link, remote, graph_bytes, helps_host=helps_host, toll_s=toll_s)
+        cap = room * rng.choice([0.8, 2])
+        graph_bytes = rng.choice([0, 1e5])
+        takes_op_offload = name != "CPU" and not remote and rng.random() < 0.7
+        penalty_s = rng.choice([0, 0.2])
+        if remote:
+            return Node(name, room, cap, speed, link, remote, graph_bytes, penalty_s=penalty_s)
+        return Node(name, room, cap, speed, link, takes_op_offload=takes_op_offload)
 
     others = []
     for index in range(rng.randint(1, 4)):
@@ -65,7 +70,7 @@ def brute_force(sizes, cluster, ubatch_size):
     counts = range(len(sizes.blocks) + 1) if sizes.experts_used and cluster.host_takes_blocks else [0]
     best = math.inf
     for output, cpu_experts in itertools.product(outputs, counts):
-        costs = choice.costs_of(sizes, cluster, Setup(4096, ubatch_size, output, cpu_experts))
+        costs = Costs(sizes, cluster, Setup(4096, ubatch_size, output, cpu_experts))
         for placement in every_placement(sizes, cluster, costs.setup):
             if all(costs.fits(*each) for each in costs.holdings(placement)):
                 best = min(best, costs.times(placement).total_s)
@@ -76,12 +81,13 @@ def compare(seed):
     rng = random.Random(seed)
     sizes = random_sizes(rng)
     cluster, ubatch_size = random_cluster(rng, sizes), rng.choice([64, 128, 512, 2048])
-    constraints = choice.PlacementConstraints(4096, ubatch_size)
-    expected, found = brute_force(sizes, cluster, ubatch_size), choice.fastest_at(sizes, cluster, constraints, 4096)
+    constraints = PlacementConstraints(4096, ubatch_size)
+    expected = brute_force(sizes, cluster, ubatch_size)
+    found = setup_search.fastest_at(sizes, cluster, constraints, 4096)
     placement = found.placement if found else None
-    assert choice.fits(sizes, cluster, constraints, 4096) == (expected < math.inf) == (placement is not None)
+    assert setup_search.fits(sizes, cluster, constraints, 4096) == (expected < math.inf) == (placement is not None)
     if placement:
-        costs = choice.costs_of(sizes, cluster, placement.setup)
+        costs = Costs(sizes, cluster, placement.setup)
         assert all(costs.fits(*each) for each in costs.holdings(placement))
         assert costs.times(placement).total_s == pytest.approx(expected, rel=1e-7)
     return placement
@@ -92,6 +98,5 @@ def test_the_search_finds_what_brute_force_does():
     found = [each for each in placements if each]
     # The clusters must be varied enough for that to mean something.
     assert len(found) < len(placements) and {1, 2, 3} <= {len(each.stages) for each in found}
-    assert any(each.setup.cpu_experts for each in found) and {None, "CPU", "d0"} <= {
-        each.setup.output for each in found
-    }
+    assert any(each.setup.cpu_experts for each in found)
+    assert {None, "CPU", "d0"} <= {each.setup.output for each in found}

@@ -20,15 +20,15 @@ WORKERS = [
     worker("10.0.0.2:2", 16, 16),
     worker("10.0.0.2:3", 7, 8, cpu=False),
 ]
-FOUND = [
+DEVICES = [
     *remote_devices(WORKERS),
     Device("CUDA0", "gpu", "", 6 * GIB, 24 * GIB),
     Device("MTL0", "gpu", "", 8 * GIB, 8 * GIB),
     Device("Vulkan0", "igpu", "", 30 * GIB, 30 * GIB),
     Device("CPU", "cpu", "", 10 * GIB, 32 * GIB),
 ]
-MACHINES = {each.name: budgets.HERE if each.name.startswith("127") else "10.0.0.2" for each in WORKERS}
-NODES = {each.name: budgets.node_for(each, FOUND, MACHINES.get(each.name, budgets.HERE)) for each in FOUND}
+MACHINES = {each.name: budgets.THIS_MACHINE if each.name.startswith("127") else "10.0.0.2" for each in WORKERS}
+NODES = {each.name: budgets.node_for(each, DEVICES, MACHINES.get(each.name, budgets.THIS_MACHINE)) for each in DEVICES}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,9 @@ def test_a_budget_is_what_is_really_free_less_a_margin(name, free):
 
 def test_which_devices_share_a_memory():
     def sharing(name):
-        return {each.name for each in NODES.values() if each.pool and each.pool == NODES[name].pool}
+        return {
+            each.name for each in NODES.values() if each.memory_pool and each.memory_pool == NODES[name].memory_pool
+        }
 
     assert sharing("CPU") == {"CPU", "MTL0", "Vulkan0", "127.0.0.1:1"}
     assert sharing("10.0.0.2:1") == {"10.0.0.2:1", "10.0.0.2:2"}
@@ -65,6 +67,6 @@ def test_budgets_leave_room_for_sharers_and_for_a_cpu_workers_graphs():
 
 
 def test_caps_go_by_any_name_but_only_once():
-    assert budgets.caps_by_name([("RPC2", 5), ("cpu", 6)], FOUND) == {find("RPC2", FOUND).name: 5, "CPU": 6}
+    assert budgets.caps_by_name([("RPC2", 5), ("cpu", 6)], DEVICES) == {find("RPC2", DEVICES).name: 5, "CPU": 6}
     with pytest.raises(ArgumentError, match="twice"):
-        budgets.caps_by_name([("RPC2", 5), ("10.0.0.2:1", 6)], FOUND)
+        budgets.caps_by_name([("RPC2", 5), ("10.0.0.2:1", 6)], DEVICES)

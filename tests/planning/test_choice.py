@@ -1,4 +1,4 @@
-"""The planner on described clusters."""
+"""Checks the planner's choices on described clusters."""
 
 import re
 from dataclasses import replace
@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from llmrun.config.units import GIB, parse_size
-from llmrun.planning.search import choice, reasons, shortfall
-from llmrun.planning.search.choice import PlacementConstraints
+from llmrun.planning.search import choice, reasons, setup_search, shortfall
+from llmrun.planning.search.placement import PlacementConstraints
+from llmrun.planning.search.placement_cost import Costs
 from llmrun.planning.search.topology import Cluster, Node
 from tests.support.described import ATTIC, DEN, ETHERNET, LAPTOP, WIFI, home, node, sizes_of
 
@@ -15,7 +16,7 @@ from tests.support.described import ATTIC, DEN, ETHERNET, LAPTOP, WIFI, home, no
 def place(model, cluster, **constraints):
     sizes = sizes_of(model)
     placement = choice.choose(sizes, cluster, PlacementConstraints(**constraints))
-    costs = choice.costs_of(sizes, cluster, placement.setup)
+    costs = Costs(sizes, cluster, placement.setup)
     assert sum(count for _, count in placement.stages) == len(sizes.blocks)
     assert all(costs.bytes_on(*each) <= each[0].limit_bytes for each in costs.holdings(placement))
     return placement, reasons.predict(sizes, cluster, placement)
@@ -75,11 +76,13 @@ def test_a_context_below_4096_is_a_last_resort():
 
 
 def test_workers_that_share_a_memory_stay_inside_it_together():
-    twins = [replace(node(name, "RTX 3090", ETHERNET, gibibytes=31), pool="one") for name in "ab"]
+    twins = [replace(node(name, "RTX 3090", ETHERNET, gibibytes=31), memory_pool="one") for name in "ab"]
     cluster = Cluster(node("CPU", "desktop CPU"), (*twins, ATTIC), host_takes_blocks=False)
     placement, _ = place("70B", cluster, context=4096)
-    costs = choice.costs_of(sizes_of("70B"), cluster, placement.setup)
-    assert 28 * GIB < sum(costs.bytes_on(*each) for each in costs.holdings(placement) if each[0].pool) <= 30 * GIB
+    costs = Costs(sizes_of("70B"), cluster, placement.setup)
+    assert (
+        28 * GIB < sum(costs.bytes_on(*each) for each in costs.holdings(placement) if each[0].memory_pool) <= 30 * GIB
+    )
     assert choice.choose(sizes_of("70B"), replace(cluster, others=tuple(twins)), PlacementConstraints()) is None
 
 
@@ -88,7 +91,7 @@ def test_a_worker_is_charged_for_its_graphs_against_its_ram_but_not_against_a_ca
         cluster = Cluster(
             node("CPU", "desktop CPU"), (Node("w", remote=True, bytes_per_graph_node=1e6, **limits),), False
         )
-        return choice.fits(sizes_of("70B"), cluster, PlacementConstraints(), 512)
+        return setup_search.fits(sizes_of("70B"), cluster, PlacementConstraints(), 512)
 
     assert fits(room_bytes=50 * GIB, cap_bytes=37 * GIB) and not fits(room_bytes=37 * GIB)
 
@@ -101,7 +104,7 @@ def test_every_way_out_of_a_shortfall_works_and_is_tight():
         return parse_size("", re.search(pattern.replace("SIZE", r"([\d.]+ [MG]iB)"), message)[1])
 
     def fits(sizes=sizes, cluster=cluster, context=40960):
-        return choice.fits(sizes, cluster, PlacementConstraints(), context)
+        return setup_search.fits(sizes, cluster, PlacementConstraints(), context)
 
     context, short, worker = int(re.search(r"-c (\d+)", message)[1]), amount("short by SIZE"), amount("budget of SIZE")
     assert fits(context=context) and not fits(context=context + 512)
@@ -114,7 +117,7 @@ def test_every_way_out_of_a_shortfall_works_and_is_tight():
 
 
 def test_a_worker_on_the_same_memory_never_makes_a_model_fit_less():
-    host = replace(node("CPU", "desktop CPU", gibibytes=39.8), pool="ram")
+    host = replace(node("CPU", "desktop CPU", gibibytes=39.8), memory_pool="ram")
     twin = replace(host, name="twin", remote=True, link=ETHERNET, bytes_per_graph_node=1e6, speed=ATTIC.speed)
     assert place("70B", Cluster(host, (twin,)), context=4096)[0].stages == (("CPU", 80),)
 
@@ -122,7 +125,7 @@ def test_a_worker_on_the_same_memory_never_makes_a_model_fit_less():
 def test_a_worker_that_saves_next_to_nothing_is_left_out():
     sizes, constraints = sizes_of("70B"), PlacementConstraints(4096)
     cluster = Cluster(node("CPU", "desktop CPU"), (node("small", "RTX 3090", ETHERNET, gibibytes=2.3),))
-    assert "small" in dict(choice.fastest_at(sizes, cluster, constraints, 4096).placement.stages)
+    assert "small" in dict(setup_search.fastest_at(sizes, cluster, constraints, 4096).placement.stages)
     placement = choice.choose(sizes, cluster, constraints)
     assert placement.stages == (("CPU", 80),)
     assert "would save only" in reasons.why_unused(sizes, cluster, placement, cluster.others[0])

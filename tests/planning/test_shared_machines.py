@@ -5,7 +5,7 @@ import pytest
 
 from llmrun.config.units import MIB
 from llmrun.planning.profile.shared_machines import machine_at
-from llmrun.planning.search.budgets import HERE
+from llmrun.planning.search.budgets import THIS_MACHINE
 from llmrun.system.ram import free_ram_bytes
 
 V1 = {
@@ -43,9 +43,9 @@ def test_mapped_files_such_as_other_models_are_not_free(tmp_path):
 
 
 def test_a_worker_on_loopback_is_on_this_machine_unless_ssh_listens_there(tmp_path):
-    assert machine_at("203.0.113.77:1") == machine_at("203.0.113.77:2") != HERE == machine_at("127.0.0.2:1")
+    assert machine_at("203.0.113.77:1") == machine_at("203.0.113.77:2") != THIS_MACHINE == machine_at("127.0.0.2:1")
     (tmp_path / "ssh").symlink_to(sys.executable)
     script = "import socket; s = socket.create_server(('127.0.0.1', 0)); print(s.getsockname()[1], flush=True); input()"
     with subprocess.Popen([tmp_path / "ssh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tunnel:
-        assert machine_at(f"127.0.0.1:{int(tunnel.stdout.readline())}") != HERE
+        assert machine_at(f"127.0.0.1:{int(tunnel.stdout.readline())}") != THIS_MACHINE
         tunnel.kill()

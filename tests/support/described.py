@@ -1,4 +1,4 @@
-"""Models and home clusters that the tests can't have, described by their shapes and published specifications.
+"""Describes models and home clusters that the tests can't have, by their shapes and published specifications.
 
 `python -m tests.support.described` prints the example in docs/placement.md.
 """
@@ -39,11 +39,11 @@ PCIE, ETHERNET, WIFI = Link(2e-5, 25e9, 25e9), Link(5e-4, 117e6, 117e6), Link(6e
 def sizes_of(model):
     with tempfile.TemporaryDirectory() as folder:
         write_llama(path := Path(folder) / "model.gguf", *MODELS[model])
-        return survey(read_header(path), load_options(None, {}), local_devices())[0]
+        return survey(read_header(path), load_options(None, {}), local_devices()).sizes
 
 
 def node(name, hardware, link=None, gibibytes=None):
-    """It is taken to reach 70% of its memory's bandwidth, and to keep 1 GiB back."""
+    """Returns a node that is taken to reach 70% of its memory's bandwidth, and to keep 1 GiB back."""
     memory, gigabytes_per_s, teraflops = HARDWARE[hardware]
     per_byte, per_mac = 1 / (0.7e9 * gigabytes_per_s), 2 / (1e12 * teraflops)
     speed = Speed(2e-6, per_byte, per_mac, 0, per_byte, per_mac)
@@ -53,12 +53,13 @@ def node(name, hardware, link=None, gibibytes=None):
         speed=speed,
         link=link or Link(),
         remote=link in (ETHERNET, WIFI),
-        helps_host=link == PCIE,
+        takes_op_offload=link == PCIE,
+        is_cpu="CPU" in hardware,
     )
 
 
 def home(*remote, ram_gibibytes=64):
-    """A gaming PC, and these other machines."""
+    """Returns a cluster of a gaming PC and these other machines."""
     host, gpu = node("CPU", "desktop CPU", gibibytes=ram_gibibytes), node("CUDA0", "RTX 4090", PCIE)
     return Cluster(host, (gpu, *remote), host_overlaps=False)
 
@@ -71,10 +72,12 @@ ATTIC, DEN, LAPTOP = (
 
 if __name__ == "__main__":
     from llmrun.planning.search import choice, reasons
+    from llmrun.planning.search.placement import PlacementConstraints
+    from llmrun.planning.search.placement_cost import Costs
 
     sizes, cluster = sizes_of("70B"), home(ATTIC, DEN, LAPTOP)
-    placement = choice.choose(sizes, cluster, choice.PlacementConstraints())
-    costs = choice.costs_of(sizes, cluster, placement.setup)
+    placement = choice.choose(sizes, cluster, PlacementConstraints())
+    costs = Costs(sizes, cluster, placement.setup)
     print(placement, reasons.predict(sizes, cluster, placement), sep="\n")
     for each, *span in costs.holdings(placement):
         used = float(costs.bytes_on(each, *span))

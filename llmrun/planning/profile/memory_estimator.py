@@ -1,10 +1,14 @@
-"""Weighs one model's placements against this moment's budgets."""
+"""Finds what a placement would take of each device, by a dry load, and what each device can give at this moment.
+
+A dry load allocates nothing. Its sizes come from llama.cpp itself, so they hold for any architecture that it loads.
+"""
 
 import collections
 import functools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from llmrun.config.context_params import context_params_of
 from llmrun.native.devices import all_devices, prepare_for
@@ -13,75 +17,109 @@ from llmrun.native.log import recording
 from llmrun.planning.job import PlanJob
 from llmrun.planning.profile.draft_placement import place_draft
 from llmrun.planning.profile.shared_machines import machine_of
-from llmrun.planning.profile.sizing import survey
+from llmrun.planning.profile.sizing import Survey, survey
 from llmrun.planning.profile.stub_rpc_server import StubRpcServer
 from llmrun.planning.search import budgets
-from llmrun.planning.search.choice import contexts
-from llmrun.planning.search.model_sizes import Sizes
+from llmrun.planning.search.context_length import contexts
 from llmrun.planning.search.topology import Node
 from llmrun.system.ram import free_ram_bytes
 from llmrun.types.devices import CPU, Device, find
 from llmrun.types.layout import Layout, resolve
-from llmrun.types.plans import DevicePlan, Recipe
+from llmrun.types.plans import DevicePlan, Draft, Recipe
 
-Weighed = tuple[int, tuple[DevicePlan, ...]]
-"""A context, and what each device then holds and may hold."""
+
+class Estimate(NamedTuple):
+    """What each device holds at one context, and its budget."""
+
+    context: int
+    devices: tuple[DevicePlan, ...]
+
+    @property
+    def is_within_budgets(self) -> bool:
+        return not budgets.over_budget(self.devices)
 
 
 class MemoryEstimator:
+    """Estimates the placements of one job's model, on the main thread of the planning child.
+
+    Free memory is read once, when it is made. A draft model is placed then too, so `devices` and `nodes` show what is
+    left for the target model.
+    """
+
     def __init__(self, job: PlanJob) -> None:
         self._job = job
-        prepare_for(job.workers)
-        with recording():
-            found = all_devices(job.workers)
-        found = [replace(each, free_bytes=free_ram_bytes()) if each.kind == "cpu" else each for each in found]
-        self.found = budgets.with_more_free(found, job.freeable)
-        self.caps = budgets.caps_by_name(job.options.memory, self.found)
-        self._held = collections.Counter(job.held)
-        self._machines = {each.name: machine_of(each.worker) for each in found if each.worker}
-        self.draft = place_draft(job.draft, job.options, self.found, self._nodes()) if job.draft else None
-        for each in self.draft.devices if self.draft else ():
-            self._held[each.name] += each.used_bytes
-            self.found = budgets.with_more_free(self.found, {each.name: -each.used_bytes})
-        self._stand_in = StubRpcServer(self.found)
+        self.devices = budgets.with_more_free(_find_devices(job), job.freeable)
+        self.caps = budgets.caps_by_name(job.options.memory, self.devices)
+        self._held_bytes = collections.Counter(job.held)
+        self._machines = {each.name: machine_of(each.worker) for each in self.devices if each.worker}
+        self.draft: Draft | None = None
+        if job.draft:
+            self.draft = place_draft(job.draft, job.options, self.devices, self._nodes())
+            for each in self.draft.devices:
+                self._held_bytes[each.name] += each.used_bytes
+                self.devices = budgets.with_more_free(self.devices, {each.name: -each.used_bytes})
+        self._stub = StubRpcServer(self.devices)
         self.nodes = self._nodes()
 
     @functools.cached_property
-    def survey(self) -> tuple[Sizes, int]:
-        return survey(self._job.header, self._job.options, self.found)
+    def survey(self) -> Survey:
+        """The model's sizes. They cost a dry load, which a plan without a search or a prediction doesn't need."""
+        return survey(self._job.header, self._job.options, self.devices)
 
-    def layout(self, recipe: Recipe, found: list[Device] | None = None) -> Layout:
-        return resolve(recipe.options.params, found or self.found, recipe.output, self._job.header.is_tied)
+    def layout(self, recipe: Recipe) -> Layout:
+        """Returns the recipe's placement in llama.cpp's terms."""
+        return self._layout_on(self.devices, recipe)
 
-    def weigh(self, recipe: Recipe, every_context: bool = False) -> Iterator[Weighed]:
-        """At the recipe's context, or else at each that may be chosen, longest first."""
-        options, found = recipe.options, self._stand_in.devices
-        with DryModel(self._job.header, options.params, self.layout(recipe, found), find(CPU, found)) as dry:
-            ladder = contexts(dry.model.trained_context)
+    def estimates(self, recipe: Recipe, *, shorter_too: bool = False) -> Iterator[Estimate]:
+        """Yields an estimate for each context that may be chosen, longest first.
+
+        If the recipe sets a context, that is the only one, unless `shorter_too` asks for the shorter choices after it.
+        """
+        options = recipe.options
+        layout = self._layout_on(self._stub.devices, recipe)
+        with DryModel(self._job.header, options.params, layout, find(CPU, self._stub.devices)) as dry:
+            choices = contexts(dry.model.trained_context)
             if options.context is not None:
-                wanted = options.context or dry.model.trained_context or ladder[0]
-                ladder = [wanted, *(each for each in ladder if every_context and each < wanted)]
-            for context in ladder:
-                footprint = dry.footprint(context_params_of(options, context, dry.model), self._stand_in.buffer_bytes)
+                wanted = options.context or dry.model.trained_context or choices[0]  # 0 asks for the trained one
+                shorter = [each for each in choices if each < wanted] if shorter_too else []
+                choices = [wanted, *shorter]
+            for context in choices:
+                footprint = dry.footprint(context_params_of(options, context, dry.model), self._stub.buffer_bytes)
                 blocks = [work for block, work in footprint.graph.work.items() if block is not None]
                 nodes_per_block = sum(work.nodes + work.views for work in blocks) / max(1, len(blocks))
-                yield context, budgets.with_budgets(footprint.devices, self.nodes, nodes_per_block)
+                yield Estimate(context, budgets.with_budgets(footprint.devices, self.nodes, nodes_per_block))
 
     def might_load(self, devices: Iterable[DevicePlan]) -> bool:
-        """Inside the caps, but without margins, and with the host's weights read from the disk as they are needed."""
+        """Returns whether a placement keeps to the caps, and would fit without the margins.
+
+        The host's weights needn't fit in RAM, since they are mapped, and can be read from the disk as they are needed.
+        """
         for each in devices:
-            device = find(each.name, self.found)
-            resident_bytes = each.used_bytes - each.weights_bytes * (device.kind == "cpu")
-            if each.used_bytes > self._cap(device) or resident_bytes > device.free_bytes:
+            device = find(each.name, self.devices)
+            resident_bytes = each.used_bytes - each.weights_bytes if device.kind == "cpu" else each.used_bytes
+            if each.used_bytes > self._cap_bytes(device) or resident_bytes > device.free_bytes:
                 return False
         return True
 
-    def _nodes(self) -> dict[str, Node]:
-        return {
-            each.name: budgets.node_for(each, self.found, self._machines.get(each.name, budgets.HERE), self._cap(each))
-            for each in self.found
-        }
+    def _layout_on(self, devices: list[Device], recipe: Recipe) -> Layout:
+        return resolve(recipe.options.params, devices, recipe.output, self._job.header.is_tied)
 
-    def _cap(self, device: Device) -> float:
-        left = max(0, self.caps.get(device.name, math.inf) - self._held[device.name])
-        return min(left, device.cap_bytes, self._job.learned.get(device.name, math.inf))
+    def _nodes(self) -> dict[str, Node]:
+        nodes = {}
+        for device in self.devices:
+            machine = self._machines.get(device.name, budgets.THIS_MACHINE)
+            nodes[device.name] = budgets.node_for(device, self.devices, machine, self._cap_bytes(device))
+        return nodes
+
+    def _cap_bytes(self, device: Device) -> float:
+        """Returns the least of what is left of the user's cap, a paired worker's own, and one from a failed load."""
+        left_bytes = max(0, self.caps.get(device.name, math.inf) - self._held_bytes[device.name])
+        return min(left_bytes, device.cap_bytes, self._job.learned.get(device.name, math.inf))
+
+
+def _find_devices(job: PlanJob) -> list[Device]:
+    prepare_for(job.workers)
+    with recording():
+        devices = all_devices(job.workers)
+    # ggml reports all of the RAM as free.
+    return [replace(each, free_bytes=free_ram_bytes()) if each.kind == "cpu" else each for each in devices]

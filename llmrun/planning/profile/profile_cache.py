@@ -1,4 +1,8 @@
-"""Measurements from earlier runs. Each has a file of its own, so that processes need no lock. Losing one costs time."""
+"""Keeps measurements from earlier runs on disk, for 30 days.
+
+Each has a file of its own, so that processes need no lock. Losing one only costs the time to measure it again, so a
+file that can't be read or written is no error.
+"""
 
 import contextlib
 import hashlib
@@ -21,28 +25,32 @@ T = TypeVar("T")
 
 
 def remember(key: Mapping[str, object], value: Any, **notes: object) -> None:
-    """`value` is a dataclass."""
+    """Stores a dataclass under the key. `notes` describe how it was measured, for `recall_figures` to check."""
     with contextlib.suppress(OSError):
         _path(key).parent.mkdir(parents=True, exist_ok=True)
         write_json(_path(key), FORMAT_VERSION, {"key": key, "time": time.time(), "value": asdict(value), **notes})
 
 
 def recall_figures(key: Mapping[str, object], kind: Callable[..., T], **at_least: float) -> T | None:
-    """A dataclass of numbers, if the notes that it was stored with are at least as given."""
+    """Returns a stored dataclass of numbers, or None if it is missing, old or damaged, or a note is below its bound."""
 
     def build(content: dict[str, Any]) -> T | None:
         figures = {name: float(value) for name, value in content["value"].items()}
-        sound = all(0 <= value < math.inf for value in figures.values()) and any(figures.values())
-        return kind(**figures) if sound and all(content[name] >= least for name, least in at_least.items()) else None
+        is_plausible = all(0 <= value < math.inf for value in figures.values()) and any(figures.values())
+        is_good_enough = all(content[name] >= least for name, least in at_least.items())
+        return kind(**figures) if is_plausible and is_good_enough else None
 
     return _recall(key, build)
 
 
 def remember_worker(worker: Worker) -> None:
+    """Stores a plain worker's devices, so that it can be planned for while it is busy."""
     remember({"worker": worker.name}, worker)
 
 
 def recall_worker(name: str) -> Worker | None:
+    """Returns the plain worker as it was last seen, or None."""
+
     def build(content: dict[str, Any]) -> Worker:
         value = content["value"]
         memory = tuple((int(free), int(total)) for free, total in value["memory_bytes"])

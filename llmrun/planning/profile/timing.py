@@ -1,8 +1,9 @@
-"""Times devices by running llama.cpp on two small models of zeros.
+"""Times devices by running llama.cpp on two small models whose weights are zeros.
 
-The wide model is too large for a cache, and gives the cost of weights. The thin one has almost none, and gives the cost
-of an operation as such, and of attention by its speed at two depths. Devices take turns, so that a slow spell of a
-machine that they share slows all alike.
+The wide model is too large for a processor's cache, and gives the cost of weights. The thin one has almost no weights.
+It gives the cost of an operation as such, and that of attention, by its speed at two depths. The devices are timed in
+alternation, so that a slow spell of a machine that they share slows all alike. A worker clears the weights in place, so
+none are uploaded.
 """
 
 import contextlib
@@ -22,178 +23,250 @@ from llmrun.native.bench import ZeroModel
 from llmrun.native.context import Context
 from llmrun.native.graph import Work, read_graph
 from llmrun.native.model import NativeModel
-from llmrun.planning.search.placement_cost import SENT_BYTES_PER_NODE
+from llmrun.planning.profile.sizing import F32_BYTES, Survey
+from llmrun.planning.search.placement_cost import CELL_PADDING, MASK_BYTES_PER_CELL, SENT_BYTES_PER_NODE
 from llmrun.planning.search.topology import Link, Speed
 from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from llmrun.types.batch import Span
 from llmrun.types.devices import Device
 from llmrun.types.layout import Layout
 
-_ROUNDS, _BURST_STEPS, _BURST_S = 3, 7, 0.06
-_F16 = 1
-_MOST_BYTES_PER_S = 3e12
-_LEAST_BYTES = 16 * MIB  # that the smallest models take, with their buffers
+# Each model at each depth runs a burst of steps in every round. A burst ends at either of its limits.
+_ROUNDS = 3
+_BURST_STEPS = 7
+_BURST_S = 0.06
 
-Alive = Callable[[Device | None], None]
-"""Is told which device is about to be waited for, if any."""
+_LEAST_ROOM_BYTES = 16 * MIB  # what the smallest models take, with their buffers
+_CPU_ROOM_BYTES = 176 * MIB
+_GPU_ROOM_BYTES = 1280 * MIB
+_MOST_BYTES_PER_S = 3e12  # no device's memory is taken to be faster
+_F16 = 1  # a ggml type
+
+OnWait = Callable[[Device | None], None]
+"""Is called before each wait for a device, and with None once there are no more, so that a hang can be noticed."""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """What the synthetic models have in common with the real one, so that their figures hold for it."""
+
+    context_params: ContextParams  # for its threads and its kind of attention
+    weight_type: int  # a ggml type
+    width: int
+
+
+def benchmark_of(survey: Survey, context_params: ContextParams) -> Benchmark:
+    """Returns a model's benchmark. Its width is rounded to a power of two, so that similar models share figures."""
+    model_width = survey.sizes.activation_bytes // F32_BYTES
+    width = 2 ** round(math.log2(model_width))
+    return Benchmark(context_params, survey.weight_type, min(4096, max(512, width)))
 
 
 @dataclass(frozen=True)
 class Trial:
-    """How one device is timed. Its figures hold for models of about this width, with weights of this ggml type."""
+    """The sizes at which one device runs a benchmark, within `room_bytes`."""
 
     device: Device
     link: Link
-    shape: ContextParams
-    weight_type: int
-    width: int
+    benchmark: Benchmark
     room_bytes: int
 
     @property
-    def tokens(self) -> int:
+    def is_large(self) -> bool:
+        """Whether it has the larger sizes that a GPU needs to be busy."""
+        return not self.device.is_processor and self.room_bytes >= 1024 * MIB
+
+    @property
+    def prefill_tokens(self) -> int:
+        """The tokens in a step of prefill."""
         return 64 if self.device.is_processor else min(512, max(64, self.room_bytes // MIB))
 
     @property
     def depth(self) -> int:
-        return 1024 if self.device.is_processor or self.room_bytes < 1024 * MIB else 4096
+        """The tokens in the KV cache when attention is timed."""
+        return 4096 if self.is_large else 1024
 
-    def wide(self, bytes_per_weight: float) -> LlamaShape:
-        width, room = self.width, self.room_bytes * (0.5 if self.depth > 1024 else 0.8) - _LEAST_BYTES / 2
-        while (blocks := int(room / (11.5 * width**2 * bytes_per_weight + 512 * width))) < 1 and width > 256:
+    def wide_model(self, bytes_per_weight: float) -> LlamaShape:
+        """Returns as many blocks as fit beside the thin model. They are narrower than the benchmark's if none would."""
+        room_bytes = self.room_bytes * (0.5 if self.is_large else 0.8) - _LEAST_ROOM_BYTES / 2
+
+        def blocks_that_fit(width: int) -> int:
+            weights = 11.5 * width**2  # 2.5 in attention and 9 in the feed-forward network
+            kv_bytes = 512 * width
+            return int(room_bytes / (weights * bytes_per_weight + kv_bytes))
+
+        width = self.benchmark.width
+        while blocks_that_fit(width) < 1 and width > 256:
             width //= 2
-        return LlamaShape(min(64, max(1, blocks)), width, 3 * width, width // 64, width // 256, 64, 256)
+        blocks = min(64, max(1, blocks_that_fit(width)))
+        return _shape(blocks, width, hidden=3 * width, heads=width // 64, kv_heads=width // 256, head_size=64)
 
-    def thin(self) -> LlamaShape:
-        if self.depth > 1024:  # a GPU needs that much to be busy
-            return LlamaShape(12, 256, 256, 32, 8, 128, 256)
-        return LlamaShape(min(6, self.room_bytes // _LEAST_BYTES), 256, 256, 8, 2, 64, 256)
-
-
-def trial_width(model_width: int) -> int:
-    return min(4096, max(512, 1 << max(0, round(math.log2(model_width)))))
+    def thin_model(self) -> LlamaShape:
+        if self.is_large:
+            return _shape(blocks=12, width=256, hidden=256, heads=32, kv_heads=8, head_size=128)
+        blocks = min(6, self.room_bytes // _LEAST_ROOM_BYTES)
+        return _shape(blocks, width=256, hidden=256, heads=8, kv_heads=2, head_size=64)
 
 
-def trial_for(
-    device: Device, link: Link, shape: ContextParams, weight_type: int, width: int, limit_bytes: float
-) -> Trial | None:
-    """None if the device has too little memory to be timed."""
-    room_bytes = int(min(limit_bytes, (176 if device.is_processor else 1280) * MIB))
-    return Trial(device, link, shape, weight_type, width, room_bytes) if room_bytes >= _LEAST_BYTES else None
+def trial_for(device: Device, link: Link, benchmark: Benchmark, limit_bytes: float) -> Trial | None:
+    """Returns the device's trial, or None if it has too little memory to be timed."""
+    room_bytes = int(min(limit_bytes, _CPU_ROOM_BYTES if device.is_processor else _GPU_ROOM_BYTES))
+    return Trial(device, link, benchmark, room_bytes) if room_bytes >= _LEAST_ROOM_BYTES else None
 
 
-def time_devices(trials: Sequence[Trial], alive: Alive) -> list[Speed]:
+def time_devices(trials: Sequence[Trial], on_wait: OnWait) -> list[Speed]:
+    """Returns a speed for each trial, in two or three seconds each. Raises OutOfMemoryError if one doesn't fit."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="llmrun-")))
-        runs = [_runs(trial, folder / f"{at}.gguf", stack, alive) for at, trial in enumerate(trials)]
+        runs = [_start_runs(trial, folder / f"{index}.gguf", stack, on_wait) for index, trial in enumerate(trials)]
         for _ in range(_ROUNDS):
             for run in itertools.chain(*runs):
-                run.visit()
+                run.time_bursts()
         # The thin model's steps are so short that a link's jitter, which only ever adds time, would swamp their median.
         return [
-            _speed(trial, wide.figures(0.5), shallow.figures(0.25), deep.figures(0.25))
+            _speed(trial, wide.finish(quantile=0.5), shallow.finish(quantile=0.25), deep.finish(quantile=0.25))
             for trial, (wide, shallow, deep) in zip(trials, runs, strict=True)
         ]
 
 
-class _Run:
-    """One model at one depth."""
-
-    def __init__(self, trial: Trial, context: Context, depth: int, alive: Alive) -> None:
-        self._trial, self._context, self._depth, self._alive = trial, context, depth, alive
-        self._bursts: dict[int, list[list[float]]] = {1: [], trial.tokens: []}
-        for start in range(0, depth, trial.tokens):
-            self._step_s(start, trial.tokens, logits=False)
-
-    def visit(self) -> None:
-        # It begins with a new shape, so it reuses no graph that another context on the worker may have spoilt.
-        for tokens, bursts in self._bursts.items():
-            burst = [self._step_s(self._depth, tokens)]
-            while len(burst) < _BURST_STEPS and sum(burst[tokens == 1 :]) < _BURST_S:
-                burst.append(self._step_s(self._depth, tokens))
-            bursts.append(burst)
-
-    def figures(self, quantile: float) -> "_Figures":
-        """It ends the run."""
-        parts = read_graph(self._context.pointer, self._context.cells).work.values()
-        work = Work(**{name: sum(vars(part)[name] for part in parts) for name in vars(Work())})
-        sent_bytes = (work.nodes + work.views) * SENT_BYTES_PER_NODE * bool(self._trial.device.worker)
-
-        def seconds(bursts: list[list[float]]) -> float:
-            # A burst's first step sends its graph too, so it counts only where there is no other.
-            alone = [max(first / 2, first - sent_bytes / self._trial.link.up_bytes_per_s) for first, *_ in bursts]
-            values = sorted([each for _, *rest in bursts for each in rest] or alone)
-            return values[int(len(values) * quantile)]
-
-        return _Figures(work, *map(seconds, self._bursts.values()))
-
-    def _step_s(self, start: int, tokens: int, logits: bool = True) -> float:
-        """On the device, without the link."""
-        self._alive(self._trial.device)
-        self._context.rewind(0, start)
-        started = time.perf_counter()
-        self._context.decode([Span(0, start, [0] * tokens, logits)])
-        seconds, link = time.perf_counter() - started, self._trial.link
-        mask_bytes = 2 * tokens * -(-(start + tokens) // 256) * 256
-        return seconds - link.round_trip_s - mask_bytes / link.up_bytes_per_s
-
-
 class _Figures(NamedTuple):
+    """A model's work for one token, and the times of its steps."""
+
     work: Work
     decode_s: float
     prefill_s: float
 
 
-def _runs(trial: Trial, path: Path, stack: contextlib.ExitStack, alive: Alive) -> tuple[_Run, _Run, _Run]:
-    """The wide model, then the thin one at both depths."""
+class _Run:
+    """Collects the times of one model's steps at one depth, to which it first fills the KV cache."""
+
+    def __init__(self, trial: Trial, context: Context, depth: int, on_wait: OnWait) -> None:
+        self._trial = trial
+        self._context = context
+        self._depth = depth
+        self._on_wait = on_wait
+        self._decode_bursts: list[list[float]] = []
+        self._prefill_bursts: list[list[float]] = []
+        for start in range(0, depth, trial.prefill_tokens):
+            self._step_s(start, trial.prefill_tokens, logits=False)
+
+    def time_bursts(self) -> None:
+        """Times a burst of decoding, and one of prefill."""
+        # Each begins with a new batch shape, so it reuses no graph that another context on the worker has replaced.
+        self._decode_bursts.append(self._burst(tokens=1))
+        self._prefill_bursts.append(self._burst(self._trial.prefill_tokens))
+
+    def finish(self, quantile: float) -> _Figures:
+        """Returns this quantile of the times. No step may follow, since reading the graph disturbs the context."""
+        parts = read_graph(self._context.pointer, self._context.cells).work.values()
+        work = Work(**{name: sum(vars(part)[name] for part in parts) for name in vars(Work())})
+        graph_bytes = (work.nodes + work.views) * SENT_BYTES_PER_NODE if self._trial.device.worker else 0
+        send_graph_s = graph_bytes / self._trial.link.up_bytes_per_s
+
+        def step_s(bursts: list[list[float]]) -> float:
+            # A burst's first step sends its graph too, so it counts only where there is no other.
+            times = [seconds for burst in bursts for seconds in burst[1:]]
+            if not times:
+                times = [max(burst[0] / 2, burst[0] - send_graph_s) for burst in bursts]
+            return sorted(times)[int(len(times) * quantile)]
+
+        return _Figures(work, step_s(self._decode_bursts), step_s(self._prefill_bursts))
+
+    def _burst(self, tokens: int) -> list[float]:
+        times = [self._step_s(self._depth, tokens)]
+        # Sending the graph may take far longer than a step of decoding, which always gets a second one.
+        spent_s = 0 if tokens == 1 else times[0]
+        while len(times) < _BURST_STEPS and spent_s < _BURST_S:
+            times.append(self._step_s(self._depth, tokens))
+            spent_s += times[-1]
+        return times
+
+    def _step_s(self, start: int, tokens: int, logits: bool = True) -> float:
+        """Runs one step, and returns its time on the device, without the link's."""
+        self._on_wait(self._trial.device)
+        self._context.rewind(0, start)
+        started = time.perf_counter()
+        self._context.decode([Span(0, start, [0] * tokens, logits)])
+        seconds = time.perf_counter() - started
+        cells = math.ceil((start + tokens) / CELL_PADDING) * CELL_PADDING
+        link = self._trial.link
+        return seconds - link.round_trip_s - MASK_BYTES_PER_CELL * tokens * cells / link.up_bytes_per_s
+
+
+def _start_runs(trial: Trial, path: Path, stack: contextlib.ExitStack, on_wait: OnWait) -> tuple[_Run, _Run, _Run]:
+    """Returns the runs of the wide model, and of the thin one at both depths. The stack closes what they hold."""
     import gguf
 
     device = trial.device
-    kind = trial.weight_type if trial.weight_type in gguf.GGML_QUANT_SIZES else gguf.GGMLQuantizationType.Q8_0
+    weight_type = trial.benchmark.weight_type
+    if weight_type not in gguf.GGML_QUANT_SIZES:
+        weight_type = gguf.GGMLQuantizationType.Q8_0
     # With the embeddings on a worker too, a step sends it little more than token ids.
-    embeddings = (("^token_embd", device),) if device.worker else ()
-    layout = Layout((), (), 0, ()) if device.kind == "cpu" else Layout((device,), (), None, embeddings)
+    overrides = (("^token_embd", device),) if device.worker else ()
+    layout = Layout((), (), 0, ()) if device.kind == "cpu" else Layout((device,), (), None, overrides)
 
     def load(shape: LlamaShape) -> NativeModel:
-        alive(device)
-        # GPUs can't look embeddings of every type up.
-        write_llama(path, shape, lambda name, _: _F16 if name == "token_embd" else kind)
-        model = (ZeroModel if device.worker else NativeModel)(path, ModelParams(load_mode="none"), layout)
-        return stack.enter_context(contextlib.closing(model))
+        on_wait(device)
+        # GPUs can't look up embeddings of every type.
+        write_llama(path, shape, lambda name, _: _F16 if name == "token_embd" else weight_type)
+        model_class = ZeroModel if device.worker else NativeModel
+        return stack.enter_context(contextlib.closing(model_class(path, ModelParams(load_mode="none"), layout)))
 
-    def run(model: NativeModel, depth: int) -> _Run:
-        tokens = trial.tokens
-        shape = replace(
-            trial.shape, context=depth + tokens, sequences=1, outputs=1, batch_size=tokens, ubatch_size=tokens
+    def start_run(model: NativeModel, depth: int) -> _Run:
+        tokens = trial.prefill_tokens
+        params = replace(
+            trial.benchmark.context_params,
+            context=depth + tokens,
+            sequences=1,
+            outputs=1,
+            batch_size=tokens,
+            ubatch_size=tokens,
         )
-        return _Run(trial, stack.enter_context(contextlib.closing(Context(model, shape))), depth, alive)
+        return _Run(trial, stack.enter_context(contextlib.closing(Context(model, params))), depth, on_wait)
 
-    weights, size_bytes = gguf.GGML_QUANT_SIZES[kind]
-    wide, thin = load(trial.wide(size_bytes / weights)), load(trial.thin())
-    return run(wide, 0), run(thin, 0), run(thin, trial.depth)
+    weights_per_group, bytes_per_group = gguf.GGML_QUANT_SIZES[weight_type]
+    wide = load(trial.wide_model(bytes_per_group / weights_per_group))
+    thin = load(trial.thin_model())
+    return start_run(wide, 0), start_run(thin, 0), start_run(thin, trial.depth)
 
 
 def _speed(trial: Trial, wide: _Figures, shallow: _Figures, deep: _Figures) -> Speed:
-    """Figures that come from the difference of two times are held to what is plausible, lest jitter decide."""
-    big, small, processor = wide.work, shallow.work, trial.device.is_processor
-    wide = wide._replace(decode_s=max(wide.decode_s, big.read_bytes / _MOST_BYTES_PER_S))
-    wide = wide._replace(prefill_s=max(wide.prefill_s, wide.decode_s))
-    thin_share = small.read_bytes / big.read_bytes
-    per_node = (shallow.decode_s - wide.decode_s * thin_share) / max(1, small.nodes - big.nodes * thin_share)
-    per_node = _between(0, per_node, (0.15 if processor else 0.8) * wide.decode_s / big.nodes)
-    per_byte = (wide.decode_s - per_node * big.nodes) / big.read_bytes
-    per_mac = max(wide.prefill_s - wide.decode_s, wide.prefill_s / 4) / ((trial.tokens - 1) * big.macs)
+    """Solves for the cost of each kind of work.
 
-    attended = trial.depth * small.attention_macs
-    per_attention_mac = (deep.decode_s - shallow.decode_s) / attended
-    per_prompt_mac = _between(
-        per_mac / 2, (deep.prefill_s - shallow.prefill_s) / (trial.tokens * attended), 16 * per_mac
-    )
-    if processor:
-        return Speed(per_node, per_byte, per_mac, max(per_attention_mac, 2 * per_prompt_mac), 0, per_prompt_mac)
-    macs_per_kv_byte = trial.thin().heads / trial.thin().kv_heads / 2
-    per_kv_byte = _between(per_byte, per_attention_mac * macs_per_kv_byte, 4 * per_byte)
-    return Speed(per_node, per_byte, per_mac, 0, per_kv_byte, per_prompt_mac)
+    A figure that comes from the difference of two times is clamped to what is plausible, so that jitter can't decide.
+    """
+    is_cpu = trial.device.is_processor
+    thin_work = shallow.work
+    decode_s = max(wide.decode_s, wide.work.read_bytes / _MOST_BYTES_PER_S)
+    prefill_s = max(wide.prefill_s, decode_s)
+
+    # A step of decoding takes nodes * per_node + read_bytes * per_byte, in each of the two models.
+    thin_share = thin_work.read_bytes / wide.work.read_bytes
+    per_node = (shallow.decode_s - decode_s * thin_share) / max(1, thin_work.nodes - wide.work.nodes * thin_share)
+    most_overhead_share = 0.15 if is_cpu else 0.8  # a GPU may spend most of a step on launching kernels
+    per_node = _clamp(per_node, 0, most_overhead_share * decode_s / wide.work.nodes)
+    per_byte = (decode_s - per_node * wide.work.nodes) / wide.work.read_bytes
+    per_mac = max(prefill_s - decode_s, prefill_s / 4) / ((trial.prefill_tokens - 1) * wide.work.macs)
+
+    attention_macs = trial.depth * thin_work.attention_macs
+    per_attention_mac = (deep.decode_s - shallow.decode_s) / attention_macs
+    per_prompt_mac = (deep.prefill_s - shallow.prefill_s) / (trial.prefill_tokens * attention_macs)
+    per_prompt_mac = _clamp(per_prompt_mac, per_mac / 2, 16 * per_mac)
+    if is_cpu:
+        per_attention_mac = max(per_attention_mac, 2 * per_prompt_mac)
+        per_kv_byte = 0.0
+    else:
+        thin = trial.thin_model()
+        macs_per_kv_byte = thin.heads / thin.kv_heads / 2  # each f16 serves every head of its group
+        per_kv_byte = _clamp(per_attention_mac * macs_per_kv_byte, per_byte, 4 * per_byte)
+        per_attention_mac = 0
+    return Speed(per_node, per_byte, per_mac, per_attention_mac, per_kv_byte, per_prompt_mac)
 
 
-def _between(low: float, value: float, high: float) -> float:
+def _shape(blocks: int, width: int, hidden: int, heads: int, kv_heads: int, head_size: int) -> LlamaShape:
+    vocabulary_size = 256  # so that the output layer costs next to nothing
+    return LlamaShape(blocks, width, hidden, heads, kv_heads, head_size, vocabulary_size)
+
+
+def _clamp(value: float, low: float, high: float) -> float:
     return min(max(low, value), high)

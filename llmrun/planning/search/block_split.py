@@ -1,7 +1,8 @@
-"""Finds the fastest way to deal the blocks out, by dynamic programming over how many are placed.
+"""Finds the fastest way to split the blocks among devices, by dynamic programming over how many are placed.
 
-The last device overlaps with those before it, so a turn takes the greater of two sums: one where it is the
-bottleneck, and one where they are. Neither decides alone, so each state keeps the routes that no other beats in both.
+In prefill the last device overlaps with those before it, so a turn takes the greater of two sums: one in which the last
+device is the bottleneck, and one in which the earlier ones are. Neither decides alone, so each state keeps a Pareto
+front: the routes that no other beats in both. A route is a way to place some leading blocks on devices before the last.
 """
 
 import itertools
@@ -10,74 +11,87 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llmrun.planning.search.placement_cost import Costs, Floats, Placement
+from llmrun.planning.search.placement import Candidate, Placement
+from llmrun.planning.search.placement_cost import Costs, Floats
 from llmrun.planning.search.topology import Node
 
-EVERY_ORDER_UP_TO = 4  # devices besides the host; more are tried in two likely orders, with any left out
-_ROUTES = 24  # per state
-
-
-class Found(NamedTuple):
-    total_s: float
-    placement: Placement
+_EVERY_ORDER_UP_TO = 4  # devices besides the host; more are tried in two likely orders, with any of them left out
+_QUICK_ROUTES = 2  # per state: the best in each sum, which is enough for a lower bound
+_FULL_ROUTES = 24
+_CLEARLY_LESS = 1 - 1e-9  # so that rounding doesn't break a tie
+_FRONT_CLEARLY_LESS = 1 - 1e-12
 
 
 class _Routes(NamedTuple):
-    """Indexed by route, then by the number of blocks placed."""
+    """Arrays that are indexed by route, then by the number of blocks placed. An infinite time marks no route."""
 
     if_waiting_s: Floats  # their part of a turn if they wait for the last device
-    if_awaited_s: Floats  # and if it waits for them
-    ends: Any  # then by node: where its blocks end, or 0
+    if_awaited_s: Floats  # their part if the last device waits for them
+    ends: Any  # with a third index, the node: where its blocks end, or 0 if it has none
 
 
-def fastest(options: Iterable[Costs]) -> Found | None:
-    """Over several setups. A quick pass bounds each one's time, and only those that could win get the full one."""
-    best: Found | None = None
+def fastest(setups: Iterable[Costs]) -> Candidate | None:
+    """Returns the fastest placement in any of these setups, or None if nothing fits. Of equals, the first wins.
+
+    A quick pass bounds each setup's time, and only those that could still win get the full one.
+    """
+    best: Candidate | None = None
     bounded = []
-    for costs in options:
-        lower_s, found = _Search(costs, 2).run()
-        bounded.append((lower_s, costs))
-        best = _better(best, found)
-    for lower_s, costs in sorted(bounded, key=lambda each: each[0]):
-        if best and lower_s < best.total_s * (1 - 1e-9):
-            best = _better(best, _Search(costs, _ROUTES).run()[1])
+    for costs in setups:
+        lower_bound_s, candidate = _Search(costs, _QUICK_ROUTES).run()
+        bounded.append((lower_bound_s, costs))
+        best = _better(best, candidate)
+    for lower_bound_s, costs in sorted(bounded, key=lambda each: each[0]):
+        if best and lower_bound_s < best.total_s * _CLEARLY_LESS:
+            _, candidate = _Search(costs, _FULL_ROUTES).run()
+            best = _better(best, candidate)
     return best
 
 
-def _better(best: Found | None, found: Found | None) -> Found | None:
-    return found if found and (not best or found.total_s < best.total_s * (1 - 1e-9)) else best
+def _better(best: Candidate | None, other: Candidate | None) -> Candidate | None:
+    if best and other:
+        return other if other.total_s < best.total_s * _CLEARLY_LESS else best
+    return best or other
 
 
 class _Search:
-    def __init__(self, costs: Costs, width: int) -> None:
-        self._costs, self._width = costs, width
-        self._nodes = costs.cluster.nodes
-        self._blocks = len(costs.sizes.blocks)
-        self._all = np.arange(self._blocks + 1)
-        self._tables: dict[int, tuple[Floats, Floats]] = {}
-        self._last_tables: dict[int, tuple[Floats, Floats]] = {}
+    """The search in one setup. Nodes go by their index in the cluster, where the host's is 0."""
 
-    def run(self) -> tuple[float, Found | None]:
-        """A time that no placement beats, and the best one found."""
-        costs, first = self._costs, self._on_host()
-        if not np.isfinite(first.if_waiting_s).any():
+    def __init__(self, costs: Costs, max_routes: int) -> None:
+        self._costs = costs
+        self._max_routes = max_routes
+        self._nodes = costs.cluster.nodes
+        self._block_count = len(costs.sizes.blocks)
+        self._states = np.arange(self._block_count + 1)  # every number of blocks that may have been placed
+        self._stage_tables: dict[int, tuple[Floats, Floats]] = {}
+        self._last_stage_tables: dict[int, tuple[Floats, Floats]] = {}
+
+    def run(self) -> tuple[float, Candidate | None]:
+        """Returns a time that no placement beats, and the best placement found."""
+        on_host = self._on_host()
+        if not np.isfinite(on_host.if_waiting_s).any():
             return np.inf, None
-        lower_s, best = np.inf, None
-        if costs.setup.output and np.isfinite(first.if_waiting_s[0, -1]):
-            placement = self._placement(first.ends[0, -1])
-            best = Found(costs.times(placement).total_s, placement)
-            lower_s = best.total_s
-        for routes, index in self._beginnings(first):
-            bound_s, found = self._finish(routes, index)
-            lower_s, best = min(lower_s, bound_s), _better(best, found)
-        return lower_s, best
+        lower_bound_s = np.inf
+        best = None
+        host_can_hold_all = np.isfinite(on_host.if_waiting_s[0, -1])
+        if self._costs.setup.output and host_can_hold_all:
+            placement = self._placement(on_host.ends[0, -1])
+            best = Candidate(self._costs.times(placement).total_s, placement)
+            lower_bound_s = best.total_s
+        for routes, last_index in self._routes_before_last(on_host):
+            bound_s, candidate = self._finish(routes, last_index)
+            lower_bound_s = min(lower_bound_s, bound_s)
+            best = _better(best, candidate)
+        return lower_bound_s, best
 
     def _on_host(self) -> _Routes:
-        """Leading blocks, as only those get the CPU's fastest kernels."""
-        costs, host, ends = self._costs, self._nodes[0], self._all
+        """Returns the routes over the host alone. It takes leading blocks, since only those get its fastest kernels."""
+        costs = self._costs
+        host = costs.cluster.host
+        ends = self._states
         allowed = costs.fits(host, 0, ends) & ((ends == 0) | costs.cluster.host_takes_blocks)
         if costs.setup.output not in (None, host.name):
-            allowed &= costs.fits(costs.cluster.node(costs.setup.output), 0, 0)
+            allowed = allowed & costs.fits(costs.cluster.node(costs.setup.output), 0, 0)
         decode_s = np.where(allowed, costs.workload.reply_tokens * costs.decode_s(host, 0, ends), np.inf)
         ubatch_s = costs.ubatch_s(host, 0, ends)
         awaited_s = decode_s + costs.ubatches * ubatch_s
@@ -86,99 +100,117 @@ class _Search:
         route[0, :, 0] = ends
         return _Routes(waiting_s[None], awaited_s[None], route)
 
-    def _beginnings(self, first: _Routes) -> Iterator[tuple[_Routes, int]]:
-        """Routes, each with a node that isn't in them."""
+    def _routes_before_last(self, on_host: _Routes) -> Iterator[tuple[_Routes, int]]:
+        """Yields sets of routes, each with a node that they don't use and that may so come last."""
         others = range(1, len(self._nodes))
-        if len(others) > EVERY_ORDER_UP_TO:
+        if len(others) > _EVERY_ORDER_UP_TO:
             for order in self._likely_orders(others):
-                routes = first
+                routes = on_host
                 for index in order:
                     yield routes, index
-                    routes = self._prune(routes, self._extend(routes, index))
+                    routes = self._merge(routes, self._extend(routes, index))
             return
-        within: dict[frozenset[int], _Routes] = {frozenset(): first}  # the routes over any of these nodes
+        within: dict[frozenset[int], _Routes] = {frozenset(): on_host}  # the routes over any of these nodes
         for count in range(1, len(others)):
-            for chosen in map(frozenset, itertools.combinations(others, count)):
-                fewer = [(within[chosen - {index}], index) for index in sorted(chosen)]
-                within[chosen] = self._prune(*(routes for routes, _ in fewer), *itertools.starmap(self._extend, fewer))
+            for subset in map(frozenset, itertools.combinations(others, count)):
+                without = [within[subset - {index}] for index in sorted(subset)]
+                extended = [self._extend(within[subset - {index}], index) for index in sorted(subset)]
+                within[subset] = self._merge(*without, *extended)
         for index in others:
             yield within[frozenset(others) - {index}], index
 
     def _likely_orders(self, indexes: Sequence[int]) -> set[tuple[int, ...]]:
-        """Local GPUs first, beside any experts in RAM; last, the fastest worker, or the one with most to overlap."""
-        ubatch_s = {index: float(self._costs.ubatch_s(self._nodes[index], 0, self._blocks)) for index in indexes}
-        held = {index: int(self._costs.fits(self._nodes[index], 0, self._all).sum()) for index in indexes}
+        """Returns one order that ends with the fastest worker, and one that ends with the one with most to overlap.
+
+        Local GPUs come first in both, where the blocks with experts in RAM are.
+        """
+        nodes = self._nodes
+        ubatch_s = {index: float(self._costs.ubatch_s(nodes[index], 0, self._block_count)) for index in indexes}
+        capacity = {index: int(self._costs.fits(nodes[index], 0, self._states).sum()) for index in indexes}
         return {
-            tuple(sorted(indexes, key=lambda index: (self._nodes[index].remote, -ubatch_s[index]))),
-            tuple(sorted(indexes, key=lambda index: (self._nodes[index].remote, ubatch_s[index] * held[index]))),
+            tuple(sorted(indexes, key=lambda index: (nodes[index].remote, -ubatch_s[index]))),
+            tuple(sorted(indexes, key=lambda index: (nodes[index].remote, ubatch_s[index] * capacity[index]))),
         }
 
-    def _stage_s(self, node: Node, start: Any, end: Any, last: bool) -> tuple[Floats, Floats]:
-        """For all but the ubatches, and for one of those."""
+    def _stage_s(self, node: Node, start: Any, end: Any, *, last: bool) -> tuple[Floats, Floats]:
+        """Returns a stage's time for all but prefill, which is infinite if it doesn't fit, and its time per ubatch."""
         costs = self._costs
         allowed = (start < end) & costs.fits(node, start, end, last)
         reply_s = costs.workload.reply_tokens * costs.decode_s(node, start, end) + costs.once_s(node)
         return np.where(allowed, reply_s, np.inf), costs.ubatch_s(node, start, end, last)
 
     def _extend(self, routes: _Routes, index: int) -> _Routes:
-        if index not in self._tables:
-            reply_s, ubatch_s = self._stage_s(self._nodes[index], self._all[:, None], self._all, last=False)
-            self._tables[index] = (reply_s + ubatch_s, reply_s + self._costs.ubatches * ubatch_s)
+        """Returns the best routes that go on from these with a stage on one more node."""
+        if index not in self._stage_tables:
+            reply_s, ubatch_s = self._stage_s(self._nodes[index], self._states[:, None], self._states, last=False)
+            self._stage_tables[index] = (reply_s + ubatch_s, reply_s + self._costs.ubatches * ubatch_s)
+        stage_waiting_s, stage_awaited_s = self._stage_tables[index]  # by the stage's start, then its end
         reached = np.isfinite(routes.if_waiting_s)
-        waiting_s, awaited_s = (
-            so_far[reached][:, None] + table[reached.nonzero()[1]]
-            for so_far, table in zip(routes[:2], self._tables[index], strict=True)
+        _, starts = reached.nonzero()
+        rows, waiting_s, awaited_s = self._pareto_front(
+            routes.if_waiting_s[reached][:, None] + stage_waiting_s[starts],
+            routes.if_awaited_s[reached][:, None] + stage_awaited_s[starts],
         )
-        picks, waiting_s, awaited_s = self._front(waiting_s, awaited_s)
-        ends = routes.ends[reached][picks]
-        ends[:, :, index] = self._all
+        ends = routes.ends[reached][rows]
+        ends[:, :, index] = self._states
         return _Routes(waiting_s, awaited_s, ends)
 
-    def _prune(self, *candidates: _Routes) -> _Routes:
-        waiting_s, awaited_s, ends = map(np.concatenate, zip(*candidates, strict=True))
-        picks, waiting_s, awaited_s = self._front(waiting_s, awaited_s)
-        return _Routes(waiting_s, awaited_s, ends[picks, self._all])
+    def _merge(self, *sets: _Routes) -> _Routes:
+        """Returns the best routes of several sets."""
+        waiting_s, awaited_s, ends = map(np.concatenate, zip(*sets, strict=True))
+        rows, waiting_s, awaited_s = self._pareto_front(waiting_s, awaited_s)
+        return _Routes(waiting_s, awaited_s, ends[rows, self._states])
 
-    def _front(self, waiting_s: Floats, awaited_s: Floats) -> tuple[Any, Floats, Floats]:
-        """In each column, the rows that no other beats in both. The best in either is always among them."""
-        picks, left_s = [], awaited_s
+    def _pareto_front(self, waiting_s: Floats, awaited_s: Floats) -> tuple[Any, Floats, Floats]:
+        """Returns, for each column, the rows that no other beats in both times, and their times.
+
+        Where there are more than `max_routes`, some are dropped, but never the best in either time.
+        """
+        picks = []
+        remaining_s = awaited_s
         while True:
-            picks.append(left_s.argmin(0))
-            better = waiting_s < waiting_s[picks[-1], self._all] * (1 - 1e-12)
-            if not better.any():
+            picks.append(remaining_s.argmin(0))
+            unbeaten = waiting_s < waiting_s[picks[-1], self._states] * _FRONT_CLEARLY_LESS
+            if not unbeaten.any():
                 break
-            if len(picks) == self._width - 1:
+            if len(picks) == self._max_routes - 1:
                 picks.append(waiting_s.argmin(0))
                 break
-            left_s = np.where(better, awaited_s, np.inf)
-            left_s[picks[-1], self._all] = np.where(better.any(0), np.inf, 0)  # a finished column repeats itself
+            remaining_s = np.where(unbeaten, awaited_s, np.inf)
+            # A column whose front is complete repeats its last pick.
+            remaining_s[picks[-1], self._states] = np.where(unbeaten.any(0), np.inf, 0)
         rows = np.array(picks)
-        return rows, waiting_s[rows, self._all], awaited_s[rows, self._all]
+        return rows, waiting_s[rows, self._states], awaited_s[rows, self._states]
 
-    def _finish(self, routes: _Routes, index: int) -> tuple[float, Found | None]:
-        costs, node = self._costs, self._nodes[index]
-        if not (costs.setup.output or node.remote):
+    def _finish(self, routes: _Routes, index: int) -> tuple[float, Candidate | None]:
+        """Gives the remaining blocks to one node, and returns a lower bound on the time and the best placement."""
+        costs = self._costs
+        node = self._nodes[index]
+        if costs.setup.output is None and not node.remote:  # an output layer on a local GPU has a setup of its own
             return np.inf, None
-        if index not in self._last_tables:
-            self._last_tables[index] = self._stage_s(node, self._all, self._blocks, last=True)
-        reply_s, ubatch_s = self._last_tables[index]
-        prompt_ending_s, token_ending_s = costs.ending_s(node)
-        reply_s = reply_s + prompt_ending_s + costs.workload.reply_tokens * token_ending_s
+        if index not in self._last_stage_tables:
+            self._last_stage_tables[index] = self._stage_s(node, self._states, self._block_count, last=True)
+        reply_s, ubatch_s = self._last_stage_tables[index]
+        prompt_output_s, token_output_s = costs.output_s(node)
+        reply_s = reply_s + prompt_output_s + costs.workload.reply_tokens * token_output_s
+
         waiting_s = routes.if_waiting_s + reply_s + costs.ubatches * ubatch_s
-        awaited_s = (
-            routes.if_awaited_s + reply_s + np.where(costs.overlaps(node, self._all), 1, costs.ubatches) * ubatch_s
-        )
+        exposed_ubatches = np.where(costs.overlaps(node, self._states), 1, costs.ubatches)
+        awaited_s = routes.if_awaited_s + reply_s + exposed_ubatches * ubatch_s
         total_s = np.maximum(waiting_s, awaited_s)
         route, start = np.unravel_index(total_s.argmin(), total_s.shape)
         if not np.isfinite(total_s[route, start]):
             return np.inf, None
+
         ends = routes.ends[route, start].copy()
-        ends[index] = self._blocks
-        lower_s = np.maximum(waiting_s.min(0), awaited_s.min(0)).min()
-        return float(lower_s), Found(float(total_s[route, start]), self._placement(ends))
+        ends[index] = self._block_count
+        lower_bound_s = np.maximum(waiting_s.min(0), awaited_s.min(0)).min()
+        return float(lower_bound_s), Candidate(float(total_s[route, start]), self._placement(ends))
 
     def _placement(self, ends: Any) -> Placement:
-        used = sorted((int(end), node.name) for end, node in zip(ends, self._nodes, strict=True) if end)
-        starts = [0, *(end for end, _ in used)]
-        stages = tuple((name, end - start) for (end, name), start in zip(used, starts, strict=False))
-        return Placement(stages, self._costs.setup)
+        stages = []
+        start = 0
+        for end, name in sorted((int(end), node.name) for end, node in zip(ends, self._nodes, strict=True) if end):
+            stages.append((name, end - start))
+            start = end
+        return Placement(tuple(stages), self._costs.setup)

@@ -1,4 +1,4 @@
-"""The flags that make llama-server place a model the same way."""
+"""Spells a plan as the flags that make llama-server place the model in the same way."""
 
 from collections.abc import Sequence
 
@@ -8,36 +8,45 @@ from llmrun.types.devices import Device
 from llmrun.types.layout import Layout
 
 
-def llama_server_flags(options: LoadOptions, layout: Layout, found: Sequence[Device]) -> tuple[str, ...]:
-    """None where it can't: it has no paired workers, and refuses the CPU among its devices."""
+def llama_server_flags(options: LoadOptions, layout: Layout, devices: Sequence[Device]) -> tuple[str, ...]:
+    """Returns the flags, or none where llama-server can't do it: it has no paired workers, and refuses CPU in -dev."""
     if any(device.kind == "cpu" or device.is_paired for device in layout.devices):
         return ()
     workers = list(dict.fromkeys(device.worker for device in layout.devices if device.worker))
-    remote = [device for worker in workers for device in found if device.worker == worker]
+    remote = [device for worker in workers for device in devices if device.worker == worker]
 
-    def name(device: Device) -> str:
+    def device_name(device: Device) -> str:
         return f"RPC{remote.index(device)}" if device.worker else device.name
 
-    def buffer(device: Device) -> str:
+    def buffer_name(device: Device) -> str:
         return f"RPC{device.index}[{device.worker.name}]" if device.worker else device.name
 
-    shape, params = context_params_of(options, options.context or 0), options.params
-    flags = {
+    context_params = context_params_of(options, options.context or 0)
+    split_mode = options.params.split_mode
+    flags = {  # one with an empty value is left out
         "--rpc": ",".join(worker.name for worker in workers),
-        "-dev": ",".join(map(name, layout.devices)) or "none",
+        "-dev": ",".join(map(device_name, layout.devices)) or "none",
         "-ngl": "all" if layout.gpu_layers in (None, -1) else str(layout.gpu_layers),
         "-ts": ",".join(f"{share:g}" for share in layout.shares) if len(layout.devices) > 1 else "",
-        "-sm": params.split_mode * (params.split_mode in ("row", "tensor")),
-        "-ot": ",".join(f"{pattern}={buffer(device)}" for pattern, device in layout.overrides),
-        "-c": str(shape.context),
-        "-ub": str(shape.ubatch_size),
+        "-sm": split_mode if split_mode in ("row", "tensor") else "",
+        "-ot": ",".join(f"{pattern}={buffer_name(device)}" for pattern, device in layout.overrides),
+        "-c": str(context_params.context),
+        "-ub": str(context_params.ubatch_size),
         "-b": str(options.batch_size or ""),
-        "-np": str(shape.parallel),
+        "-np": str(context_params.parallel),
         "-t": str(options.threads or ""),
-        "-fa": shape.flash_attention * (shape.flash_attention != "auto"),
-        "-ctk": shape.cache_type_k * (shape.cache_type_k != "f16"),
-        "-ctv": shape.cache_type_v * (shape.cache_type_v != "f16"),
+        "-fa": _unless_default(context_params.flash_attention, "auto"),
+        "-ctk": _unless_default(context_params.cache_type_k, "f16"),
+        "-ctv": _unless_default(context_params.cache_type_v, "f16"),
         "--lora": ",".join(map(str, options.lora)),
         "--fit": "off",
     }
-    return (*(word for flag, value in flags.items() if value for word in (flag, value)), "--kv-unified")
+    words = []
+    for flag, value in flags.items():
+        if value:
+            words += [flag, value]
+    return (*words, "--kv-unified")
+
+
+def _unless_default(value: str, default: str) -> str:
+    return "" if value == default else value

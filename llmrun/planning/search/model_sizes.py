@@ -1,33 +1,34 @@
-"""A model, as far as placing it goes."""
+"""Describes a model as the search sees it: the memory and the work of each block."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
 
 @dataclass(frozen=True)
 class Block:
-    """Work is for one token. A mac is one multiplication and addition."""
+    """One layer's memory, and its work for one token. A mac is one multiplication and addition."""
 
     weights_bytes: float = 0  # without its experts
     expert_bytes: float = 0
-    state_bytes: float = 0  # whatever the context
+    state_bytes: float = 0  # the part of its cache that doesn't grow with the context, such as a recurrent state
     kv_bytes_per_token: float = 0
     nodes: float = 0  # operations in the graph that compute
-    views: float = 0  # and those that don't
+    views: float = 0  # operations that only reshape a tensor
     read_bytes: float = 0
     macs: float = 0
     expert_read_bytes: float = 0
     expert_macs: float = 0
     attention_macs: float = 0  # per token attended to
-    window: float = float("inf")  # the most tokens attended to
+    window: float = math.inf  # the most tokens attended to
 
 
 @dataclass(frozen=True)
-class Compute:
-    """A compute buffer, for each token of a ubatch."""
+class ComputeBuffer:
+    """The size of a compute buffer, for each token of a ubatch."""
 
     base_bytes: float
-    bytes_per_cell: float  # of the context
+    bytes_per_cell: float  # for each cell of the KV cache
 
     def bytes_for(self, context: int, ubatch_size: int, logits_bytes: float = 0) -> float:
         # The logits take the place of the blocks' scratch memory, while the masks stay to the end.
@@ -36,30 +37,37 @@ class Compute:
 
 @dataclass(frozen=True)
 class Sizes:
+    """All that the search needs to know of a model."""
+
     blocks: tuple[Block, ...]
     output: Block
     input_bytes: float  # the embeddings, which stay on the host
-    tied_bytes: float  # of the output layer's weights, those that are the embeddings again
+    tied_bytes: float  # the part of the output layer's weights that is the embeddings again
     activation_bytes: int  # what a token carries from block to block
     logits_bytes: int  # of one token
     outputs: int  # rows of logits
-    device_compute: Compute
-    host_compute: Compute  # of a host without blocks
+    device_compute: ComputeBuffer
+    host_compute: ComputeBuffer  # of a host without blocks
     trained_context: int
-    experts_used: int = 0
+    experts_used: int = 0  # by each token, in each block
 
     @property
     def weights_bytes(self) -> float:
-        blocks = sum(block.weights_bytes + block.expert_bytes for block in self.blocks)
-        return self.input_bytes + blocks + self.output.weights_bytes - self.tied_bytes
+        blocks_bytes = sum(block.weights_bytes + block.expert_bytes for block in self.blocks)
+        return self.input_bytes + blocks_bytes + self.output.weights_bytes - self.tied_bytes
 
     def scaled(self, weights: float = 1, kv: float = 1) -> Self:
-        """An estimate for another quant, or another type of KV."""
+        """Returns an estimate for another quant, or another type of KV cache, given its size relative to this one."""
 
         def scale(block: Block) -> Block:
-            names = ("weights_bytes", "expert_bytes", "read_bytes", "expert_read_bytes")
-            changed = {name: getattr(block, name) * weights for name in names}
-            return replace(block, kv_bytes_per_token=block.kv_bytes_per_token * kv, **changed)
+            return replace(
+                block,
+                weights_bytes=block.weights_bytes * weights,
+                expert_bytes=block.expert_bytes * weights,
+                read_bytes=block.read_bytes * weights,
+                expert_read_bytes=block.expert_read_bytes * weights,
+                kv_bytes_per_token=block.kv_bytes_per_token * kv,
+            )
 
         return replace(
             self,

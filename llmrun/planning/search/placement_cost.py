@@ -1,10 +1,11 @@
-"""What a placement costs in time and memory.
+"""Predicts what a placement costs in time and in memory.
 
-A token passes the devices one after another, so decoding takes the sum of their times. On a prompt, llama.cpp hands
+A token passes the devices one after another, so decoding takes the sum of their times. In prefill, llama.cpp hands
 the last device a ubatch and goes on to the next without waiting, so that device alone overlaps with the others.
 """
 
 import functools
+import math
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -12,51 +13,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmrun.planning.search.model_sizes import Block, Sizes
+from llmrun.planning.search.placement import Placement, Setup
 from llmrun.planning.search.topology import Cluster, Node
 
 Floats = NDArray[np.float64]
 
+CELL_PADDING = 256  # the KV cache and its masks grow in such steps, and at each one the graph is sent again
+MASK_BYTES_PER_CELL = 2  # an attention mask is f16
+SENT_BYTES_PER_NODE = 420  # of a graph on the wire, with the weights that the node names
 _MESSAGE_BYTES = 2500  # the headers of a step's small inputs
 _TOKEN_BYTES = 24  # a token's position and cell numbers
-_CELL_PADDING = 256  # masks grow in such steps, and at each the graph is sent anew
-SENT_BYTES_PER_NODE = 420  # with the weights that it names
-_QUESTIONS = 8
-_ENGINE_S = 3e-4  # to draw a token and start the next step
-_OFFLOAD_FROM_TOKENS = 32  # from which ggml sends the host's weights to a local GPU, to compute there
+_ALLOC_SIZE_QUERIES = 8  # round trips in which llama.cpp asks a worker for the tensor sizes of a new batch shape
+_ENGINE_S = 3e-4  # to sample a token and start the next step
+_OFFLOAD_FROM_TOKENS = 32  # from this ubatch size on, ggml sends the host's weights to a local GPU to compute there
 
 
 @dataclass(frozen=True)
 class Workload:
+    """One request, with none of its prompt cached."""
+
     prompt_tokens: int
     reply_tokens: int
 
     @staticmethod
     def typical(context: int) -> "Workload":
+        """Returns the typical turn, whose time the planner minimises. It is shorter in a short context."""
         return Workload(max(1, min(2000, context // 2)), max(1, min(500, context // 8)))
-
-
-@dataclass(frozen=True)
-class Setup:
-    """All of a placement but who holds which blocks."""
-
-    context: int
-    ubatch_size: int
-    output: str | None  # this machine's CPU or a GPU of its own; None is the last device, which is then a worker's
-    cpu_experts: int = 0
-
-
-@dataclass(frozen=True)
-class Placement:
-    stages: tuple[tuple[str, int], ...]  # devices and their numbers of blocks, in order
-    setup: Setup
-
-    @property
-    def output(self) -> str:
-        return self.setup.output or self.stages[-1][0]
-
-    def spans(self) -> dict[str, tuple[int, int]]:
-        ends = np.cumsum([count for _, count in self.stages]).tolist()
-        return {name: (end - count, end) for (name, count), end in zip(self.stages, ends, strict=True)}
 
 
 class Times(NamedTuple):
@@ -65,40 +47,64 @@ class Times(NamedTuple):
     total_s: float
 
 
-class Costs:
-    """Where a method takes a `start` and an `end`, they bound a run of blocks, and may be arrays."""
+class Holding(NamedTuple):
+    """The blocks that a placement gives one node, in the form of the arguments of `Costs.bytes_on` and `Costs.fits`."""
 
-    def __init__(self, sizes: Sizes, cluster: Cluster, setup: Setup, workload: Workload) -> None:
-        self.sizes, self.cluster, self.setup, self.workload = sizes, cluster, setup, workload
-        self._ubatch = min(setup.ubatch_size, workload.prompt_tokens)
-        self.ubatches = workload.prompt_tokens / self._ubatch
+    node: Node
+    start: int
+    end: int
+    last: bool  # whether it is the last stage
+
+
+class Costs:
+    """The cost model for one setup and one workload, which is the typical turn unless another is given.
+
+    Where a method takes `start` and `end`, they bound a run of blocks. They may be arrays, which broadcast, so that
+    the search can price every run at once.
+    """
+
+    def __init__(self, sizes: Sizes, cluster: Cluster, setup: Setup, workload: Workload | None = None) -> None:
+        self.sizes = sizes
+        self.cluster = cluster
+        self.setup = setup
+        self.workload = workload or Workload.typical(setup.context)
+        self._ubatch_tokens = min(setup.ubatch_size, self.workload.prompt_tokens)
+        self.ubatches = self.workload.prompt_tokens / self._ubatch_tokens
         self._blocks = _columns(sizes.blocks)
-        self._in_ram = np.arange(len(sizes.blocks)) < setup.cpu_experts
-        self._sums: dict[tuple[str, int, float], Floats] = {}
+        self._experts_in_ram = np.arange(len(sizes.blocks)) < setup.cpu_experts
+        self._compute_sums: dict[tuple[str, int, float], Floats] = {}
 
     def decode_s(self, node: Node, start: Any, end: Any) -> Any:
+        """Returns the time that a stage takes for a token in the middle of the reply, with its transfers."""
         depth = self.workload.prompt_tokens + self.workload.reply_tokens / 2
         return self._compute_s(node, 1, depth, start, end) + self._send_s(node, 1, depth) + self._fetch_s(node, 1)
 
     def ubatch_s(self, node: Node, start: Any, end: Any, last: bool = False) -> Any:
-        """For the mean ubatch of the prompt. Nothing is fetched from the last device but for the final one."""
-        tokens, depth = self._ubatch, self.workload.prompt_tokens / 2
+        """Returns the time that a stage takes for a ubatch in the middle of the prompt, with its transfers."""
+        tokens = self._ubatch_tokens
+        depth = self.workload.prompt_tokens / 2
         seconds = self._compute_s(node, tokens, depth, start, end) + self._send_s(node, tokens, depth + tokens / 2)
         if node.remote:
-            graph_bytes = self._graph_nodes(start, end) * SENT_BYTES_PER_NODE * min(1, tokens / _CELL_PADDING)
+            graph_bytes = self._graph_nodes(start, end) * SENT_BYTES_PER_NODE * min(1, tokens / CELL_PADDING)
             seconds = seconds + graph_bytes / node.link.up_bytes_per_s
-        return seconds if last else seconds + self._fetch_s(node, tokens)
+        if last:  # nothing is fetched from it until the prompt ends
+            return seconds
+        return seconds + self._fetch_s(node, tokens)
 
     def once_s(self, node: Node) -> float:
-        """For a prompt, llama.cpp asks each worker how large the tensors of a step of a new size are."""
-        return _QUESTIONS * node.link.round_trip_s * node.remote + node.toll_s
+        """Returns the time that using this node adds once to a turn."""
+        queries_s = _ALLOC_SIZE_QUERIES * node.link.round_trip_s if node.remote else 0
+        return queries_s + node.penalty_s
 
     def overlaps(self, node: Node, start: Any) -> Any:
-        """Whether, as the last device, it works on while the others start the next ubatch."""
+        """Returns whether the node, as the last stage, works on while the others start the next ubatch.
+
+        It can't if it is the host, or if the host computes some of its experts.
+        """
         return (np.asarray(start) >= self.setup.cpu_experts) & (node.name != self.cluster.host.name)
 
-    def ending_s(self, last: Node) -> tuple[float, float]:
-        """What the output layer adds to the prompt, and to each token."""
+    def output_s(self, last: Node) -> tuple[float, float]:
+        """Returns what the output layer adds to the prompt, and what it adds to each token."""
         node = self.cluster.node(self.setup.output) if self.setup.output else last
         output = self.sizes.output
         seconds = output.nodes * node.speed.per_node + output.read_bytes * node.speed.per_byte
@@ -106,55 +112,73 @@ class Costs:
         return seconds + last.link.round_trip_s, seconds
 
     def times(self, placement: Placement) -> Times:
-        spans = [(self.cluster.node(name), *span) for name, span in placement.spans().items()]
-        *before, (last, start, end) = spans
-        serial = [each for each in before if each[0].name == self.cluster.host.name and not self.cluster.host_overlaps]
-        serial_s = sum(self.ubatch_s(*each) for each in serial)
-        before_s = sum(self.ubatch_s(*each) for each in before) - serial_s
-        last_s = self.ubatch_s(last, start, end, last=True)
-        hidden_s = (self.ubatches - 1) * min(before_s, last_s) * self.overlaps(last, start)
-        prompt_ending_s, token_ending_s = self.ending_s(last)
-        first_token_s = float(self.ubatches * (serial_s + before_s + last_s) - hidden_s + prompt_ending_s)
-        first_token_s += sum(self.once_s(node) for node, _, _ in spans)
-        per_token_s = float(sum(self.decode_s(*each) for each in spans) + token_ending_s)
+        """Returns the predicted times of the workload."""
+        stages = [(self.cluster.node(name), *span) for name, span in placement.spans().items()]
+        *earlier, (last, last_start, last_end) = stages
+
+        serial_s = 0.0  # of the stages that nothing overlaps with
+        earlier_s = 0.0
+        for node, start, end in earlier:
+            if node.name == self.cluster.host.name and not self.cluster.host_overlaps:
+                serial_s += self.ubatch_s(node, start, end)
+            else:
+                earlier_s += self.ubatch_s(node, start, end)
+        last_s = self.ubatch_s(last, last_start, last_end, last=True)
+        overlapped_s = (self.ubatches - 1) * min(earlier_s, last_s) if self.overlaps(last, last_start) else 0
+
+        prompt_output_s, token_output_s = self.output_s(last)
+        first_token_s = float(self.ubatches * (serial_s + earlier_s + last_s) - overlapped_s + prompt_output_s)
+        first_token_s += sum(self.once_s(node) for node, _, _ in stages)
+        per_token_s = float(sum(self.decode_s(*stage) for stage in stages) + token_output_s)
         return Times(first_token_s, per_token_s, first_token_s + self.workload.reply_tokens * per_token_s)
 
     def bytes_on(self, node: Node, start: Any, end: Any, last: bool = False) -> Any:
-        """Weights, KV and compute buffers."""
-        sizes, setup, blocks = self.sizes, self.setup, self._blocks
-        is_host, has_blocks = node.name == self.cluster.host.name, np.asarray(end) > start
-        has_output = setup.output == node.name or (last and setup.output is None)
-        own = blocks.weights_bytes + blocks.expert_bytes * ~self._in_ram + blocks.state_bytes
-        cells = -(-setup.context // _CELL_PADDING) * _CELL_PADDING
-        total = _between(_running(own + blocks.kv_bytes_per_token * cells), start, end)
-        logits_bytes = sizes.logits_bytes * sizes.outputs
-        shape = (cells, min(setup.ubatch_size, cells), logits_bytes * has_output)
-        compute = sizes.device_compute.bytes_for(*shape)
-        total = total + sizes.output.weights_bytes * has_output + node.extra_bytes
-        if not is_host:
-            return np.where(has_blocks | has_output, total + compute, 0)
-        computes = has_blocks | self._in_ram.any()
-        total = total + np.maximum(compute * computes, sizes.host_compute.bytes_for(*shape)) + logits_bytes
+        """Returns the bytes of weights, KV cache and compute buffers that the node would hold."""
+        sizes = self.sizes
+        blocks = self._blocks
+        has_blocks = np.asarray(end) > start
+        has_output = self.setup.output == node.name or (last and self.setup.output is None)
+        cells = math.ceil(self.setup.context / CELL_PADDING) * CELL_PADDING
 
-        return total + sizes.input_bytes - sizes.tied_bytes * has_output + blocks.expert_bytes[self._in_ram].sum()
+        expert_bytes = np.where(self._experts_in_ram, 0, blocks.expert_bytes)
+        block_bytes = blocks.weights_bytes + expert_bytes + blocks.state_bytes + blocks.kv_bytes_per_token * cells
+        total = _between(_prefix_sums(block_bytes), start, end) + node.extra_bytes
+        if has_output:
+            total = total + sizes.output.weights_bytes
+
+        logits_bytes = sizes.logits_bytes * sizes.outputs
+        buffer_shape = (cells, min(self.setup.ubatch_size, cells), logits_bytes if has_output else 0)
+        compute_bytes = sizes.device_compute.bytes_for(*buffer_shape)
+        if node.name != self.cluster.host.name:
+            return np.where(has_blocks | has_output, total + compute_bytes, 0)
+
+        # The host always has the embeddings, a buffer for the inputs and a copy of the logits.
+        computes = has_blocks | self._experts_in_ram.any()
+        total = total + np.maximum(np.where(computes, compute_bytes, 0), sizes.host_compute.bytes_for(*buffer_shape))
+        total = total + logits_bytes + sizes.input_bytes + blocks.expert_bytes[self._experts_in_ram].sum()
+        return total - sizes.tied_bytes if has_output else total
 
     def graph_cache_bytes(self, node: Node, start: Any, end: Any) -> Any:
+        """Returns the RAM in which a CPU worker would cache its graphs."""
         return self._graph_nodes(start, end) * node.bytes_per_graph_node
 
     def fits(self, node: Node, start: Any, end: Any, last: bool = False) -> Any:
+        """Returns whether the node can hold these blocks, without regard to others that share its memory."""
         needed = self.bytes_on(node, start, end, last)
         return (needed <= node.cap_bytes) & (needed + self.graph_cache_bytes(node, start, end) <= node.room_bytes)
 
-    def holdings(self, placement: Placement) -> list[tuple[Node, int, int, bool]]:
-        """The arguments of `bytes_on` and `fits`, for every node."""
-        spans, last = placement.spans(), placement.stages[-1][0]
-        return [(node, *spans.get(node.name, (0, 0)), node.name == last) for node in self.cluster.nodes]
+    def holdings(self, placement: Placement) -> list[Holding]:
+        """Returns a holding for every node of the cluster, since one without blocks may still need memory."""
+        spans = placement.spans()
+        last_name = placement.stages[-1][0]
+        return [Holding(node, *spans.get(node.name, (0, 0)), node.name == last_name) for node in self.cluster.nodes]
 
     def _graph_nodes(self, start: Any, end: Any) -> Any:
-        return _between(_running(self._blocks.nodes + self._blocks.views), start, end)
+        return _between(_prefix_sums(self._blocks.nodes + self._blocks.views), start, end)
 
     def _send_s(self, node: Node, tokens: int, depth: float) -> float:
-        mask_bytes = 2 * (depth + _CELL_PADDING / 2) * bool(self._blocks.attention_macs.any())
+        has_attention = self._blocks.attention_macs.any()
+        mask_bytes = MASK_BYTES_PER_CELL * (depth + CELL_PADDING / 2) if has_attention else 0
         token_bytes = self.sizes.activation_bytes + mask_bytes + _TOKEN_BYTES
         return (_MESSAGE_BYTES + tokens * token_bytes) / node.link.up_bytes_per_s
 
@@ -162,12 +186,15 @@ class Costs:
         return node.link.round_trip_s + tokens * self.sizes.activation_bytes / node.link.down_bytes_per_s
 
     def _compute_s(self, node: Node, tokens: int, depth: float, start: Any, end: Any) -> Any:
-        if (key := (node.name, tokens, depth)) not in self._sums:
-            self._sums[key] = _running(self._block_s(node, tokens, depth))
-        return _between(self._sums[key], start, end)
+        key = (node.name, tokens, depth)
+        if key not in self._compute_sums:
+            self._compute_sums[key] = _prefix_sums(self._block_s(node, tokens, depth))
+        return _between(self._compute_sums[key], start, end)
 
     def _block_s(self, node: Node, tokens: int, depth: float) -> Floats:
-        blocks, speed, host = self._blocks, node.speed, self.cluster.host
+        """Returns each block's time on the node, for a step of `tokens` that attend to `depth` earlier ones."""
+        blocks = self._blocks
+        speed = node.speed
         if tokens == 1:
             cell_s = blocks.attention_macs * speed.per_attention_mac + blocks.kv_bytes_per_token * speed.per_kv_byte
         else:
@@ -176,33 +203,38 @@ class Costs:
         seconds += self._weights_s(node, tokens, blocks.read_bytes, blocks.macs)
 
         # Each token picks its own experts, so a ubatch reads nearly all of them.
-        picked = np.minimum(1, blocks.expert_read_bytes / np.maximum(blocks.expert_bytes, 1))
-        experts = (tokens, blocks.expert_bytes * (1 - (1 - picked) ** tokens), blocks.expert_macs)
+        picked_share = np.minimum(1, blocks.expert_read_bytes / np.maximum(blocks.expert_bytes, 1))
+        expert_read_bytes = blocks.expert_bytes * (1 - (1 - picked_share) ** tokens)
+        on_node_s = self._weights_s(node, tokens, expert_read_bytes, blocks.expert_macs)
+
+        # For experts in RAM, the activations go to the host, and each expert's result comes back.
         returned_bytes = tokens * self.sizes.activation_bytes * self.sizes.experts_used
-        detour_s = self._fetch_s(node, tokens) + returned_bytes / node.link.up_bytes_per_s
-        in_ram_s = self._weights_s(host, *experts) + detour_s * (blocks.expert_bytes > 0)
-        return np.asarray(seconds + np.where(self._in_ram, in_ram_s, self._weights_s(node, *experts)))
+        transfers_s = self._fetch_s(node, tokens) + returned_bytes / node.link.up_bytes_per_s
+        in_ram_s = self._weights_s(self.cluster.host, tokens, expert_read_bytes, blocks.expert_macs)
+        in_ram_s = in_ram_s + np.where(blocks.expert_bytes > 0, transfers_s, 0)
+        return np.asarray(seconds + np.where(self._experts_in_ram, in_ram_s, on_node_s))
 
     def _weights_s(self, node: Node, tokens: int, read_bytes: Floats, macs: Floats) -> Floats:
+        """Returns the time to multiply `tokens` by weights that the node holds."""
         upload_s: Floats | float = 0
-        # The GPU with the output layer is sure to be in use, so it stands for whichever ggml picks.
-        helper = self.cluster.node(self.setup.output or self.cluster.host.name)
-        if node.name == self.cluster.host.name and helper.helps_host and tokens >= _OFFLOAD_FROM_TOKENS:
-            node = helper
+        # The GPU with the output layer is sure to be in use, so it stands for whichever one ggml offloads to.
+        target = self.cluster.node(self.setup.output or self.cluster.host.name)
+        if node.name == self.cluster.host.name and target.takes_op_offload and tokens >= _OFFLOAD_FROM_TOKENS:
+            node = target
             upload_s = read_bytes / node.link.up_bytes_per_s
         return upload_s + read_bytes * node.speed.per_byte + (tokens - 1) * macs * node.speed.per_mac
 
 
 @functools.lru_cache(8)
 def _columns(blocks: tuple[Block, ...]) -> Any:
-    """A Block whose fields are arrays."""
+    """Returns a Block whose fields are arrays, with an entry for each of these blocks."""
     columns: list[Any] = [np.array([getattr(block, field.name) for block in blocks], float) for field in fields(Block)]
     return Block(*columns)
 
 
-def _running(values: Floats) -> Floats:
+def _prefix_sums(values: Floats) -> Floats:
     return np.concatenate(([0], np.cumsum(values)))
 
 
-def _between(sums: Floats, start: Any, end: Any) -> Any:
-    return sums[end] - sums[start]
+def _between(prefix_sums: Floats, start: Any, end: Any) -> Any:
+    return prefix_sums[end] - prefix_sums[start]

@@ -1,0 +1,57 @@
+"""Defines a placement, and the constraints that the user may put on one."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Stages = tuple[tuple[str, int], ...]
+"""Devices and their numbers of blocks, in the order in which a token passes them."""
+
+
+@dataclass(frozen=True)
+class PlacementConstraints:
+    """What the user has set. The planner chooses whatever is None or empty."""
+
+    context: int | None = None
+    ubatch_size: int | None = None
+    batch_size: int | None = None
+    cpu_experts: int | None = None
+    stages: Stages = ()
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All of a placement except which device holds which blocks."""
+
+    context: int
+    ubatch_size: int
+    output: str | None  # this machine's CPU or one of its GPUs; None is the last device, which is then a worker's
+    cpu_experts: int = 0  # the number of leading blocks whose experts stay in RAM
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where every part of a model goes. A device has at most one stage."""
+
+    stages: Stages
+    setup: Setup
+
+    @property
+    def output(self) -> str:
+        """The name of the device that holds the output layer."""
+        return self.setup.output or self.stages[-1][0]
+
+    def spans(self) -> dict[str, tuple[int, int]]:
+        """Returns each device's first block and the one after its last, in the order of the stages."""
+        spans = {}
+        start = 0
+        for name, count in self.stages:
+            spans[name] = (start, start + count)
+            start += count
+        return spans
+
+
+class Candidate(NamedTuple):
+    """A placement that fits, with the predicted time of a typical turn."""
+
+    total_s: float
+    placement: Placement
