@@ -6,9 +6,9 @@ from typing import Any
 from llmrun.config.model_params import ModelParams
 from llmrun.errors import ArgumentError
 from llmrun.rpc.probe import probe
-from llmrun.runtime.lifecycle.supervisor import Supervisor
 from llmrun.runtime.model import Model
 from llmrun.runtime.model_spec import model_spec_of
+from llmrun.runtime.supervisor import Supervisor
 from llmrun.store.library import Library, PathName
 from llmrun.types.plans import Plan
 

@@ -14,11 +14,11 @@ from llmrun.config.sampling_params import SETTINGS
 from llmrun.engine.protocol import Embed, Generate
 from llmrun.errors import ArgumentError
 from llmrun.outputs import Results
-from llmrun.runtime.controls import ask
-from llmrun.runtime.lifecycle.supervisor import Supervisor
+from llmrun.runtime.lifecycle.controls import ask
 from llmrun.runtime.model_spec import ModelSpec
 from llmrun.runtime.output_processor import OutputProcessor
 from llmrun.runtime.stream import Stream
+from llmrun.runtime.supervisor import Supervisor
 from llmrun.types.constraints import ResponseFormat
 
 FORM_OPTIONS = ("schema", "regex", "grammar")

@@ -14,14 +14,14 @@ from llmrun.config.load_options import lora_files
 from llmrun.engine.protocol import WRITES_NO_TEXT, Detokenize, Tokenize
 from llmrun.errors import ArgumentError
 from llmrun.outputs import Reply, Results
-from llmrun.runtime.controls import Controls, ask
 from llmrun.runtime.info import Info, info_of
 from llmrun.runtime.inputs import CHAT_OPTIONS, FORM_OPTIONS, chat_request_of, embed, form_of, generate, ids
+from llmrun.runtime.lifecycle.controls import Controls, ask
 from llmrun.runtime.lifecycle.rebalance import Homecoming
 from llmrun.runtime.lifecycle.request_state import Totals
-from llmrun.runtime.lifecycle.supervisor import Supervisor
 from llmrun.runtime.model_spec import ModelSpec, model_spec_of
 from llmrun.runtime.stream import Stream
+from llmrun.runtime.supervisor import Supervisor
 from llmrun.store.library import Library, PathName
 from llmrun.system.interruptible import result_of
 from llmrun.types.plans import DeviceMemory, Plan

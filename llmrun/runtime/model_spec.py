@@ -11,7 +11,7 @@ from llmrun.cluster.client.registry import WorkerRegistry
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.errors import ArgumentError
-from llmrun.runtime.lifecycle.loader import Loader
+from llmrun.runtime.loading.loader import Loader
 from llmrun.store.fetch import fetch_model
 from llmrun.store.gguf_header import Header
 from llmrun.types.plans import Plan

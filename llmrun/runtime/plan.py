@@ -14,7 +14,7 @@ from llmrun.errors import SilentWorkerError, WorkerError
 from llmrun.planning.job import PlanJob
 from llmrun.planning.profile.profile_cache import recall_worker, remember_worker
 from llmrun.rpc.probe import DEADLINE_S, probe_each
-from llmrun.runtime.headers import checked_header, draft_header, suited
+from llmrun.runtime.header_checks import checked_header, draft_header, suited
 from llmrun.runtime.planner_client import make_plan
 from llmrun.store.library import Library, PathName
 from llmrun.store.preview import preview

@@ -13,10 +13,10 @@ from llmrun.config.model_params import ModelParams
 from llmrun.errors import ArgumentError, EngineError, Error, KilledError, ModelError, UnknownModelError, did_you_mean
 from llmrun.rpc.probe import probe
 from llmrun.runtime.info import Info, info_of
-from llmrun.runtime.lifecycle.pool_admission import Room
-from llmrun.runtime.lifecycle.supervisor import STARTING, Supervisor
+from llmrun.runtime.loading.pool_admission import Room
 from llmrun.runtime.model import Model, unloaded_status
 from llmrun.runtime.model_spec import model_spec_of
+from llmrun.runtime.supervisor import STARTING, Supervisor
 from llmrun.store.fetch import is_at_hand
 from llmrun.store.library import Library, PathName
 from llmrun.store.presets import Preset, index_by_name

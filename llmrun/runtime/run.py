@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from llmrun.engine.protocol import Ready
 from llmrun.errors import AbsentWorkerError, Error
-from llmrun.runtime.lifecycle.engine_client import EngineClient
+from llmrun.runtime.loading.engine_client import EngineClient
 from llmrun.runtime.model_spec import ModelSpec
 from llmrun.runtime.planner_client import Neighbours
 

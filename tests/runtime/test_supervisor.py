@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import llmrun
-from llmrun.runtime.lifecycle.engine_client import EngineClient
+from llmrun.runtime.loading.engine_client import EngineClient
 from tests.support.processes import is_gone, wait_until
 from tests.support.replies import GREEDY, assert_same, rescorer
 

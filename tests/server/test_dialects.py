@@ -12,7 +12,7 @@ import uvicorn
 
 import llmrun
 from llmrun.engine.protocol import Accepted, Failed, Finish, Step
-from llmrun.runtime.lifecycle.supervisor import Supervisor
+from llmrun.runtime.supervisor import Supervisor
 from llmrun.server.access import Access
 from llmrun.server.app import create_app
 from tests.support import templates, tiny

@@ -6,9 +6,9 @@ import time
 
 from llmrun.errors import AbsentWorkerError, Error
 from llmrun.planning.search.eviction import resident
-from llmrun.runtime.controls import Controls
-from llmrun.runtime.lifecycle.supervisor import Supervisor
+from llmrun.runtime.lifecycle.controls import Controls
 from llmrun.runtime.planner_client import Neighbours
+from llmrun.runtime.supervisor import Supervisor
 
 POLL_S = 3.0
 IDLE_S = 5.0

@@ -24,8 +24,8 @@ from llmrun.engine.protocol import (
     Resume,
 )
 from llmrun.errors import BusyError, Error, ModelError
-from llmrun.runtime.lifecycle.supervisor import STARTING, Supervisor
 from llmrun.runtime.model_spec import ModelSpec
+from llmrun.runtime.supervisor import STARTING, Supervisor
 from llmrun.system.interruptible import next_of, result_of
 from llmrun.system.ram import free_ram_bytes
 from llmrun.types.devices import CPU

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from llmrun.errors import BusyError
 from llmrun.planning.search.eviction import Resident, resident, victims
-from llmrun.runtime.controls import Controls
-from llmrun.runtime.lifecycle.loader import Loader
-from llmrun.runtime.lifecycle.supervisor import Supervisor
+from llmrun.runtime.lifecycle.controls import Controls
+from llmrun.runtime.loading.loader import Loader
 from llmrun.runtime.planner_client import Neighbours
+from llmrun.runtime.supervisor import Supervisor
 
 _log = logging.getLogger("llmrun")
 

@@ -22,8 +22,8 @@ from llmrun.errors import (
     WorkerError,
 )
 from llmrun.planning.job import PlanJob
-from llmrun.runtime.headers import checked_header, draft_header, suited
-from llmrun.runtime.lifecycle.engine_client import EngineClient
+from llmrun.runtime.header_checks import checked_header, draft_header, suited
+from llmrun.runtime.loading.engine_client import EngineClient
 from llmrun.runtime.planner_client import Neighbours, make_plan
 from llmrun.toolchain import provision
 from llmrun.types.plans import Plan

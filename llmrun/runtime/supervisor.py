@@ -13,9 +13,9 @@ from concurrent.futures import Future
 from llmrun.engine.protocol import Answer, Cancel, Event, Failed, Pause, Ready, Step
 from llmrun.errors import EngineError, Error, ModelError, OutOfMemoryError
 from llmrun.runtime.lifecycle.crash_isolation import GUILTY, PATIENCE, Blame
-from llmrun.runtime.lifecycle.engine_client import EngineClient
-from llmrun.runtime.lifecycle.loader import Loader
 from llmrun.runtime.lifecycle.request_state import Order, RequestState, Sink, Totals
+from llmrun.runtime.loading.engine_client import EngineClient
+from llmrun.runtime.loading.loader import Loader
 from llmrun.runtime.model_spec import ModelSpec
 from llmrun.runtime.planner_client import Neighbours
 from llmrun.runtime.run import Run
