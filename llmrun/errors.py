@@ -100,6 +100,20 @@ class AbsentWorkerError(WorkerError):
         super().__init__(message)
         self.absent = absent or {}
 
+    @property
+    def is_for_room(self) -> bool:
+        """Says whether all those workers are running, and only their memory is taken."""
+        return all(isinstance(error, FullWorkerError) for error in self.absent.values())
+
+
+class FullWorkerError(WorkerError):
+    """A paired worker answers, but others hold the memory that the model needs there."""
+
+    def __init__(self, message: str, held_bytes: int = 0, room_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.held_bytes = held_bytes  # by its clients
+        self.room_bytes = room_bytes  # that it could still lend
+
 
 class LostWorkerError(WorkerError):
     """The tunnel lost its connection to the paired worker named `worker`, which may be back already."""

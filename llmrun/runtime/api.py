@@ -1,4 +1,4 @@
-"""`llmrun.load`."""
+"""Defines `llmrun.load`, which makes a Model from a name, a path or a plan."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -45,16 +45,16 @@ def unloaded(
     models_dir: PathName | Iterable[PathName] | None = None,
     **keywords: Any,
 ) -> Model:
-    """Fetched, and loaded by its first request."""
+    """Returns a model that is fetched but not loaded. Its first request loads it."""
     library = Library(presets, models_dir)
     if isinstance(model, Plan):
         if params or keywords or presets or models_dir:
             raise ArgumentError("A Plan already holds every option. Give the options to llmrun.plan instead.")
         recipe = model.recipe
-        name, model_spec = recipe.name, model_spec_of(recipe.model, recipe.options, dict(recipe.settings), model)
-    else:
-        preset = library.resolve(model)
-        options = library.with_draft_resolved(preset.options(params, keywords))
-        probe(options.params.rpc)  # planning probes too, but a download would come first
-        name, model_spec = preset.name, model_spec_of(preset.model, options, preset.sampling)
-    return Model(Supervisor(name, model_spec), library)
+        spec = model_spec_of(recipe.model, recipe.options, dict(recipe.settings), settled=model)
+        return Model(Supervisor(recipe.name, spec), library)
+    preset = library.resolve(model)
+    options = library.with_draft_resolved(preset.options(params, keywords))
+    probe(options.params.rpc)  # planning probes too, but a download would come first
+    spec = model_spec_of(preset.model, options, preset.sampling)
+    return Model(Supervisor(preset.name, spec), library)

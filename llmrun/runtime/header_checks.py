@@ -15,9 +15,11 @@ _TEXT_TOKENS = 2048  # to embed, by default
 
 
 def draft_header(path: Path, target: Header) -> Header:
+    """Reads a draft model's header, and refuses one whose vocabulary is not nearly that of its target."""
     draft = checked_header(path, LoadOptions(ModelParams()))
     if draft.vocabulary_digest != target.vocabulary_digest:
-        ours, theirs = read_tokens(draft), read_tokens(target)
+        ours = read_tokens(draft)
+        theirs = read_tokens(target)
         odd = abs(len(ours) - len(theirs)) + sum(a != b for a, b in zip(ours, theirs, strict=False))
         if odd > _ODD_TOKENS_SHARE * len(theirs):
             raise ModelError(
@@ -28,21 +30,34 @@ def draft_header(path: Path, target: Header) -> Header:
 
 
 def suited(options: LoadOptions, header: Header) -> LoadOptions:
-    """An embedding or reranking model reads each text in one pass, so its ubatch is at least its context."""
+    """Returns the options as this model needs them.
+
+    An embedding or reranking model reads each text in one pass, so its ubatch is at least its context.
+    """
     if not header.pooling:
         return options
     if options.draft_model or options.draft_tokens or options.chat_template_file:
         raise ArgumentError(f"{header.path.name} writes no text. Leave out the options for drafts and chat templates.")
-    trained, step = header.of_architecture("context_length") or _TEXT_TOKENS, options.ubatch_size or options.batch_size
-    context = min(trained, (step or _TEXT_TOKENS) if options.context is None else options.context or trained)
+    trained = header.of_architecture("context_length") or _TEXT_TOKENS
+    step = options.ubatch_size or options.batch_size
+    if options.context is None:
+        context = min(trained, step or _TEXT_TOKENS)
+    elif options.context == 0:
+        context = trained
+    else:
+        context = min(trained, options.context)
     if step and step < context:
         raise ArgumentError(f"This model reads a text in one pass, so -b and -ub can't be below -c ({context}).")
     return replace(options, context=context, batch_size=step or context, ubatch_size=step or context, spec="off")
 
 
 def checked_header(path: Path, options: LoadOptions) -> Header:
-    """With the adapters' tensors too, which go where their blocks go."""
-    header, params = read_header(path), options.params
+    """Reads a model's header, and refuses a placement that doesn't suit it.
+
+    The header lists the adapters' tensors too, since those go where their blocks go.
+    """
+    header = read_header(path)
+    params = options.params
     blocks = header.of_architecture("block_count")
     if header.metadata.get("general.type") in ("adapter", "mmproj", "imatrix") or not header.tensor_names:
         kind = header.metadata.get("general.type", "file") if header.tensor_names else "vocabulary"

@@ -1,16 +1,16 @@
-"""What can be said of a model from its file, loaded or not."""
+"""Says what can be known of a model from its files, whether or not it is loaded."""
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from llmrun.config.context_params import LONGEST_CHOSEN_CONTEXT, RANK
-from llmrun.runtime.model_spec import ModelSpec
-from llmrun.store.gguf_header import shard_names
+from llmrun.runtime.model_spec import ModelSpec, shard_paths
 
 
 @dataclass(frozen=True)
 class Info:
+    """Describes a model as its files were when llmrun read them."""
+
     path: Path
     architecture: str
     file_bytes: int
@@ -22,29 +22,36 @@ class Info:
     chat_template: str
 
 
-def info_of(model_spec: ModelSpec, context: int | None) -> Info:
-    header, analysis = model_spec.loads.header, model_spec.analysis
-    asked, trained = model_spec.loads.options.context, int(header.of_architecture("context_length") or 0)
-    likely = min(filter(None, (trained, LONGEST_CHOSEN_CONTEXT if asked is None else asked)), default=0)
-    if header.pooling:
-        capabilities = ["rerank" if header.pooling == RANK else "embedding"]
-    else:
-        capabilities = [
-            "completion",
-            *["tools"] * bool(analysis.template.source),
-            *["thinking"] * bool(analysis.reasoning),
-        ]
-    stats = []
-    with contextlib.suppress(OSError):  # a loaded model's file may be gone
-        stats = [header.path.with_name(each).stat() for each in shard_names(header.path.name)]
+def info_of(spec: ModelSpec, context: int | None) -> Info:
+    """Describes a model. `context` is that of its last load, if it has had one."""
+    header = spec.header
+    trained_context = int(header.of_architecture("context_length") or 0)
+    stamps = [stamp for path in shard_paths(header.path) if (stamp := spec.stamps[path])]
     return Info(
-        header.path,
-        str(header.metadata.get("general.architecture")),
-        sum(each.st_size for each in stats),
-        max((each.st_mtime for each in stats), default=0),
-        int(header.of_architecture("embedding_length") or 0),
-        trained,
-        context or likely,
-        tuple(capabilities),
-        analysis.template.source,
+        path=header.path,
+        architecture=str(header.metadata.get("general.architecture")),
+        file_bytes=sum(stamp.size_bytes for stamp in stamps),
+        modified_at=max((stamp.modified_at for stamp in stamps), default=0),
+        width=int(header.of_architecture("embedding_length") or 0),
+        trained_context=trained_context,
+        context=context or _longest_context(spec.load_options.context, trained_context),
+        capabilities=_capabilities(spec),
+        chat_template=spec.analysis.template.source,
     )
+
+
+def _longest_context(asked: int | None, trained: int) -> int:
+    """Returns the most that a load may choose. A context of 0, asked or trained, sets no limit."""
+    limits = (trained, LONGEST_CHOSEN_CONTEXT if asked is None else asked)
+    return min((limit for limit in limits if limit), default=0)
+
+
+def _capabilities(spec: ModelSpec) -> tuple[str, ...]:
+    if spec.header.pooling:
+        return ("rerank",) if spec.header.pooling == RANK else ("embedding",)
+    capabilities = ["completion"]
+    if spec.analysis.template.source:
+        capabilities.append("tools")
+    if spec.analysis.reasoning:
+        capabilities.append("thinking")
+    return tuple(capabilities)

@@ -1,4 +1,4 @@
-"""Checks a Model's requests, and writes them as orders for its supervisor."""
+"""Checks the arguments of a Model's requests, and submits them to its supervisor."""
 
 import secrets
 from array import array
@@ -11,79 +11,100 @@ from llmrun.chat.prompt_builder import ChatRequest, PreparedPrompt, reasoning_of
 from llmrun.chat.tool_calls.definitions import tool_set_of
 from llmrun.config import checks
 from llmrun.config.sampling_params import SETTINGS
-from llmrun.engine.protocol import Embed, Generate
+from llmrun.engine.protocol import Command, Embed, Generate
 from llmrun.errors import ArgumentError
 from llmrun.outputs import Results
-from llmrun.runtime.lifecycle.controls import ask
+from llmrun.runtime.lifecycle.messages import Rendering
 from llmrun.runtime.model_spec import ModelSpec
 from llmrun.runtime.output_processor import OutputProcessor
 from llmrun.runtime.stream import Stream
 from llmrun.runtime.supervisor import Supervisor
 from llmrun.types.constraints import ResponseFormat
 
-FORM_OPTIONS = ("schema", "regex", "grammar")
-CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning", "continue_final_message", *FORM_OPTIONS)
+FORMAT_OPTIONS = ("schema", "regex", "grammar")
+CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning", "continue_final_message", *FORMAT_OPTIONS)
+
+_ANY_SEED = -1  # as in llama.cpp
 
 
 def chat_request_of(messages: Conversation, system: str | None, options: Mapping[str, Any]) -> ChatRequest:
+    """Checks a chat's arguments, but for its sampling settings."""
     continues = options.get("continue_final_message")
     return ChatRequest(
         normalise(messages, system),
         tool_set_of(options.get("tools"), options.get("tool_choice"), options.get("parallel_tool_calls")),
-        form_of(options),
+        format_of(options),
         reasoning_of(options.get("reasoning")),
         continues is not None and checks.flag("continue_final_message", continues),
     )
 
 
-def form_of(options: Mapping[str, Any]) -> ResponseFormat | None:
-    return response_format_of(*map(options.get, FORM_OPTIONS))
+def format_of(options: Mapping[str, Any]) -> ResponseFormat | None:
+    """Returns the schema, regex or grammar that a request's options give, if any."""
+    return response_format_of(options.get("schema"), options.get("regex"), options.get("grammar"))
 
 
 def generate(
     supervisor: Supervisor,
-    owner: object,
-    write: Callable[[ModelSpec], PreparedPrompt],
+    model: object,
+    build_prompt: Callable[[ModelSpec], PreparedPrompt],
     options: Mapping[str, object],
-    own: tuple[str, ...],
+    prompt_options: tuple[str, ...],
 ) -> Stream:
-    """`write` has dealt with its `own` options. The stream keeps the owner alive."""
-    checks.known_names("sampling option", options, [*SETTINGS, *own])
-    settings = {name: value for name, value in options.items() if name not in own and value is not None}
-    asked = supervisor.model_spec.defaults.updated(settings)
-    seed = secrets.randbits(31) if asked.seed is None or asked.seed == -1 else asked.seed  # llama.cpp's "any"
-    given: dict[str, Any] = {name: getattr(asked, name) for name in settings}
-    if asked.top_logprobs:
-        given["logprobs"] = True
-    record = OutputProcessor(asked.n, seed, options.get("schema"), asked.top_logprobs)
+    """Submits a request for text. All options are sampling settings, but for those that `build_prompt` has taken.
 
-    def order(model_spec: ModelSpec) -> Generate:
-        turn, sampling = write(model_spec), replace(model_spec.defaults, **given)
-        if turn.constraint and sampling.ignore_eos:
+    The stream keeps `model` alive.
+    """
+    checks.known_names("sampling option", options, [*SETTINGS, *prompt_options])
+    settings = {name: value for name, value in options.items() if name not in prompt_options and value is not None}
+    checked = supervisor.state.spec.defaults.updated(settings)
+    seed = secrets.randbits(31) if checked.seed is None or checked.seed == _ANY_SEED else checked.seed
+    # Only these outlast a reload. The other settings are then the new model's defaults.
+    overrides: dict[str, Any] = {name: getattr(checked, name) for name in settings}
+    if checked.top_logprobs:
+        overrides["logprobs"] = True
+
+    def render(spec: ModelSpec) -> Rendering:
+        prepared = build_prompt(spec)
+        sampling = replace(spec.defaults, **overrides)
+        if prepared.constraint and sampling.ignore_eos:
             raise ArgumentError("ignore_eos would keep a schema, a grammar or a tool call from ending. Leave it out.")
-        record.outline = turn.outline
-        return Generate(turn.prompt, sampling, seed, constraint=turn.constraint, markers=turn.outline.markers)
+        markers = prepared.outline.markers
+        command = Generate(prepared.prompt, sampling, seed, constraint=prepared.constraint, markers=markers)
+        return Rendering(command, prepared.outline)
 
-    return Stream(record, lambda sink: supervisor.submit(order, sink), owner)
+    output = OutputProcessor(checked.n, seed, options.get("schema"), checked.top_logprobs)
+    return Stream(output, lambda sink: supervisor.submit(render, sink), model)
 
 
 def embed(supervisor: Supervisor, texts: object, query: str | None, truncate: object, normalize: object) -> Results:
+    """Returns a vector for each text, or with a query a score for each. Only texts to embed may be token ids."""
     entries = [texts] if isinstance(texts, str) else checks.items("texts", texts)
-    checked = tuple(
-        checks.text(f"texts[{index}]", each)
-        if isinstance(each, str) or query is not None
-        else ids(f"texts[{index}]", each)
-        for index, each in enumerate(entries)
-    )
-    command = Embed(checked, query, checks.flag("truncate", truncate), checks.flag("normalize", normalize))
-    tokens, rows = ask(supervisor, command)() if checked else (0, [])
-    results = Results(array("f", row).tolist() if query is None else array("f", row)[0] for row in rows)
-    results.prompt_tokens = tokens
+    checked: list[str | tuple[int, ...]] = []
+    for index, entry in enumerate(entries):
+        if isinstance(entry, str) or query is not None:
+            checked.append(checks.text(f"texts[{index}]", entry))
+        else:
+            checked.append(token_ids(f"texts[{index}]", entry))
+    command = Embed(tuple(checked), query, checks.flag("truncate", truncate), checks.flag("normalize", normalize))
+    results = Results()
+    if checked:
+        results.prompt_tokens, rows = ask(supervisor, command)
+        for row in rows:
+            floats = array("f", row)
+            results.append(floats.tolist() if query is None else floats[0])
     return results
 
 
-def ids(name: str, tokens: object) -> tuple[int, ...]:
+def ask(supervisor: Supervisor, command: Command) -> Any:
+    """Submits a command that is the same for any model, and waits for its one answer."""
+    return supervisor.call(supervisor.rendered(lambda _: Rendering(command)))
+
+
+def token_ids(name: str, tokens: object) -> tuple[int, ...]:
+    """Checks a list of token ids. The engine checks that they are in the model's vocabulary."""
     given = checks.items(name, tokens)
-    if {*map(type, given)} == {int} and 0 <= min(given) <= max(given) <= checks.INT32_MAX:  # far quicker
+    are_plain_ints = set(map(type, given)) == {int}
+    if are_plain_ints and min(given) >= 0 and max(given) <= checks.INT32_MAX:  # far quicker than one by one
         return given
     return tuple(checks.integer(f"A token id in {name}", token, 0) for token in given)

@@ -1,4 +1,4 @@
-"""A queue that one reader, a thread or a coroutine on any event loop, can wait on."""
+"""Defines a queue that one reader can wait on, be it a thread or a coroutine on any event loop."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Mailbox(Generic[T]):
-    """`put` takes no lock, so a signal handler may call it while its own thread waits."""
+    """Has one reader and any number of writers. `put` takes no lock, so a signal handler may call it."""
 
     def __init__(self) -> None:
         self._items: queue.SimpleQueue[T] = queue.SimpleQueue()
@@ -20,7 +20,8 @@ class Mailbox(Generic[T]):
 
     def put(self, item: T) -> None:
         self._items.put(item)
-        if (waiter := self._waiter) and waiter is not self._woken:
+        waiter = self._waiter
+        if waiter and waiter is not self._woken:  # waking a loop costs a system call, so a burst does it once
             self._woken = waiter
             with contextlib.suppress(RuntimeError):  # its loop has closed
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)

@@ -1,29 +1,30 @@
-"""A model, loaded or not."""
+"""Defines `Model`, the user's handle on one model, whether or not it is loaded."""
 
 import math
-import threading
+import time
 import weakref
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Self
 
 from llmrun.chat.messages import Conversation
 from llmrun.chat.prompt_builder import ChatRequest, PreparedPrompt, build_chat_prompt, build_completion_prompt
 from llmrun.config import checks
 from llmrun.config.load_options import lora_files
-from llmrun.engine.protocol import WRITES_NO_TEXT, Detokenize, Tokenize
+from llmrun.engine.protocol import WRITES_NO_TEXT, Detokenize, Ready, Tokenize
 from llmrun.errors import ArgumentError
 from llmrun.outputs import Reply, Results
+from llmrun.runtime import inputs
 from llmrun.runtime.info import Info, info_of
-from llmrun.runtime.inputs import CHAT_OPTIONS, FORM_OPTIONS, chat_request_of, embed, form_of, generate, ids
-from llmrun.runtime.lifecycle.controls import Controls, ask
-from llmrun.runtime.lifecycle.rebalance import Homecoming
-from llmrun.runtime.lifecycle.request_state import Totals
+from llmrun.runtime.lifecycle import messages as lifecycle
+from llmrun.runtime.loading.loader import check_loadable
 from llmrun.runtime.model_spec import ModelSpec, model_spec_of
+from llmrun.runtime.status import status_of
 from llmrun.runtime.stream import Stream
 from llmrun.runtime.supervisor import Supervisor
 from llmrun.store.library import Library, PathName
-from llmrun.system.interruptible import result_of
+from llmrun.system.ram import free_ram_bytes
+from llmrun.types.devices import CPU
 from llmrun.types.plans import DeviceMemory, Plan
 
 PAUSE_MODES = ("in_place", "retract", "abort")
@@ -36,21 +37,21 @@ class Model:
     """
 
     def __init__(self, supervisor: Supervisor, library: Library, aliases: tuple[str, ...] = ()) -> None:
-        self.name, self.aliases = supervisor.name, aliases
-        self._supervisor, self._library, self._controls = supervisor, library, Controls(supervisor)
+        self.name = supervisor.name
+        self.aliases = aliases
+        self._supervisor = supervisor
+        self._library = library
         self._close = weakref.finalize(self, supervisor.close)
-        self.keep_alive(supervisor.model_spec.options.idle_unload)
-        threading.Thread(target=Homecoming(supervisor).watch, name="llmrun_homecoming", daemon=True).start()
 
     @property
     def context(self) -> int:
         """The most tokens that one request's prompt and reply can have together."""
-        return (self._supervisor.last_ready or result_of(self._supervisor.load())).max_length
+        return (self._supervisor.state.ready or self._wait_until_loaded()).max_length
 
     def info(self) -> Info:
-        """It loads nothing."""
-        ready = self._supervisor.last_ready
-        return info_of(self._supervisor.model_spec, ready.max_length if ready else None)
+        """Describes the model, and loads nothing."""
+        state = self._supervisor.state
+        return info_of(state.spec, state.ready.max_length if state.ready else None)
 
     def chat(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Reply:
         """Answers one user message, or a list of messages with `role` and `content`.
@@ -61,67 +62,79 @@ class Model:
         return self.stream(messages, system=system, **options).reply()
 
     def stream(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Stream:
-        """`chat`, as it is written."""
-        asked = chat_request_of(messages, system, options)
-        return generate(self._supervisor, self, lambda model_spec: _chat_turn(model_spec, asked), options, CHAT_OPTIONS)
+        """Starts what `chat` does, and returns a Stream of the reply as it is written."""
+        request = inputs.chat_request_of(messages, system, options)
+        return inputs.generate(
+            self._supervisor, self, lambda spec: _chat_prompt(spec, request), options, inputs.CHAT_OPTIONS
+        )
 
     def complete(self, prompt: str | Iterable[int], **options: Any) -> Reply:
         """Continues a text, or exactly these tokens, without the chat template. It takes `schema` and its like too."""
         return self.stream_completion(prompt, **options).reply()
 
     def stream_completion(self, prompt: str | Iterable[int], **options: Any) -> Stream:
-        """`complete`, as it is written."""
-        checked = checks.text("prompt", prompt) if isinstance(prompt, str) else ids("prompt", prompt)
-        turn = build_completion_prompt(checked, form_of(options))
-        return generate(self._supervisor, self, lambda _: turn, options, FORM_OPTIONS)
+        """Starts what `complete` does, and returns a Stream of the reply as it is written."""
+        checked = checks.text("prompt", prompt) if isinstance(prompt, str) else inputs.token_ids("prompt", prompt)
+        prepared = build_completion_prompt(checked, inputs.format_of(options))
+        return inputs.generate(self._supervisor, self, lambda _: prepared, options, inputs.FORMAT_OPTIONS)
 
     def embed(
         self, texts: str | Iterable[str | Iterable[int]], *, normalize: bool = True, truncate: bool = False
     ) -> Results:
-        """A list with a vector for each text or list of token ids, pooled as the model says."""
-        return embed(self._supervisor, texts, None, truncate, normalize)
+        """Returns a list with a vector for each text or list of token ids, pooled as the model says."""
+        return inputs.embed(self._supervisor, texts, None, truncate, normalize)
 
     def rerank(self, query: str, texts: str | Iterable[str], *, truncate: bool = False) -> Results:
-        """A list with a score for each text, in their order. A higher one is a better match."""
-        return embed(self._supervisor, texts, checks.text("query", query), truncate, False)
+        """Returns a list with a score for each text, in their order. A higher one is a better match."""
+        return inputs.embed(self._supervisor, texts, checks.text("query", query), truncate, False)
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
-        """`add_special` adds BOS and EOS where the model does. `parse_special` reads control tokens in the text."""
-        flags = checks.flag("add_special", add_special), checks.flag("parse_special", parse_special)
-        return list(ask(self._supervisor, Tokenize(checks.text("text", text), *flags))())
+        """Returns a text's token ids.
+
+        `add_special` adds BOS and EOS where the model does. `parse_special` reads control tokens in the text.
+        """
+        add_special = checks.flag("add_special", add_special)
+        parse_special = checks.flag("parse_special", parse_special)
+        return list(inputs.ask(self._supervisor, Tokenize(checks.text("text", text), add_special, parse_special)))
 
     def detokenize(self, tokens: Iterable[int]) -> str:
-        return str(ask(self._supervisor, Detokenize(ids("tokens", tokens)))())
+        """Returns the text of these token ids."""
+        return str(inputs.ask(self._supervisor, Detokenize(inputs.token_ids("tokens", tokens))))
 
     def count_tokens(self, messages: Conversation, *, system: str | None = None, **options: Any) -> int:
-        """The length of the prompt that `chat` would make. It takes `chat`'s options, but for the settings."""
-        checks.known_names("option of count_tokens", options, CHAT_OPTIONS)
-        prompt = str(_chat_turn(self._supervisor.model_spec, chat_request_of(messages, system, options)).prompt)
-        return int(ask(self._supervisor, Tokenize(prompt, as_prompt=True))())
+        """Returns the length of the prompt that `chat` would make. It takes `chat`'s options, but for the settings."""
+        checks.known_names("option of count_tokens", options, inputs.CHAT_OPTIONS)
+        request = inputs.chat_request_of(messages, system, options)
+
+        def render(spec: ModelSpec) -> lifecycle.Rendering:
+            return lifecycle.Rendering(Tokenize(str(_chat_prompt(spec, request).prompt), as_prompt=True))
+
+        return int(self._supervisor.call(self._supervisor.rendered(render)))
 
     def flush_cache(self, *, timeout: float | None = 0) -> None:
         """Forgets every cached prefix, and keeps the memory.
 
-        It waits up to `timeout` seconds for running requests, or without limit for None, and then raises BusyError.
+        It waits up to `timeout` seconds for open requests, or without limit for None, and then raises BusyError.
         New requests wait meanwhile. The same goes for the other controls that have a timeout.
         """
-        self._controls.flush_cache(_seconds(timeout))
+        self._supervisor.call(lifecycle.Flush(_seconds(timeout)))
 
     def empty_device_cache(self, *, timeout: float | None = 0) -> int:
         """Frees the KV pool and the compute buffers until the next request, and returns their bytes."""
-        return self._controls.empty_device_cache(_seconds(timeout))
+        return int(self._supervisor.call(lifecycle.Empty(_seconds(timeout))) or 0)
 
     def pause(self, mode: str = "in_place", *, empty_device_cache: bool = False) -> int:
         """Holds generation after the present step, and returns the bytes freed.
 
         With "retract", the cache may then be flushed. With "abort", open requests end as "cancelled".
         """
-        empty = checks.flag("empty_device_cache", empty_device_cache)
-        self._controls.pause(checks.one_of("mode", mode, PAUSE_MODES))
-        return self.empty_device_cache() if empty else 0
+        empties = checks.flag("empty_device_cache", empty_device_cache)
+        self._supervisor.call(lifecycle.PauseGeneration(checks.one_of("mode", mode, PAUSE_MODES)))
+        return self.empty_device_cache() if empties else 0
 
     def resume(self) -> None:
-        self._controls.resume()
+        """Ends a pause. If the cache's memory can't be had back, it raises and the requests stay paused."""
+        self._supervisor.call(lifecycle.ResumeGeneration())
 
     def reload(
         self,
@@ -133,60 +146,50 @@ class Model:
     ) -> None:
         """Reads the weights again, or another model's, under the same name. `lora=[]` drops the adapters.
 
-        Running requests first finish on the old weights, unless they are paused or `abort` ends them. If the new
+        Open requests first finish on the old weights, unless they are paused or `abort` ends them. If the new
         ones can't be loaded, it raises and the old ones go on serving.
         """
-        timeout_s, abort = _seconds(timeout), checks.flag("abort", abort)
+        timeout_s = _seconds(timeout)
+        abort = checks.flag("abort", abort)
         adapters = None if lora is None else lora_files(lora)
         preset = None if model is None else self._library.resolve(model)
         if preset and (preset.load or preset.sampling):
             raise ArgumentError(f"A reload keeps the options, and {preset.name} has its own. Give {preset.model}.")
-
-        def renew(old: ModelSpec) -> ModelSpec:
-            options = old.options if adapters is None else replace(old.options, lora=adapters)
-            if not preset and (ready := self._supervisor.last_ready):  # the same model keeps its context
-                options = replace(options, context=ready.plan.context)
-            model_spec = model_spec_of(
-                preset.model if preset else old.reference, options, old.settings, None, old.loads.registry
-            )
-            return replace(model_spec, options=replace(options, context=old.options.context))
-
-        self._controls.reload(renew, timeout_s, abort)
+        while True:  # again only if another reload has come first, since this one must build on its result
+            state = self._supervisor.state
+            base = state.spec
+            options = base.options if adapters is None else replace(base.options, lora=adapters)
+            candidate = model_spec_of(preset.model if preset else base.reference, options, base.settings)
+            if not preset and state.ready:
+                candidate = candidate.with_context(state.ready.plan.context)
+            check_loadable(candidate)
+            asked_at = time.monotonic()
+            if self._supervisor.call(lifecycle.Reload(timeout_s, base, candidate, abort)):
+                return
+            timeout_s = max(0, timeout_s - (time.monotonic() - asked_at))
 
     def memory(self) -> dict[str, DeviceMemory]:
-        """By device; empty while it is not loaded."""
-        return self._controls.memory()
+        """Returns the memory in use and available, by device. It is empty while the model is not loaded."""
+        devices: dict[str, DeviceMemory] = self._supervisor.call(lifecycle.GetMemory()) or {}
+        if host := devices.get(CPU):
+            devices[CPU] = replace(host, available_bytes=min(host.available_bytes, free_ram_bytes()))
+        return devices
 
     def load(self) -> Plan:
-        """Waits until it is loaded, as any request would."""
-        return result_of(self._supervisor.load()).plan
+        """Waits until the model is loaded, as any request would, and returns its plan."""
+        return self._wait_until_loaded().plan
 
     def unload(self, *, timeout: float | None = 0) -> None:
-        """Frees all its memory until the next request."""
-        self._controls.unload(_seconds(timeout))
+        """Frees all the model's memory until the next request."""
+        self._supervisor.call(lifecycle.Unload(_seconds(timeout)))
 
     def keep_alive(self, seconds: float | None) -> None:
         """Sets `idle_unload` anew. None is for ever."""
-        self._controls.set_idle_timers(self._supervisor.model_spec.options.idle_empty, _seconds(seconds, "seconds"))
+        self._supervisor.post(lifecycle.SetIdleUnload(_seconds(seconds, "seconds")))
 
     def status(self) -> dict[str, Any]:
-        """This model's entry in the server's /status."""
-        supervisor = self._supervisor
-        ready, error, state = supervisor.last_ready, supervisor.error, supervisor.state
-        used = ready.plan.recipe.workers if ready and state == "ready" else ()
-        return unloaded_status(self.name) | {
-            "state": state,
-            "error": str(error) if error and state != "ready" else None,
-            "recoveries": supervisor.recoveries,
-            "workers": supervisor.model_spec.loads.registry.status(used),
-            "progress": supervisor.progress,
-            "pid": supervisor.pid,
-            "requests": len(supervisor.requests),
-            "paused": bool(supervisor.pause),
-            "emptied": supervisor.is_emptied,
-            **asdict(supervisor.totals),
-            "plan": ready.plan.to_dict() if ready else None,
-        }
+        """Returns this model's entry in the server's /status."""
+        return status_of(self._supervisor.settled_state(), self._supervisor.registry)
 
     def close(self) -> None:
         """Ends the engine, which frees its memory here and on workers. Open requests fail."""
@@ -199,19 +202,22 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<llmrun.Model {self.name!r}, {self._supervisor.state}>"
+        return f"<llmrun.Model {self.name!r}, {self._supervisor.settled_state().phase}>"
+
+    def _wait_until_loaded(self) -> Ready:
+        ready: Ready = self._supervisor.call(lifecycle.LoadModel())
+        return ready
 
 
-def unloaded_status(name: str) -> dict[str, Any]:
-    nothing = {"error": None, "pid": None, "requests": 0, "paused": False, "emptied": False, "plan": None}
-    counts = {"recoveries": 0, **asdict(Totals())}
-    return {"name": name, "state": "unloaded", **counts, **nothing, "workers": [], "progress": {}}
+def unload_when_idle(model: Model) -> None:
+    """Has a model unload once, as soon as it has no request. It returns at once, and is not part of the public API."""
+    model._supervisor.post(lifecycle.UnloadWhenIdle())
 
 
-def _chat_turn(model_spec: ModelSpec, asked: ChatRequest) -> PreparedPrompt:
-    if model_spec.loads.header.pooling:
+def _chat_prompt(spec: ModelSpec, request: ChatRequest) -> PreparedPrompt:
+    if spec.header.pooling:
         raise ArgumentError(WRITES_NO_TEXT)
-    return build_chat_prompt(model_spec.analysis, asked)
+    return build_chat_prompt(spec.analysis, request)
 
 
 def _seconds(timeout: object, name: str = "timeout") -> float:

@@ -1,57 +1,129 @@
-"""All that a reload replaces: a model's weights, its template and its defaults."""
+"""Describes one version of a model: its files, and the header, template and defaults that were read from them."""
 
 import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
 
 from llmrun.chat.template import ChatTemplate
 from llmrun.chat.template_analysis import TemplateAnalysis
-from llmrun.cluster.client.registry import WorkerRegistry
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.errors import ArgumentError
-from llmrun.runtime.loading.loader import Loader
+from llmrun.runtime.header_checks import checked_header, draft_header, suited
 from llmrun.store.fetch import fetch_model
-from llmrun.store.gguf_header import Header
+from llmrun.store.gguf_header import Header, shard_names
 from llmrun.types.plans import Plan
 
+# The sampling settings that a publisher can recommend, with their keys under `general.sampling` in the header.
 _RECOMMENDED = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+
+
+class FileStamp(NamedTuple):
+    """Tells a file from another that has taken its name, and from itself after a write."""
+
+    device: int
+    inode: int
+    size_bytes: int
+    modified_at: float  # in seconds since 1970
+
+
+FileStamps = Mapping[Path, FileStamp | None]
+"""The stamps of some files, with None for one that was missing."""
 
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
+    """All that a reload replaces. An engine serves a spec only if its files are unchanged after the load."""
+
     reference: str | os.PathLike[str]
-    options: LoadOptions
-    settings: Mapping[str, object]  # a preset's, on top of the publisher's
-    loads: Loader
+    options: LoadOptions  # as the user gave them
+    load_options: LoadOptions  # as they suit this model
+    settings: Mapping[str, object]  # a preset's sampling defaults, on top of the publisher's
+    settled: Plan | None  # the plan that the user gave to `load`
+    stamps: FileStamps  # of the shards, the draft model and the adapters
+    header: Header
+    draft: Header | None
     analysis: TemplateAnalysis
     defaults: SamplingParams
 
     def has_tokens_of(self, other: "ModelSpec") -> bool:
-        return self.loads.header.vocabulary_digest == other.loads.header.vocabulary_digest
+        """Says whether a token id means the same in both."""
+        return self.header.vocabulary_digest == other.header.vocabulary_digest
+
+    def with_context(self, context: int) -> "ModelSpec":
+        """Returns a spec that loads with this context. A later reload with another model is not bound by it."""
+        return replace(self, load_options=suited(replace(self.options, context=context), self.header))
+
+    def read_again(self) -> "ModelSpec":
+        """Returns the spec of the files that are at its paths now. It downloads nothing."""
+        draft_path = self.draft.path if self.draft else None
+        return _read_spec(self.reference, self.header.path, draft_path, self.options, self.settings, None)
+
+
+@dataclass(frozen=True)
+class LoadHistory:
+    """What the earlier loads of one spec teach the next."""
+
+    has_planned: bool = False  # so it is known to fit when all its workers are there
+    plan: Plan | None = None  # of the last load that succeeded
+    context: int | None = None  # the longest yet. A program may rely on it, so later loads keep it.
+    is_context_reduced: bool = False  # it was chosen while a worker was away, and may grow
+    patience: float = 1  # times the usual deadlines for workers
 
 
 def model_spec_of(
+    reference: str | os.PathLike[str], options: LoadOptions, settings: Mapping[str, object], settled: Plan | None = None
+) -> ModelSpec:
+    """Reads a model's files, which it fetches if need be, and refuses options that don't suit them."""
+    path = fetch_model(reference)
+    draft_path = fetch_model(options.draft_model) if options.draft_model else None
+    if os.path.exists(reference):  # noqa: PTH110
+        reference = os.path.abspath(reference)  # noqa: PTH100 - it must outlive a change of the working folder
+    return _read_spec(reference, path, draft_path, options, settings, settled)
+
+
+def changed_file(stamps: FileStamps) -> Path | None:
+    """Returns a file that has been replaced, written to or removed since it was stamped, if there is one."""
+    return next((path for path, stamp in stamps.items() if _stamp_of(path) != stamp), None)
+
+
+def shard_paths(path: Path) -> list[Path]:
+    """Returns all the files of the model that `path` is one of."""
+    return [path.with_name(name) for name in shard_names(path.name)]
+
+
+def _read_spec(
     reference: str | os.PathLike[str],
+    path: Path,
+    draft_path: Path | None,
     options: LoadOptions,
     settings: Mapping[str, object],
-    settled: Plan | None = None,
-    registry: WorkerRegistry | None = None,
+    settled: Plan | None,
 ) -> ModelSpec:
-    """Fetches the model if need be."""
-    path, draft = fetch_model(reference), fetch_model(options.draft_model) if options.draft_model else None
-    loads = Loader(path, draft, options, settled, registry)
-    header = loads.header
+    # The stamps come first, so that a file which is replaced while it is read counts as changed.
+    files = [*shard_paths(path), *(shard_paths(draft_path) if draft_path else ()), *options.lora]
+    stamps = {file: _stamp_of(file) for file in files}
+    header = checked_header(path, options)
+    draft = draft_header(draft_path, header) if draft_path else None
+    load_options = suited(options, header)
     if options.chat_template_file:
         template = ChatTemplate.from_file(options.chat_template_file, header.special_tokens)
     else:
         template = ChatTemplate(header.metadata.get("tokenizer.chat_template"), header.special_tokens)
-    # A relative path must outlive a change of the working folder.
-    lasting = os.path.abspath(reference) if os.path.exists(reference) else reference  # noqa: PTH100, PTH110
-    return ModelSpec(
-        lasting, options, settings, loads, TemplateAnalysis(template), _recommended_sampling(header).updated(settings)
-    )
+    analysis = TemplateAnalysis(template)
+    defaults = _recommended_sampling(header).updated(settings)
+    return ModelSpec(reference, options, load_options, settings, settled, stamps, header, draft, analysis, defaults)
+
+
+def _stamp_of(path: Path) -> FileStamp | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return FileStamp(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime)
 
 
 def _recommended_sampling(header: Header) -> SamplingParams:

@@ -1,4 +1,4 @@
-"""Makes chunks of an engine's steps, and at the end a Reply."""
+"""Turns an engine's steps into the chunks of a stream, and at the end into a Reply. It runs on the reader's thread."""
 
 from dataclasses import dataclass, field
 
@@ -9,63 +9,100 @@ from llmrun.runtime.lifecycle.request_state import CANCELLED
 
 
 @dataclass
-class _Choice:
-    reader: OutputParser | None = None
+class _ChoiceOutput:
+    """Collects one choice. Its parser separates reasoning and tool calls from the text, where there can be any."""
+
+    parser: OutputParser | None = None
     chunks: list[Chunk] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     reasoning_tokens: int = 0
-    finish: Finish = CANCELLED
+    finish: Finish = CANCELLED  # until the engine says otherwise
+
+    def add(self, step: Step) -> Chunk:
+        if step.token is not None:
+            self.tokens.append(step.token)
+        reason = None
+        if step.finish:
+            self.finish = step.finish
+            reason = step.finish.reason
+        if self.parser:
+            chunk = self._parsed(self.parser, step, reason)
+        else:
+            chunk = Chunk(step.choice, step.text, step.logprobs, reason)
+        self.chunks.append(chunk)
+        return chunk
 
     def whole(self) -> Choice:
-        pieces = [piece for chunk in self.chunks for piece in chunk.tool_calls]
-        calls = (
-            ToolCall(first.id, first.name, "".join(each.arguments for each in pieces if each.index == first.index))
-            for first in pieces
-            if first.id and first.name
-        )
+        finish_reason = self.chunks[-1].finish_reason if self.chunks else None
         return Choice(
-            "".join(chunk.text for chunk in self.chunks),
-            (self.chunks and self.chunks[-1].finish_reason) or CANCELLED.reason,
-            tuple(self.tokens),
-            tuple(each for chunk in self.chunks for each in chunk.logprobs),
-            "".join(chunk.reasoning for chunk in self.chunks),
-            tuple(calls),
-            self.finish.stop,
-            self.reasoning_tokens,
+            text="".join(chunk.text for chunk in self.chunks),
+            finish_reason=finish_reason or CANCELLED.reason,
+            tokens=tuple(self.tokens),
+            logprobs=tuple(logprob for chunk in self.chunks for logprob in chunk.logprobs),
+            reasoning="".join(chunk.reasoning for chunk in self.chunks),
+            tool_calls=self._tool_calls(),
+            stop=self.finish.stop,
+            reasoning_tokens=self.reasoning_tokens,
         )
+
+    def _parsed(self, parser: OutputParser, step: Step, reason: str | None) -> Chunk:
+        # To the parser, a reply that a stop string has ended is cut off, like one that ran out of tokens.
+        has_hit_stop_string = step.finish is not None and bool(step.finish.stop)
+        parts = parser.feed(step.text, "length" if has_hit_stop_string else reason)
+        if reason == "stop" and parser.has_called:
+            reason = "tool_calls"
+        if parts.reasoning:
+            self.reasoning_tokens = len(self.tokens)
+        return Chunk(step.choice, parts.text, step.logprobs, reason, parts.reasoning, tuple(parts.calls))
+
+    def _tool_calls(self) -> tuple[ToolCall, ...]:
+        pieces = [piece for chunk in self.chunks for piece in chunk.tool_calls]
+        calls = []
+        for first in pieces:
+            if first.id and first.name:
+                arguments = "".join(piece.arguments for piece in pieces if piece.index == first.index)
+                calls.append(ToolCall(first.id, first.name, arguments))
+        return tuple(calls)
 
 
 class OutputProcessor:
+    """Collects the output of one request, with all its choices."""
+
     def __init__(self, choices: int, seed: int, schema: object, top_logprobs: int) -> None:
+        self.choices = choices
         self.top_logprobs = top_logprobs
-        self.choices, self._seed, self._schema = choices, seed, schema
         self.outline = Outline()  # a reload may change it until the first step
         self.prompt_tokens = 0
-        self._choices = [_Choice() for _ in range(choices)]
+        self._seed = seed
+        self._schema = schema
+        self._outputs = [_ChoiceOutput() for _ in range(choices)]
 
     def add(self, step: Step) -> Chunk:
-        choice, reason = self._choices[step.choice], step.finish.reason if step.finish else None
-        if not choice.chunks and self.outline.markers:
-            choice.reader = OutputParser(self.outline)
-        if step.token is not None:
-            choice.tokens.append(step.token)
-        choice.finish = step.finish or choice.finish
-        if reader := choice.reader:
-            parts = reader.feed(step.text, "length" if step.finish and step.finish.stop else reason)
-            reason = "tool_calls" if reason == "stop" and reader.has_called else reason
-            chunk = Chunk(step.choice, parts.text, step.logprobs, reason, parts.reasoning, tuple(parts.calls))
-            choice.reasoning_tokens = len(choice.tokens) if parts.reasoning else choice.reasoning_tokens
-        else:
-            chunk = Chunk(step.choice, step.text, step.logprobs, reason)
-        choice.chunks.append(chunk)
-        return chunk
+        """Takes the next step of a choice, and returns what it adds."""
+        output = self._outputs[step.choice]
+        if not output.chunks and self.outline.markers:
+            output.parser = OutputParser(self.outline)
+        return output.add(step)
 
     def reply(self) -> Reply:
-        choices, finishes = tuple(each.whole() for each in self._choices), [each.finish for each in self._choices]
-        usage = Usage(self.prompt_tokens, sum(len(choice.tokens) for choice in choices), finishes[0].cached_tokens)
-        prefill_s, decode_s = finishes[0].prefill_s, max(finish.decode_s for finish in finishes)
-        decoded = sum(max(0, len(choice.tokens) - 1) for choice in choices)  # the first token comes with the prompt
-        prefill_speed = (usage.prompt_tokens - usage.cached_tokens) / prefill_s if prefill_s else 0.0
-        drafts = sum(each.draft_tokens for each in finishes), sum(each.draft_tokens_accepted for each in finishes)
-        timings = Timings(prefill_s, decode_s, prefill_speed, decoded / decode_s if decode_s else 0.0, *drafts)
-        return Reply(choices, usage, timings, self._seed, finishes[0].prompt_logprobs, self._schema)
+        """Returns all that has come. A choice that has not finished counts as cancelled."""
+        choices = tuple(output.whole() for output in self._outputs)
+        first = self._outputs[0].finish  # the choices share the prompt, and the first has computed it
+        usage = Usage(self.prompt_tokens, sum(len(choice.tokens) for choice in choices), first.cached_tokens)
+        return Reply(choices, usage, self._timings(), self._seed, first.prompt_logprobs, self._schema)
+
+    def _timings(self) -> Timings:
+        finishes = [output.finish for output in self._outputs]
+        prefill_s = finishes[0].prefill_s
+        decode_s = max(finish.decode_s for finish in finishes)
+        prefill_tokens = self.prompt_tokens - finishes[0].cached_tokens
+        # A choice's first token comes with the prompt.
+        decode_tokens = sum(max(0, len(output.tokens) - 1) for output in self._outputs)
+        return Timings(
+            prefill_s=prefill_s,
+            decode_s=decode_s,
+            prefill_tokens_per_s=prefill_tokens / prefill_s if prefill_s else 0.0,
+            decode_tokens_per_s=decode_tokens / decode_s if decode_s else 0.0,
+            draft_tokens=sum(finish.draft_tokens for finish in finishes),
+            draft_tokens_accepted=sum(finish.draft_tokens_accepted for finish in finishes),
+        )

@@ -1,4 +1,4 @@
-"""`llmrun.plan`."""
+"""Defines `llmrun.plan`, which shows how a model would be loaded."""
 
 import tempfile
 from collections.abc import Iterable
@@ -33,7 +33,7 @@ def plan(
     retime: bool = False,
     **options: Any,
 ) -> Plan:
-    """How `load` would place a model, and how fast it would be. It downloads nothing but headers, and loads nothing.
+    """Returns how `load` would place a model, and how fast it would be. It downloads only headers, and loads nothing.
 
     The options are `load`'s. With `retime`, devices are timed again although their speed is remembered.
     """
@@ -45,11 +45,14 @@ def plan(
     checked = availability.options
     with tempfile.TemporaryDirectory(prefix="llmrun-") as folder:
         seen = preview(preset.model, Path(folder))
-        header, draft = checked_header(seen.path, checked), None
+        header = checked_header(seen.path, checked)
+        draft = None
         if checked.draft_model:
-            (scratch := Path(folder, "draft")).mkdir()
+            scratch = Path(folder, "draft")
+            scratch.mkdir()
             draft_seen = preview(checked.draft_model, scratch)
-            draft, checked = draft_header(draft_seen.path, header), replace(checked, draft_model=draft_seen.reference)
+            draft = draft_header(draft_seen.path, header)
+            checked = replace(checked, draft_model=draft_seen.reference)
         job = PlanJob(
             header,
             suited(checked, header),
@@ -67,26 +70,30 @@ def plan(
 
 
 def _workers_even_if_busy(options: LoadOptions) -> tuple[tuple[Worker, ...], tuple[str, ...]]:
-    """All of them, and the names of those that didn't answer."""
+    """Returns all the plain workers, and the names of those that didn't answer and count as they were last seen."""
     names = options.params.rpc
     known = {name: recall_worker(name) for name in names}
     answers = probe_each(names, _KNOWN_WORKER_DEADLINE_S if all(known.values()) else DEADLINE_S)
-    workers, silent, failures = [], [], []
+    workers = []
+    silent = []
+    failures = []
     for name, answer in zip(names, answers, strict=True):
         if isinstance(answer, Worker):
             remember_worker(answer)
             workers.append(answer)
-        elif isinstance(answer, SilentWorkerError) and (worker := known[name] or _from_cap(name, options)):
+        elif not isinstance(answer, SilentWorkerError):
+            failures.append(str(answer))
+        elif worker := known[name] or _from_cap(name, options):
             workers.append(worker)
             silent.append(name)
         else:
-            hint = f" To plan for it anyway, give its memory: --memory {name}=SIZE."
-            failures.append(f"{answer}{hint * isinstance(answer, SilentWorkerError)}")
+            failures.append(f"{answer} To plan for it anyway, give its memory: --memory {name}=SIZE.")
     if failures:
         raise WorkerError("\n".join(failures))
     return tuple(workers), tuple(silent)
 
 
 def _from_cap(name: str, options: LoadOptions) -> Worker | None:
+    """Returns a stand-in for an unknown worker that has a `--memory` cap, with so much room that the cap decides."""
     cap = dict(options.memory).get(name)
-    return None if cap is None else Worker(name, name, ((2 * cap, 2 * cap),))  # so that the cap is its budget
+    return None if cap is None else Worker(name, name, ((2 * cap, 2 * cap),))

@@ -1,4 +1,4 @@
-"""Has the planning child make one plan, with the workers that are there."""
+"""Has the planning child process make one plan, for the workers that are there and beside a pool's other models."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -15,34 +15,41 @@ from llmrun.types.plans import Plan
 
 @dataclass(frozen=True)
 class Neighbours:
-    """The other loaded models of a pool."""
+    """The other models of a pool that hold memory."""
 
     staying: Sequence[Resident] = ()
-    leaving: Sequence[Resident] = ()  # plan as if these were gone
+    leaving: Sequence[Resident] = ()  # the plan is made as if these were gone
 
     @property
     def workers(self) -> set[str]:
-        """The plain ones, which answer nobody but the model that they hold."""
-        return {name for each in (*self.staying, *self.leaving) for name in each.workers}
+        """Returns their plain workers, which answer nobody but the model that they hold."""
+        return {name for model in (*self.staying, *self.leaving) for name in model.workers}
 
-    def counted_in(self, job: PlanJob, learned: Mapping[str, int]) -> PlanJob:
-        kept = [worker for worker in job.workers if any(worker.name in each.workers for each in self.staying)]
-        held, freeable = collections.Counter[str](), collections.Counter[str]()
-        for each in self.staying:
-            held.update(each.planned_bytes)
-            freeable.update(each.held_bytes)
-            freeable.subtract(each.planned_bytes)  # an emptied cache will be taken again
-        for each in self.leaving:
-            freeable.update(each.held_bytes)
-        learned = {**learned, **{device.name: 0 for device in remote_devices(kept)}}
-        return replace(job, silent=tuple(self.workers), learned=learned, held=held, freeable=freeable)
+    def counted_in(self, job: PlanJob, caps: Mapping[str, int]) -> PlanJob:
+        """Returns the job with what the neighbours hold, and with at most `caps` bytes on the devices that it names."""
+        held = collections.Counter[str]()
+        freeable = collections.Counter[str]()
+        for model in self.staying:
+            held.update(model.planned_bytes)
+            freeable.update(model.held_bytes)
+            freeable.subtract(model.planned_bytes)  # an emptied cache will be taken again
+        for model in self.leaving:
+            freeable.update(model.held_bytes)
+        kept_names = {name for model in self.staying for name in model.workers}
+        kept_workers = [worker for worker in job.workers if worker.name in kept_names]
+        no_room = {device.name: 0 for device in remote_devices(kept_workers)}
+        return replace(job, silent=tuple(self.workers), learned={**caps, **no_room}, held=held, freeable=freeable)
 
 
 def make_plan(job: PlanJob, availability: Availability) -> Plan:
+    """Returns the plan. If the model doesn't fit while workers are away, raises AbsentWorkerError with their names."""
     try:
         with Tunnel(job.workers, "a speed test") as tunnel:
-            return availability.noted_in(run(replace(job, workers=tunnel.workers)))
+            plan = run(replace(job, workers=tunnel.workers))
     except ModelError as error:
-        if not (absent := availability.absent):
+        absent = availability.absent
+        if not absent:
             raise
-        raise AbsentWorkerError(f"{availability.excuses}\nWithout {' and '.join(absent)}: {error}", absent) from None
+        names = " and ".join(absent)
+        raise AbsentWorkerError(f"{availability.absence_reasons}\nWithout {names}: {error}", absent) from None
+    return availability.noted_in(plan)

@@ -93,6 +93,10 @@ class Child:
                 if line.endswith(_GREETING):
                     yield from _read(stream)
 
+    def kill(self) -> None:
+        """Kills the child without waiting for its end. Someone must still call `stop`."""
+        self._process.kill()
+
     def stop(self) -> None:
         """Kills the child and waits for its end. It may be called again."""
         self._send_queue.put(None)  # ends the writing thread

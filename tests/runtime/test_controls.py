@@ -55,7 +55,7 @@ def test_a_control_refuses_while_a_request_runs(tiny_model, control):
 def test_a_flush_waits_for_running_requests_and_holds_new_ones(tiny_model):
     with ThreadPoolExecutor(1) as pool, running(tiny_model) as first:
         flushed = pool.submit(tiny_model.flush_cache, timeout=60)
-        wait_until(lambda: tiny_model._supervisor._holds)
+        wait_until(lambda: tiny_model._supervisor.state.pending_controls)
         second = tiny_model.stream_completion(PROMPT, max_tokens=1)
         first.cancel()
         flushed.result()

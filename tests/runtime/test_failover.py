@@ -23,7 +23,7 @@ def test_a_few_faults_under_load(model_path):
 
 
 def test_a_split_by_hand_falls_back_inside_its_list_and_returns(tiny_path, own_home, monkeypatch, caplog):
-    for name in ("POLL_S", "IDLE_S", "STEADY_S"):
+    for name in ("PROBE_S", "IDLE_S", "STEADY_S"):
         monkeypatch.setattr(rebalance, name, 0.2)
     with machine(None) as a, machine(None) as b:
         rpc = [a.name, b.name]

@@ -43,7 +43,7 @@ def test_a_request_in_flight_is_never_dropped_for_another_load(folder):
 
         second = pool.get("c").stream_completion("Hello", ignore_eos=True)
         third = pool.get("b").stream_completion("Hello", max_tokens=1)
-        wait_until(lambda: any(pool.get(name)._supervisor._holds for name in "ac"))
+        wait_until(lambda: any(pool.get(name)._supervisor.state.pending_controls for name in "ac"))
         assert loaded(pool) == "ac" and next(first) and next(second)
         first.cancel()
         second.cancel()
@@ -56,7 +56,7 @@ def test_a_load_that_waits_for_room_holds_up_no_other(folder, tmp_path):
         with pool.get("a").stream_completion("Hello", ignore_eos=True) as first:
             next(first)
             second = pool.get("b").stream_completion("Hello", max_tokens=1)
-            wait_until(lambda: pool.get("a")._supervisor._holds)
+            wait_until(lambda: pool.get("a")._supervisor.state.pending_controls)
             assert use(pool, "small") and loaded(pool) == "asmall"
         assert second.reply().tokens
 

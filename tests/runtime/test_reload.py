@@ -70,7 +70,7 @@ def test_running_requests_finish_first_and_queued_ones_get_the_new_template(tiny
     other = tiny.write("llama", tmp_path / "other.gguf", template="{{ messages[0].content }}!", pair="zz")
     with ThreadPoolExecutor(1) as pool, tiny_model.stream_completion(PROMPT, **OPTIONS) as first:
         pid, reloaded = tiny_model.status()["pid"], pool.submit(tiny_model.reload, other)
-        wait_until(lambda: tiny_model._supervisor._holds)
+        wait_until(lambda: tiny_model._supervisor.state.pending_controls)
         queued, by_ids = tiny_model.stream("hi", max_tokens=1), tiny_model.stream_completion(PROMPT)
         assert next(first) and tiny_model.status()["pid"] == pid
         first.cancel()

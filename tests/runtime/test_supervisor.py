@@ -62,7 +62,7 @@ def test_closing_while_it_plans_leaves_no_engine(tiny_path, monkeypatch):
     monkeypatch.setattr(EngineClient, "__init__", close_and_start)
     with pytest.raises(llmrun.EngineError, match="closed"):
         model.load()
-    assert is_gone(pids[0])
+    wait_until(lambda: pids and is_gone(pids[0]))
 
 
 def test_a_model_lives_as_long_as_its_stream_and_no_longer(tiny_path):

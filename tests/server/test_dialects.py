@@ -30,8 +30,10 @@ def prompts():
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory, prompts):
-    def submit(supervisor, order, sink):
-        prompts.append(order(supervisor.model_spec).prompt)
+    def submit(supervisor, render, sink):
+        command, outline = render(supervisor.state.spec)
+        prompts.append(command.prompt)
+        sink(outline)
         sink(Accepted(5))
         for letter in SCRIPT:
             sink(Step(0, 1, letter, (), None))

@@ -1,30 +1,39 @@
-"""Finds the request that keeps crashing the engine, so that it fails alone."""
+"""Finds the request that keeps crashing the engine, so that it fails alone.
 
-from collections.abc import Collection, Mapping
+Each crash counts against the requests that were running. One with two crashes since its last token is a suspect, and
+is sent alone until it makes a token or ends. If it crashes the engine alone too, it is given up.
+"""
 
-from llmrun.runtime.lifecycle.request_state import RequestState
+from llmrun.runtime.lifecycle.state import State
 
-_SUSPICIOUS, GUILTY = 2, 3  # crashes since a request's last token
-PATIENCE = 2  # times as many, where a worker was lost. The request may have crashed that too.
+_SUSPECT_CRASHES = 2
+_GUILTY_CRASHES = 3
+_LOST_WORKER_WEIGHT = 0.5  # a worker mostly goes for reasons of its own, but a request may have crashed it too
 
 
-class Blame:
-    def __init__(self, entries: Mapping[int, RequestState]) -> None:
-        self._entries, self._suspects = entries, list[int]()
+def suspect(state: State) -> int | None:
+    """Returns the id of the request that must run alone, if there is one."""
+    requests = state.running | state.queued
+    return min((id for id, request in requests.items() if request.crashes >= _SUSPECT_CRASHES), default=None)
 
-    @property
-    def on_trial(self) -> int | None:
-        """Until it has made a token or has ended, no other request is sent."""
-        for id in self._suspects:
-            if (entry := self._entries.get(id)) and entry.crashes:
-                return id
-        self._suspects = []
+
+def count_crash(state: State, lost_worker: bool) -> int | None:
+    """Counts a crash against the requests that were running, and returns the id of the one to give up, if any."""
+    weight = _weight(lost_worker)
+    for id in state.crashed_ids:
+        if request := state.queued.get(id):
+            state.queued[id] = request._replace(crashes=request.crashes + weight)
+    if len(state.crashed_ids) != 1:
         return None
+    (id,) = state.crashed_ids
+    request = state.queued.get(id)
+    return id if request and request.crashes >= _GUILTY_CRASHES else None
 
-    def crashed_with(self, ids: Collection[int], lost_worker: bool) -> int | None:
-        """Returns the guilty one."""
-        present = {id: entry for id in ids if (entry := self._entries.get(id))}
-        for entry in present.values():
-            entry.crashes += 1 / PATIENCE if lost_worker else 1
-        self._suspects = [id for id, entry in list(self._entries.items()) if entry.crashes >= _SUSPICIOUS]
-        return next((id for id, entry in present.items() if entry.crashes >= GUILTY and len(ids) == 1), None)
+
+def crashes_allowed(lost_worker: bool) -> int:
+    """Returns after how many crashes of one kind a request is given up."""
+    return round(_GUILTY_CRASHES / _weight(lost_worker))
+
+
+def _weight(lost_worker: bool) -> float:
+    return _LOST_WORKER_WEIGHT if lost_worker else 1

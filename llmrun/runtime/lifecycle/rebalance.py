@@ -1,77 +1,74 @@
-"""Moves a model to a better plan when a worker has come back, or has come up."""
+"""Moves a loaded model to a better plan when a worker has come back, or has come up."""
 
-import contextlib
-import logging
-import time
+import math
 
-from llmrun.errors import AbsentWorkerError, Error
-from llmrun.planning.search.eviction import resident
-from llmrun.runtime.lifecycle.controls import Controls
-from llmrun.runtime.planner_client import Neighbours
-from llmrun.runtime.supervisor import Supervisor
+from llmrun.runtime.lifecycle import loads
+from llmrun.runtime.lifecycle.effects import Log, ProbeMissingWorkers, Replan
+from llmrun.runtime.lifecycle.messages import MissingWorkersProbed, Replanned
+from llmrun.runtime.lifecycle.state import Phase, State
 
-POLL_S = 3.0
+PROBE_S = 3.0
 IDLE_S = 5.0
-_SPARES_S = 15.0
-# A worker must have answered for that long, and twice as long for each further time that it was lost in an hour.
-STEADY_S, _MOST_STEADY_S = 6.0, 600.0
+STEADY_S = 6.0  # that a worker must have answered for. It doubles with each further loss in an hour.
 
-_log = logging.getLogger("llmrun")
+_LONGEST_STEADY_S = 600.0
+_MOST_DOUBLINGS = 16
+_SPARES_PROBE_S = 15.0
 
 
-class Homecoming:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._up_since: dict[str, float] = {}
-        self._spares_seen_at = time.monotonic()
-        self._weighed: set[str] = set()  # since they came up
+def probe(state: State) -> None:
+    """Asks for the workers that the model does without, if that is due."""
+    if state.now < next_deadline(state) or state.ready is None:
+        return
+    with_spares = state.now - state.spares_probed_at > _SPARES_PROBE_S
+    if with_spares:
+        state.spares_probed_at = state.now
+    state.job_id = state.new_id()
+    state.emit(ProbeMissingWorkers(state.job_id, state.spec, state.ready.plan, with_spares))
 
-    def watch(self) -> None:
-        """Until the model is closed."""
-        while not self._supervisor.closed:
-            time.sleep(POLL_S)
-            # A request has just come or a worker gone; or the interpreter is ending, and starts no more threads.
-            with contextlib.suppress(Error, OSError, RuntimeError):
-                self.look()
 
-    def look(self) -> None:
-        supervisor, loads = self._supervisor, self._supervisor.model_spec.loads
-        if supervisor.state == "stopped" and isinstance(error := supervisor.error, AbsentWorkerError):
-            if loads.has_begun and loads.registry.answering(error.absent):
-                supervisor.load()
-            return
-        if supervisor.state != "ready":
-            self._up_since, self._weighed = {}, set()
-            return
-        if (ready := supervisor.last_ready) and time.monotonic() - self._spares_seen_at > _SPARES_S:
-            self._spares_seen_at = time.monotonic()
-            loads.registry.answering(loads.registry.spares(ready.plan.recipe.workers))  # for /status
-        up, now = loads.registry.answering(loads.missing()), time.monotonic()
-        self._up_since = {name: self._up_since.get(name, now) for name in up}
-        self._weighed.intersection_update(up)
-        steady = {name for name in up if now - self._up_since[name] >= self._steady_s(name)}
-        if steady - self._weighed and self._is_idle():
-            self._move_if_better(steady - self._weighed)
-            self._weighed |= steady
+def on_probed(state: State, message: MissingWorkersProbed) -> None:
+    """Plans anew if the model is idle, and a worker that no plan has considered has answered for long enough."""
+    state.up_since = {name: state.up_since.get(name, state.now) for name in message.losses}
+    state.considered = state.considered.intersection(message.losses)
+    steady = frozenset(
+        name for name, losses in message.losses.items() if state.now - state.up_since[name] >= _steady_s(losses)
+    )
+    new = steady - state.considered
+    if new and state.ready and _is_idle(state):
+        state.job_id = state.new_id()
+        state.emit(Replan(state.job_id, state.spec, state.history, state.ready.plan, new))
 
-    def _steady_s(self, name: str) -> float:
-        losses = self._supervisor.model_spec.loads.registry.losses(name)
-        return min(_MOST_STEADY_S, STEADY_S * 2.0 ** min(max(0, losses - 1), 16))
 
-    def _is_idle(self) -> bool:
-        """And not one whose memory a person has just taken back."""
-        supervisor = self._supervisor
-        is_resting = supervisor.requests or supervisor.pause or supervisor.is_emptied
-        return not is_resting and time.monotonic() - supervisor.last_used >= IDLE_S
+def on_replanned(state: State, message: Replanned) -> None:
+    """Moves the model if the new plan uses a new worker, which it does only to save time or to obey the user."""
+    if message.used is None:
+        return
+    gained = message.considered & message.used
+    if not gained:
+        state.considered |= message.considered
+    elif _is_idle(state):
+        names = " and ".join(sorted(gained))
+        state.emit(Log(f"{names} can be used now, so {state.name} moves.", is_warning=True))
+        loads.begin(state)
 
-    def _move_if_better(self, names: set[str]) -> None:
-        """The planner takes a worker only where it saves time, or where the user's own placement has it."""
-        supervisor = self._supervisor
-        ready = supervisor.last_ready
-        assert ready
-        plan = supervisor.model_spec.loads.plan(Neighbours(leaving=[resident(ready.plan, False, False, 0)]))
-        if used := names.intersection(plan.recipe.workers):
-            with Controls(supervisor).quiet(0):
-                if supervisor.state == "ready" and supervisor.last_ready is ready and not supervisor.pause:
-                    _log.warning("%s can be used now, so %s moves.", " and ".join(sorted(used)), supervisor.name)
-                    supervisor.restart()
+
+def next_deadline(state: State) -> float:
+    if state.phase is not Phase.READY or state.job_id is not None:
+        return math.inf
+    return state.probed_at + PROBE_S
+
+
+def _steady_s(losses: int) -> float:
+    doublings = min(max(0, losses - 1), _MOST_DOUBLINGS)
+    return min(_LONGEST_STEADY_S, STEADY_S * 2.0**doublings)
+
+
+def _is_idle(state: State) -> bool:
+    """Says whether no request has run for IDLE_S.
+
+    A paused or emptied model doesn't count, since moving it would take back memory that its owner freed.
+    """
+    if state.request_count or state.pause or state.wants_empty_cache:
+        return False
+    return state.now - state.last_used >= IDLE_S

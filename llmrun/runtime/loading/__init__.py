@@ -1,1 +1,4 @@
-"""Loading a model, on a thread of its own: room in the pool, the plan, and the engine process."""
+"""Loads a model, on a thread of its own: it finds room in the pool, makes the plan, and runs the engine process.
+
+It may read a model's published state and post messages to its supervisor, and changes neither.
+"""

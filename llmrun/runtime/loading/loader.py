@@ -1,14 +1,11 @@
-"""Plans a model's loads, and tries one again that ran out of memory, lost a worker or was killed."""
+"""Loads a model, and tries again if the load ran out of memory, lost a worker or was killed."""
 
-import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
-from llmrun.cluster.client.registry import Answers, Availability, WorkerRegistry
-from llmrun.config.load_options import LoadOptions
+from llmrun.cluster.client.registry import Availability
 from llmrun.engine.protocol import Load, Ready
 from llmrun.errors import (
     AbsentWorkerError,
@@ -21,142 +18,138 @@ from llmrun.errors import (
     StalledError,
     WorkerError,
 )
-from llmrun.planning.job import PlanJob
-from llmrun.runtime.header_checks import checked_header, draft_header, suited
-from llmrun.runtime.loading.engine_client import EngineClient
-from llmrun.runtime.planner_client import Neighbours, make_plan
+from llmrun.runtime.loading.load_planner import after_load, plan_load
+from llmrun.runtime.loading.owner import Owner
+from llmrun.runtime.loading.pool_admission import Ticket
+from llmrun.runtime.model_spec import LoadHistory, ModelSpec
+from llmrun.runtime.planner_client import Neighbours
 from llmrun.toolchain import provision
 from llmrun.types.plans import Plan
 
-_REPLANS = _RETRIES = 4
-_PAIRED_PATIENCE = 8  # heartbeats watch those, and other clients may slow them
+_MOST_REPLANS = 4  # after running out of memory
+_MOST_RETRIES = 4  # after losing a worker or the process
+_PAIRED_PATIENCE = 8  # times the usual deadlines: heartbeats watch paired workers, and other clients may slow them
 
 _log = logging.getLogger("llmrun")
 
 
+def check_loadable(spec: ModelSpec) -> None:
+    """Raises ModelError unless llama.cpp can read the files' headers, tokenizer and adapters. It loads no weights."""
+    try:
+        provision.call("llmrun.planning.load_check", "checks the file", (spec.header, spec.load_options))
+    except EngineError as error:
+        raise ModelError(f"llama.cpp can't load {spec.header.path}. {error}") from None
+
+
 class Loader:
-    def __init__(
-        self,
-        path: Path,
-        draft: Path | None,
-        options: LoadOptions,
-        settled: Plan | None,
-        registry: WorkerRegistry | None,
-    ) -> None:
-        self.header = checked_header(path, options)
-        self._draft = draft_header(draft, self.header) if draft else None
-        self.options = options = suited(options, self.header)
-        self._settled = settled
-        self.registry = registry or WorkerRegistry(options)
-        self.has_begun = False  # so the model is known to fit when all its workers are there
-        self.least_context: Callable[[], int] = lambda: 0  # that the open requests need
-        # A later load, after an unload or a crash, must not shorten the context under a program's feet.
-        self._context, self._context_is_makeshift = options.context, False
-        self._patience = 1.0
+    """Makes the attempts of one load, on the engine thread. `history` follows what they teach."""
 
-    def check(self) -> None:
-        """That llama.cpp can read the files, without loading them."""
+    def __init__(self, owner: Owner, spec: ModelSpec, history: LoadHistory, ticket: Ticket) -> None:
+        self.history = history
+        self._owner = owner
+        self._registry = owner.registry
+        self._spec = spec
+        self._ticket = ticket
+        self._started_at = time.monotonic()
+        self._caps: dict[str, int] = {}  # in bytes, for the devices that have run out of memory
+        self._shortage: OutOfMemoryError | None = None  # that the next plan must avoid
+        self._taken_workers: set[str] = set()  # by the pool's other models
+
+    def load(self, start_engine: Callable[[Load], Ready]) -> Ready:
+        """Returns once `start_engine` has succeeded. Raises AbsentWorkerError if waiting for a worker may help."""
         try:
-            provision.call("llmrun.planning.load_check", "checks the file", (self.header, self.options))
-        except EngineError as error:
-            raise ModelError(f"llama.cpp can't load {self.header.path}. {error}") from None
+            return self._load_with_retries(start_engine)
+        except (ModelError, AbsentWorkerError) as error:
+            raise self._with_full_workers(error) from None
 
-    def start(
-        self, neighbours: Neighbours, adopt: Callable[[EngineClient | None], None], name: str
-    ) -> tuple[EngineClient, Ready]:
-        """`adopt` hears of each attempt and then of its engine, and raises if the load is no longer wanted."""
-        learned: dict[str, int] = {}
-        started, replans, retries, shortage = time.monotonic(), 0, 0, None
-        while True:
-            adopt(None)
-            self.registry.last = availability = self._availability(neighbours, self.registry.unsteady(started))
-            plan = None
-            try:
-                plan = self._plan(availability, neighbours, learned)
-                if shortage:
-                    _log.warning("%s had less memory than planned. The new plan: %s.", shortage.device, plan)
-                for note in plan.notes:
-                    _log.warning("%s", note)
-                self.has_begun, shortage = True, None
-                patience = self._patience * (1 if plan.recipe.options.params.rpc else _PAIRED_PATIENCE)
-                adopt(engine := EngineClient(Load(self.header, plan, self._draft, patience), name))
-                ready = engine.wait_ready()
-            except AbsentWorkerError:
-                raise
-            except (ModelError, OSError) as error:
-                if not plan and shortage:
-                    again = f"Planning again with less on {shortage.device} failed."
-                    raise ModelError(f"{shortage}\n{again} {error}") from None
-                if not (plan and isinstance(error, OutOfMemoryError)) or (replans := replans + 1) > _REPLANS:
-                    raise
-                shortage = _learn(plan, error, learned)
-            except (EngineError, WorkerError) as error:
-                adopt(None)
-                cause, is_explained = self.diagnose(error, plan, neighbours)
-                may_pass = is_explained or isinstance(error, WorkerError | KilledError | StalledError)
-                if not may_pass or (retries := retries + 1) > _RETRIES:
-                    raise cause from None
-                _log.warning("%s\nLoading %s again.", cause, name)
-            else:
-                if not self._context or plan.context > self._context:
-                    self._context, self._context_is_makeshift = plan.context, bool(availability.absent)
-                self._context_is_makeshift &= bool(availability.absent)
-                return engine, ready
-
-    def plan(self, neighbours: Neighbours) -> Plan:
-        return self._plan(self.registry.call(self.options, neighbours.workers), neighbours, {})
-
-    def missing(self) -> list[str]:
-        return self.registry.missing(self.options)
-
-    def diagnose(self, error: Error, plan: Plan | None, neighbours: Neighbours | None = None) -> tuple[Error, bool]:
-        """Once an engine has ended: the best account of why, and whether a worker is gone."""
-        present = {each.name for each in self.registry.last.present} - (neighbours or Neighbours()).workers
-        if lost := self.registry.diagnose(error, plan.recipe.workers if plan else present):
-            is_named = isinstance(error, LostWorkerError)
-            return error if is_named else WorkerError(f"A worker was lost. {' '.join(map(str, lost.values()))}"), True
+    def diagnose(self, error: Error, plan: Plan | None) -> tuple[Error, bool]:
+        """Returns the best account of why an engine or a planner has died, and whether a worker is gone."""
+        if plan:
+            suspects = list(plan.recipe.workers)
+        else:
+            suspects = [worker.name for worker in self._registry.last.present if worker.name not in self._taken_workers]
+        if lost := self._registry.find_lost(error, suspects):
+            if not isinstance(error, LostWorkerError):
+                causes = " ".join(map(str, lost.values()))
+                error = WorkerError(f"A worker was lost. {causes}")
+            return error, True
         if isinstance(error, StalledError):  # all answer, so one may only have been slow
-            self._patience *= 2
+            self.history = replace(self.history, patience=2 * self.history.patience)
         return error, False
 
-    def _availability(self, neighbours: Neighbours, shunned: Answers) -> Availability:
-        try:
-            return self.registry.call(self.options, neighbours.workers, shunned)
-        except AbsentWorkerError as error:
-            self.registry.last = Availability(self.options, (), error.absent)
-            raise
-
-    def _plan(self, availability: Availability, neighbours: Neighbours, learned: Mapping[str, int]) -> Plan:
-        settled = None if availability.fell_back else self._settled
-
-        def plan_with(context: int | None) -> Plan:
-            job = PlanJob(
-                self.header, replace(availability.options, context=context), availability.present, self._draft
-            )
-            job = replace(job, settled=True, output=settled.recipe.output) if settled else job
-            plan = make_plan(neighbours.counted_in(job, learned), availability)
-            return replace(plan, unused=settled.unused, predicted=settled.predicted) if settled else plan
-
-        if not self._context or self.options.context is not None:
-            return plan_with(self.options.context)
-        if self._context_is_makeshift:  # chosen while a worker was away
-            with contextlib.suppress(AbsentWorkerError, ModelError):
-                if (plan := plan_with(None)).context >= self._context:
-                    return plan
-        try:
-            return plan_with(self._context)
-        except AbsentWorkerError:
-            if (plan := plan_with(None)).context < min(self.least_context(), self._context):
+    def _load_with_retries(self, start_engine: Callable[[Load], Ready]) -> Ready:
+        replans = 0
+        retries = 0
+        while True:
+            plan = None
+            try:
+                plan = self._reserve()
+                ready = start_engine(Load(self._spec.header, plan, self._spec.draft, self._patience(plan)))
+            except AbsentWorkerError:
                 raise
-        note = f"Until {' or '.join(availability.absent)} is back, the context is {plan.context}, not {self._context}."
-        return replace(plan, notes=(*plan.notes, note))
+            except OutOfMemoryError as error:
+                replans += 1
+                if plan is None or replans > _MOST_REPLANS:
+                    raise ModelError(str(error)) from None
+                self._lower_cap(plan, error)
+            except (EngineError, WorkerError) as error:
+                self._ticket.check_wanted()
+                cause, lost_worker = self.diagnose(error, plan)
+                retries += 1
+                may_pass = lost_worker or isinstance(error, WorkerError | KilledError | StalledError)
+                if not may_pass or retries > _MOST_RETRIES:
+                    raise cause from None
+                _log.warning("%s\nLoading %s again.", cause, self._owner.name)
+            else:
+                self.history = after_load(self.history, plan, was_worker_away=bool(self._registry.last.absent))
+                return ready
 
+    def _reserve(self) -> Plan:
+        """Returns the plan of the next attempt, for which the pool has made room."""
+        shortage = self._shortage
+        self._shortage = None
+        try:
+            plan = self._ticket.reserve(self._plan_beside)
+        except (ModelError, OSError) as error:
+            if not shortage:
+                raise
+            raise ModelError(f"{shortage}\nPlanning again with less on {shortage.device} failed. {error}") from None
+        if shortage:
+            _log.warning("%s had less memory than planned. The new plan: %s.", shortage.device, plan)
+        for note in plan.notes:
+            _log.warning("%s", note)
+        self.history = replace(self.history, has_planned=True)
+        return plan
 
-def _learn(failed: Plan, error: OutOfMemoryError, learned: dict[str, int]) -> OutOfMemoryError:
-    """Lowers a cap. Returns the error with its device's name."""
-    devices = {each.name: each for each in failed.devices}
-    gpus = [each for each in failed.devices[1:] if each.name.partition("/")[0] not in failed.recipe.workers]
-    fullest = min(gpus, key=lambda each: each.budget_bytes - each.used_bytes, default=failed.devices[0])
-    device = devices.get(error.device, fullest)
-    learned[device.name] = int(device.used_bytes * error.share)
-    return OutOfMemoryError(str(error), device.name)
+    def _plan_beside(self, neighbours: Neighbours) -> Plan:
+        options = self._spec.load_options
+        self._taken_workers = neighbours.workers
+        try:
+            availability = self._registry.probe(options, neighbours.workers, self._registry.unsteady(self._started_at))
+        except AbsentWorkerError as error:
+            self._registry.last = Availability(options, (), error.absent)
+            raise
+        self._registry.last = availability
+        needed_tokens = self._owner.state.needed_tokens
+        return plan_load(self._spec, self.history, availability, neighbours, self._caps, needed_tokens)
+
+    def _patience(self, plan: Plan) -> float:
+        has_plain_workers = bool(plan.recipe.options.params.rpc)
+        return self.history.patience if has_plain_workers else self.history.patience * _PAIRED_PATIENCE
+
+    def _lower_cap(self, failed: Plan, error: OutOfMemoryError) -> None:
+        """Caps the device that ran out of memory. Where llama.cpp names none, that is the fullest local GPU."""
+        host, *others = failed.devices
+        local_gpus = [device for device in others if device.name.partition("/")[0] not in failed.recipe.workers]
+        fullest = min(local_gpus, key=lambda device: device.budget_bytes - device.used_bytes, default=host)
+        device = next((device for device in failed.devices if device.name == error.device), fullest)
+        self._caps[device.name] = int(device.used_bytes * error.share)
+        self._shortage = OutOfMemoryError(str(error), device.name)
+
+    def _with_full_workers(self, error: ModelError | AbsentWorkerError) -> Error:
+        """Returns the error to report. If a model that has run now finds a worker's memory taken, it waits for that."""
+        full = self._registry.full_workers(self.history.plan) if self.history.plan else {}
+        if not full:
+            return error
+        absent = error.absent if isinstance(error, AbsentWorkerError) else {}
+        return AbsentWorkerError("\n".join(map(str, (*full.values(), error))), {**absent, **full})

@@ -1,62 +1,194 @@
-"""The memory and workers that a pool's models share. They load one at a time, and each makes room for itself."""
+"""Shares memory and workers among a pool's models: each load makes room for itself, and reserves it.
 
-import contextlib
+Cold loads take turns, in the order of their arrival. A failover takes no turn, so it waits for another model's load
+only if it can't fit beside that model.
+"""
+
 import logging
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
-from llmrun.errors import BusyError
+from llmrun.chat.output_parser import Outline
+from llmrun.engine.protocol import Answer, Event
+from llmrun.errors import AbsentWorkerError, ModelError
 from llmrun.planning.search.eviction import Resident, resident, victims
-from llmrun.runtime.lifecycle.controls import Controls
-from llmrun.runtime.loading.loader import Loader
+from llmrun.runtime.lifecycle.messages import Unload
+from llmrun.runtime.loading.owner import Owner
 from llmrun.runtime.planner_client import Neighbours
-from llmrun.runtime.supervisor import Supervisor
+from llmrun.types.plans import Plan
+
+Planner = Callable[[Neighbours], Plan]
 
 _log = logging.getLogger("llmrun")
 
 
-class Room:
+class LoadCancelledError(Exception):
+    """The supervisor no longer wants this load."""
+
+
+@dataclass(eq=False)
+class _Reservation:
+    """The room of one engine process, from just before its start to its end."""
+
+    ticket: "Ticket"
+    plan: Plan
+
+    def as_resident(self) -> Resident:
+        state = self.ticket.owner.state
+        is_busy = self.ticket.is_open or state.request_count > 0
+        return resident(self.plan, state.is_emptied and not self.ticket.is_open, is_busy, state.last_used)
+
+
+class PoolAdmission:
+    """Knows which loads are under way, and what room each engine holds. A model outside a pool has one to itself.
+
+    Its lock guards only this bookkeeping. It is never held while planning or loading, and guards no model's state.
+    """
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._is_pinned: dict[Supervisor, bool] = {}
+        self.changed = threading.Condition()
+        self.tickets: list[Ticket] = []  # of the loads under way, in the order of their arrival
+        self.reservations: list[_Reservation] = []
 
-    def add(self, supervisor: Supervisor, pinned: bool) -> None:
-        self._is_pinned[supervisor] = pinned
+    def ticket(self, owner: Owner, is_failover: bool) -> "Ticket":
+        return Ticket(self, owner, is_failover)
 
-    @contextlib.contextmanager
-    def turn(self, newcomer: Supervisor, loads: Loader) -> Iterator[Neighbours]:
-        """The newcomer is placed as well as it would be with only the pinned models there."""
-        with contextlib.ExitStack() as held:
-            while True:
-                with self._lock:
-                    if not (busy := self._make_room(newcomer, loads)):
-                        held.close()
-                        yield Neighbours(list(self._present()))
-                        return
-                for each in busy:  # meanwhile, models that need no room can load
-                    held.enter_context(Controls(each).quiet(math.inf))
 
-    def _make_room(self, newcomer: Supervisor, loads: Loader) -> list[Supervisor]:
-        """Returns those that must go but are busy."""
-        newcomer.check_open()
-        present, busy = self._present(), []
-        if movable := [each for each, owner in present.items() if not self._is_pinned[owner]]:
-            plan = loads.plan(Neighbours([each for each in present if each not in movable], movable))
-            for victim in map(present.__getitem__, victims(plan, movable)):
-                try:
-                    Controls(victim).unload(0)
-                    _log.info("%s is unloaded, to make room for %s.", victim.name, newcomer.name)
-                except BusyError:
-                    busy.append(victim)
-        return busy
+class Ticket:
+    """One load's claim on the pool. The engine thread holds it open, in a `with` block, for as long as it loads.
 
-    def _present(self) -> dict[Resident, Supervisor]:
-        present = {
-            resident(ready.plan, each.is_emptied, bool(each.requests), each.last_used): each
-            for each in list(self._is_pinned)
-            if each.state == "ready" and (ready := each.last_ready)
-        }
-        for each in list(self._is_pinned):
-            each.stop_detached()
-        return present
+    The room that it has reserved stays taken after that, until `release`. Any thread may `cancel` it.
+    """
+
+    def __init__(self, pool: PoolAdmission, owner: Owner, is_failover: bool) -> None:
+        self.owner = owner
+        self.is_open = False
+        self._pool = pool
+        self._is_failover = is_failover
+        self._is_cancelled = False
+        self._has_turn = False
+        self._awaited: Sequence[_Reservation] = ()  # of the models that it waits to see unloaded
+        self._evictions: dict[Owner, Callable[[], None]] = {}  # each with the function that withdraws it
+
+    def __enter__(self) -> Self:
+        with self._pool.changed:
+            self.is_open = True
+            self._pool.tickets.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._pool.changed:
+            for withdraw in self._evictions.values():
+                withdraw()
+            self.is_open = False
+            self._pool.tickets.remove(self)
+            self._pool.changed.notify_all()
+
+    def reserve(self, plan_beside: Planner) -> Plan:
+        """Waits for the load's turn, unloads the models that must go, and returns a plan whose room is reserved.
+
+        The model is placed as well as it would be beside only the pinned models, and those that are loading.
+        """
+        while True:
+            others = self._take_turn()
+            loaded = [each for each in others if not each.ticket.is_open]
+            try:
+                plan = self._make_room_and_plan(plan_beside, others, movable=loaded)
+            except (ModelError, AbsentWorkerError):
+                if all(each.ticket.owner.is_pinned for each in others if each not in loaded):
+                    raise
+                plan = self._make_room_and_plan(plan_beside, self._take_turn(), movable=others)
+            with self._pool.changed:
+                self.check_wanted()
+                if plan and self._is_known(others):
+                    self._pool.reservations.append(_Reservation(self, plan))
+                    return plan
+
+    def release(self) -> None:
+        """Gives the reserved room back, once the engine's process is gone."""
+        with self._pool.changed:
+            self._pool.reservations = [each for each in self._pool.reservations if each.ticket is not self]
+            self._pool.changed.notify_all()
+
+    def cancel(self) -> None:
+        """Ends the load's waits with LoadCancelledError, and tells other loads that its room will soon be free."""
+        with self._pool.changed:
+            self._is_cancelled = True
+            self._pool.changed.notify_all()
+
+    def check_wanted(self) -> None:
+        if self._is_cancelled:
+            raise LoadCancelledError
+
+    def _make_room_and_plan(
+        self, plan_beside: Planner, others: Sequence[_Reservation], movable: Sequence[_Reservation]
+    ) -> Plan | None:
+        """Returns a plan, or None if another load has taken room while this one waited for models to go."""
+        residents = {each.as_resident(): each for each in others}
+        leaving = [key for key, each in residents.items() if each in movable and not each.ticket.owner.is_pinned]
+        if leaving:
+            staying = [key for key in residents if key not in leaving]
+            best_plan = plan_beside(Neighbours(staying, leaving))
+            self._evict([residents[victim] for victim in victims(best_plan, leaving)])
+        left = self._take_turn()
+        if any(each not in others for each in left):
+            return None
+        return plan_beside(Neighbours([each.as_resident() for each in left]))
+
+    def _evict(self, reservations: Sequence[_Reservation]) -> None:
+        """Has models unload once their requests have finished. The turn is given up, so that others load meanwhile."""
+        if not reservations:
+            return
+        with self._pool.changed:
+            self.check_wanted()
+            for reservation in reservations:
+                self._ask_to_unload(reservation.ticket.owner)
+            self._awaited = reservations
+            self._has_turn = False
+            self._pool.changed.notify_all()
+
+    def _ask_to_unload(self, victim: Owner) -> None:
+        def log(event: Event | Outline) -> None:
+            if isinstance(event, Answer):
+                _log.info("%s is unloaded, to make room for %s.", victim.name, self.owner.name)
+
+        if withdraw_earlier := self._evictions.get(victim):
+            withdraw_earlier()
+        self._evictions[victim] = victim.start(Unload(math.inf), log)
+
+    def _take_turn(self) -> list[_Reservation]:
+        """Waits until this load may plan, and returns the other models' reservations."""
+        with self._pool.changed:
+            self._pool.changed.wait_for(lambda: self._is_cancelled or self._may_plan())
+            self.check_wanted()
+            self._has_turn = True
+            return list(self._pool.reservations)
+
+    def _may_plan(self) -> bool:
+        if any(each.ticket._is_cancelled for each in self._pool.reservations):  # its memory is about to be free
+            return False
+        if self._waits_for_room():
+            return False
+        if self._has_turn or self._is_failover:
+            return True
+        tickets = self._pool.tickets
+        if any(ticket._has_turn for ticket in tickets):
+            return False
+        first_in_line = next((ticket for ticket in tickets if not ticket._waits_for_room()), None)
+        return first_in_line is self
+
+    def _waits_for_room(self) -> bool:
+        """Says whether it waits for models to go, or its own model has gone for a load that is still under way."""
+        if any(each in self._pool.reservations for each in self._awaited):
+            return True
+        if self._is_failover or self._has_turn:
+            return False
+        earlier = self._pool.tickets[: self._pool.tickets.index(self)]
+        return any(self.owner in ticket._evictions for ticket in earlier)
+
+    def _is_known(self, others: Sequence[_Reservation]) -> bool:
+        """Says whether no load has reserved room since `others` were read."""
+        return all(each in others for each in self._pool.reservations)

@@ -1,12 +1,11 @@
 """Provides Ollama's routes, and applies the `keep_alive` of their requests."""
 
-import contextlib
-import threading
 import time
 
 from fastapi import APIRouter, Response
 
-from llmrun import ArgumentError, Error, Model, Pool
+from llmrun import ArgumentError, Model, Pool
+from llmrun.runtime.model import unload_when_idle
 from llmrun.server import limits
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import json_response, post_route
@@ -102,13 +101,6 @@ def _apply_keep_alive(pool: Pool, model: Model, keep_alive_s: float | None) -> N
     if any(each["pinned"] and each["name"] == model.name for each in pool.status()):
         return
     if keep_alive_s == 0:
-        threading.Thread(target=_unload_when_idle, args=[model], daemon=True).start()
+        unload_when_idle(model)
     else:
         model.keep_alive(None if keep_alive_s < 0 else keep_alive_s)
-
-
-def _unload_when_idle(model: Model) -> None:
-    while model.status()["requests"]:
-        time.sleep(0.05)
-    with contextlib.suppress(Error):  # another request has just come
-        model.unload()
