@@ -19,7 +19,7 @@ from llmrun.runtime.model import Model
 from llmrun.runtime.model_spec import FileStamps, ModelSpec, changed_file, model_spec_of
 from llmrun.runtime.status import unloaded_status
 from llmrun.runtime.supervisor import Supervisor
-from llmrun.store.fetch import is_at_hand
+from llmrun.store.fetch import is_on_disk
 from llmrun.store.library import Library, PathName
 from llmrun.store.presets import Preset, index_by_name
 
@@ -171,8 +171,8 @@ class Pool:
             if not changed_file(stamps):
                 return info
         with contextlib.suppress(Error, OSError):
-            reference = self._library.in_place(preset.model)
-            if is_at_hand(reference):
+            reference = self._library.prefer_external(preset.model)
+            if is_on_disk(reference):
                 spec = model_spec_of(reference, replace(self._options_of(preset), draft_model=None), {})
                 info = info_of(spec, None)
                 self._infos[preset.name] = (info, spec.stamps)
@@ -191,9 +191,9 @@ class Pool:
         return self._models[preset.name]
 
     def _spec_of(self, preset: Preset, may_fetch: bool) -> ModelSpec:
-        reference = self._library.in_place(preset.model)
+        reference = self._library.prefer_external(preset.model)
         options = self._library.with_draft_resolved(self._options_of(preset))
         for needed in (reference, options.draft_model):
-            if needed and not (may_fetch or is_at_hand(needed)):
+            if needed and not (may_fetch or is_on_disk(needed)):
                 raise ModelError(f"{preset.name} is not on this machine yet. Fetch it with `llmrun pull {needed}`.")
         return model_spec_of(reference, options, preset.sampling)

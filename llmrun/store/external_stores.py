@@ -25,7 +25,7 @@ class ExternalModel:
     names: tuple[str, ...]  # in order of preference, since another model may have taken the first
     files: tuple[Path, ...]  # its shards
     quant: str
-    keeper: str  # the program whose folder it is in
+    origin: str  # the program whose folder it is in
     repo: str = ""  # on Hugging Face
 
 
@@ -96,9 +96,9 @@ def _in_manifest(folder: Path, path: Path) -> Iterator[ExternalModel]:
         yield ExternalModel((name, f"ollama/{name}"), tuple(files), quant, OLLAMA)
 
 
-def _in_repo(folder: Path, repo: str, keeper: str) -> Iterator[ExternalModel]:
+def _in_repo(folder: Path, repo: str, origin: str) -> Iterator[ExternalModel]:
     for quant, shards in gguf_models(_ggufs(folder)).items():
-        yield ExternalModel((f"{repo}:{quant}",), tuple(folder / each for each in shards), quant, keeper, repo)
+        yield ExternalModel((f"{repo}:{quant}",), tuple(folder / each for each in shards), quant, origin, repo)
 
 
 def _in_folder(folder: Path) -> Iterator[ExternalModel]:

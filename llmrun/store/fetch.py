@@ -43,7 +43,7 @@ def fetch_model(reference: str | os.PathLike[str]) -> Path:
     return Path(record.files[0])
 
 
-def is_at_hand(reference: str | os.PathLike[str]) -> bool:
+def is_on_disk(reference: str | os.PathLike[str]) -> bool:
     """True if `fetch_model` has nothing to download or convert."""
     source = parse(reference)
     return isinstance(source, Path) or bool(on_disk(source))

@@ -22,7 +22,7 @@ from llmrun.system.paths import config_folder
 
 PathName = str | os.PathLike[str]
 
-_OWN_KEEPER = "llmrun"
+_OWN_ORIGIN = "llmrun"
 
 _log = logging.getLogger("llmrun.progress")
 
@@ -35,7 +35,7 @@ class Listed:
     path: Path
     quant: str
     size_bytes: int
-    keeper: str  # the program whose folder it is in
+    origin: str  # the program whose folder it is in
     repo: str = ""  # on Hugging Face, if it is known
 
 
@@ -70,7 +70,7 @@ class Library:
     def on_disk(self) -> list[Listed]:
         """Returns llmrun's own models, and then other programs', each under a name that nothing before it has."""
         own = [record for record in records() if record.is_whole]
-        listed = [_listed(name_of(each), [*map(Path, each.files)], each.quant, _OWN_KEEPER) for each in own]
+        listed = [_listed(name_of(each), [*map(Path, each.files)], each.quant, _OWN_ORIGIN) for each in own]
         found = sorted(filter(None, listed), key=lambda each: each.name)
         taken = {*catalogue().entries, *(each.name for each in found), *(record.reference for record in own)}
         own_files = {os.path.realpath(record.files[0]) for record in own}
@@ -79,7 +79,7 @@ class Library:
             is_own = os.path.realpath(model.files[0]) in own_files  # llmrun downloads into the hub's cache too.
             if not name or is_own:
                 continue
-            if entry := _listed(name, model.files, model.quant, model.keeper, model.repo):
+            if entry := _listed(name, model.files, model.quant, model.origin, model.repo):
                 taken.add(name)
                 found.append(entry)
         return found
@@ -96,8 +96,8 @@ class Library:
             return Preset(name, reference if isinstance(reference, str) else Path(reference))
         assert isinstance(reference, str)
         if preset := index_by_name(self.presets.values()).get(reference):
-            return replace(preset, model=self.in_place(preset.model))
-        model = self.in_place(reference)
+            return replace(preset, model=self.prefer_external(preset.model))
+        model = self.prefer_external(reference)
         is_external = isinstance(model, Path)
         return Preset(reference if is_external else short_name(reference), model)
 
@@ -109,16 +109,16 @@ class Library:
         source = parse(model)
         return replace(options, draft_model=str(source if isinstance(source, Path) else model))
 
-    def in_place(self, reference: str | Path) -> str | Path:
+    def prefer_external(self, reference: str | Path) -> str | Path:
         """Returns another program's file of the model, if `elsewhere` finds one, or else the reference itself."""
-        found = self.elsewhere(reference)
+        found = self.external_copy(reference)
         if not found:
             return reference
         if found.name != reference:
-            _log.info("Using %s (%s).", found.name, found.keeper)
+            _log.info("Using %s (%s).", found.name, found.origin)
         return found.path
 
-    def elsewhere(self, reference: str | Path) -> Listed | None:
+    def external_copy(self, reference: str | Path) -> Listed | None:
         """Returns another program's copy of the model, unless llmrun has its own or the reference is a file."""
         if not (isinstance(reference, str) and _is_name(reference)):
             return None
@@ -127,7 +127,7 @@ class Library:
             source = parse(reference)
         if isinstance(source, Path) or (source and on_disk(source)):
             return None
-        others = [each for each in self.on_disk() if each.keeper != _OWN_KEEPER]
+        others = [each for each in self.on_disk() if each.origin != _OWN_ORIGIN]
         by_name = {each.name: each for each in others}
         found = by_name.get(reference) or by_name.get(f"{reference}:latest")  # That is Ollama's default tag.
         if found:
@@ -152,12 +152,12 @@ def _best_in_repo(source: Source, others: list[Listed]) -> Listed | None:
     return quants[best_quant({quant: each.size_bytes for quant, each in quants.items()})]
 
 
-def _listed(name: str, files: Sequence[Path], quant: str, keeper: str, repo: str = "") -> Listed | None:
+def _listed(name: str, files: Sequence[Path], quant: str, origin: str, repo: str = "") -> Listed | None:
     try:
         size_bytes = sum(file.stat().st_size for file in files)
     except OSError:  # It has just been deleted.
         return None
-    return Listed(name, files[0], quant, size_bytes, keeper, repo)
+    return Listed(name, files[0], quant, size_bytes, origin, repo)
 
 
 def _is_name(reference: object) -> bool:

@@ -12,13 +12,13 @@ from llmrun.store.references import Source, parse
 
 @dataclass(frozen=True)
 class Removal:
-    """The files of one model. Nothing is deleted until `carry_out`."""
+    """The files of one model. Nothing is deleted until `delete`."""
 
     own_files: list[Path]  # a converted GGUF, and then the record
     downloads: list[Download]
     foreign: list[Path]  # files of the model that stay, because another program downloaded them
 
-    def carry_out(self) -> int:
+    def delete(self) -> int:
         """Deletes the files, and returns the bytes freed. The record goes last, so a failure can be retried."""
         freed_bytes = sum(each.delete() for each in self.downloads)
         freed_bytes += sum(delete_file(path) for path in self.own_files)

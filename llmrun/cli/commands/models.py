@@ -40,7 +40,7 @@ def ls(
     from llmrun.store.library import Library
 
     library = Library(presets, models_dir)
-    rows = {each.name: (each.quant, size(each.size_bytes), each.keeper, str(each.path)) for each in library.on_disk()}
+    rows = {each.name: (each.quant, size(each.size_bytes), each.origin, str(each.path)) for each in library.on_disk()}
     rows |= {name: ("", "", "preset", str(each.model)) for name, each in library.presets.items()}
     if not (rows or everything):
         say("No models yet. `llmrun ls --all` lists some to pull.")
@@ -62,16 +62,16 @@ def rm(models: ModelNames, models_dir: ModelsDir = None) -> None:
         try:
             removal(model)
         except ModelError:
-            if found := Library(None, models_dir).elsewhere(model):
+            if found := Library(None, models_dir).external_copy(model):
                 raise ModelError(
-                    f"{found.name} is not llmrun's to delete: it is read in place from {found.path} ({found.keeper}). "
+                    f"{found.name} is not llmrun's to delete: it is read in place from {found.path} ({found.origin}). "
                     "Remove it with the program that put it there. Nothing was deleted."
                 ) from None
             raise
     for model in dict.fromkeys(models):
         files = removal(model)
         try:
-            say(f"Removed {model}, freeing {size(files.carry_out())}.")
+            say(f"Removed {model}, freeing {size(files.delete())}.")
         except OSError as error:
             raise ModelError(f"{model} can't be removed: {error}. Close any program that uses it.") from None
         if files.foreign:
