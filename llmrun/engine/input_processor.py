@@ -8,7 +8,7 @@ from llmrun.engine.core import EngineCore
 from llmrun.engine.output_buffer import Emit
 from llmrun.engine.protocol import Accepted, Answer, Cancel, Command, Detokenize, Embed, Failed, Generate, Tokenize
 from llmrun.engine.request import Request
-from llmrun.engine.sample.grammar_matcher import Grammars
+from llmrun.engine.sample.grammar_compiler import GrammarCompiler
 from llmrun.errors import ArgumentError, ContextOverflowError, EngineError, Error
 from llmrun.native.vocabulary import Vocabulary
 from llmrun.types.constraints import Constraint
@@ -22,7 +22,7 @@ class InputProcessor:
         self, loop: EngineCore, controls: CacheControls, vocabulary: Vocabulary, max_length: int, emit: Emit
     ) -> None:
         self._loop, self._vocabulary, self._max_length, self._emit = loop, vocabulary, max_length, emit
-        self._controls, self._grammars = controls, Grammars(vocabulary)
+        self._controls, self._grammars = controls, GrammarCompiler(vocabulary)
         # For grammars and for long texts, so that plain requests wait for neither.
         self._compiler, self._reader = ThreadPoolExecutor(1, "llmrun_grammars"), ThreadPoolExecutor(1, "llmrun_texts")
         self._deferred: set[int] = set()

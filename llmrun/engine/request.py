@@ -11,10 +11,9 @@ from collections.abc import Sequence
 from llmrun.engine.detokenizer import Detokenizer
 from llmrun.engine.kv.keys import token_keys
 from llmrun.engine.protocol import Failed, Finish, Generate, Step
-from llmrun.engine.sample.grammar_matcher import Grammar, is_marker
+from llmrun.engine.sample.grammar_matcher import GrammarMatcher, is_marker
 from llmrun.engine.sample.logprobs import logprob_of
-from llmrun.engine.sample.penalties import penalties
-from llmrun.engine.sample.sampler import draw
+from llmrun.engine.sample.sampler import Sampler
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import Error
 from llmrun.outputs import Logprob
@@ -35,7 +34,7 @@ class Request:
         prompt: Sequence[int],
         vocabulary: Tokenizer,
         max_length: int,
-        grammar: Grammar | None = None,
+        grammar: GrammarMatcher | None = None,
     ) -> None:
         self.id = id
         self._choice = choice
@@ -48,9 +47,7 @@ class Request:
         self._max_length = max_length
         if self._sampling.max_tokens is not None:
             self._max_length = min(max_length, len(prompt) + self._sampling.max_tokens)
-        self._seed = command.seed
-        self._grammar = grammar
-        self._penalties = penalties(self._sampling, prompt, vocabulary)
+        self._sampler = Sampler(self._sampling, command.seed, choice, prompt, vocabulary, grammar)
         self._detokenizer = Detokenizer(self._sampling.stop)
 
         self._prompt_logprobs: list[Logprob] = []
@@ -81,7 +78,8 @@ class Request:
     @property
     def forced_tokens(self) -> Sequence[int]:
         """Returns the next tokens, as far as the grammar leaves no choice."""
-        return self._grammar.forced if self._grammar else ()
+        grammar = self._sampler.grammar
+        return grammar.forced if grammar else ()
 
     @property
     def draft_room(self) -> int:
@@ -138,11 +136,7 @@ class Request:
         if len(self.tokens) >= self._max_length:  # max_tokens is 0
             return Step(self._choice, None, "", (), self._finish("length"))
         raw_logits = logits.copy() if self._sampling.logprobs else None
-        for penalty in self._penalties:
-            penalty.apply(logits)
-        token = (
-            self._grammar.choose(logits, lambda each: self.guess(each, 0)) if self._grammar else self.guess(logits, 0)
-        )
+        token = self._sampler.sample(logits, len(self.tokens))
         if token == drafted:
             self._accepted_draft_tokens += 1
         logprob = None if raw_logits is None else self._logprob(raw_logits, token)
@@ -150,7 +144,7 @@ class Request:
 
     def guess(self, logits: Logits, ahead: int) -> int:
         """Returns what it would draw from a draft model's logits, that many tokens after the next."""
-        return draw(logits, self._sampling, (self._seed, self._choice, len(self.tokens) + ahead))
+        return self._sampler.draw(logits, len(self.tokens) + ahead)
 
     def _append(self, token: int, logprob: Logprob | None) -> Step:
         """Adds a token to the reply, and ends the reply if the token or its text calls for that."""
@@ -164,10 +158,7 @@ class Request:
             data = b""
             logprob = None
         else:
-            for penalty in self._penalties:
-                penalty.accept(token)
-            if self._grammar:
-                self._grammar.accept(token)
+            self._sampler.accept(token)
             if is_control and not is_marker(data, self._markers):
                 data = b""
         is_full = len(self.tokens) == self._max_length

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from llmrun import ModelParams
 from llmrun.config.sampling_params import SamplingParams
-from llmrun.engine.sample.penalties import penalties
+from llmrun.engine.sample.sampler import Sampler
 from llmrun.native.model import NativeModel
 from llmrun.types.layout import Layout
 from tests.support.fakes import FakeVocabulary
@@ -18,7 +18,8 @@ tokens = st.lists(st.integers(0, 11), max_size=150)
 
 def rows(options, prompt, output, vocabulary):
     """The logits before and after the penalties, at each step."""
-    chain, rng = penalties(SamplingParams().updated(options), prompt, vocabulary), np.random.default_rng(0)
+    chain = Sampler(SamplingParams().updated(options), 0, 0, prompt, vocabulary).processors
+    rng = np.random.default_rng(0)
     for length in range(len(output) + 1):
         before = rng.normal(size=vocabulary.size).astype(np.float32)
         after = before.copy()
@@ -30,7 +31,7 @@ def rows(options, prompt, output, vocabulary):
 
 
 def test_requests_without_penalties_get_none():
-    assert penalties(SamplingParams(), [1, 2, 3], FakeVocabulary()) == []
+    assert Sampler(SamplingParams(), 0, 0, [1, 2, 3], FakeVocabulary()).processors == []
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

@@ -7,11 +7,11 @@ from llmrun.chat.output_parser import OutputParser
 from llmrun.chat.prompt_builder import build_chat_prompt
 from llmrun.chat.template import ChatTemplate
 from llmrun.chat.template_analysis import TemplateAnalysis
-from llmrun.engine.sample.grammar_matcher import Grammars
+from llmrun.engine.sample.grammar_compiler import GrammarCompiler
 from llmrun.runtime.inputs import chat_request_of
 from tests.support.fakes import FakeVocabulary
 
-GRAMMARS = Grammars(FakeVocabulary())
+GRAMMARS = GrammarCompiler(FakeVocabulary())
 
 
 def analysis_of(source):

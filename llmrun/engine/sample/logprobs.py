@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from llmrun.engine.sample.sampler import top
+from llmrun.engine.sample.candidates import top
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.outputs import Logprob
 from llmrun.types.batch import Logits

@@ -1,56 +1,44 @@
-"""Edits to a request's logits. Each keeps its own state, updates it per token, and touches only the logits it must."""
+"""These are the sampler stages for the logit bias and the penalties. Each means what it means where it comes from."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llmrun.config.sampling_params import SamplingParams
-from llmrun.engine.sample.dry_penalty import Breakers, DryPenalty
+from llmrun.engine.sample.stage import LogitsProcessor
 from llmrun.engine.sample.token_history import TokenHistory
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.types.batch import Logits
 
 
-class Penalty(Protocol):
-    def accept(self, token: int) -> None: ...
-    def apply(self, logits: Logits) -> None: ...
+class LogitBias(LogitsProcessor):
+    """Adds `logit_bias`, and bans the tokens that the model suppresses, and with `ignore_eos` the end tokens."""
 
+    @classmethod
+    def build(cls, params: SamplingParams, prompt: Sequence[int], vocabulary: Tokenizer) -> LogitsProcessor | None:
+        banned = vocabulary.suppressed_tokens
+        if params.ignore_eos:
+            banned |= vocabulary.end_tokens
+        biases = dict(params.logit_bias) | dict.fromkeys(banned, -math.inf)
+        return cls(biases) if biases else None
 
-def penalties(sampling: SamplingParams, prompt: Sequence[int], vocabulary: Tokenizer) -> list[Penalty]:
-    """Those that are on, in the order in which they apply."""
-    chain: list[Penalty] = []
-    banned = vocabulary.suppressed_tokens | (vocabulary.end_tokens if sampling.ignore_eos else frozenset())
-    if biases := dict(sampling.logit_bias) | dict.fromkeys(banned, -math.inf):
-        chain.append(Bias(biases))
-    if sampling.repetition_penalty != 1:
-        chain.append(EverSeen(sampling.repetition_penalty, prompt))
-    if sampling.repeat_penalty != 1 and sampling.repeat_last_n == -1:
-        chain.append(EverSeen(sampling.repeat_penalty, prompt))
-    elif sampling.repeat_penalty != 1 and sampling.repeat_last_n:
-        chain.append(RecentlySeen(sampling.repeat_penalty, sampling.repeat_last_n, prompt))
-    if sampling.frequency_penalty or sampling.presence_penalty:
-        chain.append(Occurrences(sampling.frequency_penalty, sampling.presence_penalty))
-    if sampling.dry_multiplier and sampling.dry_penalty_last_n:
-        chain.append(DryPenalty(sampling, Breakers.of(vocabulary, sampling.dry_sequence_breakers), prompt))
-    return chain
-
-
-class Bias:
     def __init__(self, biases: Mapping[int, float]) -> None:
-        self._ids = np.array(list(biases), np.intp)
+        self._tokens = np.array(list(biases), np.intp)
         self._biases = np.array(list(biases.values()), np.float32)
 
-    def accept(self, token: int) -> None:
-        pass
-
     def apply(self, logits: Logits) -> None:
-        logits[self._ids] += self._biases
+        logits[self._tokens] += self._biases
 
 
-class EverSeen:
+class RepetitionPenalty(LogitsProcessor):
+    """Applies the `repetition_penalty` of transformers and vLLM, to every token of the prompt and the reply."""
+
+    @classmethod
+    def build(cls, params: SamplingParams, prompt: Sequence[int], vocabulary: Tokenizer) -> LogitsProcessor | None:
+        return cls(params.repetition_penalty, prompt) if params.repetition_penalty != 1 else None
+
     def __init__(self, penalty: float, prompt: Sequence[int]) -> None:
         self._penalty = penalty
         self._seen = set(prompt)
@@ -65,9 +53,20 @@ class EverSeen:
         _scale(logits, self._distinct.tokens, self._penalty)
 
 
-class RecentlySeen:
+class RepeatPenalty(LogitsProcessor):
+    """Applies the `repeat_penalty` of llama.cpp, to the last `repeat_last_n` tokens of the prompt and the reply."""
+
+    @classmethod
+    def build(cls, params: SamplingParams, prompt: Sequence[int], vocabulary: Tokenizer) -> LogitsProcessor | None:
+        if params.repeat_penalty == 1 or params.repeat_last_n == 0:
+            return None
+        if params.repeat_last_n == -1:  # all tokens
+            return RepetitionPenalty(params.repeat_penalty, prompt)
+        return cls(params.repeat_penalty, params.repeat_last_n, prompt)
+
     def __init__(self, penalty: float, window: int, prompt: Sequence[int]) -> None:
-        self._penalty, self._window = penalty, window
+        self._penalty = penalty
+        self._window = window
         self._history = TokenHistory(prompt[-window:])
 
     def accept(self, token: int) -> None:
@@ -77,26 +76,34 @@ class RecentlySeen:
         _scale(logits, self._history.tokens[-self._window :], self._penalty)
 
 
-class Occurrences:
-    """OpenAI's frequency and presence penalties, which count the output alone."""
+class FrequencyPenalty(LogitsProcessor):
+    """Applies OpenAI's `frequency_penalty` and `presence_penalty`, which count the reply alone."""
+
+    @classmethod
+    def build(cls, params: SamplingParams, prompt: Sequence[int], vocabulary: Tokenizer) -> LogitsProcessor | None:
+        if params.frequency_penalty or params.presence_penalty:
+            return cls(params.frequency_penalty, params.presence_penalty)
+        return None
 
     def __init__(self, frequency: float, presence: float) -> None:
-        self._frequency, self._presence = frequency, presence
-        self._places: dict[int, int] = {}
-        self._distinct, self._counts = TokenHistory(), TokenHistory()
+        self._frequency = frequency
+        self._presence = presence
+        self._distinct = TokenHistory()
+        self._counts = TokenHistory()  # of each token in `_distinct`
+        self._index_of: dict[int, int] = {}
 
     def accept(self, token: int) -> None:
-        if token not in self._places:
-            self._places[token] = len(self._places)
+        if token not in self._index_of:
+            self._index_of[token] = len(self._index_of)
             self._distinct.append(token)
             self._counts.append(0)
-        self._counts.tokens[self._places[token]] += 1
+        self._counts.tokens[self._index_of[token]] += 1
 
     def apply(self, logits: Logits) -> None:
         logits[self._distinct.tokens] -= self._counts.tokens * self._frequency + self._presence
 
 
-def _scale(logits: Logits, ids: NDArray[np.intp], penalty: float) -> None:
-    """An id may repeat: each copy writes the same value."""
-    values = logits[ids]
-    logits[ids] = np.where(values > 0, values / penalty, values * penalty)
+def _scale(logits: Logits, tokens: NDArray[np.intp], penalty: float) -> None:
+    """Divides positive logits and multiplies the others. A token that is listed twice is still scaled once."""
+    values = logits[tokens]
+    logits[tokens] = np.where(values > 0, values / penalty, values * penalty)

@@ -1,4 +1,4 @@
-"""A list of token ids that numpy can index with, without a copy."""
+"""Holds a growing list of token ids that numpy can index with, without a copy."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 
 class TokenHistory:
+    """`tokens` is a view of the ids so far. `append` replaces it, so it must be read anew after each."""
+
     def __init__(self, tokens: Sequence[int] = ()) -> None:
         self._buffer = np.zeros(len(tokens) + 64, np.intp)
         self._buffer[: len(tokens)] = tokens

@@ -1,0 +1,62 @@
+"""Holds the tokens that may still be drawn, like llama.cpp's `llama_token_data_array`, and finds the likeliest fast."""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmrun.types.batch import Logits
+
+Indexes: TypeAlias = NDArray[np.intp]
+
+_LANES = 1024
+
+
+class Candidates:
+    """Starts as a whole row of logits, which it neither copies nor changes, and shrinks as the filters run."""
+
+    def __init__(self, logits: Logits, peak: float) -> None:
+        self.logits = logits  # of the candidates that are left
+        self.peak = peak  # the highest of them; a filter that drops the best candidate must lower it
+        self.is_sorted = False  # whether the highest logit comes first, and so on down
+        self._tokens: Indexes | None = None  # None while they are the whole vocabulary
+
+    @property
+    def tokens(self) -> Indexes:
+        return np.arange(len(self.logits)) if self._tokens is None else self._tokens
+
+    def keep(self, indexes: Indexes, is_sorted: bool) -> None:
+        """Keeps the candidates at these indexes of `logits`, in that order."""
+        self.logits = self.logits[indexes]
+        self._tokens = indexes if self._tokens is None else self._tokens[indexes]
+        self.is_sorted = is_sorted
+
+    def keep_top(self, count: int) -> None:
+        """Keeps that many of the likeliest, and sorts them."""
+        if self.is_sorted:
+            self._tokens = self.tokens[:count]
+            self.logits = self.logits[:count]
+        else:
+            self.keep(top(self.logits, count), is_sorted=True)
+
+    def keep_at_least(self, floor: float) -> None:
+        """Keeps those whose logit is not below the floor."""
+        self.keep((self.logits >= floor).nonzero()[0], self.is_sorted)
+
+
+def top(logits: Logits, count: int) -> Indexes:
+    """Returns the indexes of the `count` highest logits, highest first. Of equal logits, the earlier comes first."""
+    if count <= _LANES // 2 and len(logits) >= 4 * _LANES:
+        # Lane i holds every 1024th logit from i on. The count-th highest of the lanes' maxima is a floor for the
+        # answer, and takes one vectorised pass to find.
+        in_whole_rows = len(logits) // _LANES * _LANES
+        maxima = logits[:in_whole_rows].reshape(-1, _LANES).max(axis=0)
+        maxima.partition(-count)
+        floor = maxima[-count]
+    elif count < len(logits):
+        floor = np.partition(logits, -count)[-count]
+    else:
+        floor = -np.inf
+    indexes: Indexes = (logits >= floor).nonzero()[0]
+    order: Indexes = (-logits[indexes]).argsort(kind="stable")
+    return indexes[order[:count]]

@@ -1,0 +1,108 @@
+"""Compiles a request's constraint, such as a schema, a regex, GBNF or the format of tool calls, with llguidance."""
+
+import functools
+import json
+import time
+
+import llguidance
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from llmrun.engine.sample.grammar_matcher import GrammarMatcher, brief_error, is_marker
+from llmrun.engine.tokenizer import Tokenizer
+from llmrun.errors import ArgumentError
+from llmrun.types.constraints import ON_ONE_LINE, Constraint, ResponseFormat
+
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+_CACHED_GRAMMARS = 16  # an agent sends the same tools each time
+_SPECIAL_PREFIX = b"\xff"  # llguidance takes a token that starts with this byte for one that is no text
+_LONGEST_PIECE_BYTES = 64
+# Quick calls into C hand the interpreter's lock back and take it again before the decode thread can wake. So reading
+# the vocabulary sleeps after this many.
+_PIECES_AT_A_TIME = 256
+
+
+class GrammarCompiler:
+    """Compiles grammars for one vocabulary, on one thread. That is not the decode thread, since set-up takes seconds.
+
+    `compile` returns a matcher that it keeps for later requests, so each choice must take a `copy`.
+    """
+
+    def __init__(self, vocabulary: Tokenizer) -> None:
+        self._vocabulary = vocabulary
+        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def _compile(self, constraint: Constraint, markers: tuple[str, ...]) -> GrammarMatcher:
+        if not self._vocabulary.end_tokens:
+            raise ArgumentError("This model has no end token, so it can't follow a schema, a grammar or tools.")
+        answer = constraint.answer
+        grammars: list[dict[str, object]] = [{"lark_grammar": constraint.lark}]
+        if answer:
+            grammars.append({"name": "answer", **_grammar_of(answer)})
+        matcher = llguidance.LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            what = f"The {answer.kind}" if answer else "A tool's schema"
+            reason = brief_error(matcher.get_error())
+            raise ArgumentError(f"{what} can't be enforced: {reason}. Correct or remove that.")
+        hidden = frozenset(token for token, data in self._control_tokens if not is_marker(data, markers))
+        return GrammarMatcher(matcher, hidden - self._vocabulary.end_tokens)
+
+    @functools.cached_property
+    def _control_tokens(self) -> list[tuple[int, bytes]]:
+        pieces = map(self._vocabulary.piece, range(self._vocabulary.size))
+        return [(token, data) for token, (data, is_control) in enumerate(pieces) if is_control]
+
+    @functools.cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer:
+        wrapper = llguidance.TokenizerWrapper(_TokenizerAdapter(self._vocabulary))
+        # Slices speed up masks, which are rare here, and take the interpreter's lock for most of the set-up.
+        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._vocabulary.end_tokens), slices=[])
+
+
+class _TokenizerAdapter:
+    """Presents a vocabulary as llguidance's `TokenizerWrapper` wants it.
+
+    Control tokens but the end tokens are text here, since a template doesn't say which of its markers are tokens.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Tokenizer) -> None:
+        self._vocabulary = vocabulary
+        self.eos_token_id = min(vocabulary.end_tokens)
+        self.tokens: list[bytes] = []
+        for token in range(vocabulary.size):
+            data = vocabulary.piece(token)[0]
+            self.tokens.append(_SPECIAL_PREFIX + data if token in vocabulary.end_tokens else data)
+            if token % _PIECES_AT_A_TIME == 0:
+                time.sleep(0.001)
+        self._token_of = {data: token for token, data in enumerate(self.tokens)}
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Returns tokens that spell exactly these bytes."""
+        tokens = self._vocabulary.tokenize(data.decode(errors="replace"))
+        if b"".join(self.tokens[token] for token in tokens) == data:
+            return tokens
+        # SentencePiece puts a space in front. The longest matches are nearly always its own choice.
+        tokens = []
+        start = 0
+        while piece := self._longest_piece(data[start : start + _LONGEST_PIECE_BYTES]):
+            tokens.append(self._token_of[piece])
+            start += len(piece)
+        return tokens
+
+    def _longest_piece(self, data: bytes) -> bytes:
+        """Returns the longest start of the bytes that is a token, which may be empty."""
+        while data and data not in self._token_of:
+            data = data[:-1]
+        return data
+
+
+def _grammar_of(answer: ResponseFormat) -> dict[str, object]:
+    if answer.kind == "schema":
+        return {"json_schema": json.loads(answer.source) | {"x-guidance": ON_ONE_LINE}}
+    if answer.kind == "regex":
+        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(answer.source)}/"}
+    try:
+        return {"lark_grammar": gbnf_to_lark(answer.source)}
+    except Exception as error:  # it raises plain ones
+        raise ArgumentError(f"The grammar is not GBNF: {brief_error(str(error))}. Correct it.") from None
