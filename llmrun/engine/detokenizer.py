@@ -2,45 +2,32 @@
 
 import codecs
 import collections
-from collections.abc import Sequence
 
+from llmrun.engine.stop_strings import StopStrings
 from llmrun.outputs import Logprob
 
 
 class Detokenizer:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    """Decodes one choice's bytes as they come. A token's logprob is sent only with the start of the token's text."""
+
+    def __init__(self, stop_strings: StopStrings) -> None:
+        self._stop_strings = stop_strings
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
-        self._released = 0  # characters
-        self._logprobs: collections.deque[tuple[int, Logprob]] = collections.deque()  # by where their text starts
-        self.stop: str | None = None  # that has been found
+        self._decoded_characters = 0
+        self._sent_characters = 0
+        self._logprobs: collections.deque[tuple[int, Logprob]] = collections.deque()  # with where their text starts
 
     def feed(self, data: bytes, logprob: Logprob | None, last: bool) -> tuple[str, tuple[Logprob, ...]]:
-        """What may be sent now. A character that is still incomplete after the `last` token is dropped."""
+        """Takes a token, and returns what may be sent now. A character still incomplete after the `last` is dropped."""
         if logprob:
-            self._logprobs.append((self._released + len(self._held), logprob))
-        text = self._held + self._decoder.decode(data)
-        if found := [(place, stop) for stop in self._stops if (place := text.find(stop)) >= 0]:
-            end, self.stop = min(found)
-        else:
-            end = len(text) if last else self._safe_length(text)
-        self._held = text[end:]
-        self._released += end
+            self._logprobs.append((self._decoded_characters, logprob))
+        piece = self._decoder.decode(data)
+        self._decoded_characters += len(piece)
+        text = self._stop_strings.feed(piece, last)
+        self._sent_characters += len(text)
 
         logprobs = []
-        everything = last and not self.stop
-        while self._logprobs and (everything or self._logprobs[0][0] < self._released):
+        sends_all = last and not self._stop_strings.found
+        while self._logprobs and (sends_all or self._logprobs[0][0] < self._sent_characters):
             logprobs.append(self._logprobs.popleft()[1])
-        return text[:end], tuple(logprobs)
-
-    def _safe_length(self, text: str) -> int:
-        """Up to the first place from which the text could still become a stop string."""
-        end = len(text)
-        for stop in self._stops:
-            place = text.find(stop[0], max(0, len(text) - len(stop) + 1), end)
-            while place >= 0 and not stop.startswith(text[place:]):
-                place = text.find(stop[0], place + 1, end)
-            if place >= 0:
-                end = place
-        return end
+        return text, tuple(logprobs)

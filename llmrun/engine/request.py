@@ -14,6 +14,7 @@ from llmrun.engine.protocol import Failed, Finish, Generate, Step
 from llmrun.engine.sample.grammar_matcher import GrammarMatcher, is_marker
 from llmrun.engine.sample.logprobs import logprob_of
 from llmrun.engine.sample.sampler import Sampler
+from llmrun.engine.stop_strings import StopStrings
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import Error
 from llmrun.outputs import Logprob
@@ -48,7 +49,8 @@ class Request:
         if self._sampling.max_tokens is not None:
             self._max_length = min(max_length, len(prompt) + self._sampling.max_tokens)
         self._sampler = Sampler(self._sampling, command.seed, choice, prompt, vocabulary, grammar)
-        self._detokenizer = Detokenizer(self._sampling.stop)
+        self._stop_strings = StopStrings(self._sampling.stop)
+        self._detokenizer = Detokenizer(self._stop_strings)
 
         self._prompt_logprobs: list[Logprob] = []
         if self._sampling.prompt_logprobs and choice == 0:
@@ -151,9 +153,7 @@ class Request:
         self.tokens.append(token)
         self.keys.append(token)
         data, is_control = self._vocabulary.piece(token)
-        is_end_token = token in self._vocabulary.end_tokens or (
-            is_control and data.decode(errors="replace") in self._sampling.stop
-        )
+        is_end_token = token in self._vocabulary.end_tokens or (is_control and self._stop_strings.is_stop_token(data))
         if is_end_token:
             data = b""
             logprob = None
@@ -164,7 +164,7 @@ class Request:
         is_full = len(self.tokens) == self._max_length
         text, logprobs = self._detokenizer.feed(data, logprob, last=is_end_token or is_full)
         finish = None
-        if is_end_token or self._detokenizer.stop:
+        if is_end_token or self._stop_strings.found:
             finish = self._finish("stop")
         elif is_full:
             finish = self._finish("length")
@@ -190,6 +190,6 @@ class Request:
             decode_s=time.perf_counter() - self._first_token_at,
             draft_tokens=self._draft_tokens,
             draft_tokens_accepted=self._accepted_draft_tokens,
-            stop=self._detokenizer.stop,
+            stop=self._stop_strings.found,
             prompt_logprobs=tuple(self._prompt_logprobs),
         )

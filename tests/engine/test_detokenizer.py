@@ -2,18 +2,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmrun.engine.detokenizer import Detokenizer
+from llmrun.engine.stop_strings import StopStrings
 from llmrun.outputs import Logprob
 
 ALPHABET = "ab 한😀"
 
 
 def run(pieces, stops):
-    stream, texts, logprobs = Detokenizer(stops), [], []
+    stop_strings = StopStrings(stops)
+    stream = Detokenizer(stop_strings)
+    texts = []
+    logprobs = []
     for index, piece in enumerate(pieces):
         text, released = stream.feed(piece, Logprob(index, piece, 0.0), last=index == len(pieces) - 1)
         texts.append(text)
         logprobs += [each.bytes for each in released]
-        if stream.stop:
+        if stop_strings.found:
             break
     return texts, logprobs
 
