@@ -1,4 +1,8 @@
-"""The engine process. It sends Ready, then lists of events; or, as its last words, an Error."""
+"""This is the engine process. It receives a `Load`, and sends `Ready` and then lists of events.
+
+The main thread is the decode thread. Another takes the parent's commands, and with workers a third is the watchdog.
+If the process ends over an `Error`, that is its last message.
+"""
 
 import sys
 import threading
@@ -7,38 +11,47 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from llmrun.engine.step_deadline import StepDeadline
-from llmrun.engine.watchdog import read_signs, watch
+from llmrun.engine.watchdog import read_activity, watch
 from llmrun.errors import Error
 from llmrun.system.child_process import Parent, leave
 from llmrun.toolchain import aligned_new
+
+# The decode thread waits this long for the interpreter whenever another thread is computing.
+_SWITCH_INTERVAL_S = 0.0005
 
 
 def main(parent: Parent) -> NoReturn:
     aligned_new.preload()
     from llmrun.engine.bootstrap import start  # raises SetupError if llama.cpp can't be loaded
 
-    def watch_workers() -> NoReturn:
-        raise watch(step_deadline, load.patience, read_signs)
+    load = parent.receive()
+    step_deadline = StepDeadline()
 
-    load, step_deadline = parent.receive(), StepDeadline()
+    def watch_workers() -> NoReturn:
+        raise watch(step_deadline, load.patience, read_activity)
+
     if load.plan.recipe.workers:
-        threading.Thread(target=run_to_the_end, args=(parent, watch_workers), daemon=True).start()
-    loop, intake, ready = start(load, parent.send, step_deadline)
-    parent.on_arrival = lambda message: intake.hurry(*message)
-    parent.send(ready)
+        _start_thread(parent, watch_workers)
+    engine = start(load, parent.send, step_deadline)
+    parent.on_arrival = lambda message: engine.input_processor.on_arrival(*message)
+    parent.send(engine.ready)
 
     def take_commands() -> NoReturn:
         while True:
-            intake.handle(*parent.receive())
+            id, command = parent.receive()
+            engine.input_processor.handle(id, command)
 
-    # The decode thread waits this long for the interpreter whenever the other thread is computing.
-    sys.setswitchinterval(0.0005)
-    threading.Thread(target=run_to_the_end, args=(parent, take_commands), daemon=True).start()
-    loop.run()
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    _start_thread(parent, take_commands)
+    engine.loop.run()
 
 
-def run_to_the_end(parent: Parent, function: Callable[[], NoReturn]) -> NoReturn:
-    """A fault in any thread ends the process, so that the parent starts another and no request hangs."""
+def _start_thread(parent: Parent, function: Callable[[], NoReturn]) -> None:
+    threading.Thread(target=_exit_on_failure, args=(parent, function), daemon=True).start()
+
+
+def _exit_on_failure(parent: Parent, function: Callable[[], NoReturn]) -> NoReturn:
+    """Runs a thread's function. A fault ends the process, so that the parent starts another and no request hangs."""
     try:
         function()
     except Error as error:
@@ -50,4 +63,4 @@ def run_to_the_end(parent: Parent, function: Callable[[], NoReturn]) -> NoReturn
 
 if __name__ == "__main__":
     _parent = Parent()
-    run_to_the_end(_parent, lambda: main(_parent))
+    _exit_on_failure(_parent, lambda: main(_parent))

@@ -1,60 +1,74 @@
-"""Reads the parent's commands, and does off the decode thread all that can be: tokenising, checking, setting up."""
+"""Takes the parent's commands for either kind of loop, and keeps tokenising and other set-up off the decode thread."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Generic
 
-from llmrun.engine.cache_controls import CacheControls
-from llmrun.engine.core import EngineCore
+from llmrun.engine.controls import Controls
+from llmrun.engine.loop import EngineLoop, Work
 from llmrun.engine.output_buffer import Emit
-from llmrun.engine.protocol import Accepted, Answer, Cancel, Command, Detokenize, Embed, Failed, Generate, Tokenize
-from llmrun.engine.request import Request
-from llmrun.engine.sample.grammar_compiler import GrammarCompiler
-from llmrun.errors import ArgumentError, ContextOverflowError, EngineError, Error
+from llmrun.engine.protocol import Answer, Cancel, Command, Detokenize, Embed, Failed, Generate, Tokenize
+from llmrun.errors import EngineError, Error
 from llmrun.native.vocabulary import Vocabulary
-from llmrun.types.constraints import Constraint
 
 _QUICK_LENGTH = 2**13  # characters or tokens, which take some milliseconds
-_MOST_COUNTED = 2**20  # tokens
+_MOST_COUNTED_TOKENS = 2**20
+_USUAL_CHARACTERS_PER_TOKEN = 4
 
 
-class InputProcessor:
+class InputProcessor(Generic[Work]):
+    """Answers what needs only the vocabulary, and passes the rest to the loop's inbox.
+
+    One thread calls `handle`, in the order of the commands. `prepare` checks a request and turns it into the loop's
+    work; it raises the request's error, and may be called on several threads.
+    """
+
     def __init__(
-        self, loop: EngineCore, controls: CacheControls, vocabulary: Vocabulary, max_length: int, emit: Emit
+        self,
+        loop: EngineLoop[Work],
+        prepare: Callable[[int, Generate | Embed], Work],
+        controls: Controls,
+        vocabulary: Vocabulary,
+        emit: Emit,
     ) -> None:
-        self._loop, self._vocabulary, self._max_length, self._emit = loop, vocabulary, max_length, emit
-        self._controls, self._grammars = controls, GrammarCompiler(vocabulary)
-        # For grammars and for long texts, so that plain requests wait for neither.
-        self._compiler, self._reader = ThreadPoolExecutor(1, "llmrun_grammars"), ThreadPoolExecutor(1, "llmrun_texts")
-        self._deferred: set[int] = set()
+        self._loop = loop
+        self._prepare = prepare
+        self._controls = controls
+        self._vocabulary = vocabulary
+        self._emit = emit
+        # Grammars and long texts each get a thread, so that plain requests wait for neither.
+        self._grammar_thread = ThreadPoolExecutor(1, "llmrun_grammars")
+        self._long_text_thread = ThreadPoolExecutor(1, "llmrun_texts")
+        self._deferred: set[int] = set()  # the requests on those threads that have not been cancelled
 
-    def hurry(self, id: int, command: Command) -> None:
-        """A cancellation doesn't wait for long texts ahead of it. `handle` repeats it, in case its own was one."""
+    def on_arrival(self, id: int, command: Command) -> None:
+        """Sees each command before it queues for `handle`, so that a cancellation waits for no text ahead of it.
+
+        `handle` repeats the cancellation, in case its own request was one of those texts.
+        """
         if isinstance(command, Cancel):
             self._loop.cancel(id)
 
     def handle(self, id: int, command: Command) -> None:
-        match command:
-            case Generate(constraint=Constraint()):
-                self._defer(self._compiler, id, command)
-            case Generate(prompt=given) | Tokenize(text=given) | Detokenize(tokens=given) if len(given) > _QUICK_LENGTH:
-                self._defer(self._reader, id, command)
-            case _:
-                self._carry_out(id, command)
+        if isinstance(command, Generate) and command.constraint:
+            self._defer(self._grammar_thread, id, command)
+        elif _length_of(command) > _QUICK_LENGTH:
+            self._defer(self._long_text_thread, id, command)
+        else:
+            self._carry_out(id, command)
 
     def _carry_out(self, id: int, command: Command) -> None:
         try:
             match command:
-                case Generate():
-                    self._generate(id, command)
+                case Generate() | Embed():
+                    self._loop.submit(self._prepare(id, command))
                 case Cancel():
                     self._deferred.discard(id)
                     self._loop.cancel(id)
-                case Tokenize() | Detokenize():
-                    self._emit([(id, translate(self._vocabulary, command))])
-                case Embed():
-                    raise ArgumentError(
-                        "This model writes text. For vectors or scores, load one that is made for that."
-                    )
+                case Tokenize():
+                    self._emit([(id, Answer(self._tokenize(command)))])
+                case Detokenize():
+                    self._emit([(id, Answer(self._vocabulary.detokenize(command.tokens)))])
                 case _:
                     self._loop.call(id, lambda: self._controls.carry_out(command))
         except Error as error:
@@ -74,39 +88,29 @@ class InputProcessor:
         self._deferred.add(id)
         thread.submit(carry_out)
 
-    def _tokens(self, prompt: str | tuple[int, ...]) -> Sequence[int]:
-        if not isinstance(prompt, str):
-            return prompt
-        tokens = self._vocabulary.prompt(start := self._vocabulary.enough_of(prompt, self._max_length))
-        if len(start) < len(prompt):
-            raise ContextOverflowError(len(tokens) * len(prompt) // len(start), self._max_length, is_exact=False)
-        return tokens
-
-    def _generate(self, id: int, command: Generate) -> None:
-        prompt = self._tokens(command.prompt)
-        if not prompt:
-            raise ArgumentError("The prompt is empty. Give at least one token to go on from.")
-        if (length := len(prompt) + max(map(len, filter(None, command.made)), default=0)) >= self._max_length:
-            raise ContextOverflowError(length, self._max_length)
-        self._vocabulary.check([*prompt, *(token for token, _ in command.sampling.logit_bias)])
-        grammar = self._grammars.compile(command.constraint, command.markers) if command.constraint else None
-        choices = [
-            Request(id, choice, command, prompt, self._vocabulary, self._max_length, grammar and grammar.copy())
-            for choice in range(command.sampling.n)
-            if not command.made or command.made[choice] is not None
-        ]
-        self._emit([(id, Accepted(len(prompt)))])
-        self._loop.submit(choices)
-
-
-def translate(vocabulary: Vocabulary, command: Tokenize | Detokenize) -> Answer:
-    if isinstance(command, Detokenize):
-        return Answer(vocabulary.detokenize(command.tokens))
-    if command.as_prompt:
-        start = (
-            vocabulary.enough_of(command.text, _MOST_COUNTED) if len(command.text) > 4 * _MOST_COUNTED else command.text
+    def _tokenize(self, command: Tokenize) -> list[int] | int:
+        if command.as_prompt:
+            return self._count_prompt_tokens(command.text)
+        return self._vocabulary.tokenize(
+            command.text, add_special=command.add_special, parse_special=command.parse_special
         )
-        return Answer(len(vocabulary.prompt(start)) * max(1, len(command.text)) // max(1, len(start)))
-    return Answer(
-        vocabulary.tokenize(command.text, add_special=command.add_special, parse_special=command.parse_special)
-    )
+
+    def _count_prompt_tokens(self, text: str) -> int:
+        """For a text that is beyond any context, the count is an estimate from its start."""
+        start = text
+        if len(text) > _MOST_COUNTED_TOKENS * _USUAL_CHARACTERS_PER_TOKEN:
+            start = self._vocabulary.enough_of(text, _MOST_COUNTED_TOKENS)
+        count = len(self._vocabulary.prompt(start))
+        return count * len(text) // len(start) if len(start) < len(text) else count
+
+
+def _length_of(command: Command) -> int:
+    """Returns the characters or tokens of a command that may be put off, and 0 for one that keeps its place."""
+    match command:
+        case Generate():
+            return len(command.prompt)
+        case Tokenize():
+            return len(command.text)
+        case Detokenize():
+            return len(command.tokens)
+    return 0

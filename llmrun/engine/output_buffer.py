@@ -15,15 +15,20 @@ MAX_DELAY_S = 0.05  # twenty updates a second still read as a steady stream
 
 
 class OutputBuffer:
+    """Holds events back for up to MAX_DELAY_S, and keeps their order. Only the decode thread calls it."""
+
     def __init__(self, emit: Emit, clock: Callable[[], float] = time.monotonic) -> None:
-        self._emit, self._clock = emit, clock
+        self._emit = emit
+        self._clock = clock
         self._held: list[tuple[int, Event]] = []
-        self._held_since = self._last_step_at = 0.0
+        self._held_since = 0.0
+        self._last_step_at = 0.0
 
     def add(self, events: list[tuple[int, Event]]) -> None:
-        """A step's events. They wait only if another step like this one would end in time."""
+        """Takes a step's events. They wait only if another step like this one would end in time."""
         now = self._clock()
-        step_s, self._last_step_at = now - self._last_step_at, now
+        step_s = now - self._last_step_at
+        self._last_step_at = now
         if not self._held:
             self._held_since = now
         self._held += events
@@ -32,5 +37,6 @@ class OutputBuffer:
 
     def flush(self) -> None:
         if self._held:
-            events, self._held = self._held, []
+            events = self._held
+            self._held = []
             self._emit(events)

@@ -1,23 +1,30 @@
-"""How large a step may be while several requests share it, so that a prompt doesn't stall the streams."""
+"""Sizes the steps that a prompt shares with other requests, so that chunked prefill doesn't stall the streams.
 
-_LEAST_TOKENS = 32  # below which kernels get slow per token
+Such a step is kept to about 0.3 s, or on a slow device to about twice the time of 32 tokens.
+"""
+
+_LEAST_TOKENS = 32  # below this, kernels get slow per token
 _STALL_S = 0.3
 # Where even the least step takes longer, as when weights are uploaded for each, a somewhat longer one does far more.
 _STALL_IN_LEAST_STEPS = 2.2
 
 
 class PrefillBudget:
+    """Learns from the steps that read prompts. `tokens` is the most that the next shared step may have."""
+
     def __init__(self) -> None:
         self.tokens = _LEAST_TOKENS  # a power of two, since each new size of step costs a worker round trips
         self._least_step_s = 0.0
-        self._prompt_tokens, self._prompt_s = 0, 0.0
+        self._prompt_tokens = 0
+        self._prompt_s = 0.0
 
     @property
     def prompt_token_s(self) -> float:
+        """Returns the mean time that a token of a prompt has taken."""
         return self._prompt_s / max(1, self._prompt_tokens)
 
     def observe(self, tokens: int, seconds: float, was_awaited: bool) -> None:
-        """A step with a prompt in it. One without logits may return while the devices still work on it."""
+        """Learns from a step with a prompt. One without logits is not awaited, so its time says nothing by itself."""
         self._prompt_tokens += tokens
         self._prompt_s += seconds
         if not was_awaited or tokens < _LEAST_TOKENS:

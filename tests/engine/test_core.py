@@ -99,11 +99,11 @@ def test_short_prompts_pass_a_long_one_which_keeps_half_of_each_step():
     assert len(engine.tokens(0)) == 1
 
 
-def test_a_step_with_company_is_as_small_as_the_pace_says():
+def test_a_step_with_company_is_as_small_as_the_prefill_budget_says():
     engine = Engine(capacity=1000, budget=512)
     engine.submit(0, [1], max_tokens=50)
     engine.submit(1, [2] * 600, max_tokens=1)
-    engine.loop.pace.tokens = 64
+    engine.loop.prefill_budget.tokens = 64
     engine.step()
     assert engine.runner.computed == 64
 

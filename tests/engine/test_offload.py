@@ -21,7 +21,7 @@ def engine():
 @pytest.mark.parametrize(("save_s", "cached"), [(0.4, 99), (0.6, 0)])
 def test_the_cache_is_kept_where_that_beats_computing_it_again(engine, save_s, cached):
     engine.runner.save_s = save_s
-    engine.stash.release(token_s=0.01)
+    engine.offload.release(token_s=0.01)
     assert not engine.runner.is_open
     assert engine.ask(PROMPT)[0] == cached
 
@@ -29,7 +29,7 @@ def test_the_cache_is_kept_where_that_beats_computing_it_again(engine, save_s, c
 @pytest.mark.parametrize(("next_prompt", "cached"), [(PROMPT, 99), ([2] * 10, 0)])
 def test_a_slow_restore_is_only_for_a_request_that_gains_by_it(engine, monkeypatch, next_prompt, cached):
     monkeypatch.setattr(offload, "time", SimpleNamespace(perf_counter=itertools.count(0, 3).__next__))
-    engine.stash.release(token_s=0.1)
+    engine.offload.release(token_s=0.1)
     engine.ask(next_prompt, max_tokens=1)
     assert (engine.cached(1), engine.cache.used) == (cached, len(next_prompt))
 
@@ -37,7 +37,7 @@ def test_a_slow_restore_is_only_for_a_request_that_gains_by_it(engine, monkeypat
 def test_beyond_the_bound_the_oldest_is_dropped(engine, monkeypatch):
     engine.ask([2] * 100)
     monkeypatch.setattr(offload, "MOST_BYTES", 110)
-    engine.stash.release(token_s=1)
+    engine.offload.release(token_s=1)
     assert (engine.ask([2] * 100)[0], engine.ask(PROMPT)[0]) == (99, 6)
 
 
@@ -46,12 +46,12 @@ def test_a_full_disk_costs_only_the_cache(engine, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(engine.runner, "save", refuse)
-    engine.stash.release(token_s=1)
+    engine.offload.release(token_s=1)
     assert not engine.runner.is_open and engine.ask(PROMPT)[0] == 0
 
 
 def test_while_the_memory_is_gone_requests_fail_and_paused_ones_stay_paused(engine):
-    engine.stash.release(token_s=1)
+    engine.offload.release(token_s=1)
     engine.runner.has_room = False
     engine.submit(1, PROMPT)
     engine.finish()

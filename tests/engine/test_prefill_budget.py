@@ -9,16 +9,17 @@ from llmrun.engine.prefill_budget import PrefillBudget
     ids=["a CPU", "a slow GPU", "a fast GPU", "weights uploaded for each step"],
 )
 def test_steps_settle_at_a_size_that_stalls_streams_only_briefly(fixed_s, token_s, expected):
-    pace, sizes = PrefillBudget(), []
+    budget = PrefillBudget()
+    sizes = []
     for _ in range(10):
-        sizes.append(tokens := min(512, pace.tokens))
-        pace.observe(tokens, fixed_s + tokens * token_s, was_awaited=True)
+        sizes.append(tokens := min(512, budget.tokens))
+        budget.observe(tokens, fixed_s + tokens * token_s, was_awaited=True)
     assert sizes[-4:] == [expected] * 4
 
 
-def test_a_step_that_returned_early_sets_no_pace_but_counts_as_work():
-    pace = PrefillBudget()
-    pace.observe(512, 0.001, was_awaited=False)
-    assert pace.tokens == 32
-    pace.observe(512, 10.239, was_awaited=True)
-    assert (pace.tokens, pace.prompt_token_s) == (32, pytest.approx(0.01))
+def test_a_step_that_returned_early_sets_no_budget_but_counts_as_work():
+    budget = PrefillBudget()
+    budget.observe(512, 0.001, was_awaited=False)
+    assert budget.tokens == 32
+    budget.observe(512, 10.239, was_awaited=True)
+    assert (budget.tokens, budget.prompt_token_s) == (32, pytest.approx(0.01))

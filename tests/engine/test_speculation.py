@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llmrun.engine import core
+from llmrun.engine import loop
 from llmrun.engine.spec_decode import draft_model
 from tests.support.fake_engine import VOCABULARY, Engine
 from tests.support.fakes import erring, fake_logits
@@ -35,7 +35,7 @@ def race(monkeypatch):
     def run(cost, prompts, draft_share=0.1, first_steps=(1, 1), **options):
         """How many times as fast as without drafts the replies came, and the engine."""
         clock, noise = SimpleNamespace(now=0.0), random.Random(1)
-        for module in (core, draft_model):
+        for module in (loop, draft_model):
             monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
         def timed(share, first):
@@ -123,5 +123,5 @@ def test_lookup_finds_a_recent_request_unless_the_cache_is_flushed_or_declined()
         engine.finish()
         accepted.append(engine.events[id][-1].finish.draft_tokens_accepted)
         if id == 1:
-            engine.stash.flush()
+            engine.offload.flush()
     assert accepted[0] == accepted[2] == accepted[3] == 0 and accepted[1] > 35

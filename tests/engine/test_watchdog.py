@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from llmrun.engine.step_deadline import StepDeadline
-from llmrun.engine.watchdog import Signs, watch
+from llmrun.engine.watchdog import Activity, watch
 from llmrun.types.batch import Span
 
 
@@ -20,7 +20,7 @@ def stepping(step, seen_s=0.1):
     return step_deadline
 
 
-def waited_s(step_deadline, signs=lambda _: Signs(0, 0, 0)):
+def waited_s(step_deadline, activity=lambda _: Activity(0, 0, 0)):
     """Until the watchdog gives up, or ten hours."""
     ticks = itertools.count()
     slept = [0]
@@ -31,7 +31,7 @@ def waited_s(step_deadline, signs=lambda _: Signs(0, 0, 0)):
             raise TimeoutError
 
     try:
-        watch(step_deadline, 1, lambda: signs(next(ticks)), sleep)
+        watch(step_deadline, 1, lambda: activity(next(ticks)), sleep)
     except TimeoutError:
         return None
     return slept[0]
@@ -50,25 +50,27 @@ def test_a_step_waits_for_those_that_the_workers_have_not_finished():
     assert waited_s(step_deadline) > 512 * 0.1
 
 
-@pytest.mark.parametrize("signs", [lambda n: Signs(n, 0, 0), lambda n: Signs(0, n, 0), lambda n: Signs(0, 0, n)])
-def test_computing_reading_or_sending_is_never_a_stall(signs):
-    assert waited_s(stepping(span(1)), signs) is None
+@pytest.mark.parametrize(
+    "activity", [lambda n: Activity(n, 0, 0), lambda n: Activity(0, n, 0), lambda n: Activity(0, 0, n)]
+)
+def test_computing_reading_or_sending_is_never_a_stall(activity):
+    assert waited_s(stepping(span(1)), activity) is None
 
 
 def test_work_beside_the_decode_thread_is_no_sign_of_life():
     script = """
 import threading, time
-from llmrun.engine.watchdog import read_signs
+from llmrun.engine.watchdog import read_activity
 def spin():
     while True: pass
 threading.Thread(target=spin, daemon=True).start()
-before = read_signs().cpu_s
+before = read_activity().cpu_s
 time.sleep(1)
-print(read_signs().cpu_s - before)
+print(read_activity().cpu_s - before)
 """
     assert float(subprocess.check_output([sys.executable, "-c", script])) < 0.1
 
 
 def test_an_idle_engine_waits_for_ever_unless_a_connection_has_closed():
     assert waited_s(StepDeadline()) is None
-    assert waited_s(StepDeadline(), lambda _: Signs(0, 0, 0, True)) < 2
+    assert waited_s(StepDeadline(), lambda _: Activity(0, 0, 0, True)) < 2

@@ -4,7 +4,7 @@ import collections
 import itertools
 
 from llmrun.config.sampling_params import SamplingParams
-from llmrun.engine.cache_controls import CacheControls, Gauge
+from llmrun.engine.controls import Controls
 from llmrun.engine.core import EngineCore
 from llmrun.engine.kv.offload import KVOffload
 from llmrun.engine.kv.prefix_cache import PrefixCache
@@ -53,11 +53,13 @@ class Engine:
         self.scheduler = Scheduler(
             self.cache, parallel, budget, checkpoints=recurrent, wants_hidden=speculation.wants_hidden
         )
-        self.stash = KVOffload(self.runner, self.cache, self.scheduler, speculation, cache_folder())
+        self.offload = KVOffload(self.runner, self.cache, self.scheduler, speculation, cache_folder())
         self.events = collections.defaultdict(list)
-        outbox = OutputBuffer(self._record, itertools.count(step_s, step_s).__next__)  # slow steps hold nothing back
-        self.loop = EngineCore(self.runner, self.scheduler, speculation, self.stash, outbox, StepDeadline())
-        self.control = CacheControls(self.loop, self.scheduler, self.stash, Gauge((), len)).carry_out
+        output_buffer = OutputBuffer(
+            self._record, itertools.count(step_s, step_s).__next__
+        )  # slow steps hold nothing back
+        self.loop = EngineCore(self.runner, self.scheduler, speculation, self.offload, output_buffer, StepDeadline())
+        self.control = Controls(self.loop, devices=(), free_bytes=len).carry_out
 
     def _record(self, events):
         for id, event in events:

@@ -1,137 +1,120 @@
-"""The loop of an embedding or reranking model. Its texts can't be cut into steps, and nothing is cached."""
+"""This is the loop of an embedding or reranking model. Its texts can't be cut into steps, and nothing is cached."""
 
 import collections
-import queue
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NoReturn
+from collections.abc import Sequence
 
 import numpy as np
 
-from llmrun.engine.cache_controls import Gauge
-from llmrun.engine.input_processor import translate
 from llmrun.engine.kv.offload import DeviceCache
-from llmrun.engine.output_buffer import Emit
-from llmrun.engine.pooling.inputs import PoolingInputs
-from llmrun.engine.protocol import (
-    WRITES_NO_TEXT,
-    Answer,
-    Cancel,
-    Command,
-    Detokenize,
-    Embed,
-    EmptyDeviceCache,
-    Failed,
-    Generate,
-    Pause,
-    ReportMemory,
-    Resume,
-    Tokenize,
-)
+from llmrun.engine.loop import EngineLoop
+from llmrun.engine.model_runner import ModelRunner
+from llmrun.engine.output_buffer import OutputBuffer
+from llmrun.engine.protocol import Answer, Event, Failed
 from llmrun.engine.step_deadline import StepDeadline
-from llmrun.errors import ArgumentError, EngineError, Error
-from llmrun.native.pooler import Pooler
-from llmrun.types.batch import Span
+from llmrun.errors import EngineError
+from llmrun.types.batch import Rows, Span
 
 
-@dataclass
-class _Job:
-    texts: collections.deque[list[int]]  # that are left
-    normalize: bool
-    tokens: int
-    rows: list[bytes] = field(default_factory=list)
+class PoolingRequest:
+    """One `Embed` command: the tokens of its texts that are left, and the results of the others, in order."""
+
+    def __init__(self, id: int, texts: Sequence[list[int]], normalize: bool) -> None:
+        self.id = id
+        self.texts = collections.deque(texts)
+        self.normalize = normalize
+        self.prompt_tokens = sum(map(len, texts))
+        self.results: list[bytes] = []
 
 
-class EmbeddingLoop:
-    """`hurry` and `handle` are for the thread that takes commands."""
+class EmbeddingLoop(EngineLoop[PoolingRequest]):
+    """The loop that pools. Texts of all open requests share its steps, and each request gets one answer at its end."""
 
     def __init__(
         self,
-        pooler: Pooler,
-        passages: PoolingInputs,
+        runner: ModelRunner,
         memory: DeviceCache,
-        gauge: Gauge,
+        step_texts: int,
         step_tokens: int,
-        emit: Emit,
+        output_buffer: OutputBuffer,
         step_deadline: StepDeadline,
     ) -> None:
-        self._pooler, self._passages, self._memory, self._gauge = pooler, passages, memory, gauge
-        self._step_tokens, self._emit, self._step_deadline = step_tokens, emit, step_deadline
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._jobs: dict[int, _Job] = {}
-        self._is_paused = self._is_released = False
-
-    def hurry(self, id: int, command: Command) -> None:
-        if isinstance(command, Cancel):
-            self._inbox.put(lambda: self._jobs.pop(id, None))
-
-    def handle(self, id: int, command: Command) -> None:
-        try:
-            match command:
-                case Embed():
-                    texts = self._passages.tokens_of(command)
-                    job = _Job(collections.deque(texts), command.normalize, sum(map(len, texts)))
-                    self._inbox.put(lambda: self._jobs.update({id: job}))
-                case Generate():
-                    raise ArgumentError(WRITES_NO_TEXT)
-                case Tokenize() | Detokenize():
-                    self._emit([(id, translate(self._passages.vocabulary, command))])
-                case Cancel():
-                    self.hurry(id, command)
-                case _:
-                    self._inbox.put(lambda: self._emit([(id, Answer(self._control(command)))]))
-        except Error as error:
-            self._emit([(id, Failed(error))])
-
-    def run(self) -> NoReturn:
-        while True:
-            if self._is_paused or not self._jobs or not self._inbox.empty():
-                self._step_deadline.rest()
-                message = self._inbox.get()
-                self._step_deadline.work()
-                message()
-            else:
-                self._step()
-
-    def _control(self, command: Command) -> object:
-        if isinstance(command, Pause | Resume):
-            self._is_paused = isinstance(command, Pause)
-        elif isinstance(command, EmptyDeviceCache):
-            held_bytes = self._gauge.cache_bytes(self._is_released)
-            self._memory.release()
-            self._is_released = True
-            return held_bytes
-        return self._gauge.read(self._is_released) if isinstance(command, ReportMemory) else None
+        super().__init__(output_buffer, step_deadline)
+        self._runner = runner
+        self._memory = memory
+        self._step_texts = step_texts  # the most in a step
+        self._step_tokens = step_tokens  # the most in a step, unless one text alone has more
+        self._requests: dict[int, PoolingRequest] = {}
+        self._is_memory_released = False
 
     def _step(self) -> None:
-        """Short jobs go first, so that a search doesn't wait for an index to be built."""
-        try:
-            if self._is_released:
-                self._memory.take()
-                self._is_released = False
-        except Error as error:
-            self._end([(id, Failed(error)) for id in self._jobs])
-            return
-        spans, owners, room = list[Span](), list[int](), self._step_tokens
-        for id, job in sorted(self._jobs.items(), key=lambda item: len(item[1].texts)):
-            while job.texts and len(spans) < self._pooler.params.sequences and (len(job.texts[0]) <= room or not spans):
-                room -= len(tokens := job.texts.popleft())
-                spans.append(Span(len(spans), 0, tokens, len(tokens)))
-                owners.append(id)
-        self._step_deadline.begin_step(spans)
-        started = time.perf_counter()
-        rows = self._pooler.submit(spans).result().pooled
-        self._step_deadline.end_step(time.perf_counter() - started)
-        damaged = {id for id, row in zip(owners, rows, strict=True) if not np.isfinite(row).all()}
-        for id, row in zip(owners, rows, strict=True):
-            job = self._jobs[id]
-            job.rows.append((row / (np.linalg.norm(row) or 1) if job.normalize else row).tobytes())
-        self._end([(id, Failed(EngineError("The result is not finite. Fetch the model again."))) for id in damaged])
-        self._end([(id, Answer((job.tokens, job.rows))) for id, job in self._jobs.items() if not job.texts])
+        batch, owners = self._schedule()
+        output, _ = self._execute(self._runner.submit, batch)
+        self._output_buffer.add(self._update_from_output(owners, output.pooled))
+        self._output_buffer.flush()
 
-    def _end(self, events: Sequence[tuple[int, Answer | Failed]]) -> None:
-        for id, _ in events:
-            del self._jobs[id]
-        if events:
-            self._emit(list(events))
+    def _schedule(self) -> tuple[list[Span], list[PoolingRequest]]:
+        """Returns a span for each text of the next step, and the request of each.
+
+        Requests with few texts go first, so that a search doesn't wait for an index to be built.
+        """
+        batch: list[Span] = []
+        owners = []
+        room = self._step_tokens
+        for request in sorted(self._requests.values(), key=lambda each: len(each.texts)):
+            while request.texts and len(batch) < self._step_texts:
+                if batch and len(request.texts[0]) > room:
+                    break
+                tokens = request.texts.popleft()
+                room -= len(tokens)
+                batch.append(Span(sequence=len(batch), start=0, inputs=tokens, outputs=len(tokens)))
+                owners.append(request)
+        return batch, owners
+
+    def _update_from_output(self, owners: Sequence[PoolingRequest], pooled: Rows) -> list[tuple[int, Event]]:
+        """Stores the rows, and returns an event for each request that has ended."""
+        ended: dict[int, Event] = {}
+        for request, row in zip(owners, pooled, strict=True):
+            if not np.isfinite(row).all():
+                ended[request.id] = Failed(EngineError("The result is not finite. Fetch the model again."))
+                continue
+            if request.normalize:
+                row /= np.linalg.norm(row) or 1
+            request.results.append(row.tobytes())
+        for id, request in self._requests.items():
+            if not request.texts and id not in ended:
+                ended[id] = Answer((request.prompt_tokens, request.results))
+        for id in ended:
+            del self._requests[id]
+        return list(ended.items())
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests
+
+    @property
+    def is_memory_released(self) -> bool:
+        return self._is_memory_released
+
+    def release_memory(self) -> None:
+        self._memory.release()
+        self._is_memory_released = True
+
+    def take_memory(self) -> None:
+        if self._is_memory_released:
+            self._memory.take()
+            self._is_memory_released = False
+
+    def flush_cache(self) -> None:
+        """Does nothing, since nothing is cached."""
+
+    def retract(self) -> None:
+        """Does nothing, since a request holds no cells between steps."""
+
+    def _add(self, work: PoolingRequest) -> None:
+        self._requests[work.id] = work
+
+    def _abort(self, id: int) -> None:
+        self._requests.pop(id, None)
+
+    def _open_ids(self) -> set[int]:
+        return set(self._requests)
