@@ -85,11 +85,14 @@ class EngineLoop(abc.ABC, Generic[Work]):
         message()
 
     def _execute(self, submit: Callable[[Batch], StepHandle], batch: Batch) -> tuple[StepOutput, float]:
-        """Submits a batch under the watchdog's deadline, and returns its output and the seconds that it took."""
+        """Submits a batch under the watchdog's deadline, and returns its output and the seconds that it took.
+
+        The logits are borrowed, so the caller must be done with them before the next step.
+        """
         self._step_deadline.begin_step(batch)
         started = time.perf_counter()
         handle = submit(batch)
-        output = handle.result()
+        output = handle.borrow()
         seconds = time.perf_counter() - started
         self._step_deadline.end_step(seconds)
         return output, seconds

@@ -51,17 +51,31 @@ def new_context(model: NativeModel, params: ContextParams) -> tuple[int, str]:
 
 
 class _PendingStep:
-    """A `StepHandle` that reads its output when it is first asked for it."""
+    """A `StepHandle`. `read` waits for the step, and may give logits that the next step overwrites."""
 
     def __init__(self, read: Callable[[Batch], StepOutput], batch: Batch) -> None:
         self._read = read
         self._batch = batch
-        self._output: StepOutput | None = None
+        self._owned: StepOutput | None = None
+        self.was_borrowed = False
 
     def result(self) -> StepOutput:
-        if self._output is None:
-            self._output = self._read(self._batch)
-        return self._output
+        if self._owned is None:
+            output = self._read_once()
+            self._owned = output._replace(logits=output.logits.copy())
+        return self._owned
+
+    def borrow(self) -> StepOutput:
+        if self._owned is not None:
+            return self._owned
+        output = self._read_once()
+        self.was_borrowed = True
+        return output
+
+    def _read_once(self) -> StepOutput:
+        if self.was_borrowed:
+            raise EngineError("A step's output was read again after it had been borrowed. This is a bug in llmrun.")
+        return self._read(self._batch)
 
 
 class Context:
@@ -180,10 +194,10 @@ class Context:
         return self._last_step
 
     def _collect_last_step(self) -> None:
-        """llama.cpp has one output buffer, so a step that nobody has read yet is read before the buffer is reused."""
-        if self._last_step:
+        """llama.cpp has one output buffer, so a step that nobody has read yet is copied before the buffer is reused."""
+        if self._last_step and not self._last_step.was_borrowed:
             self._last_step.result()
-            self._last_step = None
+        self._last_step = None
 
     def _start_outputting_hidden(self) -> None:
         """It stays on, since llama.cpp reserves its graphs anew at each switch."""
@@ -194,7 +208,7 @@ class Context:
         self._outputs_hidden = True
 
     def _read_output(self, spans: Batch) -> StepOutput:
-        """Copies the last call's rows out of llama.cpp. Only this waits for the devices, and only if there are rows."""
+        """Reads the last call's rows, the logits as a view. Only this waits for the devices, and only for rows."""
         outputs = 0
         for span in spans:
             outputs += span.outputs
@@ -209,7 +223,7 @@ class Context:
         if address != self._logits_address:  # making a view costs more than sampling from it
             self._logits_address = address
             self._logits_view = np.ctypeslib.as_array(pointer, (self.params.outputs, self._model.vocabulary_size))
-        return self._logits_view[:rows].copy()
+        return self._logits_view[:rows]
 
     def _read_hidden(self, spans: Batch) -> dict[int, Rows]:
         hidden = {}
@@ -228,7 +242,7 @@ def _merge(batch: Batch, steps: list[tuple[Batch, _PendingStep]]) -> StepOutput:
     logits: dict[int, Rows] = {}
     hidden: dict[int, Rows] = {}
     for spans, step in steps:
-        output = step.result()
+        output = step.borrow()
         hidden.update(output.hidden)
         begin = 0
         for span in spans:

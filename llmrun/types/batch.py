@@ -32,7 +32,7 @@ Batch: TypeAlias = Sequence[Span]
 
 
 class StepOutput(NamedTuple):
-    """What a step computed. The arrays belong to the receiver, who may keep or change them."""
+    """What a step computed. The receiver may change the arrays, and keep them unless `StepHandle.borrow` says not."""
 
     logits: Rows  # `span.outputs` rows for each span, in the batch's order
     hidden: Mapping[int, Rows] = MappingProxyType({})  # by sequence, for the spans that wanted them
@@ -43,4 +43,14 @@ class StepHandle(Protocol):
     """A step that has been submitted, and that the devices may still be computing."""
 
     def result(self) -> StepOutput:
-        """Waits for the step's rows. A step that asked for none may return before the devices have finished it."""
+        """Waits for the step's rows, and returns an output that the caller owns, whatever has been submitted since.
+
+        A step that asked for no rows may return before the devices have finished it.
+        """
+
+    def borrow(self) -> StepOutput:
+        """Takes the place of `result` for a caller that is done with the logits before it submits another step.
+
+        Those logits may be llama.cpp's own buffer, which saves a copy that takes longer than a greedy draw. All other
+        rows are owned, and so are the logits if a later step has been submitted already. It may be called once.
+        """

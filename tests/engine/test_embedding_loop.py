@@ -24,7 +24,7 @@ class FakePooler(FakeRunner):
         assert self.is_open
         self.steps.append(spans)
         pooled = np.array([[np.nan if span.inputs[0] == DAMAGED else span.inputs[0]] for span in spans], np.float32)
-        return SimpleNamespace(result=lambda: StepOutput(NO_ROWS, pooled=pooled))
+        return SimpleNamespace(borrow=lambda: StepOutput(NO_ROWS, pooled=pooled))
 
 
 class Engine:

@@ -189,6 +189,20 @@ def test_an_output_survives_later_steps_whether_or_not_it_was_read(load):
     assert differ(other.result().logits, expected)
 
 
+def test_logits_are_only_borrowed_while_no_later_step_has_been_submitted(load):
+    context, _ = load("llama")
+    expected = alone(context, Span(0, 0, TEXT, 1))
+    lent = context.submit([Span(0, 0, TEXT, 1)])
+    np.testing.assert_array_equal(lent.borrow().logits, expected)
+    overtaken = context.submit([Span(1, 0, TEXT, 1)])
+    context.submit([Span(2, 0, OTHER, 1)])
+    logits = overtaken.borrow().logits
+    context.decode([Span(3, 0, OTHER, 1)])
+    assert_close(logits, expected)
+    with pytest.raises(EngineError, match="borrowed"):
+        lent.result()
+
+
 def test_hidden_rows_come_for_every_cell_of_the_spans_that_ask(load):
     context, tensors = load("mtp")
     logits = alone(context, Span(0, 0, TEXT, len(TEXT)))

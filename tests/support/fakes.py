@@ -56,6 +56,7 @@ class FakeRunner:
         self.has_room = True
         self.save_s = 0
         self._numbers = itertools.count()
+        self._lent = np.empty(0)
 
     @property
     def tokens(self):
@@ -79,8 +80,10 @@ class FakeRunner:
         assert self.used <= self.capacity
         if self.on_step:
             self.on_step(sum(len(span.inputs) for span in spans))
+        self._lent.fill(np.nan)  # as llama.cpp overwrites the logits that were borrowed
         output = self._output(spans)
-        return SimpleNamespace(result=lambda: output)
+        self._lent = output.logits.copy()
+        return SimpleNamespace(result=lambda: output, borrow=lambda: output._replace(logits=self._lent))
 
     def _output(self, spans):
         """A hidden row has just its token."""

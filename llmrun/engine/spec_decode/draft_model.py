@@ -201,7 +201,7 @@ class DraftModelProposer(Proposer):
             return {}
         batch = list(spans.values())
         started = time.perf_counter()
-        rows = self._runner.submit(batch).result().logits
+        rows = self._runner.submit(batch).borrow().logits  # `draft` is done with them before its next step
         if len(rows):  # a step without logits may return before it is done
             self._observe(batch, time.perf_counter() - started)
         with_logits = [request for request, span in spans.items() if span.outputs]
