@@ -1,4 +1,8 @@
-"""The messages between a supervisor and its engine. The parent imports this, so it loads no native code."""
+"""Defines the messages between the parent and its engine. The parent imports this, so it loads no native code.
+
+After `Load` and `Ready`, commands travel as (id, command), and events as lists of (id, event). The parent picks the
+ids, which may be any integers. A command is answered by one `Answer` or `Failed`, unless its class says otherwise.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,27 +20,29 @@ WRITES_NO_TEXT = "This model makes vectors or scores, and writes no text. Load a
 
 @dataclass(frozen=True)
 class Load:
-    """The first message, answered by Ready or by an Error."""
+    """The parent's first message. It is answered by Ready or by an Error."""
 
     header: Header
     plan: Plan
     draft: Header | None = None
-    patience: float = 1  # times the usual deadlines for workers
-    paired: tuple[Worker, ...] = ()  # the plan's, each at its end of the tunnel
+    patience: float = 1  # multiplies the usual deadlines for workers
+    paired: tuple[Worker, ...] = ()  # the plan's paired workers, each with the address of its end of the tunnel
 
 
 @dataclass(frozen=True)
 class Ready:
-    plan: Plan
+    """Says that the model is loaded and has computed a step."""
+
+    plan: Plan  # with the sizes that the load really took
     max_length: int  # of one request's prompt and output together
 
 
-Drawn = tuple[int, Logprob | None]
+Drawn = tuple[int, Logprob | None]  # a token of a reply
 
 
 @dataclass(frozen=True)
 class Generate:
-    """Answered by Accepted and then Steps until every choice has finished, or at any point by Failed."""
+    """Asks for a reply. Accepted comes first, and then Steps until every choice has finished, or Failed at any time."""
 
     prompt: str | tuple[int, ...]
     sampling: SamplingParams
@@ -49,7 +55,7 @@ class Generate:
 
 @dataclass(frozen=True)
 class Embed:
-    """Answered by the number of tokens read, and each text's floats as bytes. With a query, those are scores."""
+    """Asks for vectors, or with a query for scores. The answer is the tokens read, and each text's floats as bytes."""
 
     texts: tuple[str | tuple[int, ...], ...]
     query: str | None
@@ -59,69 +65,78 @@ class Embed:
 
 @dataclass(frozen=True)
 class Tokenize:
+    """Asks for a text's token ids."""
+
     text: str
     add_special: bool = False
     parse_special: bool = True
-    as_prompt: bool = False  # and then the answer is their number, which for a text beyond any context is an estimate
+    as_prompt: bool = False  # asks for their number instead, which for a text beyond any context is an estimate
 
 
 @dataclass(frozen=True)
 class Detokenize:
+    """Asks for the text of token ids."""
+
     tokens: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Cancel:
-    pass
+    """Drops the request with this id. It has no answer, and events that were on their way may still arrive."""
 
 
 @dataclass(frozen=True)
 class FlushCache:
-    pass
+    """Forgets all that is cached. Running requests go back to the queue."""
 
 
 @dataclass(frozen=True)
 class EmptyDeviceCache:
-    """Answered by the bytes freed."""
+    """Frees the KV pool and the compute buffers. The answer is the number of bytes freed."""
 
 
 @dataclass(frozen=True)
 class Pause:
+    """Stops the loop after the current step. Commands are still taken."""
+
     retract: bool  # the running requests go back to the queue
 
 
 @dataclass(frozen=True)
 class Resume:
-    pass
+    """Ends a pause. If open requests need memory that can't be taken again, it fails and the pause goes on."""
 
 
 @dataclass(frozen=True)
 class ReportMemory:
-    """Answered by a DeviceMemory for each device's name."""
+    """Asks for the memory in use. The answer has a DeviceMemory for each device's name."""
 
 
 Control = FlushCache | EmptyDeviceCache | Pause | Resume | ReportMemory
-# Commands travel as (request id, command), and events as lists of (request id, event).
 Command = Generate | Embed | Tokenize | Detokenize | Cancel | Control
 
 
 class Accepted(NamedTuple):
+    """Says that a Generate has passed its checks, and is queued."""
+
     prompt_tokens: int
 
 
 class Finish(NamedTuple):
+    """Says why a choice ended, and gives its figures from this engine."""
+
     reason: str
     cached_tokens: int
     prefill_s: float
     decode_s: float
     draft_tokens: int = 0
     draft_tokens_accepted: int = 0
-    stop: str | None = None
+    stop: str | None = None  # the stop string that ended it
     prompt_logprobs: tuple[Logprob, ...] = ()
 
 
 class Step(NamedTuple):
-    """One token of one choice. `text` and `logprobs` lag while a character or a stop string is incomplete."""
+    """Carries one token of a choice. `text` and `logprobs` lag while a character or a stop string is incomplete."""
 
     choice: int
     token: int | None  # None where max_tokens is 0
@@ -132,10 +147,14 @@ class Step(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """Ends a command other than Generate with its result."""
+
     value: object
 
 
 class Failed(NamedTuple):
+    """Ends a command with an error. For a Generate, it ends every choice."""
+
     error: Error
 
 

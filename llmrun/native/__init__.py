@@ -1,6 +1,7 @@
-"""The only importer of llama_cpp. It owns every pointer, and checks whatever C would abort on.
+"""The wrappers of llama.cpp live here. Nothing else imports llama_cpp, and nothing here knows of the engine.
 
-`to_c` is public, for programs that drive llama_cpp's C API themselves. The rest runs in llmrun's child processes.
+They own every pointer, and check whatever C would abort on. `to_c` is public, for programs that drive llama_cpp's
+C API themselves. The rest runs only in llmrun's child processes.
 """
 
 from llmrun.native.model_params import OwnedParams, to_c

@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from llmrun.errors import WorkerError
 from llmrun.native.library import DeviceProps, ggml, initialise
@@ -13,10 +14,17 @@ from llmrun.types.workers import Worker
 _KINDS = {0: "cpu", 1: "gpu", 2: "igpu"}  # the others, such as BLAS, hold no layers
 
 
+class _LocalDevice(NamedTuple):
+    props: DeviceProps
+    kind: str
+    backend: bytes
+
+
 def prepare_for(workers: Sequence[Worker]) -> None:
-    """Before any context is made in this process."""
+    """Sets llama.cpp's variables for these workers. It must be called before this process makes any context."""
     if not all(device.is_processor for device in remote_devices(workers)):
         # RPC claims that every worker can do every operation, but Vulkan, SYCL and older GPUs lack row-list attention.
+        # Without it, attention passes over the whole used pool, so a full cache slows it.
         os.environ.setdefault("LLAMA_KV_ROWS_DISABLE", "1")
     if workers:
         # In split mode "tensor", a worker would open a second port on all interfaces, whatever it was told.
@@ -24,13 +32,14 @@ def prepare_for(workers: Sequence[Worker]) -> None:
 
 
 def all_devices(workers: Sequence[Worker]) -> list[Device]:
-    """In llama.cpp's order, which is what the shares of a tensor split refer to."""
+    """Returns the devices in llama.cpp's order, which is what the shares of a tensor split refer to."""
     return [*remote_devices(workers), *local_devices()]
 
 
 def local_devices() -> list[Device]:
+    """Returns this machine's CPU and GPUs, as ggml's backends see them."""
     initialise()
-    found: list[tuple[DeviceProps, str, bytes]] = []
+    found = []
     for index in range(ggml.ggml_backend_dev_count()):
         device = ggml.ggml_backend_dev_get(index)
         backend = ggml.ggml_backend_reg_name(ggml.ggml_backend_dev_backend_reg(device))
@@ -38,12 +47,8 @@ def local_devices() -> list[Device]:
             props = DeviceProps()
             ggml.ggml_backend_dev_get_props(device, ctypes.byref(props))
             if props.type in _KINDS:
-                found.append((props, _KINDS[props.type], backend))
-
-    # llama.cpp's default: each discrete GPU once, though two backends see it; else one backend's integrated GPUs.
-    gpus = {props.device_id or props.name: props.name for props, kind, _ in reversed(found) if kind == "gpu"}
-    igpus = [(props.name, backend) for props, kind, backend in found if kind == "igpu"]
-    default = list(gpus.values()) or [name for name, backend in igpus if backend == igpus[0][1]]
+                found.append(_LocalDevice(props, _KINDS[props.type], backend))
+    default_names = _default_names(found)
     return [
         Device(
             props.name.decode(),
@@ -51,13 +56,29 @@ def local_devices() -> list[Device]:
             props.description.decode(errors="replace").strip(),
             props.memory_free,
             props.memory_total,
-            default=props.name in default,
+            default=props.name in default_names,
         )
         for props, kind, _ in found
     ]
 
 
+def _default_names(found: Sequence[_LocalDevice]) -> list[bytes]:
+    """Names the devices that llama.cpp uses by default.
+
+    Those are the discrete GPUs, each once though two backends see it, or else one backend's integrated GPUs.
+    """
+    discrete: dict[bytes, bytes] = {}
+    for props, kind, _ in found:
+        if kind == "gpu":
+            discrete.setdefault(props.device_id or props.name, props.name)
+    if discrete:
+        return list(discrete.values())
+    integrated = [each for each in found if each.kind == "igpu"]
+    return [each.props.name for each in integrated if each.backend == integrated[0].backend]
+
+
 def handle(device: Device) -> int:
+    """Returns the device's `ggml_backend_dev_t`. For a worker's device, this connects to the worker."""
     if device.worker is None:
         return int(ggml.ggml_backend_dev_by_name(device.name.encode()))
     # Never registered with ggml: a registered worker can't be removed, and would join every later default split.
@@ -68,7 +89,7 @@ def handle(device: Device) -> int:
 
 
 def free_bytes(device: Device) -> int:
-    """Now, as far as ggml knows. It calls all of a CPU's memory free."""
+    """Returns the memory that is free now, as far as ggml knows. It calls all of a CPU's memory free."""
     props = DeviceProps()
     ggml.ggml_backend_dev_get_props(handle(device), ctypes.byref(props))
     return int(props.memory_free)
@@ -79,10 +100,10 @@ def buffer_type(device: Device) -> int:
 
 
 def names_in_log(device: Device) -> tuple[str, str]:
-    """What llama.cpp calls the device, and its buffers."""
-    return ggml.ggml_backend_dev_name(handle(device)).decode(), ggml.ggml_backend_buft_name(
-        buffer_type(device)
-    ).decode()
+    """Returns what llama.cpp calls the device, and what it calls the device's buffers."""
+    device_name = ggml.ggml_backend_dev_name(handle(device))
+    buffer_name = ggml.ggml_backend_buft_name(buffer_type(device))
+    return device_name.decode(), buffer_name.decode()
 
 
 def serve_rpc(address: str, devices: Sequence[Device], threads: int, on_accept: Callable[[], None]) -> None:
@@ -90,6 +111,11 @@ def serve_rpc(address: str, devices: Sequence[Device], threads: int, on_accept: 
 
     ggml has no hook for a new client, but it logs one before it reads a byte.
     """
+
+    def read_log(text: str) -> None:
+        if text.startswith("Accepted client connection"):
+            on_accept()
+
     handles = (ctypes.c_void_p * len(devices))(*map(handle, devices))
-    with listening(lambda text: on_accept() if text.startswith("Accepted client connection") else None):
+    with listening(read_log):
         ggml.ggml_backend_rpc_start_server(address.encode(), None, threads, len(devices), handles)

@@ -1,4 +1,8 @@
-"""A load that allocates nothing, and tells what a real one would."""
+"""Loads a model without allocating, to tell what a real load would take on each device.
+
+The sizes of the weights and the KV cache, and the work of each block, are read from the graph that llama.cpp builds.
+Those of the compute buffers come from its log, or from what stub workers are asked to allocate.
+"""
 
 import re
 from collections.abc import Mapping
@@ -19,6 +23,8 @@ from llmrun.types.plans import DevicePlan
 
 
 class ModelFile(Protocol):
+    """What a dry load needs of a GGUF's header. `store.gguf_header.Header` is the real one."""
+
     @property
     def path(self) -> Path: ...
     @property
@@ -33,14 +39,20 @@ class ModelFile(Protocol):
 
 @dataclass(frozen=True)
 class Footprint:
+    """What a model would take with one set of context parameters."""
+
     devices: tuple[DevicePlan, ...]  # the host first
     graph: Graph
     unseen: tuple[StoredTensor, ...]  # weights that are loaded, but not in the graph
 
 
 class DryModel:
+    """Owns a model that was loaded without its weights or its tokenizer. Use it in a `with` block."""
+
     def __init__(self, file: ModelFile, params: ModelParams, layout: Layout, cpu: Device) -> None:
-        self._file, self._layout, self._cpu = file, layout, cpu
+        self._file = file
+        self._layout = layout
+        self._cpu = cpu
         self._by_layer = params.split_mode == "layer"
         overrides = dict(params.metadata_overrides)
         if file.vocabulary_size:  # building the tokenizer would take most of the time
@@ -49,42 +61,47 @@ class DryModel:
         params = replace(params, load_mode="none", metadata_overrides=tuple(overrides.items()))
         self.model = NativeModel(file.path, params, layout, dry=True, pooling=file.pooling)
 
-    def footprint(self, shape: ContextParams, asked_bytes: dict[str, int] | None = None) -> Footprint:
-        """`asked_bytes` is where stand-ins for the workers note the buffers that they are asked for."""
-        context, log = new_context(self.model, shape)
+    def footprint(self, params: ContextParams, asked_bytes: dict[str, int] | None = None) -> Footprint:
+        """Sizes a context. `asked_bytes` is where stub workers note, by device, the buffers that they are asked for."""
+        context, log = new_context(self.model, params)
         try:
-            exact = self._rehearse(context, shape, asked_bytes) if asked_bytes is not None else {}
+            exact = self._reserve_on_stubs(context, params, asked_bytes) if asked_bytes is not None else {}
             graph = read_graph(context, llama.llama_n_ctx(context))
         finally:
             llama.llama_free(context)
         # The log has the compute buffers, and 0 for all else.
-        report = LoadLog(self.model.log + log, self._layout, self._cpu, shape)
+        sizes = LoadLog(self.model.log + log, self._layout, self._cpu, params)
         for tensor in graph.stored.values():
-            report.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
+            sizes.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
 
         seen = {tensor.name for tensor in graph.stored.values()}
         seen.update(re.findall(r"model has unused tensor (\S+)", self.model.log))
         unseen = tuple(
-            StoredTensor(name, True, size_bytes, report.device_name_of(block_of(name)))
+            StoredTensor(name, True, size_bytes, sizes.device_name_of(block_of(name)))
             for name, size_bytes in self._file.tensor_bytes.items()
             if name not in seen
         )
         for tensor in unseen:
-            report.add(tensor.buffer, "weights", tensor.size_bytes, whole=True)
-        devices = (replace(each, compute_bytes=exact.get(each.name, each.compute_bytes)) for each in report.devices())
+            sizes.add(tensor.buffer, "weights", tensor.size_bytes, whole=True)
+        devices = (replace(each, compute_bytes=exact.get(each.name, each.compute_bytes)) for each in sizes.devices())
         return Footprint(tuple(devices), graph, unseen)
 
-    def _rehearse(self, context: int, shape: ContextParams, asked_bytes: dict[str, int]) -> dict[str, int]:
-        """Reserves compute buffers as a real load does, unless that would allocate on a local GPU.
+    def _reserve_on_stubs(self, context: int, params: ContextParams, asked_bytes: dict[str, int]) -> dict[str, int]:
+        """Reserves compute buffers as a real load does, and returns their exact sizes by device.
 
-        The logged sizes are from a graph that is cut a little differently, and off by up to four activations.
+        It returns none if that would allocate on a local GPU. The logged sizes, which then stand, are from a graph that
+        is cut a little differently, and are off by up to four activations.
         """
         if not self._layout.devices or not all(each.worker for each in self._layout.devices) or not self._by_layer:
             return {}
         asked_bytes.clear()
         tokens = min(llama.llama_n_ctx(context), llama.llama_n_ubatch(context))
-        steps = ((tokens, shape.sequences, min(tokens, shape.outputs)), (shape.sequences,) * 3)
-        return dict(asked_bytes) if all(ggml.llama_graph_reserve(context, *each) for each in steps) else {}
+        # Each is a graph's tokens, sequences and outputs.
+        prefill = (tokens, params.sequences, min(tokens, params.outputs))
+        decode = (params.sequences, params.sequences, params.sequences)
+        if ggml.llama_graph_reserve(context, *prefill) and ggml.llama_graph_reserve(context, *decode):
+            return dict(asked_bytes)
+        return {}
 
     def __enter__(self) -> Self:
         return self

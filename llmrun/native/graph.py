@@ -16,10 +16,12 @@ from llmrun.native.log import recording
 
 _BLOCK = re.compile(r"^blk\.(\d+)\.|_l(\d+)$")
 _VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
-_WEIGHTS_USAGE = 1
+_WEIGHTS_USAGE = 1  # GGML_BACKEND_BUFFER_USAGE_WEIGHTS
 
 
 class Tensor(ctypes.Structure):
+    """Mirrors the start of `ggml_tensor`."""
+
     _fields_ = (
         ("type", c_int),
         ("buffer", c_void_p),
@@ -48,7 +50,7 @@ class StoredTensor:
 
 @dataclass
 class Work:
-    """For one token. A mac is one multiplication and addition."""
+    """What a part of the graph does for one token. A mac is one multiplication and addition."""
 
     nodes: int = 0  # those that compute
     views: int = 0
@@ -61,22 +63,27 @@ class Work:
 
 @dataclass
 class Graph:
+    """The tensors that a model's graph uses, and its work by block. The key None has the work outside all blocks."""
+
     stored: dict[int, StoredTensor] = field(default_factory=dict)  # by address, since a tied weight has two copies
-    work: dict[int | None, Work] = field(default_factory=lambda: collections.defaultdict(Work))  # None: no block's
+    work: dict[int | None, Work] = field(default_factory=lambda: collections.defaultdict(Work))
     type_bytes: collections.Counter[int] = field(default_factory=collections.Counter)  # read by blocks, per ggml type
 
 
 def block_of(name: str) -> int | None:
-    return int(match[1] or match[2]) if (match := _BLOCK.search(name)) else None
+    """Returns the block that a weight or a cache tensor of that name belongs to, if any."""
+    match = _BLOCK.search(name)
+    return int(match[1] or match[2]) if match else None
 
 
 def read_graph(context: int, cells: int) -> Graph:
-    """Of a context with that many KV cells. It must not be used to decode afterwards."""
+    """Reads the graph of a context with that many KV cells. The context must not be used to decode afterwards."""
     with recording() as log:
         pointer = ggml.llama_graph_reserve(context, 1, 1, 1)
     if not pointer:
         raise ModelError(f"llama.cpp can't build this model's graph: {log.reason}.")
-    graph, block = Graph(), None
+    graph = Graph()
+    block = None
     for index in range(ggml.ggml_graph_n_nodes(pointer)):
         node = Tensor.from_address(ggml.ggml_graph_node(pointer, index))
         sources = [_stored(graph, address) for address in node.src if address]
@@ -88,6 +95,7 @@ def read_graph(context: int, cells: int) -> Graph:
 
 
 def _stored(graph: Graph, address: int) -> StoredTensor | None:
+    """Enters the tensor, or the one that it is a view of, in the graph. It returns None for an intermediate result."""
     address = Tensor.from_address(address).view_src or address
     if address not in graph.stored and (tensor := Tensor.from_address(address)).buffer:
         graph.stored[address] = StoredTensor(
@@ -100,7 +108,9 @@ def _stored(graph: Graph, address: int) -> StoredTensor | None:
 
 
 def _count(graph: Graph, block: int | None, node: Tensor, sources: list[StoredTensor | None], cells: int) -> None:
-    operation, work = ggml.ggml_op_name(node.op).decode(), graph.work[block]
+    """Adds a node's work to the graph."""
+    operation = ggml.ggml_op_name(node.op).decode()
+    work = graph.work[block]
     if operation in _VIEWS:
         work.views += 1
         return
@@ -111,11 +121,11 @@ def _count(graph: Graph, block: int | None, node: Tensor, sources: list[StoredTe
     elif operation in ("MUL_MAT", "MUL_MAT_ID") and (source := sources[0]):
         matrix = Tensor.from_address(node.src[0])
         macs = matrix.ne[0] * node.ne[0] * node.ne[1] * node.ne[2]
-        if not source.is_weight:
+        if not source.is_weight:  # it is the KV cache, in attention without the flash kernel
             work.attention_macs += macs / cells
             return
         read_bytes = ggml.ggml_nbytes(node.src[0])
-        if operation == "MUL_MAT_ID":
+        if operation == "MUL_MAT_ID":  # only the chosen experts are read
             read_bytes = read_bytes * node.ne[1] // matrix.ne[2]
         if block_of(source.name) is None:
             work = graph.work[None]

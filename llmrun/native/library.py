@@ -1,4 +1,4 @@
-"""llama_cpp, and the functions of ggml that it leaves unbound."""
+"""Imports llama_cpp as `llama`, from llmrun's own build if there is one, and binds as `ggml` what it leaves out."""
 
 import ctypes
 import functools
@@ -26,6 +26,8 @@ llama: Any = llama_cpp
 
 
 class DeviceProps(ctypes.Structure):
+    """Mirrors `ggml_backend_dev_props`."""
+
     _fields_ = (
         ("name", c_char_p),
         ("description", c_char_p),
@@ -38,6 +40,8 @@ class DeviceProps(ctypes.Structure):
 
 
 class ThreadpoolParams(ctypes.Structure):
+    """Mirrors `ggml_threadpool_params`."""
+
     _fields_ = (
         ("cpumask", c_bool * 512),
         ("n_threads", c_int),
@@ -49,10 +53,14 @@ class ThreadpoolParams(ctypes.Structure):
 
 
 class InitParams(ctypes.Structure):
+    """Mirrors `ggml_init_params`."""
+
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
 class GgufParams(ctypes.Structure):
+    """Mirrors `gguf_init_params`."""
+
     _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
 
 
@@ -101,7 +109,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 }
 
 
-class _Unbound:
+class _LazyBindings:
+    """Binds each function of `_SIGNATURES` at its first use, so that a build without RPC fails only when it is used."""
+
     def __getattr__(self, name: str) -> Any:
         for library, symbol in itertools.product(_libraries(), _MANGLED.get(name, [name])):
             if hasattr(library, symbol):
@@ -109,7 +119,8 @@ class _Unbound:
                 function.restype, *function.argtypes = _SIGNATURES[name]
                 setattr(self, name, function)
                 return function
-        raise (NoRpcError if "_rpc_" in name else SetupError)(
+        error_type = NoRpcError if "_rpc_" in name else SetupError
+        raise error_type(
             f"This build of llama-cpp-python lacks {name}. Run `llmrun setup`, and in a program of your own, import "
             "llmrun.native before llama_cpp."
         )
@@ -123,9 +134,10 @@ def _libraries() -> Iterator[ctypes.CDLL]:
         yield from (ctypes.CDLL(str(path)) for path in Path(handle._name).parent.glob("*ggml*.dll"))
 
 
-ggml = _Unbound()
+ggml = _LazyBindings()
 
 
 @functools.cache
 def initialise() -> None:
+    """Initialises llama.cpp's backends, once for the process."""
     llama.llama_backend_init()

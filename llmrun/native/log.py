@@ -1,4 +1,4 @@
-"""llama.cpp's log. It is the only place where a failed call says why, and where a load says what went where."""
+"""Captures llama.cpp's log, the only place where a failed call says why, and where a load says what went where."""
 
 import contextlib
 import os
@@ -9,11 +9,16 @@ from dataclasses import dataclass, field
 from llmrun.native.library import llama
 from llmrun.system.child_process import VERBOSE_VARIABLE
 
-_WARNING, _ERROR, _CONTINUED = 3, 4, 5
+# These are values of ggml_log_level.
+_WARNING = 3
+_ERROR = 4
+_CONTINUED = 5  # more of the message before
 
 
 @dataclass
 class Transcript:
+    """What llama.cpp logged during a `recording`."""
+
     parts: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
@@ -23,7 +28,7 @@ class Transcript:
 
     @property
     def reason(self) -> str:
-        """The first errors; later ones only repeat that the call failed."""
+        """Returns the first errors, since later ones only repeat that the call failed."""
         return "; ".join(line.strip() for line in self.errors[:2]) or "it gave no reason"
 
 
@@ -35,7 +40,8 @@ _level = 0
 
 def _receive(level: int, raw: bytes, _: object) -> None:
     global _level
-    _level = _level if level == _CONTINUED else level
+    if level != _CONTINUED:
+        _level = level
     text = raw.decode(errors="replace")
     for listener in _listeners:
         listener(text)
@@ -52,7 +58,10 @@ _callback = llama.llama_log_callback(_receive)
 
 @contextlib.contextmanager
 def recording() -> Iterator[Transcript]:
-    """Also replaces the bindings' callback for good, since that one takes errors for debug lines."""
+    """Collects what any thread logs during the block.
+
+    It replaces the bindings' callback for good, since that one takes errors for debug lines.
+    """
     llama.llama_log_set(_callback, None)
     transcript = Transcript()
     _transcripts.append(transcript)
@@ -64,7 +73,7 @@ def recording() -> Iterator[Transcript]:
 
 @contextlib.contextmanager
 def listening(listener: Callable[[str], None]) -> Iterator[None]:
-    """Unlike `recording` it keeps nothing, so it suits a call that lasts for months."""
+    """Passes on what is logged during the block. It keeps nothing, so it suits a call that lasts for months."""
     llama.llama_log_set(_callback, None)
     _listeners.append(listener)
     try:

@@ -1,4 +1,4 @@
-"""A context's KV pool and compute buffers as a whole: freeing them, making them again, and saving their content."""
+"""Frees a context's KV pool and compute buffers, makes them again, and saves and restores the pool's content."""
 
 import ctypes
 import math
@@ -21,12 +21,16 @@ _PROBE_BYTES = 2**19  # a worker's allocator keeps several times as much afterwa
 
 
 class CacheMemory:
+    """The engine's real `DeviceCache`. A draft model's memory comes and goes too, but its content is not saved."""
+
     def __init__(self, context: Context, holders: Mapping[Device, DevicePlan], draft: Context | None) -> None:
-        """A draft model's memory comes and goes too, but its content is not saved."""
-        self._context, self._holders, self._all = context, holders, [context, *([draft] if draft else [])]
+        self._context = context
+        self._holders = holders  # the devices in use, each with what it holds
+        self._all_contexts = [context, draft] if draft else [context]
 
     def release(self) -> None:
-        for context in self._all:
+        """Closes the contexts, and returns once every device has its memory back."""
+        for context in self._all_contexts:
             if context.pointer:
                 context.close()
         for device in self._holders:  # a worker frees buffers in its own time, but before it answers this
@@ -35,8 +39,9 @@ class CacheMemory:
             trim(0)
 
     def take(self) -> None:
+        """Opens the contexts again. If a device has no room, all stay closed and it raises ModelError."""
         try:
-            for context in self._all:
+            for context in self._all_contexts:
                 context.open()
         except OutOfMemoryError as error:
             self.release()
@@ -46,14 +51,17 @@ class CacheMemory:
             ) from None
 
     def content_bytes(self) -> int:
+        """Returns the size of the file that `save` would write."""
         return int(llama.llama_state_get_size(self._context.pointer))
 
     def saving_s(self, size_bytes: int, ranges: int) -> float:
-        """An estimate, for cells that lie in that many ranges. After it, the context may be saved but not run.
+        """Estimates how long `save` would take, for cells that lie in that many ranges.
 
-        Timing a link frees a buffer, which makes a worker forget the graphs that the context counts on.
+        Afterwards the context may be saved, but must not be run: timing a link frees a buffer, which makes a worker
+        forget the graphs that the context counts on.
         """
-        seconds, kv_bytes = size_bytes / _DISK_BYTES_PER_S, sum(held.kv_bytes for held in self._holders.values())
+        seconds = size_bytes / _DISK_BYTES_PER_S
+        kv_bytes = sum(held.kv_bytes for held in self._holders.values())
         for device, held in self._holders.items():
             if device.kind == "cpu" or not held.kv_bytes:
                 continue
@@ -66,11 +74,12 @@ class CacheMemory:
             reads = 2 * held.blocks
             if self._context.params.flash_attention == "off":
                 reads += held.kv_bytes // self._context.cells // 4
-            seconds += reads * ranges * round_trip_s + size_bytes * held.kv_bytes / kv_bytes / down_bytes_per_s
+            device_bytes = size_bytes * held.kv_bytes / kv_bytes
+            seconds += reads * ranges * round_trip_s + device_bytes / down_bytes_per_s
         return seconds
 
     def save(self, file: IO[bytes]) -> bool:
-        """Into an empty file. Cells that sequences share are written once."""
+        """Writes the pool into an empty file, and tells whether that worked. Shared cells are written once."""
         size_bytes = self.content_bytes()
         file.truncate(size_bytes)
         if hasattr(os, "posix_fallocate"):  # or a full disk would be a SIGBUS
@@ -78,6 +87,7 @@ class CacheMemory:
         return self._through_mapping(file, llama.llama_state_get_data)
 
     def restore(self, file: IO[bytes]) -> bool:
+        """Reads what `save` wrote into the pool, and tells whether that worked."""
         return self._through_mapping(file, llama.llama_state_set_data)
 
     def _through_mapping(self, file: IO[bytes], copy: Callable[..., int]) -> bool:
@@ -88,5 +98,5 @@ class CacheMemory:
         with mapping:
             data = ctypes.c_uint8.from_buffer(mapping)
             copied = copy(self._context.pointer, ctypes.byref(data), len(mapping))
-            del data
+            del data  # a mapping can't be closed while ctypes points into it
             return copied == len(mapping)

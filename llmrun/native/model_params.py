@@ -1,4 +1,4 @@
-"""ModelParams as a `llama_model_params`."""
+"""Turns `ModelParams` into a `llama_model_params` that owns the arrays it points to."""
 
 import ctypes
 from dataclasses import dataclass
@@ -12,10 +12,13 @@ from llmrun.native.library import llama
 from llmrun.rpc.probe import probe
 from llmrun.types.layout import Layout, resolve
 
+# For each type of a metadata override, this has llama.cpp's tag and the member of its union.
 _OVERRIDE_TYPES = {int: (0, "val_i64"), float: (1, "val_f64"), bool: (2, "val_bool"), str: (3, "val_str")}
 
 
 class _TensorOverride(ctypes.Structure):
+    """Mirrors `llama_model_tensor_buft_override`."""
+
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
@@ -46,6 +49,7 @@ def to_c(params: ModelParams) -> OwnedParams:
 
 
 def owned(params: ModelParams, layout: Layout) -> OwnedParams:
+    """Builds the struct for a layout whose devices have been resolved already."""
     struct = llama.llama_model_default_params()
     struct.n_gpu_layers = -1 if layout.gpu_layers is None else layout.gpu_layers
     struct.split_mode = SPLIT_MODES[params.split_mode]

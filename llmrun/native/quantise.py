@@ -1,4 +1,4 @@
-"""llama.cpp's quantiser."""
+"""Runs llama.cpp's quantiser on a GGUF file."""
 
 import ctypes
 import os
@@ -12,6 +12,8 @@ from llmrun.native.log import listening, recording
 
 
 def quantise(source: Path, target: Path, quant: str, on_progress: Callable[[float], None]) -> None:
+    """Writes `source` to `target` at that quant. `on_progress` gets the share of the tensors that is done."""
+
     def read_progress(text: str) -> None:
         if match := re.match(r"\[ *(\d+)/ *(\d+)\]", text):
             on_progress(int(match[1]) / int(match[2]))

@@ -1,4 +1,4 @@
-"""A model's tokenizer. Safe to use from any thread."""
+"""Wraps a model's tokenizer, and keeps very long or hostile texts from making it slow."""
 
 import ctypes
 import functools
@@ -9,14 +9,24 @@ from collections.abc import Iterator, Sequence
 from llmrun.errors import ArgumentError
 from llmrun.native.library import llama
 
-_LONG_TEXT = 2**18  # characters, which take a good part of a second
-_PART, _MOST_MARKERS = 2**13, 2**10  # llama.cpp's time grows with the square of the markers in one text
+# llama.cpp's time grows with the square of the markers in one text, so a text with many is tokenised in parts.
+_MOST_MARKERS = 2**10
+_PART_CHARACTERS = 2**13
 _MARKER = re.compile(r"<[^<>\n]{1,60}>|\[[^\[\]\n]{1,60}\]")
-_CONTROL, _USER_DEFINED, _STRIPS_LEFT = 1 << 3, 1 << 4, 1 << 7
-_SLICE, _CUT_TOKENS = 2**16, 16  # at most so many tokens come of cutting a word or a marker in two
+
+_LONG_TEXT_CHARACTERS = 2**18  # these take a good part of a second
+_SLICE_CHARACTERS = 2**16
+_CUT_TOKENS = 16  # at most so many tokens come of cutting a word or a marker in two
+
+# These are bits of llama_token_attr.
+_CONTROL = 1 << 3
+_USER_DEFINED = 1 << 4
+_STRIPS_LEFT = 1 << 7
 
 
 class Vocabulary:
+    """The engine's real `Tokenizer`. Any thread may use it, for as long as its model is loaded."""
+
     def __init__(self, model: int) -> None:
         self._vocab = llama.llama_model_get_vocab(model)
         self.size: int = llama.llama_vocab_n_tokens(self._vocab)
@@ -29,6 +39,7 @@ class Vocabulary:
         self._pieces: dict[int, tuple[bytes, bool]] = {}
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        """Returns the text's tokens. `add_special` frames them, and `parse_special` reads control tokens as such."""
         if text.count("<") + text.count("[") <= _MOST_MARKERS:
             return self._tokenize(text, add_special, parse_special)
         before, after = self.frame() if add_special else ([], [])
@@ -36,19 +47,26 @@ class Vocabulary:
         return [*before, *itertools.chain.from_iterable(parts), *after]
 
     def _parts(self, text: str, parse_special: bool) -> Iterator[str]:
-        """Cut just before special tokens, where llama.cpp cuts too."""
+        """Cuts the text just before special tokens, where llama.cpp cuts too, so that the tokens stay the same."""
 
         @functools.cache
         def is_special(marker: str) -> bool:
-            token, *more = self._tokenize(marker, False, parse_special) or [0, 0]
-            if self.piece(token)[0] != marker.encode():  # such as the unknown token
+            tokens = self._tokenize(marker, False, parse_special)
+            if len(tokens) != 1 or self.piece(tokens[0])[0] != marker.encode():  # it may be the unknown token
                 return False
-            attributes = llama.llama_vocab_get_attr(self._vocab, token)
-            return not more and bool(attributes & (_CONTROL | _USER_DEFINED)) and not attributes & _STRIPS_LEFT
+            attributes = llama.llama_vocab_get_attr(self._vocab, tokens[0])
+            return bool(attributes & (_CONTROL | _USER_DEFINED)) and not attributes & _STRIPS_LEFT
+
+        def next_cut(earliest: int) -> int | None:
+            for marker in _MARKER.finditer(text, earliest):
+                if is_special(marker[0]):
+                    return marker.start()
+            return None
 
         start = 0
-        while cut := next((each for each in _MARKER.finditer(text, start + _PART) if is_special(each[0])), None):
-            yield text[start : (start := cut.start())]
+        while cut := next_cut(start + _PART_CHARACTERS):
+            yield text[start:cut]
+            start = cut
         yield text[start:]
 
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
@@ -59,32 +77,42 @@ class Vocabulary:
             count = llama.llama_tokenize(self._vocab, data, len(data), tokens, room, add_special, parse_special)
             if count >= 0:
                 return tokens[:count]
-            room = -count
+            room = -count  # llama.cpp gives the size that it needs as a negative number
 
     def enough_of(self, text: str, tokens: int) -> str:
-        """The text; or, of a long one, a start that already has more than that many tokens."""
+        """Returns the text, or for a very long one a start of it that already has more than that many tokens."""
+        if len(text) <= _LONG_TEXT_CHARACTERS:
+            return text
         count = 0
-        for end in range(_SLICE, len(text) if len(text) > _LONG_TEXT else 0, _SLICE):
-            if (count := count + len(self.tokenize(text[end - _SLICE : end])) - _CUT_TOKENS) > tokens:
+        for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+            count += len(self.tokenize(text[end - _SLICE_CHARACTERS : end])) - _CUT_TOKENS
+            if count > tokens:
                 return text[:end]
         return text
 
     def prompt(self, text: str) -> list[int]:
-        """With exactly one BOS where the model wants one, whether or not the template wrote it."""
+        """Tokenises a prompt, with exactly one BOS where the model wants one, whether or not the template wrote it."""
         tokens = self.tokenize(text)
         return tokens if self._bos is None or tokens[:1] == [self._bos] else [self._bos, *tokens]
 
     def frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that the model wants before and after a text."""
-        framed, bare = (self.tokenize("a", add_special=each) for each in (True, False))
+        """Returns the special tokens that the model wants before and after a text."""
+        framed = self.tokenize("a", add_special=True)
+        bare = self.tokenize("a")
         start = framed.index(bare[0])
         return framed[:start], framed[start + len(bare) :]
 
     @property
     def between_texts(self) -> list[int]:
-        eos, sep = llama.llama_vocab_eos(self._vocab), llama.llama_vocab_sep(self._vocab)
-        ends: list[int] = [eos if eos >= 0 else sep] * llama.llama_vocab_get_add_eos(self._vocab)
-        return [each for each in (*ends, *[sep] * llama.llama_vocab_get_add_sep(self._vocab)) if each >= 0]
+        """Returns the special tokens that a reranker wants between the query and a text."""
+        eos: int = llama.llama_vocab_eos(self._vocab)
+        separator: int = llama.llama_vocab_sep(self._vocab)
+        tokens = []
+        if llama.llama_vocab_get_add_eos(self._vocab):
+            tokens.append(eos if eos >= 0 else separator)
+        if llama.llama_vocab_get_add_sep(self._vocab):
+            tokens.append(separator)
+        return [token for token in tokens if token >= 0]  # -1 stands for a token that the model lacks
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         # llama_detokenize would also "clean up" spaces before punctuation, and so not invert tokenize.
@@ -92,20 +120,21 @@ class Vocabulary:
         return text.removeprefix(" ") if self._adds_space else text
 
     def piece(self, token: int) -> tuple[bytes, bool]:
-        """A token's bytes, and whether it is a control token."""
+        """Returns a token's bytes, and whether it is a control token."""
         if token not in self._pieces:
             self.check([token])
             self._pieces[token] = self._read_piece(token)
         return self._pieces[token]
 
     def check(self, tokens: Sequence[int]) -> None:
-        """An id out of range makes llama.cpp throw through the C interface."""
+        """Refuses an id out of range, which would make llama.cpp throw through the C interface."""
         for token in tokens:
             if not 0 <= token < self.size:
                 raise ArgumentError(f"This model has no token {token}. Its ids run from 0 to {self.size - 1}.")
 
     @functools.cached_property
     def _adds_space(self) -> bool:
+        """Tells whether tokenising puts a space in front of a text, as SentencePiece does."""
         return b"".join(self.piece(token)[0] for token in self.tokenize("a")) == b" a"
 
     def _read_piece(self, token: int) -> tuple[bytes, bool]:
