@@ -1,4 +1,4 @@
-"""The engine's parts around a fake runner, with their books checked after every step."""
+"""Assembles the engine's parts around a fake runner, and checks their books after every step."""
 
 import collections
 import itertools
@@ -95,14 +95,17 @@ class Engine:
         return self.events[id][-1].finish.cached_tokens
 
     def ask(self, prompt, max_tokens=5):
-        """How much of the prompt was cached, and the prompt with its reply."""
-        self.submit(id := len(self.events), prompt, max_tokens=max_tokens)
+        """Runs a request, and returns how much of its prompt was cached, and the prompt with its reply."""
+        id = len(self.events)
+        self.submit(id, prompt, max_tokens=max_tokens)
         self.finish()
         assert self.tokens(id) == self.alone(id, prompt, max_tokens=max_tokens)
         return self.cached(id), [*prompt, *self.tokens(id)]
 
     def alone(self, id, prompt, **options):
-        request, tokens = self.request(id, prompt, **options), []
+        """Returns the tokens that the request draws without a scheduler or a cache."""
+        request = self.request(id, prompt, **options)
+        tokens = []
         while True:
             step = request.advance(self.runner.logits(request.tokens))
             tokens.append(step.token)

@@ -1,4 +1,4 @@
-"""A model without weights, which fails wherever llama.cpp would, and a vocabulary in which a token is a byte."""
+"""Provides a model without weights, which fails wherever llama.cpp would, and a vocabulary of bytes."""
 
 import itertools
 import pickle
@@ -32,7 +32,7 @@ def fake_logits(tokens):
 
 
 def erring(logits, share):
-    """A draft model, which disagrees after that share of all texts."""
+    """Returns the logits of a draft model, which disagrees after that share of all texts."""
 
     def draft_logits(tokens):
         row = logits(tokens)
