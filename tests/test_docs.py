@@ -139,3 +139,10 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), (file, anchor)
+
+
+def test_the_architecture_names_only_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`(\w+/(?:\w+/)*(?:\w+\.py)?)`", text)
+    missing = [path for path in paths if not ((ROOT / path).exists() or (ROOT / "llmrun" / path).exists())]
+    assert paths and missing == []
