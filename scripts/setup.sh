@@ -1,4 +1,4 @@
-# Sourced by run, test and bench. Sets $root and $bin, and defines set_up.
+# Every shell script here sources this file. It sets $root and $bin, and defines set_up.
 root=$(CDPATH='' cd -P -- "$(dirname -- "$0")/.." && pwd)
 bin=$root/.venv/bin
 

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import filelock
 import pytest
 
 import llmrun
@@ -10,6 +11,21 @@ from tests.support.processes import run_cli, running_worker
 
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_VK_VISIBLE_DEVICES": ""}
 GIVEN = dict(os.environ)
+
+# These download, convert or start something that takes many seconds.
+SLOW_FIXTURES = {"model_path", "embedder_path", "reranker_path", "workers", "own_home", "gpu", "browser"}
+# With one of these, many tests share one load of the tiny model.
+SHARED_LOADS = {"tiny_server", "tiny_model", "loaded"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Marks tests as slow by their fixtures. One that takes seconds for another reason carries the marker itself."""
+    for item in items:
+        fixtures = set(item.fixturenames)
+        loads_by_itself = "tiny_path" in fixtures and not fixtures & SHARED_LOADS
+        if loads_by_itself or fixtures & SLOW_FIXTURES:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -45,28 +61,33 @@ def own_home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def model_path(home):
+def model_path(home, tmp_path_factory):
     """SmolLM2-135M-Instruct at Q8_0, converted anew."""
     if given := os.environ.get("LLMRUN_TEST_MODEL"):
         return Path(given)
-    return pulled("smollm2:135m")
+    return pulled(tmp_path_factory, "smollm2:135m")
 
 
 @pytest.fixture(scope="session")
-def embedder_path(home):
-    return pulled("all-minilm")
+def embedder_path(home, tmp_path_factory):
+    return pulled(tmp_path_factory, "all-minilm")
 
 
 @pytest.fixture(scope="session")
-def reranker_path(home):
-    return pulled("ms-marco-minilm")
+def reranker_path(home, tmp_path_factory):
+    return pulled(tmp_path_factory, "ms-marco-minilm")
 
 
-def pulled(name):
-    """The hub is asked only if its cache lacks the model."""
-    result = run_cli("pull", name, env={"HF_HUB_OFFLINE": "1"})
-    if result.returncode:
-        result = run_cli("pull", name)
+def pulled(tmp_path_factory, name):
+    """Converts the model once for all of a run's processes. The hub is asked only if its cache lacks the model."""
+    run_folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        run_folder = run_folder.parent
+    env = {"LLMRUN_HOME": str(run_folder / "pulled")}
+    with filelock.FileLock(run_folder / "pulled.lock"):
+        result = run_cli("pull", name, env=env | {"HF_HUB_OFFLINE": "1"})
+        if result.returncode:
+            result = run_cli("pull", name, env=env)
     assert result.returncode == 0, result.stderr
     return Path(result.stdout.strip())
 

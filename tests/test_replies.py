@@ -58,6 +58,7 @@ def check(reply, reference, model):
     assert_same(reply, reference, rescorer(model, PROMPT, **SETTINGS), TOLERANCE)
 
 
+@pytest.mark.slow
 def test_a_reply_that_is_right_after_a_near_tie_passes(tiny_model, tiny_path, reference, tie, diverged):
     assert diverged.tokens[tie + 1 :] != reference.tokens[tie + 1 :]
     check(diverged, reference, tiny_model)

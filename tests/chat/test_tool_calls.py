@@ -238,6 +238,7 @@ def test_bad_options_are_refused(options, problem):
         prepare(templates.analysis(), **options)
 
 
+@pytest.mark.slow
 def test_the_templates_in_llama_cpps_source():
     """An outside check, of the families that must work and of the count in the docs."""
     if not (paths := sorted(SOURCES.glob("*/vendor/llama.cpp/models/templates/*.jinja"))):

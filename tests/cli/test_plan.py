@@ -36,6 +36,7 @@ def hub(tmp_path):
         yield hub
 
 
+@pytest.mark.slow
 def test_a_repository_is_planned_from_headers_alone(hub, tmp_path):
     for name, kind in (("Q4_0", 2), ("Q8_0", 8), ("F16", 1)):
         write_llama(tmp_path / name, LlamaShape(8, 512, 1536, 8, 2, 64, 1024), lambda *_, kind=kind: kind)

@@ -29,6 +29,7 @@ def test_options_come_from_the_environment_and_flags_win(tiny_path, monkeypatch)
         assert (result.returncode, name in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_units_run_the_same_command_with_the_key_out_of_its_arguments(tmp_path):
     flags = ["serve", "smollm2:135m", "--alias", '5% of $HOME "x"\nExecStartPre=/bin/false', "--port=9000"]
     unit = run_cli(*flags, "--api-key", "s3cret", "--print-unit", "systemd", cwd=tmp_path).stdout

@@ -19,6 +19,7 @@ from tests.support.processes import is_gone, run_cli, running_worker, wait_until
         (["--plain", "--threads", "0"], "--threads must be"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_call(flags, message):
     result = run_cli("worker", *flags)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr

@@ -62,6 +62,7 @@ def extended(tmp_path_factory):
     return python
 
 
+@pytest.mark.slow
 def test_a_new_declaration_gives_flags_a_variable_and_a_preset_key(extended, tmp_path):
     presets = tmp_path / "presets.toml"
     presets.write_text('[presets.plain]\nmodel = "a.gguf"\n[presets.set]\nmodel = "a.gguf"\nload.new_limit = 4\n')

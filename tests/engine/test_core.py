@@ -1,5 +1,6 @@
 """The scheduler, the cache and the loop together, on a runner that checks llama.cpp's rules at every step."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from llmrun.engine.request import Request
 from tests.support.fake_engine import VOCABULARY, Engine
 from tests.support.fakes import erring, fake_logits
 
+EXAMPLES = int(os.environ.get("LLMRUN_TEST_EXAMPLES", 120))
 PENALTIES = {"repetition_penalty": 1.3, "repeat_penalty": 1.2, "frequency_penalty": 0.2, "dry_multiplier": 0.8}
 
 
@@ -36,7 +38,7 @@ drafting = st.fixed_dictionaries(
 shapes = st.tuples(st.integers(1, 5), st.integers(0, 5), st.integers(60, 160), st.integers(1, 40), st.booleans())
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, phases=[Phase.generate])
+@settings(max_examples=EXAMPLES, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(shapes, drafting, st.lists(arrivals, max_size=10))
 def test_in_any_crowd_each_request_gets_what_it_would_alone(shape, drafters, script):
     engine, expected, cancelled = Engine(*shape, **drafters), {}, set()

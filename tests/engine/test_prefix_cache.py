@@ -90,6 +90,7 @@ def test_a_recurrent_model_comes_back_to_where_turns_usually_part():
 @pytest.mark.parametrize(
     ("parallel", "spare", "chats", "at_once"), [(8, 8, 7, 1), (8, 8, 8, 8), (2, 3, 2, 2), (1, 3, 2, 1)]
 )
+@pytest.mark.slow
 def test_a_recurrent_models_few_sequences_go_to_what_each_next_turn_needs(
     parallel, spare, chats, at_once, keeps_replies
 ):

@@ -63,6 +63,7 @@ def last_drafts(engine):
 
 
 @pytest.mark.parametrize("streams", [1, 8])
+@pytest.mark.slow
 def test_lookup_that_mostly_misses_costs_next_to_nothing(race, streams):
     prompts = [[id] * 5 for id in range(streams)]
     assert race(on_a_cpu, prompts, lookup=True)[0] > 0.95

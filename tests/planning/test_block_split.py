@@ -93,6 +93,7 @@ def compare(seed):
     return placement
 
 
+@pytest.mark.slow
 def test_the_search_finds_what_brute_force_does():
     placements = [compare(seed) for seed in range(80)]
     found = [each for each in placements if each]

@@ -59,11 +59,13 @@ def dry_load_with_error(sizes, cluster):
 
 
 @pytest.mark.parametrize("name", CLUSTERS)
+@pytest.mark.slow
 def test_noise_in_the_timings_never_moves_the_context(name):
     cluster = CLUSTERS[name]
     assert {context_on(mistimed(cluster, seed)) for seed in range(8)} == {context_on(cluster)}
 
 
+@pytest.mark.slow
 def test_noise_moves_the_blocks_but_not_the_context_where_dry_loads_correct_the_estimates():
     sizes = sizes_of("70B")
     cluster = home(ATTIC, DEN)

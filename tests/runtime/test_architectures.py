@@ -50,6 +50,7 @@ def test_a_next_turn_reuses_all_of_the_last(small_pool):
     assert_same_as_cold(second, small_pool, prompt, 20)
 
 
+@pytest.mark.slow
 def test_a_crowd_far_larger_than_the_pool_waits_and_is_right(small_pool):
     rng = random.Random(0)
     start = list(rng.randbytes(60))
@@ -60,6 +61,7 @@ def test_a_crowd_far_larger_than_the_pool_waits_and_is_right(small_pool):
         assert_same_as_cold(reply, small_pool, prompt, 100)
 
 
+@pytest.mark.slow
 def test_branching_conversations_in_a_churning_pool_match_cold_runs(small_pool):
     rng, histories, done = random.Random(1), [[tiny.BOS]], []
     for _ in range(25):
@@ -105,6 +107,7 @@ def test_an_emptied_cache_comes_back_from_the_disk(small_pool):
         assert_same(reply, reference, rescorer(small_pool, prompt, **OPTIONS), tolerance=0.05)
 
 
+@pytest.mark.slow
 def test_a_random_mix_of_requests_and_controls_hangs_none_and_leaks_no_cell(small_pool):
     rng, start, opened = random.Random(5), list(random.Random(6).randbytes(120)), []
 
@@ -137,6 +140,7 @@ def test_a_random_mix_of_requests_and_controls_hangs_none_and_leaks_no_cell(smal
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "model"])
+@pytest.mark.slow
 def test_speculation_changes_no_reply(small_pool, load, drafter):
     rng = random.Random(7)
     prompts = [list(rng.randbytes(rng.randint(5, 60))) for _ in range(6)]

@@ -63,6 +63,7 @@ def test_a_flush_waits_for_running_requests_and_holds_new_ones(tiny_model):
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "empty_device_cache", "flush_cache", "unload", "reload"])
+@pytest.mark.slow
 def test_a_paused_stream_goes_on_with_the_same_text(tiny_model, meanwhile):
     settings = {"max_tokens": 600, **OPTIONS}
     stream = tiny_model.stream_completion(PROMPT, **settings)

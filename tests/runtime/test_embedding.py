@@ -56,6 +56,7 @@ def test_an_encoder_on_a_worker(embedder, embedder_path, workers):
         assert (np.array(split.embed(TEXTS)) * embedder.embed(TEXTS)).sum(1) == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_decoder_that_pools_its_last_token(tmp_path):
     with llmrun.load(tiny.write("llama", tmp_path / "m.gguf", metadata={"llama.pooling_type": 3})) as model:
         a, b, again = np.array(model.embed(["one text", "two text", "one text"]))

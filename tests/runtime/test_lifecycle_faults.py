@@ -16,6 +16,8 @@ from tests.support import tiny
 from tests.support.processes import is_gone, wait_until
 from tests.support.replies import GREEDY
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(b"The quick brown fox")
 ENDLESS = {"ignore_eos": True, **GREEDY}
 NEW_TEMPLATE = "{{ messages[0].content }}!"

@@ -79,6 +79,7 @@ def test_a_file_cut_inside_its_last_tensor_is_named(tmp_path, tiny_path):
         llmrun.load(path)
 
 
+@pytest.mark.slow
 def test_a_broken_template_fails_chat_only_and_can_be_replaced(tmp_path):
     path = tiny.write("llama", tmp_path / "m.gguf", "{% if %}")
     with llmrun.load(path) as model:
@@ -90,6 +91,7 @@ def test_a_broken_template_fails_chat_only_and_can_be_replaced(tmp_path):
         assert model.count_tokens("ab") == 7
 
 
+@pytest.mark.slow
 def test_the_files_own_sampling_settings_are_the_defaults(tmp_path):
     with llmrun.load(tiny.write("llama", tmp_path / "m.gguf", metadata={"general.sampling.top_k": 1})) as model:
         for options, distinct in (({}, 1), ({"top_k": 40}, 4)):

@@ -149,6 +149,7 @@ def test_a_prompt_that_does_not_fit_is_refused_and_max_tokens_is_clamped(tiny_pa
 
 
 @pytest.mark.parametrize("template", ["{{ bos_token }}ab", "ab"])
+@pytest.mark.slow
 def test_there_is_exactly_one_bos(tmp_path, template):
     with llmrun.load(tiny.write("llama", tmp_path / "m.gguf", template)) as model:
         model.chat("", max_tokens=1)

@@ -23,6 +23,8 @@ from tests.support.plans import assert_as_planned, used
 from tests.support.processes import running_worker, wait_until
 from tests.support.replies import GREEDY, assert_same, rescorer
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "The three largest cities are"
 SETTINGS = {"max_tokens": 12, "ignore_eos": True, **GREEDY}
 

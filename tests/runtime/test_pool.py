@@ -4,6 +4,8 @@ import llmrun
 from tests.support import tiny
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 # A tiny model with this context takes about 65 MiB.
 ROOM_FOR_TWO = {"devices": [], "context": 32768, "ubatch_size": 32, "memory": {"CPU": "130M"}}
 

@@ -7,6 +7,8 @@ from tests.support import tiny
 from tests.support.processes import wait_until
 from tests.support.replies import GREEDY
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(b"The quick brown fox jumps over the lazy dog")
 OPTIONS = {"ignore_eos": True, **GREEDY}
 

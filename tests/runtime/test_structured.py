@@ -73,7 +73,7 @@ def test_a_round_with_a_function_finds_the_first_request_in_the_cache(model):
 
 def test_forced_tokens_are_drafts_and_a_grammar_outlives_the_engine(tiny_path):
     options = {"regex": r"(The same words\. [a-z]){120}", **GREEDY}
-    with llmrun.load(tiny_path, context=4096, draft_tokens=8) as model:
+    with llmrun.load(tiny_path, context=4096, draft_tokens=8, threads=1) as model:
         whole, stream = model.chat("Hi", **options), model.stream("Hi", **options)
         next(stream)
         os.kill(model.status()["pid"], signal.SIGKILL)
@@ -88,6 +88,7 @@ def test_forced_tokens_are_drafts_and_a_grammar_outlives_the_engine(tiny_path):
     assert_same(stream.reply(), whole, rescore)
 
 
+@pytest.mark.slow
 def test_a_control_token_that_is_a_marker_reaches_the_reader(tmp_path):
     source = templates.source("named").replace("[CALL]", "<s>")
     with llmrun.load(tiny.write("llama", tmp_path / "m.gguf", source), context=2048) as model:

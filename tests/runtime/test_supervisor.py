@@ -14,7 +14,7 @@ from tests.support.replies import GREEDY, assert_same, rescorer
 @pytest.mark.parametrize(("how", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGABRT, "crashed (Abort")])
 def test_open_requests_go_on_after_a_death(tiny_path, caplog, how, cause):
     settings = {"max_tokens": 3000, "ignore_eos": True, **GREEDY}
-    with llmrun.load(tiny_path, parallel=1) as model:
+    with llmrun.load(tiny_path, parallel=1, threads=1) as model:
         running, queued = (model.stream_completion("a", **settings) for _ in range(2))
         text = next(running)
         os.kill(first := model.status()["pid"], how)

@@ -10,6 +10,8 @@ from llmrun.server.app import create_app
 from tests.support import tiny
 from tests.support.processes import run_cli, running_server
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "The quick brown fox jumps over the lazy dog"
 
 

@@ -176,6 +176,7 @@ def test_large_bodies_share_a_budget(in_process, monkeypatch):
     wait_until(lambda: httpx.post(f"http://{address}/v1/chat/completions", json=large).status_code == 200)
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_up_nobody_and_is_left_behind(in_process, monkeypatch):
     address, model, _ = in_process
     monkeypatch.setattr(limits, "BACKLOG_TOKENS", 5000)

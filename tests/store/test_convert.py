@@ -13,6 +13,8 @@ from llmrun.store.fetch import fetch_model
 from llmrun.store.records import records
 from tests.support import safetensors_model
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = [
     *("", " ", "  two  spaces  ", "\n\n \n\t\ttabs\r\n", "trailing   \n", "don't I'LL we'Re 'tis", "a\u00a0b\u2003c"),
     *(

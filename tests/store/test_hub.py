@@ -10,6 +10,8 @@ from tests.support.hub import running_hub
 from tests.support.processes import run_cli
 from tests.support.sockets import closed_port
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hub(tiny_path):

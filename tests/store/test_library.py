@@ -77,11 +77,13 @@ def test_another_quant_and_the_catalogues_names_keep_their_meaning(files):
         assert Library().resolve(name).model == name
 
 
+@pytest.mark.slow
 def test_an_ollama_blob_runs_in_place(files):
     result = run_cli("chat", "llama3.2", "-p", "Hi", "-n", 2)
     assert (result.returncode, "Loading llama3.2" in result.stderr) == (0, True), result.stderr
 
 
+@pytest.mark.slow
 def test_rm_touches_none_of_them(files, tmp_path):
     for name, path in files.items():
         result = run_cli("rm", name, "--models-dir", tmp_path / "mine")

@@ -36,6 +36,7 @@ def test_a_slip_is_named_with_its_line(tmp_path, text, message, newline):
         Library(path)
 
 
+@pytest.mark.slow
 def test_the_usual_file_serves_load_and_plan_and_the_callers_options_win(tmp_path, monkeypatch):
     monkeypatch.setenv("LLMRUN_HOME", str(tmp_path))
     config_folder().mkdir()
