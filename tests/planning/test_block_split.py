@@ -14,18 +14,41 @@ from llmrun.planning.search.topology import Cluster, Link, Node, Speed
 
 
 def random_sizes(rng):
-    experts = rng.random() < 0.4
+    has_experts = rng.random() < 0.4
 
     def block():
-        weights, expert_bytes = rng.uniform(1e7, 5e7), rng.uniform(5e7, 2e8) * experts
+        weights = rng.uniform(1e7, 5e7)
+        expert_bytes = rng.uniform(5e7, 2e8)
+        if not has_experts:
+            expert_bytes = 0
         kv = rng.choice([0, 1024, 4096])
         picked = expert_bytes / 8
-        return Block(weights, expert_bytes, 0, kv, 20, 12, weights, 2 * weights, picked, 2 * picked, 2 * kv)
+        return Block(
+            weights_bytes=weights,
+            expert_bytes=expert_bytes,
+            kv_bytes_per_token=kv,
+            nodes=20,
+            views=12,
+            read_bytes=weights,
+            macs=2 * weights,
+            expert_read_bytes=picked,
+            expert_macs=2 * picked,
+            attention_macs=2 * kv,
+        )
 
-    blocks = tuple(block() for _ in range(rng.randint(1, 7)))
-    output = Block(6e7, nodes=3, read_bytes=6e7)
-    compute = ComputeBuffer(4e4, 2)
-    return Sizes(blocks, output, 6e7, rng.choice([0, 6e7]), 4096, 200_000, 8, compute, compute, 8192, 2 * experts)
+    return Sizes(
+        blocks=tuple(block() for _ in range(rng.randint(1, 7))),
+        output=Block(6e7, nodes=3, read_bytes=6e7),
+        input_bytes=6e7,
+        tied_bytes=rng.choice([0, 6e7]),
+        activation_bytes=4096,
+        logits_bytes=200_000,
+        outputs=8,
+        device_compute=ComputeBuffer(4e4, 2),
+        host_compute=ComputeBuffer(4e4, 2),
+        trained_context=8192,
+        experts_used=2 if has_experts else 0,
+    )
 
 
 def random_cluster(rng, sizes):
@@ -34,7 +57,8 @@ def random_cluster(rng, sizes):
 
     def node(name, link, remote):
         # Decoding and prefill are drawn apart, so that devices trade one against the other.
-        per_byte, per_mac = spread(1e-11, 1e-10), spread(1e-12, 1e-11)
+        per_byte = spread(1e-11, 1e-10)
+        per_mac = spread(1e-12, 1e-11)
         speed = Speed(2e-6, per_byte, per_mac, 0, per_byte, per_mac)
         room = 1e8 + sizes.weights_bytes * rng.uniform(0.1, 1.2)
         cap = room * rng.choice([0.8, 2])
@@ -47,11 +71,12 @@ def random_cluster(rng, sizes):
 
     others = []
     for index in range(rng.randint(1, 4)):
-        remote, rate = rng.random() < 0.75, spread(2e7, 1e9)
-        others.append(
-            node(f"d{index}", Link(spread(1e-4, 1e-2), rate, rate) if remote else Link(2e-5, 2e10, 2e10), remote)
-        )
-    return Cluster(node("CPU", Link(), False), tuple(others), rng.random() < 0.7, rng.random() < 0.5)
+        remote = rng.random() < 0.75
+        rate = spread(2e7, 1e9)
+        link = Link(spread(1e-4, 1e-2), rate, rate) if remote else Link(2e-5, 2e10, 2e10)
+        others.append(node(f"d{index}", link, remote))
+    host = node("CPU", Link(), remote=False)
+    return Cluster(host, tuple(others), host_takes_blocks=rng.random() < 0.7, host_overlaps=rng.random() < 0.5)
 
 
 def every_placement(sizes, cluster, setup):
@@ -80,7 +105,8 @@ def brute_force(sizes, cluster, ubatch_size):
 def compare(seed):
     rng = random.Random(seed)
     sizes = random_sizes(rng)
-    cluster, ubatch_size = random_cluster(rng, sizes), rng.choice([64, 128, 512, 2048])
+    cluster = random_cluster(rng, sizes)
+    ubatch_size = rng.choice([64, 128, 512, 2048])
     constraints = PlacementConstraints(4096, ubatch_size)
     expected = brute_force(sizes, cluster, ubatch_size)
     found = setup_search.fastest_at(sizes, cluster, constraints, 4096)

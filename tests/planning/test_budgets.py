@@ -1,3 +1,5 @@
+"""Checks how much of each kind of device the planner may use, and which devices share a memory."""
+
 import pytest
 
 from llmrun import ArgumentError
@@ -9,7 +11,7 @@ from llmrun.types.workers import Worker
 
 
 def worker(address, free, total, cpu=True):
-    return Worker(address, address, ((free * GIB, total * GIB),), (0,) * cpu)
+    return Worker(address, address, ((free * GIB, total * GIB),), (0,) if cpu else ())
 
 
 WORKERS = [

@@ -18,7 +18,7 @@ def place(model, cluster, **constraints):
     placement = choice.choose(sizes, cluster, PlacementConstraints(**constraints))
     costs = Costs(sizes, cluster, placement.setup)
     assert sum(count for _, count in placement.stages) == len(sizes.blocks)
-    assert all(costs.bytes_on(*each) <= each[0].limit_bytes for each in costs.holdings(placement))
+    assert all(costs.bytes_on(*each) <= each.node.limit_bytes for each in costs.holdings(placement))
     return placement, reasons.predict(sizes, cluster, placement)
 
 
@@ -81,7 +81,7 @@ def test_workers_that_share_a_memory_stay_inside_it_together():
     placement, _ = place("70B", cluster, context=4096)
     costs = Costs(sizes_of("70B"), cluster, placement.setup)
     assert (
-        28 * GIB < sum(costs.bytes_on(*each) for each in costs.holdings(placement) if each[0].memory_pool) <= 30 * GIB
+        28 * GIB < sum(costs.bytes_on(*each) for each in costs.holdings(placement) if each.node.memory_pool) <= 30 * GIB
     )
     assert choice.choose(sizes_of("70B"), replace(cluster, others=tuple(twins)), PlacementConstraints()) is None
 
@@ -97,7 +97,8 @@ def test_a_worker_is_charged_for_its_graphs_against_its_ram_but_not_against_a_ca
 
 
 def test_every_way_out_of_a_shortfall_works_and_is_tight():
-    sizes, cluster = sizes_of("70B"), Cluster(node("CPU", "desktop CPU"), (ATTIC, LAPTOP), host_takes_blocks=False)
+    sizes = sizes_of("70B")
+    cluster = Cluster(node("CPU", "desktop CPU"), (ATTIC, LAPTOP), host_takes_blocks=False)
     message = shortfall.explain(sizes, cluster, PlacementConstraints(40960), q8_share=17 / 32)
 
     def amount(pattern):
@@ -106,7 +107,9 @@ def test_every_way_out_of_a_shortfall_works_and_is_tight():
     def fits(sizes=sizes, cluster=cluster, context=40960):
         return setup_search.fits(sizes, cluster, PlacementConstraints(), context)
 
-    context, short, worker = int(re.search(r"-c (\d+)", message)[1]), amount("short by SIZE"), amount("budget of SIZE")
+    context = int(re.search(r"-c (\d+)", message)[1])
+    short = amount("short by SIZE")
+    worker = amount("budget of SIZE")
     assert fits(context=context) and not fits(context=context + 512)
     for share, enough in ((1.05, True), (0.9, False)):
         assert fits(cluster=cluster.with_nodes(replace(ATTIC, room_bytes=ATTIC.room_bytes + share * short))) == enough
@@ -123,7 +126,8 @@ def test_a_worker_on_the_same_memory_never_makes_a_model_fit_less():
 
 
 def test_a_worker_that_saves_next_to_nothing_is_left_out():
-    sizes, constraints = sizes_of("70B"), PlacementConstraints(4096)
+    sizes = sizes_of("70B")
+    constraints = PlacementConstraints(4096)
     cluster = Cluster(node("CPU", "desktop CPU"), (node("small", "RTX 3090", ETHERNET, gibibytes=2.3),))
     assert "small" in dict(setup_search.fastest_at(sizes, cluster, constraints, 4096).placement.stages)
     placement = choice.choose(sizes, cluster, constraints)

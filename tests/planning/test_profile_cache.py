@@ -1,3 +1,5 @@
+"""Checks that cached measurements come back only while they can be trusted."""
+
 import json
 
 import pytest
@@ -5,7 +7,8 @@ import pytest
 from llmrun.planning.profile import profile_cache
 from llmrun.planning.search.topology import Link
 
-KEY, LINK = {"link": "a:1"}, Link(0.5, 2, 3)
+KEY = {"link": "a:1"}
+LINK = Link(0.5, 2, 3)
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""Checks how much of this machine's RAM counts as free, and which workers share it."""
+
 import subprocess
 import sys
 

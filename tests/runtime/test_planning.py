@@ -1,4 +1,7 @@
-"""Plans against real loads, on real workers."""
+"""Checks plans against real loads, on real workers.
+
+Devices are really timed only where no speed could change what a test expects.
+"""
 
 import contextlib
 import logging
@@ -19,7 +22,7 @@ from llmrun.runtime import planner_client
 from llmrun.runtime.api import unloaded
 from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from tests.support import tiny
-from tests.support.plans import assert_as_planned, used
+from tests.support.plans import assert_as_planned, cache_speeds, used
 from tests.support.processes import running_worker, wait_until
 from tests.support.replies import GREEDY, assert_same, rescorer
 
@@ -34,6 +37,20 @@ def rpc(workers):
     return [worker.address for worker in workers]
 
 
+@pytest.fixture
+def plan_at_fixed_speeds(own_home, caplog):
+    """An `llmrun.plan` that finds all devices equally fast. It still times the links."""
+    caplog.set_level(logging.INFO, "llmrun")
+
+    def plan(path, **options):
+        cache_speeds(path, **options)
+        result = llmrun.plan(path, **options)
+        assert "Timing" not in caplog.text
+        return result
+
+    return plan
+
+
 def blocks(plan):
     return {each["name"]: each["blocks"] for each in plan["devices"] if each["blocks"]}
 
@@ -43,9 +60,10 @@ def reply(model):
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
-def test_planned_bytes_are_the_real_ones_for_every_kind_of_memory(tmp_path, rpc, kind):
+def test_planned_bytes_are_the_real_ones_for_every_kind_of_memory(tmp_path, rpc, plan_at_fixed_speeds, kind):
     path = tiny.write(kind, tmp_path / "m.gguf")
-    plan = llmrun.plan(path, rpc=rpc, layers={"CPU": 1, rpc[0]: 2, rpc[1]: 3}, cpu_experts=2 * (kind == "moe"))
+    layers = {"CPU": 1, rpc[0]: 2, rpc[1]: 3}
+    plan = plan_at_fixed_speeds(path, rpc=rpc, layers=layers, cpu_experts=2 if kind == "moe" else 0)
     with llmrun.load(plan) as model:
         assert_as_planned(plan, model)
 
@@ -55,8 +73,8 @@ def test_planned_bytes_are_the_real_ones_for_every_kind_of_memory(tmp_path, rpc,
     [{}, {"tensor_split": [1, 2], "cache_type_k": "q8_0"}, {"gpu_layers": 9, "tensor_overrides": {"ffn_up": "RPC0"}}],
     ids=str,
 )
-def test_planned_bytes_are_the_real_ones_for_a_real_model(model_path, rpc, options):
-    plan = llmrun.plan(model_path, rpc=rpc if options else [], **options)
+def test_planned_bytes_are_the_real_ones_for_a_real_model(model_path, rpc, plan_at_fixed_speeds, options):
+    plan = plan_at_fixed_speeds(model_path, rpc=rpc if options else [], **options)
     with llmrun.load(plan) as model:
         assert_as_planned(plan, model)
 
@@ -80,8 +98,8 @@ def test_a_shortfall_is_refused_with_numbers_and_more_memory_cures_it(model_path
     assert all(each.used_bytes <= {rpc[0]: 30 * MIB, rpc[1]: GIB}[each.name] for each in plan.devices[1:])
 
 
-def test_a_context_that_was_set_is_never_shrunk(model_path):
-    assert llmrun.plan(model_path, memory={"CPU": "270M"}).context == 4096
+def test_a_context_that_was_set_is_never_shrunk(model_path, plan_at_fixed_speeds):
+    assert plan_at_fixed_speeds(model_path, memory={"CPU": "270M"}).context == 4096
     with pytest.raises(llmrun.ModelError, match=r"(?s)context of 8192 it is short.*-c 4\d\d\d"):
         llmrun.load(model_path, memory={"CPU": "270M"}, context=8192)
 
@@ -94,13 +112,15 @@ def test_a_placement_by_hand_gets_a_context_that_fits_or_is_refused(model_path, 
         llmrun.load(model_path, context=8192, **options)
 
 
-def test_the_context_aims_at_32k(tmp_path):
+def test_the_context_aims_at_32k(tmp_path, plan_at_fixed_speeds):
     path = tiny.write("llama", tmp_path / "m.gguf", metadata={"llama.context_length": 131072})
-    assert llmrun.plan(path).context == 32768 and llmrun.plan(path, context=0).context == 131072
+    assert plan_at_fixed_speeds(path).context == 32768
+    assert plan_at_fixed_speeds(path, context=0).context == 131072
 
 
-def test_a_far_worker_is_left_out_and_stays_free(model_path):
+def test_a_far_worker_is_left_out_and_stays_free(model_path, own_home):
     with workers_behind([NEAR, replace(FAR, round_trip_ms=60)]) as (near, far):
+        cache_speeds(model_path, rpc=[far, near])
         with llmrun.load(model_path, rpc=[far, near], devices=[far, near], context=512) as model:
             plan = model.status()["plan"]
             assert probe([far])  # it would be busy
@@ -109,15 +129,14 @@ def test_a_far_worker_is_left_out_and_stays_free(model_path):
         assert unused["name"] == far and "ms a token" in unused["reason"]
 
 
-def test_layers_over_slow_links_keep_the_logits_at_home_and_let_workers_overlap(model_path):
+def test_layers_over_slow_links_keep_the_logits_at_home_and_let_workers_overlap(model_path, plan_at_fixed_speeds):
     with workers_behind([replace(WIFI, megabits_per_s=50)] * 2) as (a, b):
-        plan = llmrun.plan(model_path, rpc=[a, b], layers={a: 15, b: 15})
+        plan = plan_at_fixed_speeds(model_path, rpc=[a, b], layers={a: 15, b: 15})
     assert [(each.blocks, each.output) for each in plan.devices] == [(0, True), (15, False), (15, False)]
     assert plan.ubatch_size < 512
 
 
-def test_only_a_choice_is_timed_and_only_once(tiny_path, rpc, tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("LLMRUN_HOME", str(tmp_path))
+def test_only_a_choice_is_timed_and_only_once(tiny_path, rpc, own_home, caplog):
     caplog.set_level(logging.INFO, "llmrun")
 
     def is_timed(function, **options):
@@ -129,9 +148,12 @@ def test_only_a_choice_is_timed_and_only_once(tiny_path, rpc, tmp_path, monkeypa
         with llmrun.load(*args, **options) as model:
             assert model.status()["plan"]["predicted"]["decode_tokens_per_s"] > 0
 
-    assert not is_timed(load) and not is_timed(load, rpc=rpc, tensor_split=[1, 1])
+    assert not is_timed(load)
+    assert not is_timed(load, rpc=rpc, tensor_split=[1, 1])
     assert not is_timed(load, rpc=rpc, gpu_layers=3)
-    assert is_timed(load, rpc=rpc[:1]) and not is_timed(load, rpc=rpc[:1]) and not is_timed(llmrun.plan)
+    assert is_timed(load, rpc=rpc[:1])
+    assert not is_timed(load, rpc=rpc[:1])
+    assert not is_timed(llmrun.plan)
     assert is_timed(llmrun.plan, retime=True)
 
 
@@ -197,31 +219,35 @@ def test_the_engine_checks_a_plan_against_the_real_worker(tiny_path, rpc, monkey
 
 def test_remote_kv_has_no_copy_on_the_host(model_path, rpc):
     def host_and_kv_bytes(context):
-        peak, done = [0], threading.Event()
+        resident_bytes = [0]
+        done = threading.Event()
         others = set(psutil.Process().children())
 
         def watch():  # the planner's process too
             while not done.wait(0.005):
                 for child in set(psutil.Process().children()) - others:
                     with contextlib.suppress(psutil.Error):
-                        peak.append(child.memory_info().rss)
+                        resident_bytes.append(child.memory_info().rss)
 
-        (watcher := threading.Thread(target=watch)).start()
+        watcher = threading.Thread(target=watch)
+        watcher.start()
         try:
             with llmrun.load(model_path, rpc=rpc, tensor_split=[1, 1], context=context) as model:
                 reply(model)
-                return max(peak), sum(each["kv_bytes"] for each in model.status()["plan"]["devices"][1:])
+                return max(resident_bytes), sum(each["kv_bytes"] for each in model.status()["plan"]["devices"][1:])
         finally:
             done.set()
             watcher.join()
 
-    (small, small_kv), (large, large_kv) = map(host_and_kv_bytes, (4096, 32768))
+    small, small_kv = host_and_kv_bytes(4096)
+    large, large_kv = host_and_kv_bytes(32768)
     assert large_kv == pytest.approx(8 * small_kv) and small > 50 * MIB
     assert large - small < 0.1 * (large_kv - small_kv)
 
 
 def test_a_model_far_larger_than_this_machine_is_sized_without_allocating_it(tmp_path):
-    write_llama(path := tmp_path / "huge.gguf", LlamaShape(126, 16384, 53248, 128, 8, 128, 128256), lambda *_: 1)
+    path = tmp_path / "huge.gguf"
+    write_llama(path, LlamaShape(126, 16384, 53248, 128, 8, 128, 128256), lambda *_: 1)
     with pytest.raises(llmrun.ModelError, match=r"weights take 752\.\d GiB"):
         llmrun.plan(path)
 

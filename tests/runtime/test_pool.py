@@ -1,3 +1,5 @@
+"""Checks how a pool names its models, and how it shares memory and workers among them."""
+
 import pytest
 
 import llmrun
@@ -6,8 +8,11 @@ from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.slow
 
-# A tiny model with this context takes about 65 MiB.
-ROOM_FOR_TWO = {"devices": [], "context": 32768, "ubatch_size": 32, "memory": {"CPU": "130M"}}
+# One thread each, so that a model that is kept busy leaves a core for the loads beside it.
+ON_CPU = {"devices": [], "ubatch_size": 32, "threads": 1}
+# A tiny model at its trained context of 32768 takes about 65 MiB.
+ROOM_FOR_ONE = {**ON_CPU, "context": 32768, "memory": {"CPU": "70M"}}
+ROOM_FOR_TWO = {**ON_CPU, "context": 32768, "memory": {"CPU": "130M"}}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +59,7 @@ def test_a_request_in_flight_is_never_dropped_for_another_load(folder):
 
 def test_a_load_that_waits_for_room_holds_up_no_other(folder, tmp_path):
     (presets := tmp_path / "presets.toml").write_text('[presets.small]\nmodel = "c"\nload.context = 256')
-    with llmrun.Pool(presets=presets, models_dir=folder, devices=[], ubatch_size=32, memory={"CPU": "70M"}) as pool:
+    with llmrun.Pool(presets=presets, models_dir=folder, memory={"CPU": "70M"}, **ON_CPU) as pool:
         with pool.get("a").stream_completion("Hello", ignore_eos=True) as first:
             next(first)
             second = pool.get("b").stream_completion("Hello", max_tokens=1)
@@ -64,7 +69,7 @@ def test_a_load_that_waits_for_room_holds_up_no_other(folder, tmp_path):
 
 
 def test_requests_that_keep_displacing_each_other_all_finish(folder):
-    with llmrun.Pool(models_dir=folder, **{**ROOM_FOR_TWO, "memory": {"CPU": "70M"}}) as pool:
+    with llmrun.Pool(models_dir=folder, **ROOM_FOR_ONE) as pool:
         streams = [pool.get(name).stream_completion("Hello", max_tokens=50, ignore_eos=True) for name in "abcabc"]
         assert [len(stream.reply().tokens) for stream in streams] == [50] * 6
         assert len(loaded(pool)) == 1

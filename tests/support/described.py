@@ -11,11 +11,18 @@ from llmrun.config.load_options import load_options
 from llmrun.config.units import GIB
 from llmrun.native.devices import local_devices
 from llmrun.planning.profile.sizing import survey
+from llmrun.planning.search import choice, reasons
+from llmrun.planning.search.placement import PlacementConstraints
+from llmrun.planning.search.placement_cost import Costs
 from llmrun.planning.search.topology import Cluster, Link, Node, Speed
 from llmrun.store.gguf_header import read_header
 from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 
-Q4_K, MXFP4, Q8_0 = 12, 39, 8
+# ggml's numbers for these types.
+Q8_0 = 8
+Q4_K = 12
+MXFP4 = 39
+
 MODELS = {
     "70B": (LlamaShape(80, 8192, 28672, 64, 8, 128, 128256, 131072, tied=False), lambda *_: Q4_K),
     "120B MoE": (
@@ -32,20 +39,25 @@ HARDWARE = {
     "M2 Max": (24, 400, 13.6),  # the GPU's share of 32 GiB
     "desktop CPU": (64, 90, 1.2),  # two channels of DDR5-5600
 }
-PCIE, ETHERNET, WIFI = Link(2e-5, 25e9, 25e9), Link(5e-4, 117e6, 117e6), Link(6e-3, 25e6, 25e6)
+PCIE = Link(2e-5, 25e9, 25e9)
+ETHERNET = Link(5e-4, 117e6, 117e6)
+WIFI = Link(6e-3, 25e6, 25e6)
 
 
 @functools.cache
 def sizes_of(model):
+    """Returns the sizes of one of MODELS, from a dry load of a file without weights."""
     with tempfile.TemporaryDirectory() as folder:
-        write_llama(path := Path(folder) / "model.gguf", *MODELS[model])
+        path = Path(folder) / "model.gguf"
+        write_llama(path, *MODELS[model])
         return survey(read_header(path), load_options(None, {}), local_devices()).sizes
 
 
 def node(name, hardware, link=None, gibibytes=None):
     """Returns a node that is taken to reach 70% of its memory's bandwidth, and to keep 1 GiB back."""
     memory, gigabytes_per_s, teraflops = HARDWARE[hardware]
-    per_byte, per_mac = 1 / (0.7e9 * gigabytes_per_s), 2 / (1e12 * teraflops)
+    per_byte = 1 / (0.7e9 * gigabytes_per_s)
+    per_mac = 2 / (1e12 * teraflops)
     speed = Speed(2e-6, per_byte, per_mac, 0, per_byte, per_mac)
     return Node(
         name,
@@ -60,25 +72,29 @@ def node(name, hardware, link=None, gibibytes=None):
 
 def home(*remote, ram_gibibytes=64):
     """Returns a cluster of a gaming PC and these other machines."""
-    host, gpu = node("CPU", "desktop CPU", gibibytes=ram_gibibytes), node("CUDA0", "RTX 4090", PCIE)
+    host = node("CPU", "desktop CPU", gibibytes=ram_gibibytes)
+    gpu = node("CUDA0", "RTX 4090", PCIE)
     return Cluster(host, (gpu, *remote), host_overlaps=False)
 
 
-ATTIC, DEN, LAPTOP = (
-    node("attic", "Tesla P40", ETHERNET),
-    node("den", "RTX 3060", ETHERNET),
-    node("laptop", "M2 Max", WIFI),
-)
+ATTIC = node("attic", "Tesla P40", ETHERNET)
+DEN = node("den", "RTX 3060", ETHERNET)
+LAPTOP = node("laptop", "M2 Max", WIFI)
+
+
+def print_example():
+    sizes = sizes_of("70B")
+    cluster = home(ATTIC, DEN, LAPTOP)
+    placement = choice.choose(sizes, cluster, PlacementConstraints())
+    print(placement)
+    print(reasons.predict(sizes, cluster, placement))
+    costs = Costs(sizes, cluster, placement.setup)
+    for holding in costs.holdings(placement):
+        if used_bytes := float(costs.bytes_on(*holding)):
+            print(holding.node.name, f"{used_bytes / GIB:.1f} GiB")
+        else:
+            print(holding.node.name, reasons.why_unused(sizes, cluster, placement, holding.node))
+
 
 if __name__ == "__main__":
-    from llmrun.planning.search import choice, reasons
-    from llmrun.planning.search.placement import PlacementConstraints
-    from llmrun.planning.search.placement_cost import Costs
-
-    sizes, cluster = sizes_of("70B"), home(ATTIC, DEN, LAPTOP)
-    placement = choice.choose(sizes, cluster, PlacementConstraints())
-    costs = Costs(sizes, cluster, placement.setup)
-    print(placement, reasons.predict(sizes, cluster, placement), sep="\n")
-    for each, *span in costs.holdings(placement):
-        used = float(costs.bytes_on(each, *span))
-        print(each.name, f"{used / GIB:.1f} GiB" if used else reasons.why_unused(sizes, cluster, placement, each))
+    print_example()
