@@ -106,6 +106,10 @@ class AbsentWorkerError(WorkerError):
         return all(isinstance(error, FullWorkerError) for error in self.absent.values())
 
 
+class RequiredWorkerError(WorkerError):
+    """A plain worker that the user named can't be used, and trying again at once would not help."""
+
+
 class FullWorkerError(WorkerError):
     """A paired worker answers, but others hold the memory that the model needs there."""
 

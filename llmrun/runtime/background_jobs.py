@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from llmrun.cluster.client.registry import WorkerRegistry
 from llmrun.errors import EngineError, Error
@@ -25,56 +25,51 @@ _log = logging.getLogger("llmrun")
 
 
 def start(job: Job, registry: WorkerRegistry, post: Callable[[JobResult], None]) -> None:
-    """Starts a job. It always posts its results, also if it fails, since the lifecycle waits for them."""
+    """Starts a job. It posts exactly one result, also if it fails, since the lifecycle waits for that."""
 
     def run() -> None:
         try:
-            for result in _results(job, registry):
-                post(result)
+            result = _result(job, registry)
         except Exception as error:
-            post_failure(error)
-
-    def post_failure(error: Exception) -> None:
-        _log.debug("A background job failed.", exc_info=error)
-        for result in _failed_results(job, error):
-            post(result)
+            result = _failed_result(job, error)
+        post(result)
 
     try:
         threading.Thread(target=run, name="llmrun_job", daemon=True).start()
     except RuntimeError as error:  # the system has no thread left, or the interpreter is ending
-        post_failure(error)
+        post(_failed_result(job, error))
 
 
-def _results(job: Job, registry: WorkerRegistry) -> Iterator[JobResult]:
+def _result(job: Job, registry: WorkerRegistry) -> JobResult:
     match job:
         case RenderRequests():
-            for id, render in job.renders.items():
-                yield Rendered(id, job.spec, _rendering_or_error(render, job.spec))
+            return Rendered(job.spec, {id: _rendering_or_error(render, job.spec) for id, render in job.renders.items()})
         case ProbeAbsentWorkers():
-            yield AbsentWorkersProbed(job.job_id, registry.has_any_returned(job.absent))
+            return AbsentWorkersProbed(job.job_id, registry.has_any_returned(job.absent))
         case ProbeMissingWorkers():
             if job.with_spares:
                 registry.answering(registry.spares(job.plan.recipe.workers))
             up = registry.answering(registry.missing(job.spec.load_options))
-            yield MissingWorkersProbed(job.job_id, {name: registry.losses(name) for name in up})
+            return MissingWorkersProbed(job.job_id, {name: registry.losses(name) for name in up})
         case Replan():
             itself = Neighbours(leaving=[resident(job.plan, False, False, 0)])
             availability = registry.probe(job.spec.load_options, itself.workers)
             plan = plan_load(job.spec, job.history, availability, itself)
-            yield Replanned(job.job_id, job.considered, frozenset(plan.recipe.workers))
+            return Replanned(job.job_id, job.considered, frozenset(plan.recipe.workers))
 
 
-def _failed_results(job: Job, error: Exception) -> Iterator[JobResult]:
+def _failed_result(job: Job, error: Exception) -> JobResult:
+    _log.debug("A background job failed.", exc_info=error)
     match job:
         case RenderRequests():
-            for id in job.renders:
-                yield Rendered(id, job.spec, _unexpected(error))
+            failure = EngineError(f"The request could not be written for the new model: {error!r}. Send it again.")
+            return Rendered(job.spec, dict.fromkeys(job.renders, failure))
         case ProbeAbsentWorkers():
-            yield AbsentWorkersProbed(job.job_id, has_returned=False)
+            return AbsentWorkersProbed(job.job_id, has_returned=False)
         case ProbeMissingWorkers():
-            yield MissingWorkersProbed(job.job_id, {})
+            return MissingWorkersProbed(job.job_id, {})
         case Replan():
-            yield Replanned(job.job_id, job.considered, None)
+            return Replanned(job.job_id, job.considered, None)
 
 
 def _rendering_or_error(render: Render, spec: ModelSpec) -> Rendering | Error:
@@ -82,9 +77,3 @@ def _rendering_or_error(render: Render, spec: ModelSpec) -> Rendering | Error:
         return render(spec)
     except Error as error:
         return error
-    except Exception as error:
-        return _unexpected(error)
-
-
-def _unexpected(error: Exception) -> Error:
-    return EngineError(f"The request could not be written for the new model: {error!r}. Send it again.")

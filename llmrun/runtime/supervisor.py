@@ -8,13 +8,14 @@ import os
 import queue
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from llmrun.chat.output_parser import Outline
 from llmrun.cluster.client.registry import WorkerRegistry
 from llmrun.engine.protocol import Answer, Event, Failed
-from llmrun.errors import EngineError
+from llmrun.errors import BusyError, EngineError
 from llmrun.runtime import background_jobs
 from llmrun.runtime.lifecycle import effects, messages, state_machine
 from llmrun.runtime.lifecycle.state import EngineStatus, Phase, State
@@ -81,6 +82,11 @@ class Supervisor:
     def call(self, action: messages.Action) -> Any:
         """Posts an action, and waits for its answer or raises its error. Ctrl-C cancels it."""
         self.check_open()
+        if not self._can_wait():
+            raise BusyError(
+                f"{self.name} can't be waited for on one of its own threads, as in a finaliser or a log handler. Make "
+                "the call from another thread."
+            )
         events: queue.SimpleQueue[Event | Outline] = queue.SimpleQueue()
         cancel = self.start(action, events.put)
         try:
@@ -112,13 +118,17 @@ class Supervisor:
 
     def check_open(self) -> None:
         """Raises EngineError if the model is closed, or belongs to the parent of this process."""
-        if os.getpid() != self._process_id:
-            raise EngineError("A model can't be used across a fork. Load it in the process that uses it.")
+        self.check_process()
         if self._state.phase is Phase.CLOSED:
             raise EngineError(state_machine.CLOSED_MESSAGE)
 
+    def check_process(self) -> None:
+        """Raises EngineError in a fork of the process that made the model, since the thread is not there."""
+        if os.getpid() != self._process_id:
+            raise EngineError("A model can't be used across a fork. Load it in the process that uses it.")
+
     def _can_wait(self) -> bool:
-        """Says whether an answer can come while this thread waits. A finaliser may run on any thread."""
+        """Says whether an answer can come while this thread waits. Finalisers and log handlers run on any thread."""
         own_threads = (self._thread, self._engine)
         return os.getpid() == self._process_id and threading.current_thread() not in own_threads
 
@@ -133,13 +143,18 @@ class Supervisor:
             message = self._next_message()
             try:
                 self._apply(message)
-            except Exception as error:  # a fault of ours, and whoever waits must hear of it
-                failure = EngineError(f"{self.name} failed unexpectedly: {error!r}. Load it again.")
-                self._apply(messages.Call(next(self._ids), messages.Close(failure), _ignore))
-                self._apply(message)
-                _log.exception("The supervisor of %s failed.", self.name)
+            except Exception as error:
+                self._close_after_fault(error, message)
         self._has_ended = True
         self._refuse_the_rest()
+
+    def _close_after_fault(self, error: Exception, message: messages.Message) -> None:
+        """Closes the model after a fault in the state machine, so that nobody waits for ever."""
+        traceback.print_exception(error)
+        if self._state.phase is not Phase.CLOSED:
+            failure = EngineError(f"{self.name} failed unexpectedly: {error!r}. Load it again.")
+            self._apply(messages.Call(next(self._ids), messages.Close(failure), _ignore))
+            self.post(message)  # it has not been read, and may be a call that needs its answer
 
     def _next_message(self) -> messages.Message:
         remaining_s = state_machine.next_deadline(self._state) - time.monotonic()
@@ -152,7 +167,10 @@ class Supervisor:
         # The state is published first, so that a caller who gets an answer sees the state that led to it.
         self._state, todo = state_machine.transition(self._state, message, time.monotonic())
         for effect in todo:
-            self._carry_out(effect)
+            try:
+                self._carry_out(effect)
+            except Exception:  # such as a user's log handler's, which must not cost the next caller an answer
+                traceback.print_exc()
 
     def _refuse_the_rest(self) -> None:
         """Answers the calls that came too late for the thread. Any thread may, since a closed state is final."""

@@ -201,3 +201,11 @@ def test_a_closed_model_leaves_no_thread(tiny_path):
     assert is_gone(pid) and model.status()["state"] == "closed"
     wait_until(lambda: set(threading.enumerate()) <= before)
     assert model.status()["state"] == "closed"
+
+
+def test_a_plain_worker_that_has_never_answered_a_load_is_not_tried_again(tiny_path, caplog):
+    with machine(None) as worker, llmrun.Pool(tiny_path, rpc=worker.name) as pool:
+        worker.kill()
+        with pytest.raises(llmrun.WorkerError, match=worker.name):
+            pool.get().load()
+    assert "again" not in caplog.text

@@ -273,11 +273,13 @@ class World:
         self.jobs.remove(job)
         match job:
             case effects.RenderRequests():
+                results = {}
                 for id, render in job.renders.items():
                     try:
-                        self.post(m.Rendered(id, job.spec, render(job.spec)))
+                        results[id] = render(job.spec)
                     except TemplateError as error:
-                        self.post(m.Rendered(id, job.spec, error))
+                        results[id] = error
+                self.post(m.Rendered(job.spec, results))
             case effects.ProbeAbsentWorkers():
                 self.post(m.AbsentWorkersProbed(job.job_id, self.has_worker))
             case effects.ProbeMissingWorkers():

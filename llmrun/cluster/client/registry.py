@@ -12,7 +12,7 @@ from llmrun.cluster.client.probe import probe_paired
 from llmrun.cluster.pairing.peers import Peer, paired_workers
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import is_by_hand
-from llmrun.errors import AbsentWorkerError, Error, FullWorkerError, LostWorkerError, WorkerError
+from llmrun.errors import AbsentWorkerError, Error, FullWorkerError, LostWorkerError, RequiredWorkerError, WorkerError
 from llmrun.planning.profile.profile_cache import recall_worker, remember_worker
 from llmrun.planning.search import absent_workers
 from llmrun.rpc.probe import probe_each
@@ -80,7 +80,7 @@ class WorkerRegistry:
         for name in set(taken).intersection(self._plain_names):
             known = recall_worker(name)
             if not known:
-                raise WorkerError(f"Worker {name} holds another model. Unload that one first.")
+                raise RequiredWorkerError(f"Worker {name} holds another model. Unload that one first.")
             answers[name] = known
         availability = self.availability(options, answers)
         if asks_all:  # a pool plans twice for one load, and each probe would wait for the machines that are off
@@ -183,12 +183,12 @@ class WorkerRegistry:
         return {"name": name, "state": state, "error": error, "round_trip_s": round_trip_s}
 
     def _note_plain_workers(self, answers: Answers) -> None:
-        """Remembers the plain workers that answered, and raises WorkerError for those that never have."""
+        """Remembers the plain workers that answered, and raises for those that never have."""
         for name in self._plain_names:
             if isinstance(answer := answers[name], Worker):
                 self._plain[name] = answer
         if never_seen := [str(answers[name]) for name in self._plain_names if name not in self._plain]:
-            raise WorkerError("\n".join(never_seen))
+            raise RequiredWorkerError("\n".join(never_seen))
 
     def _keep_for_reuse(self, answers: Answers) -> None:
         self._reusable = answers

@@ -51,7 +51,7 @@ class Log:
 
 @dataclass(frozen=True)
 class RenderRequests:
-    """Writes requests for another model. Each is answered by Rendered."""
+    """Writes requests for another model. Is answered by Rendered."""
 
     spec: ModelSpec
     renders: Mapping[int, Render]

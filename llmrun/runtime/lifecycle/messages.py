@@ -214,11 +214,10 @@ EngineMessage = EngineProcess | LoadProgress | EngineReady | EngineEvents | Engi
 
 @dataclass(frozen=True)
 class Rendered:
-    """Carries a request as it is written for `spec`, or the error that its template raised."""
+    """Carries requests as they are written for `spec`, or for each the error that the template raised."""
 
-    id: int
     spec: ModelSpec
-    result: Rendering | Error
+    results: Mapping[int, Rendering | Error]
 
 
 @dataclass(frozen=True)

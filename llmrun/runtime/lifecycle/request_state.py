@@ -39,6 +39,7 @@ class RequestState(NamedTuple):
     render: Render
     spec: ModelSpec  # that `command` is written for
     command: Command
+    generates: bool  # it runs the model. Tokenizing and detokenizing don't, so no pause or control holds them.
     submitted_at: float
     choices: tuple[DrawnTokens | None, ...]  # None is one that has finished; only a Generate has any
     rendering_for: ModelSpec | None = None  # the model that it is being written for anew
@@ -46,11 +47,6 @@ class RequestState(NamedTuple):
     first_token_at: float | None = None
     is_replayed: bool = False  # an engine has taken it over in mid-reply
     crashes: float = 0  # of engines that had it, since its last token
-
-    @property
-    def generates(self) -> bool:
-        """Says whether it runs the model. Tokenizing and detokenizing don't, so no pause or control holds them."""
-        return isinstance(self.command, Generate | Embed)
 
     @property
     def has_begun(self) -> bool:

@@ -15,10 +15,11 @@ def submit(state: State, id: int, action: Submit, sink: Sink) -> None:
     """Opens a request. One that runs the model starts as held, until `admit` lets it in."""
     command, outline = action.rendering
     choices = command.sampling.n if isinstance(command, Generate) else 0
-    request = RequestState(sink, action.render, action.spec, command, state.now, (DrawnTokens(),) * choices)
+    generates = isinstance(command, Generate | Embed)
+    request = RequestState(sink, action.render, action.spec, command, generates, state.now, (DrawnTokens(),) * choices)
     if outline:
         state.emit(Deliver(sink, outline))
-    if request.generates:
+    if generates:
         state.held[id] = request
     else:
         state.queued[id] = request
@@ -48,17 +49,17 @@ def dispatch(state: State) -> None:
 
 
 def on_rendered(state: State, message: Rendered) -> None:
-    """Takes a request's new command, unless the request has ended or the model has changed again."""
-    request = state.queued.get(message.id)
-    if request is None or request.rendering_for is not message.spec:
-        return
-    if isinstance(message.result, Error):
-        fail(state, [message.id], message.result)
-        return
-    command, outline = message.result
-    state.queued[message.id] = request._replace(command=command, spec=message.spec, rendering_for=None)
-    if outline:
-        state.emit(Deliver(request.sink, outline))
+    """Takes each request's new command, unless the request has ended or the model has changed again."""
+    for id, result in message.results.items():
+        request = state.queued.get(id)
+        if request is None or request.rendering_for is not message.spec:
+            continue
+        if isinstance(result, Error):
+            fail(state, [id], result)
+            continue
+        state.queued[id] = request._replace(command=result.command, spec=message.spec, rendering_for=None)
+        if result.outline:
+            state.emit(Deliver(request.sink, result.outline))
 
 
 def on_events(state: State, events: Sequence[tuple[int, Event]]) -> None:

@@ -15,6 +15,7 @@ from llmrun.errors import (
     LostWorkerError,
     ModelError,
     OutOfMemoryError,
+    RequiredWorkerError,
     StalledError,
     WorkerError,
 )
@@ -85,7 +86,7 @@ class Loader:
             try:
                 plan = self._reserve()
                 ready = start_engine(Load(self._spec.header, plan, self._spec.draft, self._patience(plan)))
-            except AbsentWorkerError:
+            except (AbsentWorkerError, RequiredWorkerError):
                 raise
             except OutOfMemoryError as error:
                 replans += 1

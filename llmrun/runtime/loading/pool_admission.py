@@ -8,7 +8,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from llmrun.chat.output_parser import Outline
@@ -36,10 +36,18 @@ class _Reservation:
     ticket: "Ticket"
     plan: Plan
 
+    @property
+    def is_loading(self) -> bool:
+        return self.ticket.is_open
+
     def as_resident(self) -> Resident:
+        """Describes it as it is once it has loaded."""
         state = self.ticket.owner.state
-        is_busy = self.ticket.is_open or state.request_count > 0
-        return resident(self.plan, state.is_emptied and not self.ticket.is_open, is_busy, state.last_used)
+        return resident(self.plan, state.is_emptied, state.request_count > 0, state.last_used)
+
+    def as_loading_resident(self) -> Resident:
+        """Describes it as holding nothing yet, so that no other load counts on memory that it is about to take."""
+        return replace(self.as_resident(), held_bytes={})
 
 
 class PoolAdmission:
@@ -70,7 +78,8 @@ class Ticket:
         self._is_failover = is_failover
         self._is_cancelled = False
         self._has_turn = False
-        self._awaited: Sequence[_Reservation] = ()  # of the models that it waits to see unloaded
+        self._awaited_unloads: Sequence[_Reservation] = ()
+        self._awaited_loads: Sequence[_Reservation] = ()  # by a failover; a cold load waits for all
         self._evictions: dict[Owner, Callable[[], None]] = {}  # each with the function that withdraws it
 
     def __enter__(self) -> Self:
@@ -90,20 +99,23 @@ class Ticket:
     def reserve(self, plan_beside: Planner) -> Plan:
         """Waits for the load's turn, unloads the models that must go, and returns a plan whose room is reserved.
 
-        The model is placed as well as it would be beside only the pinned models, and those that are loading.
+        The model is placed as well as it would be beside only the pinned models. A failover also leaves alone the
+        models that are loading, if it can.
         """
         while True:
             others = self._take_turn()
-            loaded = [each for each in others if not each.ticket.is_open]
+            loading = [each for each in others if each.is_loading]
             try:
-                plan = self._make_room_and_plan(plan_beside, others, movable=loaded)
+                plan = self._make_room_and_plan(plan_beside, others, loading)
             except (ModelError, AbsentWorkerError):
-                if all(each.ticket.owner.is_pinned for each in others if each not in loaded):
+                if loading:
+                    self._wait_for_loads_if_that_helps(plan_beside, others, loading)
+                elif self._knows_all(others):
                     raise
-                plan = self._make_room_and_plan(plan_beside, self._take_turn(), movable=others)
+                continue
             with self._pool.changed:
                 self.check_wanted()
-                if plan and self._is_known(others):
+                if plan and self._knows_all(others):
                     self._pool.reservations.append(_Reservation(self, plan))
                     return plan
 
@@ -124,19 +136,35 @@ class Ticket:
             raise LoadCancelledError
 
     def _make_room_and_plan(
-        self, plan_beside: Planner, others: Sequence[_Reservation], movable: Sequence[_Reservation]
+        self, plan_beside: Planner, others: Sequence[_Reservation], loading: Sequence[_Reservation]
     ) -> Plan | None:
-        """Returns a plan, or None if another load has taken room while this one waited for models to go."""
-        residents = {each.as_resident(): each for each in others}
-        leaving = [key for key, each in residents.items() if each in movable and not each.ticket.owner.is_pinned]
-        if leaving:
-            staying = [key for key in residents if key not in leaving]
-            best_plan = plan_beside(Neighbours(staying, leaving))
-            self._evict([residents[victim] for victim in victims(best_plan, leaving)])
+        """Returns a plan, or None if the load must look at the pool again first."""
+
+        def described(each: _Reservation) -> Resident:
+            return each.as_loading_resident() if each in loading else each.as_resident()
+
+        staying = [each for each in others if each in loading or each.ticket.owner.is_pinned]
+        movable = {described(each): each for each in others if each not in staying}
+        if movable:
+            best_plan = plan_beside(Neighbours([described(each) for each in staying], list(movable)))
+            leaving = victims(best_plan, list(movable))
+            busy = [victim for victim in leaving if victim.is_busy]
+            self._evict([movable[victim] for victim in busy or leaving])  # idle ones serve on while busy ones finish
+            if busy and len(busy) < len(leaving):
+                return None
         left = self._take_turn()
         if any(each not in others for each in left):
             return None
-        return plan_beside(Neighbours([each.as_resident() for each in left]))
+        return plan_beside(Neighbours([described(each) for each in left]))
+
+    def _wait_for_loads_if_that_helps(
+        self, plan_beside: Planner, others: Sequence[_Reservation], loading: Sequence[_Reservation]
+    ) -> None:
+        """Has the next turn wait for those loads. Raises the planner's error if the model won't fit after them."""
+        pinned = [each.as_resident() for each in others if each.ticket.owner.is_pinned]
+        movable = [each.as_resident() for each in others if not each.ticket.owner.is_pinned]
+        plan_beside(Neighbours(pinned, movable))
+        self._awaited_loads = loading
 
     def _evict(self, reservations: Sequence[_Reservation]) -> None:
         """Has models unload once their requests have finished. The turn is given up, so that others load meanwhile."""
@@ -146,7 +174,7 @@ class Ticket:
             self.check_wanted()
             for reservation in reservations:
                 self._ask_to_unload(reservation.ticket.owner)
-            self._awaited = reservations
+            self._awaited_unloads = reservations
             self._has_turn = False
             self._pool.changed.notify_all()
 
@@ -155,6 +183,7 @@ class Ticket:
             if isinstance(event, Answer):
                 _log.info("%s is unloaded, to make room for %s.", victim.name, self.owner.name)
 
+        victim.check_process()  # in a fork, nothing would read the message
         if withdraw_earlier := self._evictions.get(victim):
             withdraw_earlier()
         self._evictions[victim] = victim.start(Unload(math.inf), log)
@@ -170,7 +199,7 @@ class Ticket:
     def _may_plan(self) -> bool:
         if any(each.ticket._is_cancelled for each in self._pool.reservations):  # its memory is about to be free
             return False
-        if self._waits_for_room():
+        if self._waits_for_room() or self._waits_for_loads():
             return False
         if self._has_turn or self._is_failover:
             return True
@@ -180,15 +209,19 @@ class Ticket:
         first_in_line = next((ticket for ticket in tickets if not ticket._waits_for_room()), None)
         return first_in_line is self
 
+    def _waits_for_loads(self) -> bool:
+        loading = [each for each in self._pool.reservations if each.is_loading]
+        return any(not self._is_failover or each in self._awaited_loads for each in loading)
+
     def _waits_for_room(self) -> bool:
         """Says whether it waits for models to go, or its own model has gone for a load that is still under way."""
-        if any(each in self._pool.reservations for each in self._awaited):
+        if any(each in self._pool.reservations for each in self._awaited_unloads):
             return True
         if self._is_failover or self._has_turn:
             return False
         earlier = self._pool.tickets[: self._pool.tickets.index(self)]
         return any(self.owner in ticket._evictions for ticket in earlier)
 
-    def _is_known(self, others: Sequence[_Reservation]) -> bool:
+    def _knows_all(self, others: Sequence[_Reservation]) -> bool:
         """Says whether no load has reserved room since `others` were read."""
         return all(each in others for each in self._pool.reservations)
