@@ -23,9 +23,7 @@ def load(
 ) -> Model:
     """Fetches the model if need be, and starts an engine for it. With no model, it is the catalogue's default.
 
-    The options are `context`, `threads`, `parallel`, `batch_size`, `ubatch_size`, `flash_attention`, `cache_type_k`,
-    `cache_type_v`, `memory`, `local`, `worker_wait`, `lora`, `chat_template_file`, `spec`, `draft_tokens`,
-    `draft_model`, `draft_context`, `idle_empty`, `idle_unload`, and each field of ModelParams.
+    The options are the keywords that docs/options.md lists, such as `context`, `memory` and each field of ModelParams.
     A Plan brings its own. `presets` and `models_dir` add to the names that `model` may be.
     """
     loaded = unloaded(model, params=params, presets=presets, models_dir=models_dir, **options)

@@ -42,7 +42,6 @@ class RequestState(NamedTuple):
     generates: bool  # it runs the model. Tokenizing and detokenizing don't, so no pause or control holds them.
     submitted_at: float
     choices: tuple[DrawnTokens | None, ...]  # None is one that has finished; only a Generate has any
-    rendering_for: ModelSpec | None = None  # the model that it is being written for anew
     prompt_tokens: int | None = None  # once an engine has accepted it
     first_token_at: float | None = None
     is_replayed: bool = False  # an engine has taken it over in mid-reply

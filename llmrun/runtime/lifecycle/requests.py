@@ -33,16 +33,23 @@ def admit(state: State) -> None:
 
 
 def dispatch(state: State) -> None:
-    """Sends the queued requests to an engine that is ready. Those written for another model are written anew first."""
-    if state.phase is not Phase.READY or not state.queued:
+    """Sends the queued requests to an engine that is ready, in order, once all are written for its model."""
+    if state.phase is not Phase.READY or not state.queued or state.rendering_for is state.spec:
         return
     _fail_foreign_tokens(state)
-    _render_anew(state)
+    # A reply that has begun meets another model only if its caller paused it and reloaded. It keeps its prompt.
+    outdated = {
+        id: request.render
+        for id, request in state.queued.items()
+        if request.spec is not state.spec and not request.has_begun
+    }
+    if outdated:
+        state.rendering_for = state.spec
+        state.emit(RenderRequests(state.spec, outdated))
+        return
     suspect = crash_isolation.suspect(state)
     for id, request in list(state.queued.items()):
-        # A reply that has begun meets another model only if its caller paused it and reloaded. It keeps its prompt.
-        is_written = request.spec is state.spec or request.has_begun
-        if is_written and suspect in (None, id):
+        if suspect in (None, id):
             del state.queued[id]
             state.running[id] = request._replace(spec=state.spec, is_replayed=request.has_begun)
             state.emit(Send(id, request.command_to_send()))
@@ -50,14 +57,17 @@ def dispatch(state: State) -> None:
 
 def on_rendered(state: State, message: Rendered) -> None:
     """Takes each request's new command, unless the request has ended or the model has changed again."""
+    if message.spec is not state.spec:
+        return
+    state.rendering_for = None
     for id, result in message.results.items():
         request = state.queued.get(id)
-        if request is None or request.rendering_for is not message.spec:
+        if request is None:
             continue
         if isinstance(result, Error):
             fail(state, [id], result)
             continue
-        state.queued[id] = request._replace(command=result.command, spec=message.spec, rendering_for=None)
+        state.queued[id] = request._replace(command=result.command, spec=message.spec)
         if result.outline:
             state.emit(Deliver(request.sink, result.outline))
 
@@ -124,16 +134,6 @@ def _fail_foreign_tokens(state: State) -> None:
     ]
     if foreign:
         fail(state, foreign, EngineError("The model was replaced by one with other token ids. Send the request again."))
-
-
-def _render_anew(state: State) -> None:
-    renders = {}
-    for id, request in list(state.queued.items()):
-        if not (request.spec is state.spec or request.rendering_for is state.spec or request.has_begun):
-            state.queued[id] = request._replace(rendering_for=state.spec)
-            renders[id] = request.render
-    if renders:
-        state.emit(RenderRequests(state.spec, renders))
 
 
 def _on_step(state: State, id: int, request: RequestState, step: Step) -> None:

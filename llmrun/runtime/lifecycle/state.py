@@ -93,6 +93,7 @@ class State:
     held: dict[int, RequestState] = field(default_factory=dict)  # behind a control, which doesn't wait for it
     queued: dict[int, RequestState] = field(default_factory=dict)  # for an engine
     running: dict[int, RequestState] = field(default_factory=dict)  # sent to the engine
+    rendering_for: ModelSpec | None = None  # the model that queued requests are being written for anew
     last_used: float = 0
     totals: Totals = field(default_factory=Totals)
 
