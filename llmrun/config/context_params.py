@@ -25,7 +25,7 @@ _ADAPTIVE_DRAFT_OUTPUTS = 64  # rows of logits for a step's drafts, when their l
 
 
 class ModelTraits(Protocol):
-    """What a model's header must say for its context to be sized."""
+    """Says what a model's header must say for its context to be sized."""
 
     window: int  # the sliding window in tokens, or 0
     recurrent: bool

@@ -56,7 +56,7 @@ class Flag:
 
 
 class Option(NamedTuple):
-    """What `option` was told about one field."""
+    """Holds what `option` was told about one field."""
 
     flags: tuple[Flag, ...]
     default: object

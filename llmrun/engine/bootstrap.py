@@ -96,7 +96,7 @@ def _proposers(loaded: Loaded) -> list[Proposer]:
     proposers: list[Proposer] = []
     if options.speculates:
         proposers.append(JumpForwardProposer())
-        proposers.append(NgramProposer(hopeless_too=bool(options.draft_tokens)))
+        proposers.append(NgramProposer(offers_unlikely=bool(options.draft_tokens)))
     if draft := loaded.draft:
         proposers.append(
             DraftModelProposer(

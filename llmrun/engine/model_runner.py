@@ -1,4 +1,7 @@
-"""This is the seam between the engine and llama.cpp: all that the loop and the prefix cache may ask of a model."""
+"""This is the seam between the engine and llama.cpp: all that the loop and the prefix cache may ask of a model.
+
+`native/context.py` implements it.
+"""
 
 from typing import Protocol
 

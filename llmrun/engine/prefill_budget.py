@@ -5,7 +5,8 @@ Such a step is kept to about 0.3 s, or on a slow device to about twice the time 
 
 _LEAST_TOKENS = 32  # below this, kernels get slow per token
 _STALL_S = 0.3
-# Where even the least step takes longer, as when weights are uploaded for each, a somewhat longer one does far more.
+# If a step of _LEAST_TOKENS already takes longer, most of its cost is fixed, as when weights are uploaded for each.
+# Then a step may take this many times as long.
 _STALL_IN_LEAST_STEPS = 2.2
 
 
@@ -33,4 +34,4 @@ class PrefillBudget:
             self._least_step_s = seconds * _LEAST_TOKENS / tokens
         limit_s = max(_STALL_S, _STALL_IN_LEAST_STEPS * self._least_step_s)
         affordable = max(_LEAST_TOKENS, int(tokens * limit_s / max(seconds, 1e-6)))
-        self.tokens = 1 << (affordable.bit_length() - 1)
+        self.tokens = 1 << (affordable.bit_length() - 1)  # rounded down to a power of two

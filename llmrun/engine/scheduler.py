@@ -1,7 +1,7 @@
 """The scheduler does continuous batching: it decides what each step computes, and updates the requests from its output.
 
-There is no prefill or decode phase. A request has a key for each of its cells, its slot holds the first of those
-cells, and a step spends a budget on closing the gaps. A preempted request just loses its slot, and later finds in the
+There is no prefill or decode phase. Each token takes one cell of the KV pool, a request's slot holds the cells computed
+so far, and each step spends a token budget on the rest. A preempted request just loses its slot, and later finds in the
 prefix cache what is left of it.
 """
 
@@ -87,7 +87,7 @@ class Scheduler:
             self._preempt_youngest()
 
     def schedule(self, shared_budget: int, propose: Propose) -> ScheduledStep:
-        """Decides on the next step. `shared_budget` limits the cells of one in which a prompt has company."""
+        """Decides on the next step. `shared_budget` caps a step that mixes a prompt with other requests."""
         if self._in_flight:
             raise RuntimeError("A step was scheduled before the output of the one in flight was taken.")
         for checkpoints in self._checkpoints.values():

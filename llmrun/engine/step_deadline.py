@@ -10,7 +10,7 @@ STEP_GRACE_S = 8.0  # added to every step's deadline
 OTHER_WORK_S = 30.0  # for work other than a step, without a byte to or from a worker
 
 _SAFETY_FACTOR = 3
-_SHALLOW_TOKENS = 512  # the rest of a token's work counts as attention over that many
+_SHALLOW_TOKENS = 512  # a token's work outside attention is counted as attending to this many tokens
 _MOST_UNAWAITED_STEPS = 4
 
 

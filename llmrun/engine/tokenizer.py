@@ -1,4 +1,7 @@
-"""Says what requests and sampler stages may ask of a tokenizer, so that they can be tested without a model."""
+"""Says what requests and sampler stages may ask of a tokenizer, so that they can be tested without a model.
+
+`native/vocabulary.py` implements it.
+"""
 
 from typing import Protocol
 

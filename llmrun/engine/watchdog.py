@@ -1,4 +1,4 @@
-"""The watchdog ends an engine that waits in vain. llama.cpp has no timeouts, and a frozen worker just looks busy."""
+"""The watchdog ends an engine that is stuck waiting for a worker. llama.cpp has no timeouts of its own."""
 
 import contextlib
 import os

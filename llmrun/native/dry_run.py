@@ -23,7 +23,7 @@ from llmrun.types.plans import DevicePlan
 
 
 class ModelFile(Protocol):
-    """What a dry load needs of a GGUF's header. `store.gguf_header.Header` is the real one."""
+    """Says what a dry load needs of a GGUF's header. `store.gguf_header.Header` is the real one."""
 
     @property
     def path(self) -> Path: ...
@@ -39,7 +39,7 @@ class ModelFile(Protocol):
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a model would take with one set of context parameters."""
+    """Holds what a model would take with one set of context parameters."""
 
     devices: tuple[DevicePlan, ...]  # the host first
     graph: Graph

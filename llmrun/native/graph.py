@@ -50,7 +50,7 @@ class StoredTensor:
 
 @dataclass
 class Work:
-    """What a part of the graph does for one token. A mac is one multiplication and addition."""
+    """Holds what a part of the graph does for one token. A mac is one multiplication and addition."""
 
     nodes: int = 0  # those that compute
     views: int = 0

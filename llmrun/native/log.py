@@ -17,7 +17,7 @@ _CONTINUED = 5  # more of the message before
 
 @dataclass
 class Transcript:
-    """What llama.cpp logged during a `recording`."""
+    """Holds what llama.cpp logged during a `recording`."""
 
     parts: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)

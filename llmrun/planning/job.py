@@ -17,14 +17,14 @@ _log = logging.getLogger("llmrun.progress")
 
 @dataclass(frozen=True)
 class PlanJob:
-    """All that the planning child is told. The mappings of bytes are by device name."""
+    """Holds all that the planning child is told. The mappings of bytes are by device name."""
 
     header: Header
     options: LoadOptions
     workers: tuple[Worker, ...]
     draft: Header | None
     silent: tuple[str, ...] = ()  # workers that can't be asked now, and are known from the profile cache
-    settled: bool = False  # the options are an earlier plan's, so only their memory is checked
+    is_final: bool = False  # the options are an earlier plan's, so only their memory is checked
     output: str | None = None  # that earlier plan's device for the output layer
     predict: bool = False  # time the devices even where the placement needs no timing
     afresh: bool = False  # time the devices even if their figures are cached

@@ -72,7 +72,7 @@ class Planner:
     def _target_plan(self) -> Plan:
         has_workers = any(device.worker for device in self._offered)
         # With workers, `layers` still leaves the ubatch and the output layer's device to choose.
-        if self._job.settled or is_by_hand(self._params) or (self._params.layers and not has_workers):
+        if self._job.is_final or is_by_hand(self._params) or (self._params.layers and not has_workers):
             return self._plan_by_hand()
         if not has_workers and len(self._offered) <= 1:
             return self._plan_on_lone_device() or self._plan_by_search()

@@ -22,7 +22,7 @@ _HELLO_SIZES = range(3, 256)  # other versions answer with other lengths, but al
 
 
 class _DeviceAnswer(NamedTuple):
-    """What a worker says of one of its devices."""
+    """Holds what a worker says of one of its devices."""
 
     free_bytes: int
     total_bytes: int

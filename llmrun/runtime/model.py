@@ -189,7 +189,7 @@ class Model:
 
     def status(self) -> dict[str, Any]:
         """Returns this model's entry in the server's /status."""
-        return status_of(self._supervisor.settled_state(), self._supervisor.registry)
+        return status_of(self._supervisor.synced_state(), self._supervisor.registry)
 
     def close(self) -> None:
         """Ends the engine, which frees its memory here and on workers. Open requests fail."""
@@ -202,7 +202,7 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<llmrun.Model {self.name!r}, {self._supervisor.settled_state().phase}>"
+        return f"<llmrun.Model {self.name!r}, {self._supervisor.synced_state().phase}>"
 
     def _wait_until_loaded(self) -> Ready:
         ready: Ready = self._supervisor.call(lifecycle.LoadModel())

@@ -36,13 +36,16 @@ FileStamps = Mapping[Path, FileStamp | None]
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
-    """All that a reload replaces. An engine serves a spec only if its files are unchanged after the load."""
+    """Holds all that a reload replaces.
+
+    An engine serves a spec only if its files are unchanged after the load.
+    """
 
     reference: str | os.PathLike[str]
     options: LoadOptions  # as the user gave them
     load_options: LoadOptions  # as they suit this model
     settings: Mapping[str, object]  # a preset's sampling defaults, on top of the publisher's
-    settled: Plan | None  # the plan that the user gave to `load`
+    given_plan: Plan | None  # that the user gave to `load`
     stamps: FileStamps  # of the shards, the draft model and the adapters
     header: Header
     draft: Header | None
@@ -65,7 +68,7 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class LoadHistory:
-    """What the earlier loads of one spec teach the next."""
+    """Holds what carries over from one load of a spec to the next."""
 
     has_planned: bool = False  # so it is known to fit when all its workers are there
     plan: Plan | None = None  # of the last load that succeeded
@@ -75,14 +78,17 @@ class LoadHistory:
 
 
 def model_spec_of(
-    reference: str | os.PathLike[str], options: LoadOptions, settings: Mapping[str, object], settled: Plan | None = None
+    reference: str | os.PathLike[str],
+    options: LoadOptions,
+    settings: Mapping[str, object],
+    given_plan: Plan | None = None,
 ) -> ModelSpec:
     """Reads a model's files, which it fetches if need be, and refuses options that don't suit them."""
     path = fetch_model(reference)
     draft_path = fetch_model(options.draft_model) if options.draft_model else None
     if os.path.exists(reference):  # noqa: PTH110
         reference = os.path.abspath(reference)  # noqa: PTH100 - it must outlive a change of the working folder
-    return _read_spec(reference, path, draft_path, options, settings, settled)
+    return _read_spec(reference, path, draft_path, options, settings, given_plan)
 
 
 def changed_file(stamps: FileStamps) -> Path | None:
@@ -101,7 +107,7 @@ def _read_spec(
     draft_path: Path | None,
     options: LoadOptions,
     settings: Mapping[str, object],
-    settled: Plan | None,
+    given_plan: Plan | None,
 ) -> ModelSpec:
     # The stamps come first, so that a file which is replaced while it is read counts as changed.
     files = [*shard_paths(path), *(shard_paths(draft_path) if draft_path else ()), *options.lora]
@@ -115,7 +121,7 @@ def _read_spec(
         template = ChatTemplate(header.metadata.get("tokenizer.chat_template"), header.special_tokens)
     analysis = TemplateAnalysis(template)
     defaults = _recommended_sampling(header).updated(settings)
-    return ModelSpec(reference, options, load_options, settings, settled, stamps, header, draft, analysis, defaults)
+    return ModelSpec(reference, options, load_options, settings, given_plan, stamps, header, draft, analysis, defaults)
 
 
 def _stamp_of(path: Path) -> FileStamp | None:

@@ -61,7 +61,7 @@ class Supervisor:
         """Returns the latest state at once. It may not yet show a message that the caller has just posted."""
         return self._state
 
-    def settled_state(self) -> State:
+    def synced_state(self) -> State:
         """Returns a state that shows all the messages posted so far."""
         if self._can_wait():
             self._call_briefly(messages.Barrier(), _BARRIER_WAIT_S)

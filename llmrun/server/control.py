@@ -24,7 +24,7 @@ class Addressed(Body):
 
 
 class Waiting(Addressed):
-    """Also says how many seconds a control may wait for open requests to end. None is no limit."""
+    """Holds a control request with the seconds that it may wait for open requests to end. None is no limit."""
 
     timeout: float | None = 0
 

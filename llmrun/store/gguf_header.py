@@ -38,7 +38,7 @@ _MAX_TEXT_BYTES = 2**27  # of the tokens, and of all strings outside arrays toge
 
 @dataclass(frozen=True)
 class Header:
-    """What a model's GGUF files say before their weights. For a split model, the tensors are those of all shards."""
+    """Holds what a model's GGUF files say before their weights. A split model has the tensors of all its shards."""
 
     path: Path  # of the first shard, which is the one to load
     metadata: dict[str, Any]  # without arrays

@@ -13,7 +13,7 @@ import psutil
 
 
 class _CgroupNames(NamedTuple):
-    """What one version of cgroups calls its figures."""
+    """Holds what one version of cgroups calls its figures."""
 
     limit_file: str
     usage_file: str

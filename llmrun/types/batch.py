@@ -1,4 +1,4 @@
-"""The values that cross between the decode loop and llama.cpp: a batch of spans goes in, and an output comes back."""
+"""Defines what crosses between the decode loop and llama.cpp: a batch of spans goes in, and an output comes back."""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -32,7 +32,7 @@ Batch: TypeAlias = Sequence[Span]
 
 
 class StepOutput(NamedTuple):
-    """What a step computed. The receiver may change the arrays, and keep them unless `StepHandle.borrow` says not."""
+    """Holds what a step computed. The receiver may change the arrays, and may keep those it has not borrowed."""
 
     logits: Rows  # `span.outputs` rows for each span, in the batch's order
     hidden: Mapping[int, Rows] = MappingProxyType({})  # by sequence, for the spans that wanted them

@@ -11,7 +11,7 @@ from llmrun.types.workers import Worker
 
 @dataclass(frozen=True)
 class DevicePlan:
-    """What a plan puts on one device."""
+    """Holds what a plan puts on one device."""
 
     name: str
     blocks: int  # transformer blocks
@@ -36,7 +36,7 @@ class DevicePlan:
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """What a loaded model holds on a device now."""
+    """Holds what a loaded model holds on a device now."""
 
     weights_bytes: int
     kv_bytes: int

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Paired:
-    """What a paired worker says of itself, beyond what ggml's RPC can tell."""
+    """Holds what a paired worker says of itself, beyond what ggml's RPC can tell."""
 
     endpoint: str  # where it answered
     fingerprint: str  # of its certificate

@@ -1,4 +1,4 @@
-"""The benchmarks behind scripts/bench, and the emulated machines that scripts/faults and the tests use too.
+"""This package has the benchmarks of scripts/bench, and the emulated machines that scripts/faults and tests use too.
 
 - `contests` is the main comparison with other servers, and `report` prints and plots it. `equal_flags` compares llmrun
   with llama-server when both have the same settings.

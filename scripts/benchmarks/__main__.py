@@ -47,18 +47,18 @@ def main() -> None:
 def _parse_arguments() -> argparse.Namespace:
     """Returns the checked flags. With --workload, the laps and the models have their defaults filled in."""
     parser = argparse.ArgumentParser(
-        prog="scripts/bench", description="Races llmrun against llama-server over HTTP, in alternating laps."
+        prog="scripts/bench", description="Compares llmrun with llama-server over HTTP, in alternating laps."
     )
     choices = [*LOCAL_WORKLOADS, *_PREFIX_WORKLOADS, *_FEATURE_WORKLOADS, *_PLACEMENT_WORKLOADS]
     parser.add_argument("models", nargs="*", metavar="MODEL")
     parser.add_argument(
-        "--workload", action="append", choices=choices, help="may be repeated; by default the full race"
+        "--workload", action="append", choices=choices, help="may be repeated; by default the contests run instead"
     )
-    parser.add_argument("--contest", action="append", choices=CONTESTS, help="of the full race; by default all")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the full race here, as SVG or PNG")
+    parser.add_argument("--contest", action="append", choices=CONTESTS, help="may be repeated; by default all")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the contests here, as SVG or PNG")
     parser.add_argument("--cluster", action="append", choices=CLUSTERS, help="of the sweep; by default all")
     parser.add_argument("--penalties", choices=("off", "on", "both"), default="both")
-    parser.add_argument("--laps", type=int, help="of each race; by default 6, or each contest's own number")
+    parser.add_argument("--laps", type=int, help="of each comparison; by default 6, or each contest's own number")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--flags", default="", help="more for both servers, such as --flags='-fa off'")
     parser.add_argument("--seed", type=int, default=random.randrange(2**31), help="of the prompts; by default new")
@@ -69,11 +69,11 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--laps must be at least 1")
     if args.workload:
         if args.contest or args.plot:
-            parser.error("--contest and --plot are for the full race; leave out --workload")
+            parser.error("--contest and --plot don't go with --workload; leave it out")
         args.laps = args.laps or _DEFAULT_LAPS
         args.models = args.models or _default_models(set(args.workload))
     elif args.models or args.flags or args.cluster or args.threads != default_threads() or args.penalties != "both":
-        parser.error("the full race has its own models and flags; choose a --workload to set them")
+        parser.error("the contests have their own models and flags; choose a --workload to set them")
     return args
 
 

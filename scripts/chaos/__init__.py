@@ -1,4 +1,4 @@
-"""Tests of llmrun under stress that take too long for scripts/test.
+"""This package has the stress tests that take too long for scripts/test.
 
 `faults` injects seeded faults into a cluster, for scripts/faults. `soak` keeps a server busy, for scripts/soak. They
 may use `benchmarks` and any part of llmrun.

@@ -209,7 +209,11 @@ def _left_behind(homes: set[str]) -> list[psutil.Process]:
     return [each for each in processes if (each.info["environ"] or {}).get("LLMRUN_HOME") in homes]
 
 
-def _wait(condition: Callable[[], bool], timeout_s: float = _HANG_S, failure: str = "The drill hung.") -> None:
+def _wait(
+    condition: Callable[[], bool],
+    timeout_s: float = _HANG_S,
+    failure: str = "What the fault waited for never happened.",
+) -> None:
     deadline = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() > deadline:

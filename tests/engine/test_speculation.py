@@ -31,7 +31,7 @@ def copying(tokens):
 
 
 @pytest.fixture
-def race(monkeypatch):
+def speedup(monkeypatch):
     def run(cost, prompts, draft_share=0.1, first_steps=(1, 1), **options):
         """How many times as fast as without drafts the replies came, and the engine."""
         clock, noise = SimpleNamespace(now=0.0), random.Random(1)
@@ -64,29 +64,29 @@ def last_drafts(engine):
 
 @pytest.mark.parametrize("streams", [1, 8])
 @pytest.mark.slow
-def test_lookup_that_mostly_misses_costs_next_to_nothing(race, streams):
+def test_lookup_that_mostly_misses_costs_next_to_nothing(speedup, streams):
     prompts = [[id] * 5 for id in range(streams)]
-    assert race(on_a_cpu, prompts, lookup=True)[0] > 0.95
-    assert race(on_a_cpu, prompts, lookup=True, fixed=7)[0] < 0.5
+    assert speedup(on_a_cpu, prompts, lookup=True)[0] > 0.95
+    assert speedup(on_a_cpu, prompts, lookup=True, fixed=7)[0] < 0.5
 
 
-def test_a_copy_gets_long_drafts_although_short_ones_lose(race):
-    speed, engine = race(on_a_cpu, [DOCUMENT], lookup=True, logits=copying)
+def test_a_copy_gets_long_drafts_although_short_ones_lose(speedup):
+    speed, engine = speedup(on_a_cpu, [DOCUMENT], lookup=True, logits=copying)
     assert speed > 1.5
     assert max(last_drafts(engine)) >= 23
 
 
-def test_a_draft_model_is_dropped_where_checking_is_dear(race):
+def test_a_draft_model_is_dropped_where_checking_is_dear(speedup):
     draft_logits = erring(fake_logits, 0.4)
-    speed, engine = race(on_a_cpu, [[1, 2]], draft_logits=draft_logits)
+    speed, engine = speedup(on_a_cpu, [[1, 2]], draft_logits=draft_logits)
     assert speed > 0.95 and sorted(last_drafts(engine))[-3] == 0
-    assert race(on_a_cpu, [[1, 2]], draft_logits=draft_logits, fixed=7)[0] < 0.7
+    assert speedup(on_a_cpu, [[1, 2]], draft_logits=draft_logits, fixed=7)[0] < 0.7
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
-def test_where_checking_is_cheap_drafts_grow_with_their_acceptance(race, recurrent):
+def test_where_checking_is_cheap_drafts_grow_with_their_acceptance(speedup, recurrent):
     runs = [
-        race(on_a_gpu, [[1, 2]], 0.05, draft_logits=erring(fake_logits, share), recurrent=recurrent)
+        speedup(on_a_gpu, [[1, 2]], 0.05, draft_logits=erring(fake_logits, share), recurrent=recurrent)
         for share in (0.9, 0.3, 0.05)
     ]
     poor, fair, good = (max(last_drafts(engine)) for _, engine in runs)
@@ -94,9 +94,9 @@ def test_where_checking_is_cheap_drafts_grow_with_their_acceptance(race, recurre
     assert [speed > least for (speed, _), least in zip(runs, (0.95, 1.3, 3), strict=True)] == [True] * 3
 
 
-def test_one_slow_step_misleads_it_only_for_a_while(race):
-    assert race(on_a_cpu, [[1, 2]], first_steps=(5, 1), draft_logits=erring(fake_logits, 0.4))[0] > 0.92
-    assert race(on_a_gpu, [[1, 2]], 0.05, first_steps=(1, 15), draft_logits=erring(fake_logits, 0.05))[0] > 2
+def test_one_slow_step_misleads_it_only_for_a_while(speedup):
+    assert speedup(on_a_cpu, [[1, 2]], first_steps=(5, 1), draft_logits=erring(fake_logits, 0.4))[0] > 0.92
+    assert speedup(on_a_gpu, [[1, 2]], 0.05, first_steps=(1, 15), draft_logits=erring(fake_logits, 0.05))[0] > 2
 
 
 def test_drafts_cost_a_recurrent_model_no_conversations_checkpoint():
@@ -107,11 +107,11 @@ def test_drafts_cost_a_recurrent_model_no_conversations_checkpoint():
     assert [engine.ask([id] * 36 + [9] * 4)[0] for id in range(3)] == [32] * 3
 
 
-def test_each_request_of_a_batch_gets_its_own_length(race):
+def test_each_request_of_a_batch_gets_its_own_length(speedup):
     def either(tokens):
         return copying(tokens) if list(tokens[:9]) == DOCUMENT[:9] else fake_logits(tokens)
 
-    _, engine = race(on_a_gpu, [DOCUMENT, [1] * 5], lookup=True, logits=either)
+    _, engine = speedup(on_a_gpu, [DOCUMENT, [1] * 5], lookup=True, logits=either)
     shared = [[span.outputs - 1 for span in step] for step in engine.runner.steps[2:] if len(step) == 2]
     copier, writer = map(sum, zip(*shared, strict=True))
     assert copier > 4 * writer

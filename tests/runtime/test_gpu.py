@@ -122,7 +122,7 @@ def test_vectors_are_those_of_the_cpu(gpu, embedder_path):
             assert sum(a * b for a, b in zip(ours, theirs, strict=True)) > 0.999
 
 
-def test_the_race_runs(gpu, model_path, monkeypatch):
+def test_the_benchmark_runs(gpu, model_path, monkeypatch):
     """Its speeds are for scripts/bench to report."""
     if not (PROGRAMS / "llama-server").exists():
         pytest.skip("scripts/bench has not built llama-server")

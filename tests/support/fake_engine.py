@@ -43,7 +43,7 @@ class Engine:
         self.runner = FakeRunner(parallel + spare, capacity, budget, recurrent, logits)
         proposers = list(proposers)
         if lookup:
-            proposers.append(NgramProposer(hopeless_too=bool(fixed)))
+            proposers.append(NgramProposer(offers_unlikely=bool(fixed)))
         if draft_logits:
             self.draft_runner = FakeRunner(parallel + spare, capacity, budget, recurrent, draft_logits)
             draft_cache = PrefixCache(self.draft_runner, parallel + spare, capacity)

@@ -137,7 +137,9 @@ class WorkerRegistry:
     def full_workers(self, earlier: Plan) -> dict[str, FullWorkerError]:
         """Returns the workers of the last probe whose memory others hold, or has shrunk since the `earlier` plan."""
         before = {worker.name: worker for worker in earlier.recipe.paired}
-        errors = {worker.name: worker_room.fullness(worker, before.get(worker.name)) for worker in self.last.present}
+        errors = {
+            worker.name: worker_room.full_worker_error(worker, before.get(worker.name)) for worker in self.last.present
+        }
         return {name: error for name, error in errors.items() if error}
 
     def find_lost(self, error: Error, used: Iterable[str]) -> dict[str, WorkerError]:

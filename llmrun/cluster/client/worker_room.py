@@ -7,7 +7,7 @@ from llmrun.types.workers import Worker
 _NOISE_SHARE = 0.1  # by which a machine's free memory changes on its own
 
 
-def fullness(worker: Worker, before: Worker | None) -> FullWorkerError | None:
+def full_worker_error(worker: Worker, before: Worker | None) -> FullWorkerError | None:
     """Returns an error if clients hold a paired worker's memory, or if it has clearly less room than `before`."""
     if not worker.paired:
         return None

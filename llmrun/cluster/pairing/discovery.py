@@ -39,7 +39,7 @@ _MAX_SIZE_DIGITS = 19
 
 @dataclass(frozen=True)
 class Advertisement:
-    """What a worker on this network claims about itself."""
+    """Holds what a worker on this network claims about itself."""
 
     pin: str
     name: str

@@ -28,7 +28,7 @@ class Buffer(NamedTuple):
     size_bytes: int
 
 
-class DeviceMemory(NamedTuple):
+class OfferedDevice(NamedTuple):
     """A device with its free bytes brought up to date, and what the cap leaves for it."""
 
     device: Device
@@ -71,7 +71,7 @@ class MemoryBudget:
         unit = "threads" if threads > 1 else "thread"
         return f"{device.description}, {threads} {unit}"
 
-    def measure(self, *, skip_gpus: bool) -> list[DeviceMemory]:
+    def measure(self, *, skip_gpus: bool) -> list[OfferedDevice]:
         """Returns each device's memory. Earlier devices have the first claim on what the cap leaves.
 
         Asking the GPUs starts a process. With `skip_gpus`, their figures are those of the last time.
@@ -85,7 +85,7 @@ class MemoryBudget:
             for index, device in enumerate(self.devices):
                 free_bytes = self._free_ram_bytes(index) if device.is_processor else device.free_bytes
                 lendable_bytes = int(min(left_bytes, device.total_bytes))
-                measured.append(DeviceMemory(replace(device, free_bytes=free_bytes), lendable_bytes))
+                measured.append(OfferedDevice(replace(device, free_bytes=free_bytes), lendable_bytes))
                 left_bytes -= min(left_bytes, free_bytes)
         return measured
 

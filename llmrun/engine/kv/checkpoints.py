@@ -1,11 +1,11 @@
 """Chooses where a request's state is kept, on sliding-window, recurrent and hybrid models, which can't go back freely.
 
-    Checkpoint                               Kind     Serves
-    the end of a reply                       REQUEST  a next turn that sends the reply back as it was
-    at most 64 tokens before that            SPARE    a reply whose end comes back changed
-    8 tokens before a prompt's end           PROMPT   a reply that comes back without its reasoning, or is asked again
-    256 before the end of 512 new tokens     SPARE    another question about the same document
-    where a prompt parts from an earlier one BRANCH   a system prompt
+    Checkpoint                                Kind     Serves
+    the end of a reply                        REQUEST  a next turn that sends the reply back as it was
+    at most 64 tokens before that             SPARE    a reply whose end comes back changed
+    8 tokens before a prompt's end            PROMPT   a reply that comes back without its reasoning, or a repeat
+    256 before a prompt's end, if 512 are new SPARE    another question about the same document
+    where a prompt parts from an earlier one  BRANCH   a system prompt
 
 On a sliding-window model, a checkpoint also keeps llama.cpp from reusing the cells behind the window.
 """

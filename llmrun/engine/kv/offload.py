@@ -1,4 +1,4 @@
-"""Gives the devices' cache memory back and takes it again, with its content on disk meanwhile where that pays.
+"""Frees the devices' cache memory and takes it again. It saves the cache to disk if that beats recomputing it.
 
 llama.cpp can't shrink a context, so the memory is given back by freeing the context, and taken by making another.
 """
@@ -37,7 +37,7 @@ class DeviceCache(Protocol):
 class KVOffload:
     """Owns the saved copy of the KV pool. The decode thread calls it between steps.
 
-    While the memory is released, the prefix cache's books describe the saved copy, or are empty if there is none.
+    While the memory is released, the prefix cache describes the saved copy, or is empty if there is none.
     """
 
     def __init__(

@@ -7,12 +7,12 @@ from llmrun.engine.kv.keys import Keys, token_keys
 
 
 class SlotKind(enum.Enum):
-    """What a slot holds. All kinds but REQUEST are checkpoints."""
+    """Says what a slot holds. All kinds but REQUEST are checkpoints."""
 
     REQUEST = enum.auto()  # a running or finished request, up to the end of its reply
     PROMPT = enum.auto()  # the state near the end of a conversation's latest prompt
     BRANCH = enum.auto()  # the state where two prompts part
-    SPARE = enum.auto()  # a state that saves only a little more than another checkpoint does
+    SPARE = enum.auto()  # a state of low priority, close to another checkpoint, which is evicted first
 
 
 # How fast each kind ages. Where sequences are few, a conversation should keep the one from which any next turn can go

@@ -1,4 +1,7 @@
-"""These are the sampler stages for the logit bias and the penalties. Each means what it means where it comes from."""
+"""These are the sampler stages for the logit bias and the penalties.
+
+Each follows the API that defined it: vLLM, llama.cpp or OpenAI.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

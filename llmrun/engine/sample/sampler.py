@@ -1,4 +1,4 @@
-"""The sampler turns a row of logits into a token, by a row of stages in llama-server's order.
+"""The sampler turns a row of logits into a token, through a chain of stages in llama-server's order.
 
 First the processors change the logits. Then the filters narrow the candidates, and one of those is drawn at the
 request's temperature. If a grammar forbids that token, the filters and the draw run again on what the grammar allows.

@@ -36,7 +36,7 @@ class BatchShape(NamedTuple):
 
 @dataclass
 class _Costs:
-    """What is known of one batch shape. An extra is the time that draft tokens add, in plain steps."""
+    """Holds what is known of one batch shape. An extra is the time that draft tokens add, in plain steps."""
 
     plain_s: float
     plain_measured_at: int  # the number of that step
@@ -74,7 +74,7 @@ class StepCostModel:
         self._last_draft_tokens = 0
         # The first plain step after a draft has an extra too, since over RPC it sends its graph again.
         self._return_samples = collections.deque([0.0], _MOST_SAMPLES)
-        self.return_extra = 0.0
+        self.after_draft_extra = 0.0
 
     def plain_s(self, shape: BatchShape) -> float | None:
         """Returns the time of a plain step, or None if plain steps must be timed first."""
@@ -154,7 +154,7 @@ class StepCostModel:
 
     def _add_return_sample(self, extra: float) -> None:
         self._return_samples.append(extra)
-        self.return_extra = statistics.median_low(self._return_samples)
+        self.after_draft_extra = statistics.median_low(self._return_samples)
 
     def _forget(self) -> None:
         self._add_return_sample(0)

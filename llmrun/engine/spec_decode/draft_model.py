@@ -55,7 +55,7 @@ class _TypicalTime:
 
 @dataclass
 class _DraftState:
-    """What the proposer holds for a request that has a slot in the draft model's pool."""
+    """Holds what the proposer holds for a request that has a slot in the draft model's pool."""
 
     slot: Slot
     acceptance: _AcceptanceRate = field(default_factory=_AcceptanceRate)

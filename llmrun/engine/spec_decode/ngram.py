@@ -27,9 +27,9 @@ _KEPT_AT_A_MISS = 0.9
 class NgramProposer(Proposer):
     """Keeps a matcher for each running request, and the last tokens of the finished ones."""
 
-    def __init__(self, hopeless_too: bool) -> None:
-        """Unless `hopeless_too` is set, it offers no tokens that have next to no chance, which saves time."""
-        self._least_chance = 0 if hopeless_too else _HOPELESS_CHANCE
+    def __init__(self, offers_unlikely: bool) -> None:
+        """Unless `offers_unlikely` is set, it offers no tokens that have next to no chance, which saves time."""
+        self._least_chance = 0 if offers_unlikely else _HOPELESS_CHANCE
         self._matchers: dict[Request, _Matcher] = {}
         self._recent = ""
 

@@ -22,7 +22,7 @@ _COMPARED_TOKENS = 4  # proposers are compared by a draft of this length
 
 
 class _Offer(NamedTuple):
-    """What one proposer could draft for one request."""
+    """Holds what one proposer could draft for one request."""
 
     proposer: Proposer
     chances: list[float]
@@ -119,7 +119,7 @@ class SpeculationPolicy:
                 break
             accepted = sum([chance for chance, _ in ranked[:count]])
             tokens = shape.streams + accepted
-            steps = 1 + costs.extra(shape, count) + costs.return_extra
+            steps = 1 + costs.extra(shape, count) + costs.after_draft_extra
             if self._recomputes:
                 miss_chance = 1 - ranked[count - 1][0]
                 steps += miss_chance * costs.extra(shape, max(1, round(accepted)))
@@ -141,7 +141,7 @@ def _speedup(request: Request, offer: _Offer, plain_s: float | None) -> float:
 
 
 def _rank(offers: _Offers) -> _Ranked:
-    """A request's chances only fall, so any start of the ranking has a start of each request's draft."""
+    """Sorts the draft tokens by chance. Chances fall along a draft, so a cut of the list leaves a prefix of each."""
     tokens = []
     for request, offer in offers.items():
         for chance in offer.chances:

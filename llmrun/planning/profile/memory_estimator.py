@@ -29,7 +29,7 @@ from llmrun.types.plans import DevicePlan, Draft, Recipe
 
 
 class Estimate(NamedTuple):
-    """What each device holds at one context, and its budget."""
+    """Holds what each device holds at one context, and its budget."""
 
     context: int
     devices: tuple[DevicePlan, ...]

@@ -48,7 +48,7 @@ OnWait = Callable[[Device | None], None]
 
 @dataclass(frozen=True)
 class Benchmark:
-    """What the synthetic models have in common with the real one, so that their figures hold for it."""
+    """Holds what the synthetic models have in common with the real one, so that their figures hold for it."""
 
     context_params: ContextParams  # for its threads and its kind of attention
     weight_type: int  # a ggml type

@@ -37,7 +37,7 @@ class ComputeBuffer:
 
 @dataclass(frozen=True)
 class Sizes:
-    """All that the search needs to know of a model."""
+    """Holds all that the search needs to know of a model."""
 
     blocks: tuple[Block, ...]
     output: Block

@@ -9,7 +9,7 @@ Stages = tuple[tuple[str, int], ...]
 
 @dataclass(frozen=True)
 class PlacementConstraints:
-    """What the user has set. The planner chooses whatever is None or empty."""
+    """Holds what the user has set. The planner chooses whatever is None or empty."""
 
     context: int | None = None
     ubatch_size: int | None = None
@@ -20,7 +20,7 @@ class PlacementConstraints:
 
 @dataclass(frozen=True)
 class Setup:
-    """All of a placement except which device holds which blocks."""
+    """Holds the choices that come before the split of the blocks, such as the context and the ubatch size."""
 
     context: int
     ubatch_size: int
@@ -30,7 +30,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where every part of a model goes. A device has at most one stage."""
+    """Says where every part of a model goes. A device has at most one stage."""
 
     stages: Stages
     setup: Setup

@@ -9,7 +9,8 @@ from llmrun.runtime.lifecycle.state import Phase, State
 
 PROBE_S = 3.0
 IDLE_S = 5.0
-STEADY_S = 6.0  # that a worker must have answered for. It doubles with each further loss in an hour.
+# How long a worker must stay up before the model moves to it. This doubles with each further loss in an hour.
+STEADY_S = 6.0
 
 _LONGEST_STEADY_S = 600.0
 _MOST_DOUBLINGS = 16

@@ -16,7 +16,7 @@ from llmrun.runtime.model_spec import LoadHistory, ModelSpec
 
 
 class Phase(enum.StrEnum):
-    """Where a model is in its lifecycle. The values are the `state` that `status()` shows."""
+    """Says where a model is in its lifecycle. The values are the `state` that `status()` shows."""
 
     UNLOADED = "unloaded"
     LOADING = "loading"
@@ -33,7 +33,7 @@ class Phase(enum.StrEnum):
 
 
 class EngineStatus(enum.Enum):
-    """Whether the model has an engine thread. The next one starts only when the last has ended."""
+    """Says whether the model has an engine thread. The next one starts only when the last has ended."""
 
     ABSENT = enum.auto()
     ALIVE = enum.auto()

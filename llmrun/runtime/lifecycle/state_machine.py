@@ -1,11 +1,20 @@
-"""The one function that changes a model's state."""
+"""Defines `transition`, the only function that changes a model's state."""
 
 import math
 from typing import assert_never
 
 from llmrun.engine.protocol import ReportMemory
 from llmrun.errors import EngineError
-from llmrun.runtime.lifecycle import controls, engine_controls, failover, idle, loads, rebalance, reload, requests
+from llmrun.runtime.lifecycle import (
+    engine_controls,
+    failover,
+    idle,
+    loads,
+    pending_controls,
+    rebalance,
+    reload,
+    requests,
+)
 from llmrun.runtime.lifecycle import messages as m
 from llmrun.runtime.lifecycle.effects import Effect
 from llmrun.runtime.lifecycle.state import EngineStatus, Phase, State
@@ -37,7 +46,7 @@ def transition(state: State, message: m.Message, now: float) -> tuple[State, lis
 def next_deadline(state: State) -> float:
     """Returns the time at which the state needs a Timer, unless another message comes first. It may be infinite."""
     return min(
-        controls.next_deadline(state),
+        pending_controls.next_deadline(state),
         failover.next_deadline(state),
         idle.next_deadline(state),
         rebalance.next_deadline(state),
@@ -50,7 +59,7 @@ def _advance(state: State) -> None:
     reload.finish(state)
     loads.answer_waiters(state)
     requests.dispatch(state)
-    controls.run_or_expire(state)
+    pending_controls.run_or_expire(state)
     requests.admit(state)
     engine_controls.note_cache_use(state)
     requests.dispatch(state)
@@ -94,7 +103,7 @@ def _read_call(state: State, call: m.Call) -> None:
         case m.LoadModel():
             state.load_waiters[call.id] = call.sink
         case m.Flush() | m.Empty() | m.Unload() | m.Reload() as control:
-            controls.submit(state, call.id, control, call.sink)
+            pending_controls.submit(state, call.id, control, call.sink)
         case m.PauseGeneration(mode):
             engine_controls.pause(state, mode, call.sink)
         case m.ResumeGeneration():

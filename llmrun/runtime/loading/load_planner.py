@@ -24,16 +24,16 @@ def plan_load(
 
     A context that llmrun chose shrinks only while a worker is away, and never below `needed_tokens`.
     """
-    settled = None if availability.fell_back else spec.settled
+    given_plan = None if availability.fell_back else spec.given_plan
 
     def plan_with(context: int | None) -> Plan:
         options = replace(availability.options, context=context)
         job = PlanJob(spec.header, options, availability.present, spec.draft)
-        if settled:
-            job = replace(job, settled=True, output=settled.recipe.output)
+        if given_plan:
+            job = replace(job, is_final=True, output=given_plan.recipe.output)
         plan = make_plan(neighbours.counted_in(job, caps or {}), availability)
-        if settled:
-            plan = replace(plan, unused=settled.unused, predicted=settled.predicted)
+        if given_plan:
+            plan = replace(plan, unused=given_plan.unused, predicted=given_plan.predicted)
         return plan
 
     if not history.context or spec.load_options.context is not None:
