@@ -36,6 +36,8 @@ def home(tmp_path_factory):
         patch.setenv("LLMRUN_HOME", str(folder))
         patch.setenv("LLMRUN_NO_MDNS", "1")  # but for tests in network namespaces of their own
         patch.setenv("OMP_WAIT_POLICY", "passive")  # threads that spin would starve the tests beside them
+        # The test files that run side by side fill the cores. On tiny models, a second thread doubles the CPU time.
+        patch.setenv("OMP_THREAD_LIMIT", "1")
         patch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
         for name, value in NO_GPUS.items():  # most tests count on placements and on rounding that are the CPU's
             patch.setenv(name, value)
@@ -48,6 +50,7 @@ def gpu(home):
     with pytest.MonkeyPatch.context() as patch:
         for name in NO_GPUS:
             patch.setenv(name, GIVEN[name]) if name in GIVEN else patch.delenv(name)
+        patch.delenv("OMP_THREAD_LIMIT")
         yield next((device.name for device in local_devices() if device.default), None) or pytest.skip(
             "there is no GPU"
         )
@@ -61,30 +64,36 @@ def own_home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def model_path(home, tmp_path_factory):
+def model_path(home, pulled_home):
     """SmolLM2-135M-Instruct at Q8_0, converted anew."""
     if given := os.environ.get("LLMRUN_TEST_MODEL"):
         return Path(given)
-    return pulled(tmp_path_factory, "smollm2:135m")
+    return pulled(pulled_home, "smollm2:135m")
 
 
 @pytest.fixture(scope="session")
-def embedder_path(home, tmp_path_factory):
-    return pulled(tmp_path_factory, "all-minilm")
+def embedder_path(home, pulled_home):
+    return pulled(pulled_home, "all-minilm")
 
 
 @pytest.fixture(scope="session")
-def reranker_path(home, tmp_path_factory):
-    return pulled(tmp_path_factory, "ms-marco-minilm")
+def reranker_path(home, pulled_home):
+    return pulled(pulled_home, "ms-marco-minilm")
 
 
-def pulled(tmp_path_factory, name):
-    """Converts the model once for all of a run's processes. The hub is asked only if its cache lacks the model."""
+@pytest.fixture(scope="session")
+def pulled_home(tmp_path_factory):
+    """The LLMRUN_HOME that holds the converted models, which all of a run's processes share."""
     run_folder = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         run_folder = run_folder.parent
-    env = {"LLMRUN_HOME": str(run_folder / "pulled")}
-    with filelock.FileLock(run_folder / "pulled.lock"):
+    return run_folder / "pulled"
+
+
+def pulled(pulled_home, name):
+    """Converts the model, unless another process has. The hub is asked only if its cache lacks the model."""
+    env = {"LLMRUN_HOME": str(pulled_home)}
+    with filelock.FileLock(pulled_home.with_suffix(".lock")):
         result = run_cli("pull", name, env=env | {"HF_HUB_OFFLINE": "1"})
         if result.returncode:
             result = run_cli("pull", name, env=env)

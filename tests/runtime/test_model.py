@@ -42,6 +42,15 @@ def test_batched_from_threads_equals_alone(model):
         assert_same(reply, ask(question), rescorer(model, question, chat=True, **GREEDY))
 
 
+@pytest.mark.slow
+def test_two_cpu_threads_equal_one(model, model_path, monkeypatch):
+    monkeypatch.delenv("OMP_THREAD_LIMIT")
+    settings = {"max_tokens": 16, "cache_prompt": False, **GREEDY}
+    with llmrun.load(model_path, context=1024, local=True, threads=2) as on_two:
+        reply = on_two.chat(QUESTIONS[0], **settings)
+    assert_same(reply, model.chat(QUESTIONS[0], **settings), rescorer(model, QUESTIONS[0], chat=True, **GREEDY))
+
+
 def test_a_next_turn_reuses_the_last_and_equals_a_cold_run(model):
     messages = [{"role": "user", "content": "Name a colour."}]
     first = model.chat(messages, temperature=0, max_tokens=12)

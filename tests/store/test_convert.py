@@ -46,7 +46,8 @@ def assert_same_tokens(model, tokenizer):
 
 
 @pytest.mark.skipif("LLMRUN_TEST_MODEL" in os.environ, reason="the test model was not converted here")
-def test_smollm2s_tokens_equal_the_tokenizers_librarys(model, model_path):
+def test_smollm2s_tokens_equal_the_tokenizers_librarys(model, model_path, pulled_home, monkeypatch):
+    monkeypatch.setenv("LLMRUN_HOME", str(pulled_home))
     (record,) = (record for record in records() if record.files == [str(model_path)])
     assert_same_tokens(
         model, Tokenizer.from_file(next(file for file in record.inputs if file.endswith("tokenizer.json")))
