@@ -30,7 +30,7 @@ OTHER_SYSTEMS_CHECKS = (
 # By default, xdist would leave the files with the fewest tests, which are the slowest, to run alone at the end.
 PYTEST = ("pytest", "--dist", "loadfile", "--no-loadscope-reorder")
 # Many slow tests wait, so more files run at once than there may be cores. The quick ones only compute.
-WHOLE_FLAGS = ("-n", "3")
+WHOLE_FLAGS = ("-n", "4")
 QUICK_FLAGS = ("-n", "2", "-m", "not slow")
 QUICK_EXAMPLES = "20"
 
