@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmrun.config.context_params import LONGEST_CHOSEN_CONTEXT, RANK
-from llmrun.runtime.model_spec import ModelSpec, shard_paths
+from llmrun.runtime.model_spec import ModelSpec
+from llmrun.store.gguf_header import shard_paths
 
 
 @dataclass(frozen=True)

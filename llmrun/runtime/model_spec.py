@@ -14,7 +14,7 @@ from llmrun.config.sampling_params import SamplingParams
 from llmrun.errors import ArgumentError
 from llmrun.runtime.header_checks import checked_header, draft_header, suited
 from llmrun.store.fetch import fetch_model
-from llmrun.store.gguf_header import Header, shard_names
+from llmrun.store.gguf_header import Header, shard_paths
 from llmrun.types.plans import Plan
 
 # The sampling settings that a publisher can recommend, with their keys under `general.sampling` in the header.
@@ -94,11 +94,6 @@ def model_spec_of(
 def changed_file(stamps: FileStamps) -> Path | None:
     """Returns a file that has been replaced, written to or removed since it was stamped, if there is one."""
     return next((path for path, stamp in stamps.items() if _stamp_of(path) != stamp), None)
-
-
-def shard_paths(path: Path) -> list[Path]:
-    """Returns all the files of the model that `path` is one of."""
-    return [path.with_name(name) for name in shard_names(path.name)]
 
 
 def _read_spec(

@@ -87,9 +87,14 @@ def shard_names(name: str) -> list[str]:
     return [f"{name[:start]}{number:05}{name[end:]}" for number in range(1, count + 1)]
 
 
+def shard_paths(path: Path) -> list[Path]:
+    """Returns all the files of the model that `path` is one of."""
+    return [path.with_name(name) for name in shard_names(path.name)]
+
+
 def read_header(path: Path) -> Header:
     """Returns the header of the model that `path` is, or is any shard of. Raises ModelError for a bad file."""
-    paths = [path.with_name(name) for name in shard_names(path.name)]
+    paths = shard_paths(path)
     if missing := [each.name for each in paths if not each.exists()]:
         raise ModelError(
             f"{missing[0]} is missing from {path.parent}. Put all {len(paths)} file(s) of the model there."
