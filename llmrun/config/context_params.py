@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from llmrun.config.load_options import MAX_SEQUENCES, LoadOptions
+from llmrun.config.load_options import LoadOptions
+from llmrun.config.sequences import sequences_of
 from llmrun.system.machine import default_threads
 
-DEFAULT_PARALLEL = 8
 DEFAULT_UBATCH = 512
 LONGEST_CHOSEN_CONTEXT = 32768
 
@@ -15,11 +15,6 @@ MEAN = 1
 CLS = 2
 LAST = 3
 RANK = 4
-
-# Sequences beyond those that run, for cached prefixes and checkpoints. Each costs a row of logits; on a recurrent model
-# it costs a whole state, which may be 100 MB.
-_SPARE_SEQUENCES = 24
-_MIN_SPARE_STATES = 3
 
 _ADAPTIVE_DRAFT_OUTPUTS = 64  # rows of logits for a step's drafts, when their length is not fixed
 
@@ -67,11 +62,7 @@ def context_params_of(options: LoadOptions, context: int, model: ModelTraits | N
         # window, which an earlier one still needs.
         batch_size = ubatch_size
 
-    parallel = options.parallel or DEFAULT_PARALLEL
-    spare_sequences = _SPARE_SEQUENCES
-    if model and model.recurrent:
-        spare_sequences = max(_MIN_SPARE_STATES, min(parallel, DEFAULT_PARALLEL))
-    sequences = min(parallel + spare_sequences, MAX_SEQUENCES)
+    parallel, sequences = sequences_of(options, recurrent=bool(model and model.recurrent))
 
     outputs = min(_draft_outputs(options, parallel), batch_size, context)
     if model and model.pooling:

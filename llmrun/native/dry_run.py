@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self
 
 from llmrun.config.context_params import ContextParams
 from llmrun.config.model_params import ModelParams
-from llmrun.native.context import new_context
+from llmrun.native.context_init import new_context
 from llmrun.native.graph import Graph, StoredTensor, block_of, read_graph
 from llmrun.native.library import ggml, llama
 from llmrun.native.load_log import LoadLog

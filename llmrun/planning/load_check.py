@@ -12,7 +12,7 @@ _CONTEXT = 256  # any will do, so it is the smallest
 
 def check(job: tuple[Header, LoadOptions], _: object) -> None:
     """Returns if the files can be read. Otherwise it raises, or llama.cpp aborts the process."""
-    from llmrun.native.context import new_context
+    from llmrun.native.context_init import new_context
     from llmrun.native.model import NativeModel
 
     header, options = job
