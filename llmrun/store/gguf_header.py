@@ -63,9 +63,11 @@ class Header:
         pooling = self.of_architecture("pooling_type")
         if pooling in (MEAN, CLS, LAST, RANK):
             return int(pooling)
-        # Many rerankers don't name their pooling type.
+        # Many rerankers of BERT's kind don't name their pooling type. A decoder that ranks always does, and without
+        # it llama.cpp ignores the classifier.
         has_classifier = "cls.weight" in self.tensor_bytes or "cls.output.weight" in self.tensor_bytes
-        return RANK if has_classifier else 0
+        is_decoder = "output_norm.weight" in self.tensor_bytes and self.of_architecture("attention.causal") is not False
+        return RANK if has_classifier and not is_decoder else 0
 
     def of_architecture(self, key: str) -> Any:
         """Returns the value of ARCHITECTURE.key, such as llama.block_count, or None if there is none."""
