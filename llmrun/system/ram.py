@@ -5,11 +5,32 @@ could drop. Limits of cgroups count too.
 """
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from llmrun.system.cgroups import cgroup_folders
+
+
+class AmdCard(NamedTuple):
+    """The two memories of a GPU under Linux's amdgpu driver."""
+
+    vram_bytes: int  # a card's own, or an integrated GPU's carve-out
+    gtt_bytes: int  # the most RAM that it may map
+
+
+class Ram(NamedTuple):
+    """What the operating system says of the RAM, and of the GPUs that share it."""
+
+    free_bytes: int
+    total_bytes: int
+    wired_bytes: int = 0  # on macOS: the kernel's, and what all processes keep on the GPU
+    reserved_bytes: int | None = None  # on Windows: installed, but kept from the system by the firmware
+    amd_cards: tuple[AmdCard, ...] = ()
 
 
 class _CgroupNames(NamedTuple):
@@ -29,6 +50,13 @@ _CGROUP_V1 = _CgroupNames(
 )
 
 
+def measure_ram(root: Path = Path("/")) -> Ram:
+    """Returns the figures of this moment. Tests give a `root` with a /proc and a /sys of theirs."""
+    memory = psutil.virtual_memory()
+    wired_bytes = getattr(memory, "wired", 0)
+    return Ram(free_ram_bytes(root), memory.total, wired_bytes, _reserved_bytes(memory.total), tuple(_amd_cards(root)))
+
+
 def free_ram_bytes(root: Path = Path("/")) -> int:
     """Returns the RAM that can be taken without evicting a mapped file. Tests give a `root` with a /proc of theirs."""
     meminfo_kib = _read_figures(root / "proc/meminfo")
@@ -40,7 +68,7 @@ def free_ram_bytes(root: Path = Path("/")) -> int:
 
 def _free_bytes_in_cgroups(root: Path) -> Iterator[int]:
     """Yields what is left under each limit that applies to this process."""
-    for folder in _cgroup_folders(root):
+    for folder in cgroup_folders(root, "memory"):
         for names in (_CGROUP_V2, _CGROUP_V1):
             with contextlib.suppress(OSError, ValueError):  # the other version's files are missing; no limit is "max"
                 limit_bytes = int((folder / names.limit_file).read_text())
@@ -52,14 +80,17 @@ def _free_bytes_in_cgroups(root: Path) -> Iterator[int]:
                 yield limit_bytes - used_bytes + droppable_bytes
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """Yields the folder of this process's cgroup and of all above it, any of which may have a limit."""
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
-                own = Path(name.lstrip("/"))
-                yield from (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents))
+def _amd_cards(root: Path) -> Iterator[AmdCard]:
+    for vram_file in sorted(root.glob("sys/class/drm/card*/device/mem_info_vram_total")):
+        with contextlib.suppress(OSError, ValueError):
+            yield AmdCard(int(vram_file.read_text()), int(vram_file.with_name("mem_info_gtt_total").read_text()))
+
+
+def _reserved_bytes(total_bytes: int) -> int | None:
+    installed_kib = ctypes.c_uint64()
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(installed_kib))  # a failure leaves 0
+    return max(0, 1024 * installed_kib.value - total_bytes) if installed_kib.value else None
 
 
 def _read_figures(path: Path) -> dict[str, int]:

@@ -24,6 +24,7 @@ class Device:
     aliases: tuple[str, ...] = ()
     default: bool = True  # takes layers when the user names no devices
     cap_bytes: float = math.inf  # the most that a paired worker allows to be used
+    carve_out_bytes: int | None = None  # of an integrated GPU's total, what is not RAM; None where that is unknown
 
     @property
     def is_processor(self) -> bool:
@@ -32,8 +33,13 @@ class Device:
 
     @property
     def is_unified(self) -> bool:
-        """Returns whether it is a local device whose memory is this machine's RAM."""
-        return not self.worker and (self.kind in ("cpu", "igpu") or self.name.startswith("MTL"))
+        """Returns whether it is a local device whose memory is, at least in part, this machine's RAM."""
+        return self.kind in ("cpu", "igpu") or self.is_apple_gpu
+
+    @property
+    def is_apple_gpu(self) -> bool:
+        """Returns whether it is a local Metal device, other than an Intel Mac's card. ggml calls them all discrete."""
+        return self.kind == "gpu" and self.name.startswith("MTL") and not self.description.startswith("AMD")
 
     @property
     def is_paired(self) -> bool:

@@ -13,10 +13,11 @@ from typing import NamedTuple
 import psutil
 
 from llmrun.cluster.worker.rpc_config import RpcConfig
+from llmrun.planning.search.unified_memory import with_ram_divided, with_system_figures
 from llmrun.system import child_process
-from llmrun.system.ram import free_ram_bytes
+from llmrun.system.ram import free_ram_bytes, measure_ram
 from llmrun.toolchain import provision
-from llmrun.types.devices import Device
+from llmrun.types.devices import CPU, Device
 
 _RESERVED = 0  # stands in place of a buffer's address until ggml has answered, since no buffer lies at 0
 
@@ -82,11 +83,10 @@ class MemoryBudget:
         measured = []
         with self._lock:
             left_bytes = self._left_bytes()
-            for index, device in enumerate(self.devices):
-                free_bytes = self._free_ram_bytes(index) if device.is_processor else device.free_bytes
+            for device in self._with_real_free_bytes():
                 lendable_bytes = int(min(left_bytes, device.total_bytes))
-                measured.append(OfferedDevice(replace(device, free_bytes=free_bytes), lendable_bytes))
-                left_bytes -= min(left_bytes, free_bytes)
+                measured.append(OfferedDevice(device, lendable_bytes))
+                left_bytes -= min(left_bytes, device.free_bytes)
         return measured
 
     def reserve(self, memory: SessionMemory, index: int, size_bytes: int) -> bool:
@@ -122,6 +122,20 @@ class MemoryBudget:
 
     def _left_bytes(self) -> float:
         return max(0, self._cap_bytes - sum(each.held_bytes() for each in self._sessions))
+
+    def _with_real_free_bytes(self) -> list[Device]:
+        ram = measure_ram()
+        cpu = Device(CPU, "cpu", "", ram.free_bytes, ram.total_bytes)
+        devices = []
+        for index, device in enumerate(with_system_figures(self.devices, ram)):
+            free_bytes = device.free_bytes
+            if device.is_processor:
+                free_bytes = self._free_ram_bytes(index)
+            elif device.is_unified:  # Metal unwires an idle model, which then looks like free memory
+                held_bytes = sum(each.held_bytes(index) for each in self._sessions)
+                free_bytes = max(0, min(free_bytes, device.total_bytes - held_bytes))
+            devices.append(replace(device, free_bytes=free_bytes))
+        return with_ram_divided(devices, cpu)
 
     def _free_ram_bytes(self, index: int) -> int:
         """Returns the free RAM less the buffers' unwritten pages, which the system still calls free."""

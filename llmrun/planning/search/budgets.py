@@ -1,12 +1,13 @@
 """Works out how much of each device llmrun may use, and which devices share a memory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from llmrun.config.units import MIB
+from llmrun.config.units import GIB, MIB
 from llmrun.errors import ArgumentError
 from llmrun.planning.search.topology import Node
+from llmrun.planning.search.unified_memory import free_carve_out_bytes, own_free_bytes, shared_free_bytes
 from llmrun.types.devices import CPU, Device, find
 from llmrun.types.plans import DevicePlan
 
@@ -19,6 +20,7 @@ _UNSEEN_SHARE = 0.25  # of a worker's RAM that is taken to be in use, where ggml
 # The margin is for what no dry load shows: the process itself, a GPU's kernels and scratch pools, and other programs.
 _MARGIN_BYTES = 384 * MIB
 _MARGIN_SHARE = 0.03
+_MOST_GPU_MARGIN_BYTES = GIB  # llama-server's own margin
 
 
 def caps_by_name(memory: Sequence[tuple[str, int]], devices: Sequence[Device]) -> dict[str, int]:
@@ -34,29 +36,31 @@ def caps_by_name(memory: Sequence[tuple[str, int]], devices: Sequence[Device]) -
 
 def with_more_free(devices: Sequence[Device], more_bytes: Mapping[str, int]) -> list[Device]:
     """Returns the devices as they would be with this much more memory free, or less where it is negative."""
-    change = {}
+    cpu = find(CPU, devices)
+    changed = {}
+    ram_change_bytes = 0
     for device in devices:
         is_plain_worker = device.worker and not device.is_paired  # its figures are from when it was empty
-        change[device.name] = 0 if is_plain_worker else more_bytes.get(device.name, 0)
-    change[CPU] = sum(change[each.name] for each in devices if each.is_unified)  # unified memory is RAM too
-    return [
-        replace(
-            each,
-            free_bytes=max(0, each.free_bytes + change[each.name]),
-            cap_bytes=max(0, each.cap_bytes + change[each.name]),
-        )
-        for each in devices
-    ]
+        change_bytes = 0 if is_plain_worker else more_bytes.get(device.name, 0)
+        after = changed[device.name] = _with_change(device, change_bytes)
+        if device.is_unified:  # its memory is RAM too, but for a carve-out
+            carve_out_change_bytes = free_carve_out_bytes(after, cpu) - free_carve_out_bytes(device, cpu)
+            ram_change_bytes += change_bytes - carve_out_change_bytes
+    changed[CPU] = _with_change(cpu, ram_change_bytes)
+    return list(changed.values())
 
 
 def node_for(device: Device, devices: Sequence[Device], machine: str, cap_bytes: float = math.inf) -> Node:
     """Returns the device's node, not yet timed. Devices that are on one machine must be given the same `machine`."""
-    free_bytes, memory_pool = _free_memory(device, devices, machine)
+    behind = device
+    if device.worker and machine == THIS_MACHINE:
+        behind = _local_device_behind(device, devices) or device
+    room_bytes, memory_pool = _room(behind, devices, machine)
     if memory_pool == HOST_POOL and not device.is_processor:  # the system lets a GPU have only a part of the RAM
-        cap_bytes = min(cap_bytes, _less_margin(device.free_bytes))
+        cap_bytes = min(cap_bytes, _less_margin(min(device.free_bytes, behind.free_bytes), device))
     return Node(
         device.name,
-        _less_margin(free_bytes),
+        room_bytes,
         cap_bytes,
         remote=device.worker is not None,
         bytes_per_graph_node=_CACHED_BYTES_PER_NODE if device.worker and device.is_processor else 0,
@@ -65,6 +69,11 @@ def node_for(device: Device, devices: Sequence[Device], machine: str, cap_bytes:
         takes_op_offload=device.kind == "gpu" and memory_pool != HOST_POOL,
         is_cpu=device.is_processor,
     )
+
+
+def unshared_bytes(node: Node, nodes: Iterable[Node]) -> float:
+    """Returns what a node can hold without drawing on its memory pool: its room beyond the least of its sharers'."""
+    return node.room_bytes - min(each.room_bytes for each in nodes if each.memory_pool == node.memory_pool)
 
 
 def with_budgets(
@@ -80,7 +89,8 @@ def with_budgets(
         taken_bytes = graph_cache_bytes(device)
         for other in devices:
             if other is not device and node.memory_pool and nodes[other.name].memory_pool == node.memory_pool:
-                taken_bytes += other.used_bytes + graph_cache_bytes(other)
+                other_bytes = other.used_bytes + graph_cache_bytes(other)
+                taken_bytes += max(0, other_bytes - unshared_bytes(nodes[other.name], nodes.values()))
         return int(max(0, min(node.cap_bytes, node.room_bytes - taken_bytes)))
 
     return tuple(replace(device, budget_bytes=budget_bytes(device)) for device in devices)
@@ -91,20 +101,27 @@ def over_budget(devices: Sequence[DevicePlan]) -> list[DevicePlan]:
     return [each for each in devices if each.used_bytes > each.budget_bytes]
 
 
-def _free_memory(device: Device, devices: Sequence[Device], machine: str) -> tuple[float, str | None]:
-    """Returns the device's free bytes, and the name of its memory pool if others may share it."""
-    if device.worker and machine == THIS_MACHINE:
-        device = _local_device_behind(device, devices) or device
-    if device.is_unified:
-        return find(CPU, devices).free_bytes, HOST_POOL
+def _with_change(device: Device, change_bytes: int) -> Device:
+    # Metal unwires an idle model, and Vulkan may not count other processes, so what is freed may be counted already.
+    most_bytes = max(device.free_bytes, device.total_bytes)
+    free_bytes = min(most_bytes, max(0, device.free_bytes + change_bytes))
+    return replace(device, free_bytes=free_bytes, cap_bytes=max(0, device.cap_bytes + change_bytes))
+
+
+def _room(device: Device, devices: Sequence[Device], machine: str) -> tuple[float, str | None]:
+    """Returns the device's free bytes less the margin, and the name of its memory pool if others may share it."""
+    cpu = find(CPU, devices)
+    is_all_carve_out = 0 < device.free_bytes == free_carve_out_bytes(device, cpu)
+    if device.is_unified and not is_all_carve_out:
+        return own_free_bytes(device, cpu) + _less_margin(shared_free_bytes(devices, cpu), cpu), HOST_POOL
     if not device.worker:
-        return device.free_bytes, device.name
+        return _less_margin(device.free_bytes, device), device.name
     if not device.is_processor:  # RPC doesn't show whether two workers offer the same GPU
-        return device.free_bytes, None
+        return _less_margin(device.free_bytes, device), None
     free_bytes: float = device.free_bytes
     if device.free_bytes == device.total_bytes and not device.is_paired:
         free_bytes *= 1 - _UNSEEN_SHARE
-    return free_bytes, f"{machine} {device.total_bytes}"
+    return _less_margin(free_bytes, device), f"{machine} {device.total_bytes}"
 
 
 def _local_device_behind(remote: Device, devices: Sequence[Device]) -> Device | None:
@@ -117,6 +134,8 @@ def _local_device_behind(remote: Device, devices: Sequence[Device]) -> Device | 
     return alike[0] if len(alike) == 1 else None
 
 
-def _less_margin(free_bytes: float) -> float:
+def _less_margin(free_bytes: float, device: Device) -> float:
     margin_bytes = _MARGIN_BYTES + _MARGIN_SHARE * free_bytes
+    if not device.is_processor:
+        margin_bytes = min(margin_bytes, _MOST_GPU_MARGIN_BYTES)
     return free_bytes - min(margin_bytes, free_bytes / 3)  # a small device keeps two thirds

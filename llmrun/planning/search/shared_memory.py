@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from llmrun.planning.search.budgets import unshared_bytes
 from llmrun.planning.search.placement import Placement
 from llmrun.planning.search.placement_cost import Costs
 from llmrun.planning.search.topology import Cluster, Node
@@ -15,8 +16,8 @@ def divisions(costs: Costs, placement: Placement) -> list[Cluster]:
     }
     for pool in dict.fromkeys(node.memory_pool for node in used_bytes if node.memory_pool):
         members = [node for node in used_bytes if node.memory_pool == pool]
-        pool_bytes = members[0].room_bytes
-        if sum(used_bytes[node] for node in members) <= pool_bytes:
+        drawn_bytes = sum(max(0, used_bytes[node] - unshared_bytes(node, members)) for node in members)
+        if drawn_bytes <= min(node.room_bytes for node in members):
             continue
         placed = placement.spans()
         # Those with blocks are served first, and among them the fastest.
@@ -32,10 +33,10 @@ def _divided(costs: Costs, wanted_bytes: dict[Node, float]) -> Cluster:
     """Gives each node in order what it wants of their pool, once the host has what it needs even without blocks."""
     host = costs.cluster.host
     host_bytes = float(costs.bytes_on(host, 0, 0)) if host in wanted_bytes else 0
-    left_bytes = next(iter(wanted_bytes)).room_bytes - host_bytes
+    left_bytes = min(node.room_bytes for node in wanted_bytes) - host_bytes
     nodes = []
     for node, wanted in wanted_bytes.items():
-        reserved_bytes = host_bytes if node is host else 0
+        reserved_bytes = host_bytes if node is host else unshared_bytes(node, wanted_bytes)
         granted_bytes = max(0, min(left_bytes, wanted - reserved_bytes))
         deficit_bytes = max(0, -left_bytes)  # where the pool can't even hold the host's part
         nodes.append(replace(node, room_bytes=reserved_bytes + granted_bytes - deficit_bytes, memory_pool=None))
