@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from llmrun.config.load_options import LoadOptions
-from llmrun.config.sequences import sequences_of
+from llmrun.config.sequences import Sequences, most_sequences
 from llmrun.system.machine import default_threads
 
 DEFAULT_UBATCH = 512
@@ -51,8 +51,13 @@ def ubatch_of(options: LoadOptions) -> int:
     return options.ubatch_size or min(DEFAULT_UBATCH, options.batch_size or DEFAULT_UBATCH)
 
 
-def context_params_of(options: LoadOptions, context: int, model: ModelTraits | None = None) -> ContextParams:
-    """Returns the parameters for a KV cache of `context` tokens. With no `model`, a plain transformer is assumed."""
+def context_params_of(
+    options: LoadOptions, context: int, model: ModelTraits | None = None, sequences: Sequences | None = None
+) -> ContextParams:
+    """Returns the parameters for a KV cache of `context` tokens, and the `sequences` that the planner has chosen.
+
+    With no `model`, a plain transformer is assumed.
+    """
     ubatch_size = ubatch_of(options)
     # By default a step is one ubatch: a larger one computes no faster, and makes streams and cancellations wait.
     batch_size = options.batch_size or ubatch_size
@@ -62,7 +67,7 @@ def context_params_of(options: LoadOptions, context: int, model: ModelTraits | N
         # window, which an earlier one still needs.
         batch_size = ubatch_size
 
-    parallel, sequences = sequences_of(options, recurrent=bool(model and model.recurrent))
+    parallel, total_sequences = sequences or most_sequences(options)
 
     outputs = min(_draft_outputs(options, parallel), batch_size, context)
     if model and model.pooling:
@@ -71,8 +76,8 @@ def context_params_of(options: LoadOptions, context: int, model: ModelTraits | N
     return ContextParams(
         context=context,
         parallel=parallel,
-        sequences=sequences,
-        outputs=max(sequences, outputs),
+        sequences=total_sequences,
+        outputs=max(total_sequences, outputs),
         batch_size=min(batch_size, context),
         ubatch_size=ubatch_size,
         threads=options.threads or default_threads(),

@@ -104,7 +104,7 @@ class LoadOptions:
             "--parallel",
             type=int,
             parse=flag_parsers.parallel,
-            help="Requests that run at once, by default 8. Others wait.",
+            help="Requests that run at once; by default chosen, up to 8. Others wait.",
         ),
         check=partial(checks.integer, low=1, high=MAX_SEQUENCES),
         group=Group.COMPUTE,
