@@ -1,10 +1,12 @@
 """Derives the parameters of a llama.cpp context from the options of a load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from llmrun.config.load_options import LoadOptions
+from llmrun.config.rope import RopeOptions, given_rope_options
 from llmrun.config.sequences import Sequences, most_sequences
+from llmrun.config.units import MIB
 from llmrun.system.machine import default_threads
 
 DEFAULT_UBATCH = 512
@@ -44,6 +46,8 @@ class ContextParams:
     flash_attention: str
     cache_type_k: str
     cache_type_v: str
+    rope: RopeOptions = field(default_factory=RopeOptions)
+    moe_cache_bytes: int = 0
 
 
 def ubatch_of(options: LoadOptions) -> int:
@@ -84,6 +88,8 @@ def context_params_of(
         flash_attention=options.flash_attention,
         cache_type_k=options.cache_type_k,
         cache_type_v=options.cache_type_v,
+        rope=RopeOptions(**given_rope_options(options)),
+        moe_cache_bytes=options.moe_cache_mib * MIB,
     )
 
 

@@ -13,15 +13,17 @@ from typing import Any, NamedTuple
 from llmrun.config import checks, flag_parsers
 from llmrun.config.model_params import PLACEMENT_OPTIONS, ModelParams, check_combination
 from llmrun.config.option import Flag, Group, option, options_of
+from llmrun.config.rope import ROPE_OPTIONS, RopeOptions, check_rope_options_agree
 from llmrun.config.units import parse_size
 from llmrun.errors import ArgumentError
 
 MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
+MAX_CONTEXT_TOKENS = 2**24
 
 _MAX_THREADS = 512  # GGML_MAX_N_THREADS
-_MAX_CONTEXT_TOKENS = 2**24
 _MAX_BATCH_TOKENS = 2**20
 _MAX_SECONDS = 1e9
+_MAX_MOE_CACHE_MIB = 2**24
 
 
 class CacheType(NamedTuple):
@@ -75,7 +77,7 @@ def _check_model_name(name: str, value: object) -> str:
 
 
 @dataclass(frozen=True)
-class LoadOptions:
+class LoadOptions(RopeOptions):
     """Everything that a user has said about one load. None leaves the choice to llmrun.
 
     The constructor checks nothing, so build it from a user's values with `load_options`. It is pickled to the planner
@@ -90,11 +92,13 @@ class LoadOptions:
             type=int,
             help="Tokens in the KV pool that all requests share. By default it is chosen; 0 is the model's.",
         ),
-        check=partial(checks.integer, low=0, high=_MAX_CONTEXT_TOKENS),
+        check=partial(checks.integer, low=0, high=MAX_CONTEXT_TOKENS),
         group=Group.COMPUTE,
     )
     threads: int | None = option(
-        Flag("-t", "--threads", type=int, parse=flag_parsers.threads, help="CPU threads; by default one per core."),
+        Flag(
+            "-t", "--threads", type=int, parse=flag_parsers.threads, help="CPU threads; by default one per fast core."
+        ),
         check=partial(checks.integer, low=1, high=_MAX_THREADS),
         group=Group.COMPUTE,
     )
@@ -161,6 +165,12 @@ class LoadOptions:
         check=_check_memory,
         group=Group.DEVICES,
     )
+    moe_cache_mib: int = option(
+        Flag("--moe-cache-mib", type=int, help="MiB of GPU memory for the most used of the experts that are in RAM."),
+        default=0,
+        check=partial(checks.integer, low=0, high=_MAX_MOE_CACHE_MIB),
+        group=Group.TENSORS,
+    )
     lora: tuple[Path, ...] = option(
         Flag("--lora", type=list, metavar="FILE,...", parse=flag_parsers.split_commas, help="LoRA adapters, as GGUF."),
         default=(),
@@ -193,7 +203,7 @@ class LoadOptions:
     )
     draft_context: int | None = option(
         Flag("--draft-context", type=int, help="Tokens in the draft model's KV pool; by default 8192."),
-        check=partial(checks.integer, low=1, high=_MAX_CONTEXT_TOKENS),
+        check=partial(checks.integer, low=1, high=MAX_CONTEXT_TOKENS),
         group=Group.SPECULATION,
     )
     idle_empty: float | None = option(
@@ -248,7 +258,16 @@ def load_options(params: ModelParams | None, keywords: Mapping[str, Any]) -> Loa
     others = {name: OPTIONS[name].check(name, value) for name, value in given.items() if name not in PLACEMENT_OPTIONS}
     options = LoadOptions(placement, **others)
     _check_options_agree(options)
+    if options.moe_cache_mib and placement.load_mode == "auto":
+        # llama.cpp pins the experts unless they are mapped, and only pinned ones are uploaded at the link's speed.
+        return replace(options, params=placement.with_load_mode("none"))
     return options
+
+
+def without_model_options(options: LoadOptions) -> LoadOptions:
+    """Returns the options for a model other than the one that they were given for, such as its draft model."""
+    unscaled: dict[str, Any] = dict.fromkeys(ROPE_OPTIONS)
+    return replace(options, lora=(), moe_cache_mib=0, **unscaled)
 
 
 def _placement(params: ModelParams, given: Mapping[str, Any]) -> ModelParams:
@@ -265,6 +284,9 @@ def _placement(params: ModelParams, given: Mapping[str, Any]) -> ModelParams:
 
 def _check_options_agree(options: LoadOptions) -> None:
     """Raises ArgumentError for a combination that llama.cpp would refuse or silently ignore."""
+    check_rope_options_agree(options)
+    if options.moe_cache_mib and options.params.split_mode == "tensor":
+        raise ArgumentError("The MoE cache doesn't work in split mode 'tensor'. Use 'layer', or leave the cache out.")
     if options.flash_attention == "off" and options.cache_type_v not in ("f16", "f32", "bf16"):
         raise ArgumentError(f"cache_type_v {options.cache_type_v} needs flash attention. Use f16, or leave it on.")
     if options.flash_attention == "off" and options.params.split_mode == "tensor":

@@ -21,6 +21,7 @@ class Group(enum.Enum):
     """The subjects by which `--help` and the reference order the options. The values are the reference's headings."""
 
     COMPUTE = "Context, batches and threads"
+    ROPE = "RoPE scaling"
     WORKERS = "Workers"
     DEVICES = "Devices and memory"
     TENSORS = "Layers and tensors"

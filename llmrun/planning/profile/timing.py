@@ -221,6 +221,7 @@ def _start_runs(trial: Trial, path: Path, stack: contextlib.ExitStack, on_wait: 
             outputs=1,
             batch_size=tokens,
             ubatch_size=tokens,
+            moe_cache_bytes=0,
         )
         return _Run(trial, stack.enter_context(contextlib.closing(Context(model, params))), depth, on_wait)
 

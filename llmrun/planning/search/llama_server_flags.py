@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from llmrun.config.context_params import context_params_of
 from llmrun.config.load_options import LoadOptions
+from llmrun.config.rope import ROPE_OPTIONS, given_rope_options
 from llmrun.types.devices import Device
 from llmrun.types.layout import Layout
+from llmrun.types.moe_cache import may_cache_experts
 
 
 def llama_server_flags(options: LoadOptions, layout: Layout, devices: Sequence[Device]) -> tuple[str, ...]:
@@ -38,6 +40,9 @@ def llama_server_flags(options: LoadOptions, layout: Layout, devices: Sequence[D
         "-fa": _unless_default(context_params.flash_attention, "auto"),
         "-ctk": _unless_default(context_params.cache_type_k, "f16"),
         "-ctv": _unless_default(context_params.cache_type_v, "f16"),
+        **{ROPE_OPTIONS[name].flags[0].names[0]: str(value) for name, value in given_rope_options(options).items()},
+        "--moe-cache-mib": str(options.moe_cache_mib or "") if may_cache_experts(layout) else "",
+        "--load-mode": _unless_default(options.params.load_mode, "auto"),
         "--lora": ",".join(map(str, options.lora)),
         "--fit": "off",
     }
