@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import EXPERT_TENSORS, ModelParams
+from llmrun.config.model_settings import check_options_suit, trained_context_of
 from llmrun.errors import ArgumentError, ModelError
 from llmrun.store.gguf_header import Header, read_header, read_tokens
 
@@ -38,7 +39,7 @@ def suited(options: LoadOptions, header: Header) -> LoadOptions:
         return options
     if options.draft_model or options.draft_tokens or options.chat_template_file:
         raise ArgumentError(f"{header.path.name} writes no text. Leave out the options for drafts and chat templates.")
-    trained = header.of_architecture("context_length") or _TEXT_TOKENS
+    trained = trained_context_of(options, header) or _TEXT_TOKENS
     step = options.ubatch_size or options.batch_size
     if options.context is None:
         context = min(trained, step or _TEXT_TOKENS)
@@ -76,5 +77,6 @@ def checked_header(path: Path, options: LoadOptions) -> Header:
             )
     if params.cpu_experts and not any(map(re.compile(EXPERT_TENSORS).search, header.tensor_names)):
         raise ArgumentError("This model has no experts to keep on the CPU. Leave out cpu_experts (--cpu-moe).")
+    check_options_suit(options, header)
     adapters = {name: size for each in options.lora for name, size in read_header(each).tensor_bytes.items()}
     return replace(header, tensor_bytes=adapters | header.tensor_bytes)
