@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmrun.errors import SetupError
+from llmrun.toolchain import vulkan
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,20 @@ def choose(user_cmake_args: str, asked: str | None = None) -> BackendChoice:
         return _as_asked(asked, user_args, switches)
     for backend in _BACKENDS:
         if switches.get(backend.option):
-            return BackendChoice(backend.name, f"CMAKE_ARGS sets {backend.option}", user_args)
+            missing = backend.missing_toolkit()  # the arguments may say where it is, so the build is still tried
+            doubt = f", though the build may fail without {missing}" if missing else ""
+            return BackendChoice(backend.name, f"CMAKE_ARGS sets {backend.option}{doubt}", user_args)
 
     reason = "no GPU was found"
     for backend in _BACKENDS:
         if backend.option in switches:
             reason = f"CMAKE_ARGS turns {backend.option} off"
         elif backend.has_device():
-            toolkit_args = backend.toolkit_args()
-            if toolkit_args is not None:
-                args = (f"-D{backend.option}=ON", *toolkit_args, *user_args)
+            missing = backend.missing_toolkit()
+            if not missing:
+                args = (f"-D{backend.option}=ON", *backend.toolkit_args(), *user_args)
                 return BackendChoice(backend.name, "its toolkit and a device are here", args)
-            reason = f"a {backend.name} device is here, but {backend.toolkit} is not"
+            reason = f"a {backend.name} device is here, but a build for it needs {missing}"
     return BackendChoice("CPU", reason, user_args)
 
 
@@ -60,13 +63,8 @@ def names_a_backend(cmake_args: str) -> bool:
 
 
 def gpus_present() -> list[tuple[str, str | None]]:
-    """Returns the name of each backend that has a device here, with its toolkit if that is missing."""
-    present = []
-    for backend in _BACKENDS:
-        if backend.has_device():
-            missing_toolkit = backend.toolkit if backend.toolkit_args() is None else None
-            present.append((backend.name, missing_toolkit))
-    return present
+    """Returns the name of each backend that has a device here, with what is missing of its toolkit."""
+    return [(each.name, each.missing_toolkit()) for each in _BACKENDS if each.has_device()]
 
 
 @functools.cache
@@ -92,13 +90,12 @@ def _as_asked(name: str, user_args: tuple[str, ...], switches: dict[str, bool]) 
         # The bindings force Metal on, and lean.cmake undoes that for this switch.
         no_metal = ("-DLLMRUN_NO_METAL=ON",) if sys.platform == "darwin" else ()
         return BackendChoice("CPU", "as asked", (*no_metal, *user_args))
-    toolkit_args = backend.toolkit_args()
-    if toolkit_args is None:
+    if missing := backend.missing_toolkit():
         raise SetupError(
-            f"A build for {backend.name} needs {backend.toolkit}, which was not found. Install it, or do without the "
-            "GPU: `llmrun setup --backend cpu`."
+            f"A build for {backend.name} needs {missing}. Install what is missing, or do without the GPU: "
+            "`llmrun setup --backend cpu`."
         )
-    return BackendChoice(backend.name, "as asked", (f"-D{backend.option}=ON", *toolkit_args, *user_args))
+    return BackendChoice(backend.name, "as asked", (f"-D{backend.option}=ON", *backend.toolkit_args(), *user_args))
 
 
 def _switches(args: tuple[str, ...]) -> dict[str, bool]:
@@ -121,38 +118,52 @@ def _find(program: str, *roots: str | None) -> str | None:
     return shutil.which(program, path=os.pathsep.join(folders))
 
 
-def _cuda_args() -> tuple[str, ...] | None:
+def _nvcc() -> str | None:
     roots = os.environ.get("CUDA_PATH"), os.environ.get("CUDA_HOME"), "/usr/local/cuda", "/opt/cuda"
-    nvcc = os.environ.get("CUDACXX") or _find("nvcc", *roots)
+    return os.environ.get("CUDACXX") or _find("nvcc", *roots)
+
+
+def _missing_for_cuda() -> str | None:
+    return None if _nvcc() else "nvcc"
+
+
+def _cuda_args() -> tuple[str, ...]:
     # ggml compiles for the GPUs that it finds, and fails where there is none. These two serve any since Turing.
     targets = () if _has_nvidia_gpu() else ("-DCMAKE_CUDA_ARCHITECTURES=75-virtual;80-virtual",)
-    return (f"-DCMAKE_CUDA_COMPILER={Path(nvcc).as_posix()}", *targets) if nvcc else None
+    return (f"-DCMAKE_CUDA_COMPILER={Path(_nvcc() or 'nvcc').as_posix()}", *targets)
 
 
 def _has_nvidia_gpu() -> bool:
     return "GPU " in _output("nvidia-smi", "-L")
 
 
-def _metal_args() -> tuple[str, ...] | None:
-    return () if sys.platform == "darwin" else None
+def _missing_for_metal() -> str | None:
+    return None if sys.platform == "darwin" else "macOS with Xcode's command line tools"
 
 
 def _is_apple_silicon() -> bool:
     return (sys.platform, platform.machine()) == ("darwin", "arm64")
 
 
-def _rocm_args() -> tuple[str, ...] | None:
+def _hip_clang_folder() -> str:
     hipconfig = _find("hipconfig", os.environ.get("ROCM_PATH"), "/opt/rocm")
-    clang_folder = _output(hipconfig, "-l").strip() if hipconfig else ""
-    return (f"-DCMAKE_HIP_COMPILER={Path(clang_folder, 'clang').as_posix()}",) if clang_folder else None
+    return _output(hipconfig, "-l").strip() if hipconfig else ""
+
+
+def _missing_for_rocm() -> str | None:
+    return None if _hip_clang_folder() else "hipconfig"
+
+
+def _rocm_args() -> tuple[str, ...]:
+    return (f"-DCMAKE_HIP_COMPILER={Path(_hip_clang_folder(), 'clang').as_posix()}",)
 
 
 def _has_amd_gpu() -> bool:
     return Path("/dev/kfd").exists()
 
 
-def _vulkan_args() -> tuple[str, ...] | None:
-    return () if _find("glslc", os.environ.get("VULKAN_SDK")) else None
+def _missing_for_vulkan() -> str | None:
+    return vulkan.missing_parts(_find("glslc", os.environ.get("VULKAN_SDK")))
 
 
 def _has_vulkan_gpu() -> bool:
@@ -164,16 +175,16 @@ def _has_vulkan_gpu() -> bool:
 class _Backend:
     name: str
     option: str  # ggml's CMake switch
-    toolkit: str  # in words for the user
     has_device: Callable[[], bool]
-    toolkit_args: Callable[[], tuple[str, ...] | None]  # None where the toolkit is missing
+    missing_toolkit: Callable[[], str | None]  # in words for the user, or None where the toolkit is whole
+    toolkit_args: Callable[[], tuple[str, ...]] = tuple
 
 
 # The first that has both a device and a toolkit is chosen.
 _BACKENDS = (
-    _Backend("CUDA", "GGML_CUDA", "nvcc", _has_nvidia_gpu, _cuda_args),
-    _Backend("Metal", "GGML_METAL", "macOS with Xcode's command line tools", _is_apple_silicon, _metal_args),
-    _Backend("ROCm", "GGML_HIP", "hipconfig", _has_amd_gpu, _rocm_args),
-    _Backend("Vulkan", "GGML_VULKAN", "the Vulkan SDK (glslc)", _has_vulkan_gpu, _vulkan_args),
+    _Backend("CUDA", "GGML_CUDA", _has_nvidia_gpu, _missing_for_cuda, _cuda_args),
+    _Backend("Metal", "GGML_METAL", _is_apple_silicon, _missing_for_metal),
+    _Backend("ROCm", "GGML_HIP", _has_amd_gpu, _missing_for_rocm, _rocm_args),
+    _Backend("Vulkan", "GGML_VULKAN", _has_vulkan_gpu, _missing_for_vulkan),
 )
 BACKEND_NAMES = (*(each.name.lower() for each in _BACKENDS), "cpu")

@@ -5,22 +5,39 @@ from types import SimpleNamespace
 import pytest
 
 from llmrun import SetupError
-from llmrun.toolchain import backend, wheel
+from llmrun.cli import diagnostics
+from llmrun.cli.commands.setup import setup
+from llmrun.toolchain import backend, builds, provision, vulkan, wheel
 from llmrun.toolchain.steps import run
 from llmrun.toolchain.wheel import build_folder, cmake_args
 
 NVIDIA = {"nvidia-smi": "GPU 0: NVIDIA GeForce RTX 3060"}
+VULKAN_GPU = {"vulkaninfo": "PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU"}
+VULKAN_FILES = {
+    "Vulkan's headers": "include/vulkan/vulkan.hpp",
+    "Vulkan's library": "lib/x86_64-linux-gnu/libvulkan.so",
+    "SPIR-V's headers": "include/spirv/unified1/spirv.hpp",
+}
 
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """Empties the PATH, and returns a function that installs programs there, each of which prints its text."""
+    """Empties the PATH, and returns a function that installs programs there, each of which prints its text.
+
+    The machine has all of Vulkan's files, under `tmp_path / "usr"`.
+    """
 
     def install(**programs):
         for name, output in programs.items():
             (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\n")
             (tmp_path / name).chmod(0o755)
 
+    for name in VULKAN_FILES.values():
+        (tmp_path / "usr" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "usr" / name).touch()
+    monkeypatch.setattr(vulkan, "_SYSTEM_PREFIXES", (tmp_path / "usr",))
+    for variable in vulkan._PREFIX_VARIABLES:
+        monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDACXX", raising=False)
     monkeypatch.setattr(backend, "_find", lambda name, *_: str(tmp_path / name) if (tmp_path / name).exists() else None)
@@ -32,7 +49,7 @@ def machine(monkeypatch, tmp_path):
     ("programs", "user", "chosen", "reason"),
     [
         ({"nvcc": ""}, "", "CPU", "no GPU"),
-        (NVIDIA, "", "CPU", "a CUDA device is here, but nvcc is not"),
+        (NVIDIA, "", "CPU", "a CUDA device is here, but a build for it needs nvcc"),
         ({**NVIDIA, "nvcc": ""}, "", "CUDA", "toolkit and a device"),
         ({**NVIDIA, "nvcc": ""}, "-DGGML_CUDA=off", "CPU", "turns GGML_CUDA off"),
         ({**NVIDIA, "nvcc": ""}, "-D GGML_VULKAN:BOOL=1", "Vulkan", "CMAKE_ARGS"),
@@ -81,3 +98,33 @@ def test_a_backend_that_is_asked_for_needs_only_its_toolkit(machine):
     ):
         with pytest.raises(SetupError, match=words):
             backend.choose(user, asked)
+
+
+@pytest.mark.parametrize("part", VULKAN_FILES)
+def test_a_missing_part_of_vulkan_is_named_before_any_build(machine, monkeypatch, capsys, tmp_path, part):
+    machine(glslc="", **VULKAN_GPU)
+    (tmp_path / "usr" / VULKAN_FILES[part]).unlink()
+    words = f"{part} (`apt install glslc libvulkan-dev spirv-headers`"
+
+    detected = backend.choose("")
+    assert detected.backend == "CPU" and f"needs {words}" in detected.reason
+    forced = backend.choose("-DGGML_VULKAN=ON")
+    assert forced.backend == "Vulkan" and words in forced.reason
+    with pytest.raises(SetupError, match=f"needs {part} .*apt install"):
+        backend.choose("", "vulkan")
+
+    cpu_build = builds.Build(tmp_path, "")
+    (finding,) = diagnostics._gpus(cpu_build, [])
+    assert finding.fix.startswith(f"Install {words}")
+    monkeypatch.setattr(builds, "in_use", lambda: cpu_build)
+    monkeypatch.setattr(builds, "asked_backend", lambda: None)
+    monkeypatch.setattr(provision, "lacking", lambda rpc: None)
+    monkeypatch.delenv("CMAKE_ARGS", raising=False)
+    setup()
+    assert words in "".join(capsys.readouterr())
+
+
+def test_vulkans_files_may_be_in_its_sdk(machine, monkeypatch, tmp_path):
+    machine(glslc="", **VULKAN_GPU)
+    monkeypatch.setenv("VULKAN_SDK", str((tmp_path / "usr").rename(tmp_path / "sdk")))
+    assert backend.choose("").cmake_args == ("-DGGML_VULKAN=ON",)

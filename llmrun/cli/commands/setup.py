@@ -16,7 +16,7 @@ def setup(
     """Build llama.cpp with RPC and this machine's GPU, in llmrun's own folder."""
     from llmrun.config import checks
     from llmrun.toolchain import builds, provision
-    from llmrun.toolchain.backend import BACKEND_NAMES, choose
+    from llmrun.toolchain.backend import BACKEND_NAMES, choose, gpus_present
 
     if backend is not None:
         provision.set_up(checks.one_of("--backend", backend.lower(), BACKEND_NAMES))
@@ -27,5 +27,8 @@ def setup(
         has_unused_gpu = is_cpu_by_default and choose("").backend != "CPU"
         if provision.lacking(rpc=True) or has_unused_gpu or os.environ.get("CMAKE_ARGS"):
             provision.set_up(chosen_backend)
+        elif is_cpu_by_default:
+            for name, missing_toolkit in gpus_present():
+                say(f"To use this machine's {name} device, install {missing_toolkit}, and run this again.")
     if build := builds.in_use():
         say(f"Ready: {build}, in {build.libraries}.")
