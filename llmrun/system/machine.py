@@ -1,10 +1,11 @@
-"""Identifies this machine, and counts its cores."""
+"""Identifies this machine, and gives its default number of threads."""
 
 import hashlib
-import os
 import socket
 import uuid
 from pathlib import Path
+
+from llmrun.system import cores
 
 
 def machine_id() -> str:
@@ -17,8 +18,5 @@ def machine_id() -> str:
 
 
 def default_threads() -> int:
-    """Returns the number of physical cores that this process may use. ggml's threads spin, so SMT gains nothing."""
-    import psutil
-
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+    """Returns the number of fast cores that this process may use."""
+    return cores.threads_for(cores.machine_cores(), cores.affinity(), cores.cpu_quota())

@@ -36,7 +36,9 @@ def worker(
     cache: Annotated[
         str | None, value_flag("--cache", metavar="SIZE", help="Disk space for weights; by default 32G, and 0 is none.")
     ] = None,
-    threads: Annotated[int | None, value_flag("-t", "--threads", help="CPU threads; by default one per core.")] = None,
+    threads: Annotated[
+        int | None, value_flag("-t", "--threads", help="CPU threads; by default one per fast core.")
+    ] = None,
     plain: Annotated[bool, typer.Option("--plain", help="Speak bare ggml RPC, with no authentication.")] = False,
     insecure: Annotated[bool, typer.Option("--insecure", help="Let --plain listen beyond loopback.")] = False,
     drain: Annotated[
