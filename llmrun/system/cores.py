@@ -110,7 +110,7 @@ def affinity() -> Collection[int] | None:
     import psutil
 
     if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
+        return set(os.sched_getaffinity(0))
     if sys.platform == "win32" and (os.cpu_count() or 1) <= _WINDOWS_GROUP_CPUS:  # an affinity covers only one group
         return set(psutil.Process().cpu_affinity())
     return None
