@@ -8,7 +8,7 @@ import mmap
 import re
 import struct
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,8 @@ class Header:
     vocabulary_size: int
     vocabulary_digest: int  # of its tokens' texts
     tokens_at: int | None  # the offset of the array of tokens in the file
+    embedding_rows: dict[str, int] = field(default_factory=dict)  # of each table of token embeddings, by name
+    string_arrays: frozenset[str] = frozenset()  # the keys whose values are arrays of strings
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -103,7 +105,8 @@ def read_header(path: Path) -> Header:
         )
     shards = [_read_file(each) for each in paths]
     tensor_bytes = {name: size for shard in shards for name, size in shard.tensor_bytes.items()}
-    return replace(shards[0], tensor_bytes=tensor_bytes)
+    embedding_rows = {name: rows for shard in shards for name, rows in shard.embedding_rows.items()}
+    return replace(shards[0], tensor_bytes=tensor_bytes, embedding_rows=embedding_rows)
 
 
 def read_tokens(header: Header) -> list[str]:
@@ -121,8 +124,8 @@ def holds_header(start: bytes, file_bytes: int) -> bool:
             _Reader(start, file_bytes).header(Path())
     except (EOFError, struct.error):
         return len(start) >= file_bytes
-    except (ValueError, OverflowError):
-        pass  # It is damaged, and more of the file would not change that.
+    except (ValueError, OverflowError, ModelError):
+        pass  # It is damaged or of another version, and more of the file would not change that.
     return True
 
 
@@ -163,7 +166,8 @@ def _identify(start: bytes) -> str:
 class _Reader:
     """Parses one file, once. `data` may be only the start of a file of `file_bytes`.
 
-    It raises EOFError or struct.error where the data end too soon, and ValueError where they are damaged.
+    It raises EOFError or struct.error where the data end too soon, ValueError where they are damaged, and ModelError
+    for a version that llama.cpp doesn't read.
     """
 
     def __init__(self, data: mmap.mmap | bytes, file_bytes: int) -> None:
@@ -172,14 +176,16 @@ class _Reader:
         self._offset = len(_MAGIC)
         self._strings_left = _MAX_STRINGS
         self._text_bytes_left = _MAX_TEXT_BYTES
+        self._embedding_rows: dict[str, int] = {}
 
     def header(self, path: Path) -> Header:
         version = self._scalar("I")
         if version not in (2, 3):
-            raise ValueError(f"it has GGUF version {version}, and llama.cpp reads versions 2 and 3")
+            raise ModelError(f"{path} {_version_problem(version)}")
         tensor_count = self._count(_MAX_ENTRIES)
         key_count = self._count(_MAX_ENTRIES)
         metadata: dict[str, Any] = {}
+        string_arrays = set()
         tokens_at = None
         vocabulary_size = 0
         vocabulary_digest = 0
@@ -188,6 +194,9 @@ class _Reader:
             kind = self._scalar("I")
             if kind == _ARRAY:
                 array_at = self._offset
+                if self._seek_strings(array_at):
+                    string_arrays.add(key)
+                self._offset = array_at
                 length = self._skip_array()
                 if key == _TOKENS:
                     tokens_at = array_at
@@ -199,7 +208,17 @@ class _Reader:
                 metadata[key] = self._scalar(_scalar_format(kind))
         tensor_bytes = self._tensor_bytes(tensor_count)
         special_tokens = self._special_tokens(metadata, tokens_at) if tokens_at else {}
-        return Header(path, metadata, tensor_bytes, special_tokens, vocabulary_size, vocabulary_digest, tokens_at)
+        return Header(
+            path,
+            metadata,
+            tensor_bytes,
+            special_tokens,
+            vocabulary_size,
+            vocabulary_digest,
+            tokens_at,
+            self._embedding_rows,
+            frozenset(string_arrays),
+        )
 
     def strings(self, array_at: int) -> list[str]:
         """Returns the array at that offset, or an empty list if it holds no strings."""
@@ -218,6 +237,8 @@ class _Reader:
         for _ in range(count):
             name = self._string()
             dimensions = self._scalar("I")
+            if dimensions == 2 and name.endswith("token_embd.weight"):
+                _, self._embedding_rows[name] = struct.unpack_from("<QQ", self._data, self._offset)
             self._offset += 8 * dimensions + 4  # past the shape and the type
             offsets[name] = self._scalar("Q")
         data_bytes = self._file_bytes - self._offset
@@ -286,6 +307,17 @@ class _Reader:
         for _ in range(count):
             offset += length_bytes + unpack_length(data, offset)[0]
         self._offset = offset
+
+
+def _version_problem(version: int) -> str:
+    """Says why llama.cpp doesn't read a file of that GGUF version, and what to do."""
+    if version == 0:
+        return "has no GGUF version, so it is damaged. Fetch it again."
+    if version == 1:
+        return "has GGUF version 1, which llama.cpp no longer reads. Take a newer GGUF of the model."
+    if version & 0xFFFF == 0:  # a small number with its bytes reversed
+        return "is a big-endian GGUF, as made for IBM Z. Take a little-endian GGUF of the model."
+    return f"has GGUF version {version}, which is newer than llmrun's llama.cpp. Update llmrun, or take another GGUF."
 
 
 def _scalar_format(kind: int) -> str:

@@ -2,10 +2,12 @@
 
 import os
 import struct
+from dataclasses import replace
 
 import pytest
 
 from llmrun import ModelError
+from llmrun.config.context_params import RANK
 from llmrun.store.gguf_header import read_header
 from tests.support import tiny
 
@@ -25,7 +27,9 @@ def test_it_reads_metadata_tensors_and_special_tokens(tiny_path):
         (lambda good: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "a Git LFS pointer"),
         (lambda good: b"", "empty"),
         (lambda good: b"tjgg" + good[4:], "old GGML format"),
-        (lambda good: b"GGUF\x09" + good[5:], "version 9"),
+        (lambda good: b"GGUF\x09" + good[5:], "version 9, which is newer"),
+        (lambda good: b"GGUF\x01" + good[5:], "version 1, which llama.cpp no longer reads"),
+        (lambda good: b"GGUF\0\0\0\x03" + good[8:], "big-endian"),
         (lambda good: good[:8] + b"\xff" * 8 + good[16:], "damaged"),
     ],
 )
@@ -34,6 +38,25 @@ def test_a_bad_file_is_named_for_what_it_is(tiny_path, tmp_path, content, what):
     path.write_bytes(content(tiny_path.read_bytes()))
     with pytest.raises(ModelError, match=rf"bad\.gguf .*{what}"):
         read_header(path)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata", "pooling"),
+    [
+        (["cls.output.weight", "output_norm.weight"], {}, 0),
+        (["cls.output.weight", "output_norm.weight"], {"llama.attention.causal": True, "llama.pooling_type": 0}, 0),
+        (["cls.output.weight", "output_norm.weight"], {"llama.pooling_type": RANK}, RANK),
+        (["cls.output.weight", "output_norm.weight"], {"llama.attention.causal": False}, RANK),
+        (["cls.weight", "cls.output.weight"], {"llama.attention.causal": False}, RANK),
+        (["cls.weight"], {}, RANK),
+    ],
+    ids=["Qwen3", "Qwen3, saved by llama.cpp", "Qwen3's reranker", "ModernBERT", "BGE's reranker", "Jina's reranker"],
+)
+def test_a_classifier_makes_a_reranker_of_all_but_a_decoder(tiny_path, tensors, metadata, pooling):
+    header = read_header(tiny_path)
+    assert (
+        replace(header, tensor_bytes=dict.fromkeys(tensors, 1), metadata=header.metadata | metadata).pooling == pooling
+    )
 
 
 def test_a_missing_shard_is_named(tmp_path):
