@@ -7,8 +7,9 @@ from llmrun.config.load_options import CACHE_TYPES, FLASH_ATTENTION
 from llmrun.config.rope import ROPE_SCALING_TYPES, RopeOptions, given_rope_options
 from llmrun.errors import ArgumentError, ModelError
 from llmrun.native.library import llama
+from llmrun.native.load_errors import load_error
 from llmrun.native.log import recording
-from llmrun.native.model import NativeModel, load_error
+from llmrun.native.model import NativeModel
 from llmrun.types.moe_cache import may_cache_experts
 
 

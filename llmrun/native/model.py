@@ -8,29 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from llmrun.config.model_params import ModelParams
-from llmrun.errors import ArgumentError, ModelError, OutOfMemoryError
-from llmrun.native.devices import names_in_log
+from llmrun.errors import ArgumentError, ModelError
 from llmrun.native.library import initialise, llama
-from llmrun.native.log import Transcript, recording
+from llmrun.native.load_errors import model_load_error
+from llmrun.native.log import recording
 from llmrun.native.model_params import owned
 from llmrun.native.vocabulary import Vocabulary
-from llmrun.types.devices import CPU
 from llmrun.types.layout import Layout
 
 _MROPE_SECTIONS = 4
-
-
-def load_error(what: str, log: Transcript, layout: Layout, advice: str) -> ModelError:
-    """Explains a failed load from its log. The advice is for causes other than a lack of memory."""
-    errors = "".join(log.errors)
-    if not OutOfMemoryError.SIGNS.search(errors):
-        return ModelError(f"{what}: {log.reason}. {advice}")
-    full = next((each.name for each in layout.devices if f" {names_in_log(each)[1]} buffer" in errors), CPU)
-    return OutOfMemoryError(
-        f"{what}: {full} ran out of memory. Try a shorter context (-c), -ctk q8_0 -ctv q8_0, a lower cap "
-        f"(--memory {full}=SIZE), a smaller quant, or another worker.",
-        full,
-    )
 
 
 class NativeModel:
@@ -53,7 +39,7 @@ class NativeModel:
             c_params.struct.no_alloc = dry
             self.pointer: int = self._load(path, c_params.struct)
         if not self.pointer:
-            raise load_error(f"llama.cpp can't load {path}", log, layout, "If the file is damaged, fetch it again.")
+            raise model_load_error(path, log, layout)
         self.log = log.text
         if not dry:
             _check_overrides_were_used(params, self.log)
