@@ -12,14 +12,18 @@ from typing import Any, Protocol, Self
 
 from llmrun.config.context_params import ContextParams
 from llmrun.config.model_params import ModelParams
+from llmrun.config.units import GIB
 from llmrun.native.context_init import new_context
 from llmrun.native.graph import Graph, StoredTensor, block_of, read_graph
 from llmrun.native.library import ggml, llama
 from llmrun.native.load_log import LoadLog
 from llmrun.native.model import NativeModel
-from llmrun.types.devices import Device
+from llmrun.types.devices import CPU, Device
 from llmrun.types.layout import Layout
 from llmrun.types.plans import DevicePlan
+
+_LAZY_TABLE = "per_layer_token_embd.weight"
+_LAZY_ABOVE_BYTES = 4 * GIB
 
 
 class ModelFile(Protocol):
@@ -55,8 +59,10 @@ class DryModel:
         self._cpu = cpu
         self._by_layer = params.split_mode == "layer"
         overrides = dict(params.metadata_overrides)
-        if file.vocabulary_size:  # building the tokenizer would take most of the time
-            size_key = f"{file.metadata.get('general.architecture')}.vocab_size"
+        # Building the tokenizer would take most of the time. Without one, llama.cpp reads the number of tokens from
+        # this key, which can't be overridden where it gives the size of tensors that are padded past the vocabulary.
+        size_key = f"{file.metadata.get('general.architecture')}.vocab_size"
+        if file.vocabulary_size and file.metadata.get(size_key, file.vocabulary_size) == file.vocabulary_size:
             overrides |= {"tokenizer.ggml.model": "none", size_key: file.vocabulary_size}
         params = replace(params, load_mode="none", metadata_overrides=tuple(overrides.items()))
         self.model = NativeModel(file.path, params, layout, dry=True, pooling=file.pooling)
@@ -66,13 +72,15 @@ class DryModel:
         context, log = new_context(self.model, params)
         try:
             exact = self._reserve_on_stubs(context, params, asked_bytes) if asked_bytes is not None else {}
-            graph = read_graph(context, llama.llama_n_ctx(context))
+            streams = 1 if self.model.shares_cells else params.sequences
+            graph = read_graph(context, llama.llama_n_ctx(context), streams)
         finally:
             llama.llama_free(context)
         # The log has the compute buffers, and 0 for all else.
         sizes = LoadLog(self.model.log + log, self._layout, self._cpu, params)
         for tensor in graph.stored.values():
-            sizes.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
+            if not _is_read_lazily(tensor, graph):
+                sizes.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
 
         seen = {tensor.name for tensor in graph.stored.values()}
         seen.update(re.findall(r"model has unused tensor (\S+)", self.model.log))
@@ -108,3 +116,14 @@ class DryModel:
 
     def __exit__(self, *_: object) -> None:
         self.model.close()
+
+
+def _is_read_lazily(tensor: StoredTensor, graph: Graph) -> bool:
+    """Tells whether llama.cpp leaves a table of embeddings on the disk, and reads only the rows in use.
+
+    That depends on the architecture and the devices too. A dry load doesn't log it, but gives such a table a buffer of
+    its own, where it would otherwise share that of the token embeddings.
+    """
+    if tensor.name != _LAZY_TABLE or tensor.size_bytes <= _LAZY_ABOVE_BYTES or tensor.buffer != CPU:
+        return False
+    return [each for each in graph.stored.values() if each.buffer_address == tensor.buffer_address] == [tensor]

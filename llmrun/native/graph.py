@@ -46,6 +46,7 @@ class StoredTensor:
     is_weight: bool
     size_bytes: int
     buffer: str  # the name of its buffer type
+    buffer_address: int = 0
 
 
 @dataclass
@@ -76,10 +77,13 @@ def block_of(name: str) -> int | None:
     return int(match[1] or match[2]) if match else None
 
 
-def read_graph(context: int, cells: int) -> Graph:
-    """Reads the graph of a context with that many KV cells. The context must not be used to decode afterwards."""
+def read_graph(context: int, cells: int, streams: int = 1) -> Graph:
+    """Reads the graph of a context with that many KV cells. The context must not be used to decode afterwards.
+
+    `streams` is the number of separate caches that the context has. llama.cpp aborts unless each gets a token.
+    """
     with recording() as log:
-        pointer = ggml.llama_graph_reserve(context, 1, 1, 1)
+        pointer = ggml.llama_graph_reserve(context, streams, streams, streams)
     if not pointer:
         raise ModelError(f"llama.cpp can't build this model's graph: {log.reason}.")
     graph = Graph()
@@ -90,7 +94,7 @@ def read_graph(context: int, cells: int) -> Graph:
         for source in sources:
             if source and source.is_weight and block_of(source.name) is not None:
                 block = block_of(source.name)  # a node without weights belongs to the last block seen
-        _count(graph, block, node, sources, cells)
+        _count(graph, block, node, sources, cells, streams)
     return graph
 
 
@@ -103,12 +107,15 @@ def _stored(graph: Graph, address: int) -> StoredTensor | None:
             ggml.ggml_backend_buffer_get_usage(tensor.buffer) == _WEIGHTS_USAGE,
             ggml.ggml_nbytes(address),
             ggml.ggml_backend_buffer_name(tensor.buffer).decode(),
+            tensor.buffer,
         )
     return graph.stored.get(address)
 
 
-def _count(graph: Graph, block: int | None, node: Tensor, sources: list[StoredTensor | None], cells: int) -> None:
-    """Adds a node's work to the graph."""
+def _count(
+    graph: Graph, block: int | None, node: Tensor, sources: list[StoredTensor | None], cells: int, streams: int
+) -> None:
+    """Adds a node's work for one token to the graph. Attention has the streams in a dimension of their own."""
     operation = ggml.ggml_op_name(node.op).decode()
     work = graph.work[block]
     if operation in _VIEWS:
@@ -124,6 +131,7 @@ def _count(graph: Graph, block: int | None, node: Tensor, sources: list[StoredTe
         if not source.is_weight:  # it is the KV cache, in attention without the flash kernel
             work.attention_macs += macs / cells
             return
+        macs //= streams
         read_bytes = ggml.ggml_nbytes(node.src[0])
         if operation == "MUL_MAT_ID":  # only the chosen experts are read
             read_bytes = read_bytes * node.ne[1] // matrix.ne[2]

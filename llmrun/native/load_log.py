@@ -11,9 +11,10 @@ from llmrun.types.layout import Layout
 from llmrun.types.plans import DevicePlan
 
 _LAYER = re.compile(r"layer +(\d+) assigned to device (.+?), ")
-_BUFFER = re.compile(r": +(\S+) +(model|LoRA|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
+_BUFFER = re.compile(r": +(\S+) +(.+?) buffer size = +([\d.]+) MiB")
 _LAZY = re.compile(r"\(size = (\d+) MiB\) lazy read enabled")
-_CLASSES = {"model": "weights", "LoRA": "weights", "KV": "kv", "RS": "kv", "compute": "compute", "output": "compute"}
+# Every other buffer is some kind of KV cache or state. llama.cpp marks a cache's rotation matrices as weights.
+_CLASSES = {"model": "weights", "LoRA": "weights", "rotation": "weights", "compute": "compute", "output": "compute"}
 
 
 class LoadLog:
@@ -28,7 +29,7 @@ class LoadLog:
         for name, kind, mebibytes in _BUFFER.findall(log):
             # The output buffer is logged with one row for each sequence, and grows later.
             growth = params.outputs / params.sequences if kind == "output" else 1
-            self.add(name, _CLASSES[kind], round(float(mebibytes) * 2**20 * growth))
+            self.add(name, _CLASSES.get(kind, "kv"), round(float(mebibytes) * 2**20 * growth))
         # A huge table of embeddings stays on the disk, and only the rows in use are read.
         self._sizes[cpu, "weights"] -= sum(int(mebibytes) * 2**20 for mebibytes in _LAZY.findall(log))
 
