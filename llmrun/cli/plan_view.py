@@ -44,7 +44,8 @@ def show(plan: Plan) -> None:
 
 def _lines(plan: Plan, ascii_only: bool) -> Iterator[Text | str]:
     experts = f", the experts of the first {plan.cpu_experts} blocks in RAM" if plan.cpu_experts else ""
-    yield f"Context {plan.context}, ubatch {plan.ubatch_size}{experts}"
+    sequences = f"{_counted(plan.parallel, 'slot')} and {_counted(plan.spare_sequences, 'spare sequence')}"
+    yield f"Context {plan.context}, ubatch {plan.ubatch_size}, {sequences}{experts}"
     for device in plan.devices:
         yield ""
         title = str(device)
@@ -101,6 +102,10 @@ def _speeds(predicted: Predicted) -> Iterator[str]:
 def _quant_row(quant: Quant) -> tuple[str, ...]:
     fit = ("yes", str(quant.context), _rate(quant.decode_tokens_per_s or 0)) if quant.fits else ("no", "", "")
     return (quant.name, size(quant.file_bytes), *fit)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _rate(tokens_per_s: float) -> str:

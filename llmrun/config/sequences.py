@@ -1,15 +1,11 @@
-"""Gives the number of requests that run at once, and of the sequences that a context has for them."""
+"""Defines the slots and spare sequences of a context, and the most that a load may have."""
 
 from typing import NamedTuple
 
 from llmrun.config.load_options import MAX_SEQUENCES, LoadOptions
 
-DEFAULT_PARALLEL = 8
-
-# Sequences beyond those that run, for cached prefixes and checkpoints. Each costs a row of logits; on a recurrent model
-# it costs a whole state, which may be 100 MB.
-_SPARE_SEQUENCES = 24
-_MIN_SPARE_STATES = 3
+MOST_CHOSEN_SLOTS = 8
+_MOST_SPARE_SEQUENCES = 24
 
 
 class Sequences(NamedTuple):
@@ -18,18 +14,20 @@ class Sequences(NamedTuple):
     parallel: int  # the slots, which is the most requests that run at once
     total: int  # `n_seq_max`
 
+    @property
+    def spare(self) -> int:
+        return self.total - self.parallel
+
+
+ONE_SEQUENCE = Sequences(1, 1)
+
 
 def most_sequences(options: LoadOptions) -> Sequences:
     """Returns the sequences of a model for which they cost no memory. The planner may give other models fewer."""
-    parallel = options.parallel or DEFAULT_PARALLEL
-    return Sequences(parallel, min(parallel + _SPARE_SEQUENCES, MAX_SEQUENCES))
+    return with_most_spares(options.parallel)
 
 
-def sequences_of(options: LoadOptions, recurrent: bool) -> tuple[int, int]:
-    """Returns the slots, and the sequences in all."""
-    parallel = options.parallel or DEFAULT_PARALLEL
-    spare_sequences = _SPARE_SEQUENCES
-    if recurrent:
-        spare_sequences = max(_MIN_SPARE_STATES, min(parallel, DEFAULT_PARALLEL))
-    sequences = min(parallel + spare_sequences, MAX_SEQUENCES)
-    return parallel, sequences
+def with_most_spares(parallel: int | None) -> Sequences:
+    """Returns these slots, or for None the most that are ever chosen, with as many spare sequences as are of use."""
+    parallel = parallel or MOST_CHOSEN_SLOTS
+    return Sequences(parallel, min(parallel + _MOST_SPARE_SEQUENCES, MAX_SEQUENCES))

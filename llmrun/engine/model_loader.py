@@ -65,7 +65,7 @@ def load_models(load: Load, step_deadline: StepDeadline) -> Loaded:
     if workers:
         _check_on_real_devices(load, layout, devices)
     model = NativeModel(load.header.path, options.params, layout, options.lora, pooling=load.header.pooling)
-    params = context_params_of(options, plan.context, model)
+    params = context_params_of(options, plan.context, model, plan.recipe.sequences)
     target = LoadedModel(model, Pooler(model, params) if model.pooling else Context(model, params))
     draft = None
     if load.draft and plan.recipe.draft:
@@ -90,7 +90,7 @@ def load_models(load: Load, step_deadline: StepDeadline) -> Loaded:
 def _load_draft(header: Header, draft: Draft, devices: Sequence[Device]) -> LoadedModel:
     layout = resolve(draft.options.params, devices, None, header.is_tied)
     model = NativeModel(header.path, draft.options.params, layout)
-    params = context_params_of(draft.options, draft.options.context or 0, model)
+    params = context_params_of(draft.options, draft.options.context or 0, model, draft.sequences)
     loaded = LoadedModel(model, Context(model, params))
     _time_step(loaded, 1)
     return loaded
@@ -108,7 +108,7 @@ def _check_on_real_devices(load: Load, layout: Layout, devices: Sequence[Device]
     """
     options = load.plan.recipe.options
     with DryModel(load.header, options.params, layout, find(CPU, devices)) as dry:
-        footprint = dry.footprint(context_params_of(options, load.plan.context, dry.model))
+        footprint = dry.footprint(context_params_of(options, load.plan.context, dry.model, load.plan.recipe.sequences))
     _check_budgets(load.plan, footprint.devices, _DRY_RUN_ERROR)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from llmrun.config.load_options import LoadOptions
+from llmrun.config.sequences import Sequences
 from llmrun.errors import EngineError, WorkerError
 from llmrun.rpc.probe import probe_each
 from llmrun.store.gguf_header import Header
@@ -26,6 +27,7 @@ class PlanJob:
     silent: tuple[str, ...] = ()  # workers that can't be asked now, and are known from the profile cache
     is_final: bool = False  # the options are an earlier plan's, so only their memory is checked
     output: str | None = None  # that earlier plan's device for the output layer
+    sequences: Sequences | None = None  # that earlier plan's, or without `is_final` the most to choose
     predict: bool = False  # time the devices even where the placement needs no timing
     afresh: bool = False  # time the devices even if their figures are cached
     learned: dict[str, int] = field(default_factory=dict)  # caps from loads that ran out of memory

@@ -2,8 +2,8 @@
 
 A placement by hand, and a model that fits a lone local device, need only dry loads. Anything else is searched:
 
-1. Dry loads give the model's sizes, from which the context is chosen.
-2. The devices and links are timed, and the fastest placement at that context is chosen.
+1. Dry loads give the model's sizes, from which the context and then the sequences are chosen.
+2. The devices and links are timed, and the fastest placement with those is chosen.
 
 Each choice is dry-loaded for its exact sizes, and made again if they exceed a budget. The engine checks the plan once
 more, against the real workers.
@@ -16,9 +16,11 @@ from dataclasses import replace
 from llmrun.config.context_params import context_params_of, ubatch_of
 from llmrun.config.load_options import CACHE_TYPES, LoadOptions
 from llmrun.config.model_params import is_by_hand
+from llmrun.config.sequences import Sequences, most_sequences
 from llmrun.config.units import size
 from llmrun.errors import ModelError
 from llmrun.planning.job import PlanJob
+from llmrun.planning.profile import draft_placement
 from llmrun.planning.profile.memory_estimator import Estimate, MemoryEstimator
 from llmrun.planning.profile.profiler import Profiler
 from llmrun.planning.profile.timing import OnWait, benchmark_of
@@ -29,6 +31,7 @@ from llmrun.planning.search.context_length import USEFUL_CONTEXT
 from llmrun.planning.search.llama_server_flags import llama_server_flags
 from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement import Placement, PlacementConstraints, Setup
+from llmrun.planning.search.sequence_count import USUAL_SLOTS, SequenceLimits
 from llmrun.planning.search.topology import Cluster
 from llmrun.system.machine import default_threads
 from llmrun.types.devices import CPU, Device, find
@@ -46,7 +49,7 @@ class Planner:
         self._params = job.options.params
         self._estimator = MemoryEstimator(job)
         self._devices = self._estimator.devices
-        self._given = Recipe(job.options, job.output)
+        self._given = Recipe(job.options, job.output, sequences=job.sequences if job.is_final else None)
         # The devices besides this machine's CPU that the options allow.
         self._offered = [each for each in self._estimator.layout(self._given).devices if each.kind != "cpu"]
         self._notes: list[str] = []
@@ -54,16 +57,21 @@ class Planner:
     def plan(self) -> Plan:
         """Returns the plan, with the draft model's part. Raises ModelError if the model doesn't fit."""
         draft = self._estimator.draft
-        if not draft:
+        if not draft or not self._job.draft:
             return self._target_plan()
         try:
             plan = self._target_plan()
         except ModelError as error:
             taken = ", ".join(f"{size(each.used_bytes)} of {each.name}" for each in draft.devices)
             raise ModelError(f"{error}\nThe draft model (-md) takes {taken} besides.") from None
+        reserved = draft.added_to(plan.devices)
+        draft = draft_placement.with_more_sequences(
+            draft, self._job.draft, self._devices, replace(plan, devices=reserved)
+        )
+        grown = zip(draft.added_to(plan.devices), reserved, strict=True)
         return replace(
             plan,
-            devices=draft.added_to(plan.devices),
+            devices=tuple(replace(device, budget_bytes=before.budget_bytes) for device, before in grown),
             unused=tuple(each for each in plan.unused if each.name != draft.device),
             draft_device=draft.device,
             _recipe=replace(plan.recipe, draft=draft),
@@ -84,7 +92,7 @@ class Planner:
         recipe = Recipe(replace(self._options, params=params))
         for estimate in self._estimator.estimates(recipe):
             if estimate.is_within_budgets:
-                return self._plan_without_search(recipe, estimate)
+                return self._plan_without_search(recipe, self._estimator.with_more_sequences(recipe, estimate))
             if estimate.context <= USEFUL_CONTEXT:
                 break
         return None
@@ -97,7 +105,7 @@ class Planner:
         tried = []
         for estimate in self._estimator.estimates(self._given):
             if estimate.is_within_budgets:
-                return estimate
+                return self._estimator.with_more_sequences(self._given, estimate)
             tried.append(estimate)
         shortest = tried[-1]
         modest = [each for each in tried if each.context <= USEFUL_CONTEXT]  # a long context isn't worth the risk
@@ -109,12 +117,23 @@ class Planner:
         shorter = self._estimator.estimates(self._given, shorter_too=True)
         fitting_context = next((each.context for each in shorter if each.is_within_budgets), None)
         over_devices = over_budget(shortest.devices)
-        raise ModelError(shortfall.explain_by_hand(over_devices, shortest.context, fitting_context, self._q8_share))
+
+        def fits_with_slots(parallel: int) -> bool:
+            options = replace(self._options, context=shortest.context, parallel=parallel)
+            (estimate,) = self._estimator.estimates(replace(self._given, options=options, sequences=None))
+            return estimate.is_within_budgets
+
+        given_slots = shortest.sequences.parallel if self._job.is_final else self._options.parallel
+        slots_remedy = shortfall.fewer_slots(given_slots, fits_with_slots)
+        raise ModelError(
+            shortfall.explain_by_hand(over_devices, shortest.context, fitting_context, slots_remedy, self._q8_share)
+        )
 
     def _plan_without_search(self, recipe: Recipe, estimate: Estimate) -> Plan:
         """Returns the plan of a placement that is already decided. Devices are timed only if a prediction is wanted."""
         paired = tuple(each for each in self._job.workers if each.paired)
-        recipe = replace(recipe, options=replace(recipe.options, context=estimate.context), paired=paired)
+        options = replace(recipe.options, context=estimate.context)
+        recipe = replace(recipe, options=options, paired=paired, sequences=estimate.sequences)
         plan = self._plan_of(recipe, estimate.devices, lambda _: "gets no layer from this placement")
         if not self._job.predict:
             return plan
@@ -157,7 +176,9 @@ class Planner:
             for each in self._devices
             if each.name not in used
         )
-        self._add_notes_on(options)
+        sequences = recipe.sequences or most_sequences(options)
+        self._add_notes_on(options, sequences)
+        with_slots = replace(options, parallel=sequences.parallel)
         return Plan(
             context=options.context or 0,
             devices=devices,
@@ -166,16 +187,21 @@ class Planner:
             ubatch_size=ubatch_of(options),
             cpu_experts=_blocks_with_cpu_experts(options.params.cpu_experts, sum(each.blocks for each in devices)),
             notes=tuple(self._notes),
-            llama_server_flags=llama_server_flags(options, self._estimator.layout(recipe), self._devices),
+            llama_server_flags=llama_server_flags(with_slots, self._estimator.layout(recipe), self._devices),
+            parallel=sequences.parallel,
+            spare_sequences=sequences.spare,
             _recipe=recipe,
         )
 
-    def _add_notes_on(self, chosen: LoadOptions) -> None:
+    def _add_notes_on(self, chosen: LoadOptions, sequences: Sequences) -> None:
         header = self._job.header
         context = chosen.context or 0
         trained_context = header.of_architecture("context_length") or context
         if self._options.context is None and context < min(USEFUL_CONTEXT, trained_context):
             self._notes.append(f"Memory allows a context of only {context} tokens. {shortfall.Q8_KV} would stretch it.")
+        if self._options.parallel is None and sequences.parallel < USUAL_SLOTS:
+            requests = "one request runs" if sequences.parallel == 1 else f"{sequences.parallel} requests run"
+            self._notes.append(f"Memory is short, so only {requests} at a time. -np {USUAL_SLOTS} puts slots first.")
         ubatch_size = ubatch_of(chosen)
         if header.of_architecture("attention.sliding_window") and (chosen.batch_size or 0) > ubatch_size:
             self._notes.append(f"On a model with a sliding window, a step is one ubatch, so -b is {ubatch_size}.")
@@ -207,7 +233,8 @@ class Planner:
             self._options, params=params, context=setup.context, ubatch_size=setup.ubatch_size, memory=memory
         )
         paired = tuple(each for each in self._job.workers if each.paired and each.name in workers)
-        return Recipe(options, placement.output, paired=paired)
+        output = None if setup.pipelined else placement.output  # naming it turns the pipeline off
+        return Recipe(options, output, paired=paired, sequences=setup.sequences)
 
     def _cluster(self, devices: Iterable[Device]) -> Cluster:
         """Returns the host and these devices, not yet timed."""
@@ -256,6 +283,7 @@ class Planner:
             batch_size=options.batch_size,
             cpu_experts=cpu_experts,
             stages=tuple((find(name, self._devices).name, count) for name, count in self._params.layers if count),
+            sequence_limits=SequenceLimits.of(options, self._job.sequences),
         )
 
     @property
@@ -274,7 +302,17 @@ def _placement_of(plan: Plan, cluster: Cluster) -> Placement:
     stages = tuple(
         (each.name, each.blocks) for each in plan.devices if each.blocks or (each.output and output_is_remote)
     )
-    setup = Setup(plan.context, plan.ubatch_size, None if output_is_remote else output, plan.cpu_experts)
+    gpus = [node.name for node in cluster.local_gpus]
+    only_on_gpus = all(name in gpus for name, _ in stages) and not plan.cpu_experts
+    pipelined = only_on_gpus and output == stages[-1][0] and plan.recipe.output is None
+    setup = Setup(
+        plan.context,
+        plan.ubatch_size,
+        None if output_is_remote else output,
+        plan.cpu_experts,
+        Sequences(plan.parallel, plan.parallel + plan.spare_sequences),
+        pipelined,
+    )
     return Placement(stages, setup)
 
 

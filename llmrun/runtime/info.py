@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmrun.config.context_params import LONGEST_CHOSEN_CONTEXT, RANK
+from llmrun.config.sequences import most_sequences
+from llmrun.engine.protocol import Ready
 from llmrun.runtime.model_spec import ModelSpec
 from llmrun.store.gguf_header import shard_paths
 
@@ -21,10 +23,11 @@ class Info:
     context: int  # of one request. Before the first load, it is the most that may be chosen.
     capabilities: tuple[str, ...]  # of "completion", "tools", "thinking", "embedding" and "rerank"
     chat_template: str
+    parallel: int  # requests that run at once. Before the first load, it too is the most that may be chosen.
 
 
-def info_of(spec: ModelSpec, context: int | None) -> Info:
-    """Describes a model. `context` is that of its last load, if it has had one."""
+def info_of(spec: ModelSpec, ready: Ready | None) -> Info:
+    """Describes a model. `ready` is from its last load, if it has had one."""
     header = spec.header
     trained_context = int(header.of_architecture("context_length") or 0)
     stamps = [stamp for path in shard_paths(header.path) if (stamp := spec.stamps[path])]
@@ -35,9 +38,10 @@ def info_of(spec: ModelSpec, context: int | None) -> Info:
         modified_at=max((stamp.modified_at for stamp in stamps), default=0),
         width=int(header.of_architecture("embedding_length") or 0),
         trained_context=trained_context,
-        context=context or _longest_context(spec.load_options.context, trained_context),
+        context=ready.max_length if ready else _longest_context(spec.load_options.context, trained_context),
         capabilities=_capabilities(spec),
         chat_template=spec.analysis.template.source,
+        parallel=ready.plan.parallel if ready else most_sequences(spec.load_options).parallel,
     )
 
 

@@ -51,7 +51,7 @@ class Model:
     def info(self) -> Info:
         """Describes the model, and loads nothing."""
         state = self._supervisor.state
-        return info_of(state.spec, state.ready.max_length if state.ready else None)
+        return info_of(state.spec, state.ready)
 
     def chat(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Reply:
         """Answers one user message, or a list of messages with `role` and `content`.
@@ -161,7 +161,7 @@ class Model:
             options = base.options if adapters is None else replace(base.options, lora=adapters)
             candidate = model_spec_of(preset.model if preset else base.reference, options, base.settings)
             if not preset and state.ready:
-                candidate = candidate.with_context(state.ready.plan.context)
+                candidate = candidate.sized_like(state.ready.plan)
             check_loadable(candidate)
             asked_at = time.monotonic()
             if self._supervisor.call(lifecycle.Reload(timeout_s, base, candidate, abort)):

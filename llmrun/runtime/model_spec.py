@@ -11,6 +11,7 @@ from llmrun.chat.template import ChatTemplate
 from llmrun.chat.template_analysis import TemplateAnalysis
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.sampling_params import SamplingParams
+from llmrun.config.sequences import Sequences
 from llmrun.errors import ArgumentError
 from llmrun.runtime.header_checks import checked_header, draft_header, suited
 from llmrun.store.fetch import fetch_model
@@ -51,14 +52,16 @@ class ModelSpec:
     draft: Header | None
     analysis: TemplateAnalysis
     defaults: SamplingParams
+    most_sequences: Sequences | None = None  # those of the load that a reload replaces
 
     def has_tokens_of(self, other: "ModelSpec") -> bool:
         """Says whether a token id means the same in both."""
         return self.header.vocabulary_digest == other.header.vocabulary_digest
 
-    def with_context(self, context: int) -> "ModelSpec":
-        """Returns a spec that loads with this context. A later reload with another model is not bound by it."""
-        return replace(self, load_options=suited(replace(self.options, context=context), self.header))
+    def sized_like(self, plan: Plan) -> "ModelSpec":
+        """Returns a spec that loads with the plan's context and sequences. A reload with another model is not bound."""
+        load_options = suited(replace(self.options, context=plan.context), self.header)
+        return replace(self, load_options=load_options, most_sequences=plan.recipe.sequences)
 
     def read_again(self) -> "ModelSpec":
         """Returns the spec of the files that are at its paths now. It downloads nothing."""
@@ -73,6 +76,7 @@ class LoadHistory:
     has_planned: bool = False  # so it is known to fit when all its workers are there
     plan: Plan | None = None  # of the last load that succeeded
     context: int | None = None  # the longest yet. A program may rely on it, so later loads keep it.
+    sequences: Sequences | None = None  # of the first load with every worker there. Later loads have no more.
     is_context_reduced: bool = False  # it was chosen while a worker was away, and may grow
     patience: float = 1  # times the usual deadlines for workers
 

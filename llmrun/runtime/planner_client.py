@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from llmrun.cluster.client.registry import Availability
 from llmrun.cluster.client.tunnel import Tunnel
+from llmrun.config.sequences import ONE_SEQUENCE
 from llmrun.errors import AbsentWorkerError, ModelError
 from llmrun.planning.job import PlanJob, run
 from llmrun.planning.search.eviction import Resident
@@ -38,6 +39,8 @@ class Neighbours:
         kept_names = {name for model in self.staying for name in model.workers}
         kept_workers = [worker for worker in job.workers if worker.name in kept_names]
         no_room = {device.name: 0 for device in remote_devices(kept_workers)}
+        if self.leaving and not job.is_final:  # no model is unloaded just to give this one more sequences
+            job = replace(job, sequences=ONE_SEQUENCE)
         return replace(job, silent=tuple(self.workers), learned={**caps, **no_room}, held=held, freeable=freeable)
 
 

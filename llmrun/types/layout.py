@@ -31,7 +31,8 @@ def resolve(params: ModelParams, found: Sequence[Device], output: str | None = N
     """Returns the layout that `params` ask for, or raises ArgumentError.
 
     `found` has the workers' devices in their order, then this machine's. `output` names the output layer's device, and
-    applies only with `params.layers`. `tied` says whether the model uses its embeddings as its output layer.
+    applies only with `params.layers`. Naming it turns llama.cpp's pipeline parallelism off. `tied` says whether the
+    model uses its embeddings as its output layer.
     """
     check_combination(params)
     cpu = find(CPU, found)
@@ -55,9 +56,9 @@ def resolve(params: ModelParams, found: Sequence[Device], output: str | None = N
         overrides += [(rf"blk\.{block}{EXPERT_TENSORS}", cpu) for block in range(params.cpu_experts)]
     if layout.output:
         overrides.append((_TIED_OUTPUT_TENSORS if tied else _OUTPUT_TENSORS, layout.output))
-    elif output and len(layout.devices) > 1 and any(device.worker for device in layout.devices):
-        # This moves nothing. Any override turns off llama.cpp's pipeline, whose four copies of each input gain
-        # nothing over RPC.
+    elif output and len(layout.devices) > 1:
+        # This moves nothing. Any override turns off the pipeline, whose four copies of each input gain nothing over
+        # RPC, and may be more than local GPUs have room for.
         overrides.append((_OUTPUT_TENSORS, layout.devices[-1]))
     return replace(layout, overrides=tuple(overrides))
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from llmrun.config.load_options import LoadOptions
+from llmrun.config.sequences import Sequences
 from llmrun.errors import ArgumentError
 from llmrun.types.workers import Worker
 
@@ -94,6 +95,7 @@ class Draft:
     device: str
     options: LoadOptions  # the draft model's own
     devices: tuple[DevicePlan, ...]
+    sequences: Sequences
 
     def added_to(self, devices: Sequence[DevicePlan]) -> tuple[DevicePlan, ...]:
         """Returns the main model's devices with the draft model's bytes added.
@@ -125,6 +127,7 @@ class Recipe:
     settings: tuple[tuple[str, object], ...] = ()  # a preset's sampling defaults
     draft: Draft | None = None
     paired: tuple[Worker, ...] = ()  # the paired workers that the options name
+    sequences: Sequences | None = None  # `options.parallel` stays as the user gave it
 
     @property
     def workers(self) -> tuple[str, ...]:
@@ -146,6 +149,8 @@ class Plan:
     llama_server_flags: tuple[str, ...] = ()
     quants: tuple[Quant, ...] = ()
     draft_device: str | None = None  # the device whose bytes include the draft model's
+    parallel: int = 1  # the slots, which is the most requests that run at once
+    spare_sequences: int = 0  # beyond one for each slot; they keep cached prefixes and checkpoints on the devices
     _recipe: Recipe | None = field(default=None, repr=False)
 
     @property
@@ -163,7 +168,8 @@ class Plan:
         parts = [str(device) for device in self.devices if device.blocks or device.output]
         experts = f"; experts of {self.cpu_experts} blocks in RAM" if self.cpu_experts else ""
         draft = f"; the draft model on {self.draft_device}" if self.draft_device else ""
-        return f"{', '.join(parts)}{experts}{draft}; context {self.context}"
+        slots = "1 slot" if self.parallel == 1 else f"{self.parallel} slots"
+        return f"{', '.join(parts)}{experts}{draft}; {slots}; context {self.context}"
 
 
 def _json_object(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -90,13 +90,23 @@ def every_placement(sizes, cluster, setup):
                     yield Placement(tuple(zip(order, counts, strict=True)), setup)
 
 
+def can_be_pipelined(cluster, placement):
+    names = [name for name, _ in placement.stages]
+    return placement.output == names[-1] and all(cluster.node(name) in cluster.local_gpus for name in names)
+
+
 def brute_force(sizes, cluster, ubatch_size):
     outputs = [None, *(node.name for node in cluster.nodes if not node.remote)]
     counts = range(len(sizes.blocks) + 1) if sizes.experts_used and cluster.host_takes_blocks else [0]
     best = math.inf
-    for output, cpu_experts in itertools.product(outputs, counts):
-        costs = Costs(sizes, cluster, Setup(4096, ubatch_size, output, cpu_experts))
+    sequences = PlacementConstraints().sequences_for(sizes)
+    for output, cpu_experts, pipelined in itertools.product(outputs, counts, (False, True)):
+        if pipelined and (cpu_experts or len(cluster.local_gpus) < 2):
+            continue
+        costs = Costs(sizes, cluster, Setup(4096, ubatch_size, output, cpu_experts, sequences, pipelined))
         for placement in every_placement(sizes, cluster, costs.setup):
+            if pipelined and not can_be_pipelined(cluster, placement):
+                continue
             if all(costs.fits(*each) for each in costs.holdings(placement)):
                 best = min(best, costs.times(placement).total_s)
     return best
@@ -126,4 +136,5 @@ def test_the_search_finds_what_brute_force_does():
     # The clusters must be varied enough for that to mean something.
     assert len(found) < len(placements) and {1, 2, 3} <= {len(each.stages) for each in found}
     assert any(each.setup.cpu_experts for each in found)
+    assert any(each.setup.pipelined for each in found)
     assert {None, "CPU", "d0"} <= {each.setup.output for each in found}

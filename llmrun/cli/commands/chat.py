@@ -37,6 +37,7 @@ def chat(
     from llmrun.cli.interactive.conversation import Conversation
     from llmrun.cli.interactive.reasoning_view import answer_after_reasoning
     from llmrun.runtime.api import unloaded
+    from llmrun.store.library import Library
 
     conversation = Conversation(system)
     for assignment in assignments or ():
@@ -48,6 +49,9 @@ def chat(
     interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
     question = "" if interactive else _question(prompt)
 
+    preset = Library(keywords["presets"], keywords["models_dir"]).resolve(model)
+    if keywords.get("parallel") is None and "parallel" not in preset.load:
+        keywords = keywords | {"parallel": 1}  # a chat sends one request at a time
     with unloaded(model, **keywords) as loaded:
         say(f"Loading {loaded.name}...")
         say(f"{loaded.load()}.")

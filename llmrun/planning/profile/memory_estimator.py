@@ -7,10 +7,11 @@ import collections
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from llmrun.config.context_params import context_params_of
+from llmrun.config.load_options import LoadOptions
+from llmrun.config.sequences import Sequences
 from llmrun.native.devices import all_devices, prepare_for
 from llmrun.native.dry_run import DryModel
 from llmrun.native.log import recording
@@ -21,18 +22,27 @@ from llmrun.planning.profile.sizing import Survey, survey
 from llmrun.planning.profile.stub_rpc_server import StubRpcServer
 from llmrun.planning.search import budgets
 from llmrun.planning.search.context_length import contexts
+from llmrun.planning.search.sequence_count import (
+    SequenceLimits,
+    choose_sequences,
+    fewest_sequences,
+    sequences_take_memory,
+)
 from llmrun.planning.search.topology import Node
-from llmrun.system.ram import free_ram_bytes
+from llmrun.planning.search.unified_memory import with_system_figures
+from llmrun.system.ram import measure_ram
 from llmrun.types.devices import CPU, Device, find
 from llmrun.types.layout import Layout, resolve
 from llmrun.types.plans import DevicePlan, Draft, Recipe
 
 
 class Estimate(NamedTuple):
-    """Holds what each device holds at one context, and its budget."""
+    """Holds what each device holds with one context and one count of sequences, and its budget."""
 
     context: int
+    sequences: Sequences
     devices: tuple[DevicePlan, ...]
+    sequences_take_memory: bool
 
     @property
     def is_within_budgets(self) -> bool:
@@ -74,20 +84,38 @@ class MemoryEstimator:
         """Yields an estimate for each context that may be chosen, longest first.
 
         If the recipe sets a context, that is the only one, unless `shorter_too` asks for the shorter choices after it.
+        The sequences are the recipe's, or else the fewest.
         """
         options = recipe.options
-        layout = self._layout_on(self._stub.devices, recipe)
-        with DryModel(self._job.header, options.params, layout, find(CPU, self._stub.devices)) as dry:
+        with self._dry_model(recipe) as dry:
+            sequences = recipe.sequences or fewest_sequences(SequenceLimits.of(options, None), dry.model)
             choices = contexts(dry.model.trained_context)
             if options.context is not None:
                 wanted = options.context or dry.model.trained_context or choices[0]  # 0 asks for the trained one
                 shorter = [each for each in choices if each < wanted] if shorter_too else []
                 choices = [wanted, *shorter]
             for context in choices:
-                footprint = dry.footprint(context_params_of(options, context, dry.model), self._stub.buffer_bytes)
-                blocks = [work for block, work in footprint.graph.work.items() if block is not None]
-                nodes_per_block = sum(work.nodes + work.views for work in blocks) / max(1, len(blocks))
-                yield Estimate(context, budgets.with_budgets(footprint.devices, self.nodes, nodes_per_block))
+                yield self._estimate(dry, options, context, sequences)
+
+    def with_more_sequences(self, recipe: Recipe, fewest: Estimate) -> Estimate:
+        """Returns the estimate at the same context with the chosen sequences, unless the recipe has its own."""
+        if recipe.sequences or not fewest.sequences_take_memory:
+            return fewest
+        estimates = {fewest.sequences: fewest}
+        with self._dry_model(recipe) as dry:
+
+            def estimate(sequences: Sequences) -> Estimate:
+                if sequences not in estimates:
+                    estimates[sequences] = self._estimate(dry, recipe.options, fewest.context, sequences)
+                return estimates[sequences]
+
+            chosen = choose_sequences(
+                SequenceLimits.of(recipe.options, self._job.sequences),
+                dry.model,
+                kv_bytes=lambda sequences: sum(each.kv_bytes for each in estimate(sequences).devices),
+                fits=lambda sequences: estimate(sequences).is_within_budgets,
+            )
+            return estimate(chosen)
 
     def might_load(self, devices: Iterable[DevicePlan]) -> bool:
         """Returns whether a placement keeps to the caps, and would fit without the margins.
@@ -100,6 +128,17 @@ class MemoryEstimator:
             if each.used_bytes > self._cap_bytes(device) or resident_bytes > device.free_bytes:
                 return False
         return True
+
+    def _dry_model(self, recipe: Recipe) -> DryModel:
+        layout = self._layout_on(self._stub.devices, recipe)
+        return DryModel(self._job.header, recipe.options.params, layout, find(CPU, self._stub.devices))
+
+    def _estimate(self, dry: DryModel, options: LoadOptions, context: int, sequences: Sequences) -> Estimate:
+        footprint = dry.footprint(context_params_of(options, context, dry.model, sequences), self._stub.buffer_bytes)
+        blocks = [work for block, work in footprint.graph.work.items() if block is not None]
+        nodes_per_block = sum(work.nodes + work.views for work in blocks) / max(1, len(blocks))
+        devices = budgets.with_budgets(footprint.devices, self.nodes, nodes_per_block)
+        return Estimate(context, sequences, devices, sequences_take_memory(dry.model))
 
     def _layout_on(self, devices: list[Device], recipe: Recipe) -> Layout:
         return resolve(recipe.options.params, devices, recipe.output, self._job.header.is_tied)
@@ -121,5 +160,4 @@ def _find_devices(job: PlanJob) -> list[Device]:
     prepare_for(job.workers)
     with recording():
         devices = all_devices(job.workers)
-    # ggml reports all of the RAM as free.
-    return [replace(each, free_bytes=free_ram_bytes()) if each.kind == "cpu" else each for each in devices]
+    return with_system_figures(devices, measure_ram())

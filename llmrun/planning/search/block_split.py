@@ -89,7 +89,8 @@ class _Search:
         costs = self._costs
         host = costs.cluster.host
         ends = self._states
-        allowed = costs.fits(host, 0, ends) & ((ends == 0) | costs.cluster.host_takes_blocks)
+        allowed = costs.allows(host, 0, ends) & costs.fits(host, 0, ends)
+        allowed = allowed & ((ends == 0) | costs.cluster.host_takes_blocks)
         if costs.setup.output not in (None, host.name):
             allowed = allowed & costs.fits(costs.cluster.node(costs.setup.output), 0, 0)
         decode_s = np.where(allowed, costs.workload.reply_tokens * costs.decode_s(host, 0, ends), np.inf)
@@ -135,7 +136,7 @@ class _Search:
     def _stage_s(self, node: Node, start: Any, end: Any, *, last: bool) -> tuple[Floats, Floats]:
         """Returns a stage's time for all but prefill, which is infinite if it doesn't fit, and its time per ubatch."""
         costs = self._costs
-        allowed = (start < end) & costs.fits(node, start, end, last)
+        allowed = (start < end) & costs.allows(node, start, end, last) & costs.fits(node, start, end, last)
         reply_s = costs.workload.reply_tokens * costs.decode_s(node, start, end) + costs.once_s(node)
         return np.where(allowed, reply_s, np.inf), costs.ubatch_s(node, start, end, last)
 

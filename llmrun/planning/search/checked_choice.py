@@ -1,9 +1,10 @@
 """Chooses a placement whose exact sizes, and not only the cost model's estimates, are within the budgets.
 
-The context is chosen and checked before anything is timed. Otherwise timings would decide which placements are checked,
-so which estimates are corrected, and in the end which context fits.
+The context and the sequences are chosen and checked before anything is timed. Otherwise timings would decide which
+placements are checked, so which estimates are corrected, and in the end what fits.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from llmrun.planning.search import choice
 from llmrun.planning.search.budgets import over_budget
 from llmrun.planning.search.context_length import choose_context
+from llmrun.planning.search.leftover_memory import with_more_sequences
 from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement import Placement, PlacementConstraints
 from llmrun.planning.search.placement_cost import Costs
@@ -43,7 +45,12 @@ def choose_checked(
     fitting, cluster = _until_within_budgets(choose_context, sizes, cluster, constraints, dry_load)
     if not fitting:
         return Checked(None, cluster)
-    constraints = replace(constraints, context=fitting.setup.context)
+    add_sequences = functools.partial(with_more_sequences, fitting)
+    fuller, corrected = _until_within_budgets(add_sequences, sizes, cluster, constraints, dry_load)
+    if fuller:
+        fitting = fuller
+        cluster = corrected
+    constraints = replace(constraints, context=fitting.setup.context, sequences=fitting.setup.sequences)
     fastest, cluster = _until_within_budgets(choice.choose, sizes, timed(cluster), constraints, dry_load)
     return Checked(fastest or fitting, cluster)
 

@@ -1,7 +1,7 @@
 """Chooses the context, from the devices' memory and their kinds alone.
 
 Timings play no part. They vary severalfold on a busy machine, and the context decides which prompts are accepted and
-whether another model fits beside this one.
+whether another model fits beside this one. The sequences are the fewest, since more of them must not cost any context.
 
 The model first gets the workers that it needs for `USEFUL_CONTEXT`. The context is then the longest that would hardly
 slow a turn on those devices, if each had the nominal speed of its kind. A longer context never brings in another
@@ -37,7 +37,7 @@ def choose_context(sizes: Sizes, cluster: Cluster, constraints: PlacementConstra
     choices = contexts(sizes.trained_context)
     longer = [each for each in choices if each > USEFUL_CONTEXT]
     useful, *shorter = choices[len(longer) :]
-    for part in _growing_clusters(cluster, constraints):
+    for part in growing_clusters(cluster, constraints):
         if placement := any_fitting(sizes, part, constraints, useful):
             needed = replace(part, host_takes_blocks=cluster.host_takes_blocks)
             return _longest_without_slowdown(sizes, needed, constraints, longer) or placement
@@ -47,7 +47,7 @@ def choose_context(sizes: Sizes, cluster: Cluster, constraints: PlacementConstra
     return None
 
 
-def _growing_clusters(cluster: Cluster, constraints: PlacementConstraints) -> Iterator[Cluster]:
+def growing_clusters(cluster: Cluster, constraints: PlacementConstraints) -> Iterator[Cluster]:
     """Yields ever larger parts of the cluster, and last the whole.
 
     They gain this machine's GPUs, each worker's GPU, this machine's CPU and each worker's CPU, in that order. Larger

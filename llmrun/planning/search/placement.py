@@ -1,7 +1,10 @@
 """Defines a placement, and the constraints that the user may put on one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from llmrun.config.sequences import ONE_SEQUENCE, Sequences
+from llmrun.planning.search.sequence_count import CacheTraits, SequenceLimits, fewest_sequences
 
 Stages = tuple[tuple[str, int], ...]
 """Devices and their numbers of blocks, in the order in which a token passes them."""
@@ -16,6 +19,12 @@ class PlacementConstraints:
     batch_size: int | None = None
     cpu_experts: int | None = None
     stages: Stages = ()
+    sequence_limits: SequenceLimits = field(default_factory=SequenceLimits)
+    sequences: Sequences | None = None  # once they are chosen
+
+    def sequences_for(self, model: CacheTraits) -> Sequences:
+        """Returns the sequences to search with, which are the fewest until they are chosen."""
+        return self.sequences or fewest_sequences(self.sequence_limits, model)
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,8 @@ class Setup:
     ubatch_size: int
     output: str | None  # this machine's CPU or one of its GPUs; None is the last device, which is then a worker's
     cpu_experts: int = 0  # the number of leading blocks whose experts stay in RAM
+    sequences: Sequences = ONE_SEQUENCE
+    pipelined: bool = False  # llama.cpp's pipeline parallelism is on, which `Costs.allows` has the conditions for
 
 
 @dataclass(frozen=True)

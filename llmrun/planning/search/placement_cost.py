@@ -2,23 +2,23 @@
 
 A token passes the devices one after another, so decoding takes the sum of their times. In prefill, llama.cpp hands
 the last device a ubatch and goes on to the next without waiting, so that device alone overlaps with the others.
+Between local GPUs that takes llama.cpp's pipeline parallelism, which costs memory and rules out any tensor override.
 """
 
 import functools
-import math
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llmrun.planning.search.model_sizes import Block, Sizes
+from llmrun.planning.search.model_sizes import CELL_PADDING as CELL_PADDING
+from llmrun.planning.search.model_sizes import Block, Sizes, cache_shape
 from llmrun.planning.search.placement import Placement, Setup
 from llmrun.planning.search.topology import Cluster, Node
 
 Floats = NDArray[np.float64]
 
-CELL_PADDING = 256  # the KV cache and its masks grow in such steps, and at each one the graph is sent again
 MASK_BYTES_PER_CELL = 2  # an attention mask is f16
 SENT_BYTES_PER_NODE = 420  # of a graph on the wire, with the weights that the node names
 _MESSAGE_BYTES = 2500  # the headers of a step's small inputs
@@ -26,6 +26,11 @@ _TOKEN_BYTES = 24  # a token's position and cell numbers
 _ALLOC_SIZE_QUERIES = 8  # round trips in which llama.cpp asks a worker for the tensor sizes of a new batch shape
 _ENGINE_S = 3e-4  # to sample a token and start the next step
 _OFFLOAD_FROM_TOKENS = 32  # from this ubatch size on, ggml sends the host's weights to a local GPU to compute there
+# A pipeline keeps four copies of each input. These are what it adds, in masks and in activations, as dry loads show.
+_PIPELINE_MASKS = 3
+_PIPELINE_ACTIVATIONS_ON_HOST = 6
+_PIPELINE_ACTIVATIONS_ON_FIRST_GPU = 12
+_PIPELINE_ACTIVATIONS_ON_LATER_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class Costs:
         self.ubatches = self.workload.prompt_tokens / self._ubatch_tokens
         self._blocks = _columns(sizes.blocks)
         self._experts_in_ram = np.arange(len(sizes.blocks)) < setup.cpu_experts
+        self._cache = cache_shape(sizes.window, setup.context, setup.ubatch_size, setup.sequences.total)
         self._compute_sums: dict[tuple[str, int, float], Floats] = {}
 
     def decode_s(self, node: Node, start: Any, end: Any) -> Any:
@@ -99,9 +105,22 @@ class Costs:
     def overlaps(self, node: Node, start: Any) -> Any:
         """Returns whether the node, as the last stage, works on while the others start the next ubatch.
 
-        It can't if it is the host, or if the host computes some of its experts.
+        It can't if it is the host, if the host computes some of its experts, or if it is one of several local GPUs
+        that aren't pipelined.
         """
-        return (np.asarray(start) >= self.setup.cpu_experts) & (node.name != self.cluster.host.name)
+        is_host = node.name == self.cluster.host.name
+        lacks_pipeline = not node.remote and len(self.cluster.local_gpus) > 1 and not self.setup.pipelined
+        return (np.asarray(start) >= self.setup.cpu_experts) & (not is_host and not lacks_pipeline)
+
+    def allows(self, node: Node, start: Any, end: Any, last: bool = False) -> Any:
+        """Returns whether the setup lets the node have these blocks, memory aside.
+
+        A pipeline has every block on a local GPU, and the output layer with the last block, since moving it takes an
+        override.
+        """
+        is_local_gpu = not node.remote and node.name != self.cluster.host.name
+        suits_pipeline = is_local_gpu and last == (node.name == self.setup.output)
+        return (np.asarray(end) == start) | (suits_pipeline or not self.setup.pipelined)
 
     def output_s(self, last: Node) -> tuple[float, float]:
         """Returns what the output layer adds to the prompt, and what it adds to each token."""
@@ -138,15 +157,16 @@ class Costs:
         blocks = self._blocks
         has_blocks = np.asarray(end) > start
         has_output = self.setup.output == node.name or (last and self.setup.output is None)
-        cells = math.ceil(self.setup.context / CELL_PADDING) * CELL_PADDING
+        cells = self._cache.cells
 
         expert_bytes = np.where(self._experts_in_ram, 0, blocks.expert_bytes)
-        block_bytes = blocks.weights_bytes + expert_bytes + blocks.state_bytes + blocks.kv_bytes_per_token * cells
+        block_bytes = blocks.weights_bytes + expert_bytes + blocks.kv_bytes(self._cache)
         total = _between(_prefix_sums(block_bytes), start, end) + node.extra_bytes
+        total = total + self._pipeline_bytes(node, start)
         if has_output:
             total = total + sizes.output.weights_bytes
 
-        logits_bytes = sizes.logits_bytes * sizes.outputs
+        logits_bytes = sizes.logits_bytes * max(sizes.outputs, self.setup.sequences.total)
         buffer_shape = (cells, min(self.setup.ubatch_size, cells), logits_bytes if has_output else 0)
         compute_bytes = sizes.device_compute.bytes_for(*buffer_shape)
         if node.name != self.cluster.host.name:
@@ -173,6 +193,18 @@ class Costs:
         last_name = placement.stages[-1][0]
         return [Holding(node, *spans.get(node.name, (0, 0)), node.name == last_name) for node in self.cluster.nodes]
 
+    def _pipeline_bytes(self, node: Node, start: Any) -> Any:
+        """Returns what the copies of the inputs add to the node's compute buffer."""
+        if not self.setup.pipelined:
+            return 0
+        activations: Any = _PIPELINE_ACTIVATIONS_ON_HOST
+        if node.name != self.cluster.host.name:
+            is_first = np.asarray(start) == 0
+            activations = np.where(is_first, _PIPELINE_ACTIVATIONS_ON_FIRST_GPU, _PIPELINE_ACTIVATIONS_ON_LATER_GPU)
+        masked_cells = self._cache.cells + self._cache.window_cells if self._blocks.attention_macs.any() else 0
+        token_bytes = activations * self.sizes.activation_bytes + _PIPELINE_MASKS * MASK_BYTES_PER_CELL * masked_cells
+        return min(self.setup.ubatch_size, self._cache.cells) * token_bytes
+
     def _graph_nodes(self, start: Any, end: Any) -> Any:
         return _between(_prefix_sums(self._blocks.nodes + self._blocks.views), start, end)
 
@@ -196,7 +228,8 @@ class Costs:
         blocks = self._blocks
         speed = node.speed
         if tokens == 1:
-            cell_s = blocks.attention_macs * speed.per_attention_mac + blocks.kv_bytes_per_token * speed.per_kv_byte
+            cell_s = blocks.attention_macs * speed.per_attention_mac
+            cell_s += blocks.attended_bytes_per_token * speed.per_kv_byte
         else:
             cell_s = tokens * blocks.attention_macs * speed.per_prompt_attention_mac
         seconds = blocks.nodes * speed.per_node + np.minimum(depth, blocks.window) * cell_s

@@ -35,7 +35,8 @@ def estimate_quant(
 ) -> Quant:
     """Returns whether another file of the same model would fit, and how well, judging by its size alone."""
     sizes = sizes.scaled(weights=file_bytes / sizes.weights_bytes)
-    placement = choose(sizes, cluster, constraints)
+    # More sequences would change neither the context nor the speed, so they aren't searched for.
+    placement = choose(sizes, cluster, replace(constraints, sequences=constraints.sequences_for(sizes)))
     if not placement:
         return Quant(name, file_bytes, fits=False)
     tokens_per_s = predict(sizes, cluster, placement).decode_tokens_per_s
@@ -47,7 +48,8 @@ def why_unused(sizes: Sizes, cluster: Cluster, placement: Placement, node: Node)
 
     The placement is compared with the best one that gives this node some of another's blocks.
     """
-    costs = Costs(sizes, cluster, placement.setup)
+    pipelined = placement.setup.pipelined and not node.remote  # a worker would end it
+    costs = Costs(sizes, cluster, replace(placement.setup, pipelined=pipelined))
     variants = [costs.times(variant) for variant in _variants_with(node, costs, placement)]
     if not variants:
         needed_bytes = min(float(costs.bytes_on(node, block, block + 1)) for block in range(len(sizes.blocks)))
@@ -55,7 +57,7 @@ def why_unused(sizes: Sizes, cluster: Cluster, placement: Placement, node: Node)
             needed_bytes += float(costs.graph_cache_bytes(node, 0, 1))
         return f"has {size(node.limit_bytes)} to give, and a block with its KV and buffers needs {size(needed_bytes)}"
 
-    chosen = costs.times(placement)
+    chosen = Costs(sizes, cluster, placement.setup).times(placement)
     best = min(variants, key=lambda each: each.total_s)
     if node.memory_pool and best.total_s < chosen.total_s * _CLEARLY_FASTER:
         return "shares its memory with a device that is used"

@@ -1,4 +1,4 @@
-"""Finds the fastest placement at a given context, by trying ubatch sizes, output devices and experts in RAM."""
+"""Finds the fastest placement at a given context, by trying each setup: ubatch size, output device and so on."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from llmrun.config.context_params import DEFAULT_UBATCH
 from llmrun.planning.search import block_split, shared_memory
-from llmrun.planning.search.model_sizes import Sizes
+from llmrun.planning.search.model_sizes import CELL_PADDING, Sizes
 from llmrun.planning.search.placement import Candidate, Placement, PlacementConstraints, Setup
 from llmrun.planning.search.placement_cost import Costs
 from llmrun.planning.search.topology import Cluster
@@ -27,12 +27,16 @@ def fastest_at(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints
     """
     counts = _expert_counts(sizes, cluster, constraints, context)
     stride = math.ceil(len(counts) / _COARSE_EXPERT_COUNTS) if len(counts) > 2 * _COARSE_EXPERT_COUNTS else 1
-    setups = _setups(cluster, constraints, context, {*counts[::stride], counts[-1]})
+    setups = _setups(sizes, cluster, constraints, context, {*counts[::stride], counts[-1]})
     best = _fastest_of(sizes, cluster, constraints, setups)
     if not best or stride == 1:
         return best
     setup = best.placement.setup
-    nearby = [replace(setup, cpu_experts=count) for count in counts if abs(count - setup.cpu_experts) < stride]
+    nearby = [
+        replace(setup, cpu_experts=count, pipelined=setup.pipelined and not count)
+        for count in counts
+        if abs(count - setup.cpu_experts) < stride
+    ]
     return _fastest_of(sizes, cluster, replace(constraints, ubatch_size=setup.ubatch_size), nearby) or best
 
 
@@ -40,7 +44,7 @@ def any_fitting(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraint
     """Returns some placement that fits, or None. It is quicker than `fastest_at`, and no timing changes its answer."""
     cluster = cluster.with_nominal_speeds()
     counts = _expert_counts(sizes, cluster, constraints, context)
-    setups = _setups(cluster, constraints, context, {counts[0], counts[-1]})
+    setups = _setups(sizes, cluster, constraints, context, {counts[0], counts[-1]})
     smallest_ubatch = min(setup.ubatch_size for setup in setups)
     for setup in setups:
         if setup.ubatch_size == smallest_ubatch and (candidate := _fastest_of(sizes, cluster, constraints, [setup])):
@@ -54,17 +58,33 @@ def fits(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints, cont
 
 
 def _setups(
-    cluster: Cluster, constraints: PlacementConstraints, context: int, expert_counts: Iterable[int]
+    sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints, context: int, expert_counts: Iterable[int]
 ) -> list[Setup]:
     """Returns the setups to try, in order of preference, since the first of equally fast ones wins."""
-    outputs: list[str | None] = [node.name for node in cluster.others if not node.remote]
+    outputs: list[str | None] = [node.name for node in cluster.local_gpus]
     outputs.append(cluster.host.name)
     if any(node.remote for node in cluster.others):
         outputs.append(None)
-    return [
-        Setup(context, ubatch_size, output, cpu_experts)
+    sequences = constraints.sequences_for(sizes)
+    setups = [
+        Setup(context, ubatch_size, output, cpu_experts, sequences)
         for output, cpu_experts in itertools.product(outputs, sorted(expert_counts))
         for ubatch_size in _ubatch_sizes(cluster, constraints, output)
+    ]
+    return setups + _pipelined(cluster, setups)
+
+
+def _pipelined(cluster: Cluster, setups: Sequence[Setup]) -> list[Setup]:
+    """Returns those of the setups that llama.cpp could pipeline between this machine's GPUs, with that turned on."""
+    gpus = [node.name for node in cluster.local_gpus]
+    if len(gpus) < 2:
+        return []
+    # llama.cpp drains the pipeline before it reuses a graph, which it does until the KV cache has grown by a step.
+    least_ubatch = min(CELL_PADDING, max(setup.ubatch_size for setup in setups))
+    return [
+        replace(setup, pipelined=True)
+        for setup in setups
+        if setup.output in gpus and not setup.cpu_experts and setup.ubatch_size >= least_ubatch
     ]
 
 
@@ -85,9 +105,10 @@ def _expert_counts(sizes: Sizes, cluster: Cluster, constraints: PlacementConstra
     if constraints.stages or not (cluster.host_takes_blocks and cluster.others and sizes.experts_used):
         return [0]
     ubatch_size = constraints.ubatch_size or SMALLEST_UBATCH
+    sequences = constraints.sequences_for(sizes)
     most = 0
     for count in range(1, len(sizes.blocks) + 1):
-        if Costs(sizes, cluster, Setup(context, ubatch_size, None, count)).fits(cluster.host, 0, 0):
+        if Costs(sizes, cluster, Setup(context, ubatch_size, None, count, sequences)).fits(cluster.host, 0, 0):
             most = count
     return range(most + 1)
 
@@ -133,7 +154,7 @@ def _fastest_with_given_stages(
             continue
         costs = Costs(sizes, cluster, setup)
         placement = Placement(constraints.stages, setup)
-        each_fits = all(costs.fits(*holding) for holding in costs.holdings(placement))
+        each_fits = all(costs.allows(*holding) and costs.fits(*holding) for holding in costs.holdings(placement))
         if each_fits and not shared_memory.divisions(costs, placement):
             candidates.append(Candidate(costs.times(placement).total_s, placement))
     return _best(candidates)

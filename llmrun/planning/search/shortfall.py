@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from llmrun.config.units import GIB, KIB, size
 from llmrun.planning.search.context_length import contexts
-from llmrun.planning.search.model_sizes import Sizes
+from llmrun.planning.search.model_sizes import CELL_PADDING, Sizes
 from llmrun.planning.search.placement import PlacementConstraints, Setup
-from llmrun.planning.search.placement_cost import CELL_PADDING, Costs
+from llmrun.planning.search.placement_cost import Costs
+from llmrun.planning.search.sequence_count import last_that
 from llmrun.planning.search.setup_search import SMALLEST_UBATCH, fits
 from llmrun.planning.search.topology import Cluster, Node
 from llmrun.types.layout import MAX_DEVICES
@@ -27,9 +28,20 @@ def explain(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints, q
     return _Shortfall(sizes, cluster, constraints, context, q8_share).message()
 
 
-def explain_by_hand(over: Sequence[DevicePlan], context: int, fitting_context: int | None, q8_share: float) -> str:
+def fewer_slots(parallel: int | None, fits_with: Callable[[int], bool]) -> str | None:
+    """Returns the remedy of a lower -np, or None unless the user has asked for several slots."""
+    if not parallel or parallel == 1:
+        return None
+    if not fits_with(1):
+        return "fewer slots (-np) are not enough alone"
+    return f"fewer slots: -np {last_that(fits_with, range(2, parallel)) or 1}"
+
+
+def explain_by_hand(
+    over: Sequence[DevicePlan], context: int, fitting_context: int | None, slots_remedy: str | None, q8_share: float
+) -> str:
     """Returns the message for a placement by hand. `over` has the devices that exceed their budgets."""
-    remedies = []
+    remedies = [slots_remedy] if slots_remedy else []
     if fitting_context:
         remedies.append(f"a shorter context: -c {fitting_context}")
     else:
@@ -79,6 +91,7 @@ class _Shortfall:
         short_bytes = _least(lambda more: self._fits_on(_enlarged(self.cluster, largest, more)), self._ample_bytes)
         remedies = [
             f"{size(short_bytes)} more on {largest.name}, by freeing memory or raising its cap (--memory)",
+            fewer_slots(self.constraints.sequence_limits.parallel, self._fits_with_slots),
             self._shorter_context(),
             self._q8_kv(),
             self._smaller_quant(),
@@ -96,7 +109,11 @@ class _Shortfall:
 
     @property
     def _kv_bytes(self) -> float:
-        return sum(block.state_bytes + block.kv_bytes_per_token * self.context for block in self.sizes.blocks)
+        return self._kv_bytes_of(self.sizes)
+
+    def _kv_bytes_of(self, sizes: Sizes) -> float:
+        ubatch_size = self.constraints.ubatch_size or SMALLEST_UBATCH
+        return sizes.kv_bytes(self.context, ubatch_size, self.constraints.sequences_for(sizes).total)
 
     @property
     def _ample_bytes(self) -> float:
@@ -107,6 +124,10 @@ class _Shortfall:
     def _fits_on(self, cluster: Cluster) -> bool:
         return fits(self.sizes, cluster, self.constraints, self.context)
 
+    def _fits_with_slots(self, parallel: int) -> bool:
+        limits = replace(self.constraints.sequence_limits, parallel=parallel)
+        return fits(self.sizes, self.cluster, replace(self.constraints, sequence_limits=limits), self.context)
+
     def _fits_scaled(self, weights: float = 1, kv: float = 1) -> bool:
         return fits(self.sizes.scaled(weights, kv), self.cluster, self.constraints, self.context)
 
@@ -114,7 +135,8 @@ class _Shortfall:
         """Returns the whole message if the host lacks room even without blocks, since no other device helps then."""
         host = self.cluster.host
         cpu_experts = self.constraints.cpu_experts or 0
-        smallest = Setup(self.context, self.constraints.ubatch_size or SMALLEST_UBATCH, None, cpu_experts)
+        ubatch_size = self.constraints.ubatch_size or SMALLEST_UBATCH
+        smallest = Setup(self.context, ubatch_size, None, cpu_experts, self.constraints.sequences_for(self.sizes))
         needed_bytes = float(Costs(self.sizes, self.cluster, smallest).bytes_on(host, 0, 0))
         if needed_bytes <= host.limit_bytes:
             return None
@@ -138,9 +160,10 @@ class _Shortfall:
         return "a shorter context (-c) is not enough alone" if self.context > CELL_PADDING else None
 
     def _q8_kv(self) -> str | None:
-        if self.q8_share >= 1 or not self._kv_bytes:
+        saved_bytes = self._kv_bytes - self._kv_bytes_of(self.sizes.scaled(kv=self.q8_share))
+        if saved_bytes <= 0:
             return None
-        remedy = f"q8_0 KV ({Q8_KV}) saves {size(self._kv_bytes * (1 - self.q8_share))}"
+        remedy = f"q8_0 KV ({Q8_KV}) saves {size(saved_bytes)}"
         return remedy if self._fits_scaled(kv=self.q8_share) else f"{remedy}, not enough alone"
 
     def _smaller_quant(self) -> str | None:

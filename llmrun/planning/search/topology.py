@@ -47,7 +47,8 @@ class Node:
     link: Link = Link()
     remote: bool = False
     bytes_per_graph_node: float = 0  # of the graphs that a worker caches, where they come out of `room_bytes`
-    memory_pool: str | None = None  # nodes with the same one share a memory, and each has all of it as its room
+    # Nodes with the same pool share the least of their rooms, and the rest of a node's room is its own.
+    memory_pool: str | None = None
     takes_op_offload: bool = False  # ggml sends it the host's weights for a prompt, as to any local discrete GPU
     penalty_s: float = 0  # added to a turn that uses this node at all
     extra_bytes: float = 0  # that a dry load found beyond the estimate
@@ -70,6 +71,10 @@ class Cluster:
     @property
     def nodes(self) -> tuple[Node, ...]:
         return (self.host, *self.others)
+
+    @property
+    def local_gpus(self) -> list[Node]:
+        return [node for node in self.others if not node.remote]
 
     def node(self, name: str) -> Node:
         return next(node for node in self.nodes if node.name == name)

@@ -1,4 +1,4 @@
-"""Plans one load of a model, and keeps the context that its earlier loads had."""
+"""Plans one load of a model, and keeps the context and the sequences that its earlier loads had."""
 
 import contextlib
 from collections.abc import Mapping
@@ -22,15 +22,17 @@ def plan_load(
 ) -> Plan:
     """Returns a plan on the workers that are there, with at most `caps` bytes on the devices that it names.
 
-    A context that llmrun chose shrinks only while a worker is away, and never below `needed_tokens`.
+    A context that llmrun chose shrinks only while a worker is away, and never below `needed_tokens`. The
+    sequences are fewer than before only if they would now cost some context, a GPU's weights or a worker.
     """
     given_plan = None if availability.fell_back else spec.given_plan
+    most_sequences = history.sequences or spec.most_sequences
 
     def plan_with(context: int | None) -> Plan:
         options = replace(availability.options, context=context)
-        job = PlanJob(spec.header, options, availability.present, spec.draft)
+        job = PlanJob(spec.header, options, availability.present, spec.draft, sequences=most_sequences)
         if given_plan:
-            job = replace(job, is_final=True, output=given_plan.recipe.output)
+            job = replace(job, is_final=True, output=given_plan.recipe.output, sequences=given_plan.recipe.sequences)
         plan = make_plan(neighbours.counted_in(job, caps or {}), availability)
         if given_plan:
             plan = replace(plan, unused=given_plan.unused, predicted=given_plan.predicted)
@@ -56,6 +58,8 @@ def plan_load(
 
 def after_load(history: LoadHistory, plan: Plan, was_worker_away: bool) -> LoadHistory:
     """Returns the history with a load that succeeded."""
+    if not history.sequences and not was_worker_away:
+        history = replace(history, sequences=plan.recipe.sequences)
     if not history.context or plan.context > history.context:
         return replace(history, plan=plan, context=plan.context, is_context_reduced=was_worker_away)
     return replace(history, plan=plan, is_context_reduced=history.is_context_reduced and was_worker_away)

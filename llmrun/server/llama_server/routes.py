@@ -48,6 +48,7 @@ def routes(pool: Pool) -> APIRouter:
         return json_response(
             {
                 "default_generation_settings": {"n_ctx": info.context},
+                "total_slots": info.parallel,
                 "model_alias": chosen.name,
                 "model_path": str(info.path),
                 "chat_template": info.chat_template,
