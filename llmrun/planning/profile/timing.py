@@ -24,7 +24,8 @@ from llmrun.native.context import Context
 from llmrun.native.graph import Work, read_graph
 from llmrun.native.model import NativeModel
 from llmrun.planning.profile.sizing import F32_BYTES, Survey
-from llmrun.planning.search.placement_cost import CELL_PADDING, MASK_BYTES_PER_CELL, SENT_BYTES_PER_NODE
+from llmrun.planning.search.model_sizes import CELL_PADDING
+from llmrun.planning.search.placement_cost import MASK_BYTES_PER_CELL, SENT_BYTES_PER_NODE
 from llmrun.planning.search.topology import Link, Speed
 from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from llmrun.types.batch import Span
