@@ -39,6 +39,8 @@ def home(tmp_path_factory):
         # The test files that run side by side fill the cores. On tiny models, a second thread doubles the CPU time.
         patch.setenv("OMP_THREAD_LIMIT", "1")
         patch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
+        unproxied = GIVEN.get("no_proxy") or GIVEN.get("NO_PROXY", "")  # the lower-case one wins
+        patch.setenv("no_proxy", f"{unproxied},127.0.0.1,localhost")
         for name, value in NO_GPUS.items():  # most tests count on placements and on rounding that are the CPU's
             patch.setenv(name, value)
         yield folder

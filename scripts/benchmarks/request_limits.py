@@ -66,7 +66,7 @@ def _cost(model: Path, route: str, body: Body) -> _Cost:
     """Sends the request to a new server, so that no earlier request has raised the peak of its memory."""
     with (
         servers.llmrun(model, ["-c", "8192"]) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{server.port}") as client,
+        httpx.Client(base_url=f"http://127.0.0.1:{server.port}", trust_env=False) as client,
     ):
         warm_up = {"messages": [_MESSAGE], "tools": [{"name": "f", "input_schema": {}}]}
         client.post(_COUNT, json=warm_up, timeout=60)

@@ -52,6 +52,10 @@ def _draw_request(rng: random.Random, model: str, embedder: str) -> tuple[str, d
     return rng.choice(kinds)
 
 
+def _statuses(url: str) -> Any:
+    return httpx.get(f"{url}/status", trust_env=False).json()["models"]
+
+
 def _send(client: httpx.Client, path: str, body: dict[str, Any] | None, rng: random.Random) -> str:
     """Sends one request, and returns "answered", "left" or a description of the failure.
 
@@ -100,10 +104,10 @@ def soak(model: str, seconds: float, clients: int, seed: int, say: Callable[[str
     stop = threading.Event()
     with servers.llmrun([fetch_model(model), fetch_model("all-minilm")], ["-c", "4096"]) as server:
         url = f"http://127.0.0.1:{server.port}"
-        chat_model, embedder = (each["name"] for each in httpx.get(f"{url}/status").json()["models"])
+        chat_model, embedder = (each["name"] for each in _statuses(url))
 
         def run_client(rng: random.Random) -> None:
-            with httpx.Client(base_url=url, limits=httpx.Limits(keepalive_expiry=2)) as client:
+            with httpx.Client(base_url=url, trust_env=False, limits=httpx.Limits(keepalive_expiry=2)) as client:
                 while not stop.is_set():
                     path, body = _draw_request(rng, chat_model, embedder)
                     outcomes.append(_send(client, path, body, rng))
@@ -121,7 +125,7 @@ def soak(model: str, seconds: float, clients: int, seed: int, say: Callable[[str
         for thread in threads:
             thread.join()
         time.sleep(1)  # so that the server notices the last clients that left
-        statuses = httpx.get(f"{url}/status").json()["models"]
+        statuses = _statuses(url)
 
     failures = collections.Counter(outcomes)
     answered = failures.pop("answered", 0)
