@@ -1,5 +1,6 @@
 """Reads the headers of a load's files, and refuses options that don't suit them."""
 
+import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +10,14 @@ from llmrun.config.model_params import EXPERT_TENSORS, ModelParams
 from llmrun.config.model_settings import check_options_suit, trained_context_of
 from llmrun.errors import ArgumentError, ModelError
 from llmrun.store.gguf_header import Header, read_header, read_tokens
+from llmrun.store.gguf_kinds import why_no_model
+from llmrun.store.ollama_layouts import ollama_layout
 
 # A family's sizes pad their vocabularies differently, and may rename a few special tokens.
 _ODD_TOKENS_SHARE = 0.002
 _TEXT_TOKENS = 2048  # to embed, by default
+
+_log = logging.getLogger("llmrun")
 
 
 def draft_header(path: Path, target: Header) -> Header:
@@ -53,16 +58,19 @@ def suited(options: LoadOptions, header: Header) -> LoadOptions:
 
 
 def checked_header(path: Path, options: LoadOptions) -> Header:
-    """Reads a model's header, and refuses a placement that doesn't suit it.
+    """Reads a model's header, and refuses a file that can't be run or a placement that doesn't suit it.
 
     The header lists the adapters' tensors too, since those go where their blocks go.
     """
     header = read_header(path)
     params = options.params
     blocks = header.of_architecture("block_count")
-    if header.metadata.get("general.type") in ("adapter", "mmproj", "imatrix") or not header.tensor_names:
-        kind = header.metadata.get("general.type", "file") if header.tensor_names else "vocabulary"
-        raise ModelError(f"{header.path} is a GGUF {kind}, not a model. Give the model itself; adapters go in --lora.")
+    if reason := why_no_model(header):
+        raise ModelError(f"{header.path} {reason}")
+    if layout := ollama_layout(replace(header, metadata=header.metadata | dict(params.metadata_overrides))):
+        if not layout.loads:
+            raise ModelError(f"{header.path} {layout}")
+        _log.warning("%s %s", header.path, layout)
     if params.layers and (placed := sum(count for _, count in params.layers)) != blocks:
         raise ArgumentError(
             f"layers {dict(params.layers)} places {placed} blocks, but the model has {blocks}. "

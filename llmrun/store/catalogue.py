@@ -15,6 +15,7 @@ class Entry:
     gigabytes: float
     about: str
     tested: bool
+    reserved: bool = False  # The name means this entry even if another program has a usable model of that name.
 
 
 @dataclass(frozen=True)

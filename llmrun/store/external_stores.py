@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from llmrun.store.gguf_header import stem_of
-from llmrun.store.quants import gguf_models, named_quant
+from llmrun.store.gguf_kinds import candidate_sizes
+from llmrun.store.model_files import by_model_name, gguf_models, whole_models
+from llmrun.store.quants import named_quant
 
 OLLAMA = "Ollama"
 
@@ -36,6 +38,11 @@ def external_models(folders: Iterable[Path]) -> Iterator[ExternalModel]:
     yield from _in_ollama()
     for folder in folders:
         yield from _in_folder(folder)
+
+
+def ollama_names(blob: Path) -> list[str]:
+    """Returns the names under which Ollama keeps a file."""
+    return [model.names[0] for model in _in_ollama() if model.files[0].name == Path(os.path.realpath(blob)).name]
 
 
 def _in_lm_studio() -> Iterator[ExternalModel]:
@@ -97,18 +104,20 @@ def _in_manifest(folder: Path, path: Path) -> Iterator[ExternalModel]:
 
 
 def _in_repo(folder: Path, repo: str, origin: str) -> Iterator[ExternalModel]:
-    for quant, shards in gguf_models(_ggufs(folder)).items():
-        yield ExternalModel((f"{repo}:{quant}",), tuple(folder / each for each in shards), quant, origin, repo)
+    for tag, model in gguf_models(candidate_sizes(folder, _ggufs(folder))).items():
+        files = tuple(folder / each for each in model.shards)
+        yield ExternalModel((f"{repo}:{tag}",), files, model.quant, origin, repo)
 
 
 def _in_folder(folder: Path) -> Iterator[ExternalModel]:
-    models: dict[str, list[str]] = {}
-    for name in _ggufs(folder):
-        models.setdefault(stem_of(name), []).append(name)
-    for stem, files in models.items():
-        for shards in gguf_models(files).values():
-            names = (stem.rpartition("/")[2], f"{folder.name}/{stem}", str(folder / shards[0]))
-            yield ExternalModel(names, tuple(folder / each for each in shards), named_quant(shards[0]), "--models-dir")
+    sizes = candidate_sizes(folder, _ggufs(folder))
+    groups = ({name: sizes[name] for name in group} for group in by_model_name(sizes))
+    models = {model.path: model for group in groups for model in whole_models(group)}
+    by_stem = {stem_of(name): models[name] for name in sizes if name in models}  # It may be there whole and split.
+    for stem, model in by_stem.items():
+        names = (stem.rpartition("/")[2], f"{folder.name}/{stem}", str(folder / model.path))
+        files = tuple(folder / each for each in model.shards)
+        yield ExternalModel(names, files, named_quant(model.path), "--models-dir")
 
 
 def _ggufs(folder: Path) -> list[str]:

@@ -12,8 +12,9 @@ from llmrun.store.convert.bert_config import MODULES, POOLING, wordpiece_options
 from llmrun.store.convert.hf_config import WEIGHTS_INDEX, read_config, read_object, weight_files
 from llmrun.store.convert.job import ConversionJob
 from llmrun.store.convert.tokenizer_kind import tokenizer_kind
+from llmrun.store.model_files import gguf_models, matching_tag
 from llmrun.store.progress import progress
-from llmrun.store.quants import best_quant, conversion_quant, gguf_models, quant_sizes
+from llmrun.store.quants import conversion_quant
 from llmrun.store.records import Record, own_path
 from llmrun.store.references import Source, parse
 from llmrun.system import child_process
@@ -62,15 +63,15 @@ def on_disk(source: Source) -> Record | None:
 
 
 def gguf_choice(source: Source, sizes: Mapping[str, int]) -> str | None:
-    """Returns the quant to take from a repository with these files, or None if its safetensors are to be converted.
+    """Returns the tag to take from a repository with these files, or None if its safetensors are to be converted.
 
     Raises ModelError if the repository has neither.
     """
     models = gguf_models(sizes)
-    if source.quant in models:
-        return source.quant
     if models and not source.quant:
-        return best_quant(quant_sizes(sizes))
+        return next(iter(models))
+    if source.quant and (tag := matching_tag(source.quant, {tag: each.path for tag, each in models.items()})):
+        return tag
     if "config.json" in sizes and any(name.endswith(".safetensors") for name in sizes):
         return None
     if models:
@@ -122,10 +123,8 @@ def _from_hub(source: Source) -> Record:
 
 def _from_snapshot(source: Source, snapshot: "Snapshot") -> Record:
     sizes = snapshot.sizes
-    if quant := gguf_choice(source, sizes):
-        files = _download(snapshot, gguf_models(sizes)[quant])
-        is_default = quant == best_quant(quant_sizes(sizes))
-        return Record(source.location, quant, default=is_default, files=files, inputs=files)
+    if tag := gguf_choice(source, sizes):
+        return _from_gguf(source, snapshot, tag)
 
     # The configuration, the tokenizer and the quant are each checked before the large download.
     inputs = _download(snapshot, ["config.json"])
@@ -142,6 +141,18 @@ def _from_snapshot(source: Source, snapshot: "Snapshot") -> Record:
 
     inputs += _download(snapshot, weights)
     return _convert(source, snapshot.folder, weights_bytes, inputs)
+
+
+def _from_gguf(source: Source, snapshot: "Snapshot", tag: str) -> Record:
+    """Downloads the model of that tag. Names that meant it before go on meaning it."""
+    models = gguf_models(snapshot.sizes)
+    files = _download(snapshot, list(models[tag].shards))
+    is_default = tag == next(iter(models))
+    aliases = {source.quant or tag}
+    if earlier := Source(source.location, tag).stored():
+        is_default = is_default or earlier.default
+        aliases.update(earlier.aliases)
+    return Record(source.location, tag, is_default, files=files, inputs=files, aliases=sorted(aliases - {tag}))
 
 
 def _download(snapshot: "Snapshot", names: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import re
 import time
 from collections.abc import Callable, Generator
@@ -13,14 +14,18 @@ from typing import Any
 import huggingface_hub as hf
 from filelock import FileLock
 from huggingface_hub import constants, errors
+from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from llmrun.errors import ModelError
+from llmrun.store.gguf_kinds import candidate_sizes
 from llmrun.store.progress import progress
 
 _LISTING_TIMEOUT_S = 15
 _MAX_ATTEMPTS_WITHOUT_PROGRESS = 4
 _RETRY_STEP_S = 0.3
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+_PROXY_URL = re.compile(r"(https?|socks5h?)://.*|(?!.*://).*", re.IGNORECASE)  # With no scheme, it is HTTP.
 
 
 class HubUnreachableError(ModelError):
@@ -84,8 +89,8 @@ def cached(repo: str) -> Snapshot | None:
     """Returns the cache's snapshot of the repository that has the most bytes, whichever program put it there."""
     snapshots = []
     for folder in _repo_folder(repo).glob("snapshots/*"):
-        paths = [path for path in folder.rglob("*") if path.is_file()]
-        files = {path.relative_to(folder).as_posix(): RemoteFile(path.stat().st_size) for path in paths}
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        files = {name: RemoteFile(size_bytes) for name, size_bytes in candidate_sizes(folder, names).items()}
         snapshots.append(Snapshot(repo, folder.name, files))
     return max(snapshots, key=lambda each: sum(each.sizes.values()), default=None)
 
@@ -99,10 +104,8 @@ def fetch(snapshot: Snapshot, name: str) -> None:
     try:
         if blob and partial:
             _fetch_blob(snapshot, name, blob, partial)
-        # With the blob in place, this only links it.
-        hf.hf_hub_download(snapshot.repo, name, revision=snapshot.commit, tqdm_class=_SilentProgressBar)
-        if blob and not (snapshot.folder / name).is_symlink():  # Without links, as on Windows, it has made a copy.
-            blob.unlink(missing_ok=True)
+        if not (snapshot.folder / name).exists():  # With the blob in place, this only links it.
+            hf.hf_hub_download(snapshot.repo, name, revision=snapshot.commit, tqdm_class=_SilentProgressBar)
     except ModelError:
         raise
     except Exception as error:
@@ -152,27 +155,42 @@ class _SilentProgressBar(hf.utils.tqdm):  # type: ignore[name-defined,misc]
 
 
 def _fetch_blob(snapshot: Snapshot, name: str, blob: Path, partial: Path) -> None:
-    """Downloads a large file's contents. huggingface_hub would delete the partial file when it is interrupted."""
+    """Downloads a large file's contents. huggingface_hub would delete the partial file when it is interrupted.
+
+    They become the blob. Without symlinks, as on Windows, they move into the snapshot, where a blob would be copied.
+    """
     repo_folder = blob.parents[1]
     lock = repo_folder.parent / ".locks" / repo_folder.name / f"{blob.name}.lock"  # huggingface_hub takes it too.
     for folder in (blob.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
+    in_snapshot = snapshot.folder / name
+    with FileLock(lock):
+        if not (blob.exists() or in_snapshot.exists()):
+            _download_checked(snapshot, name, partial)
+            partial.replace(blob)
+        if blob.exists() and not are_symlinks_supported(repo_folder) and not _is_linked(blob):
+            in_snapshot.parent.mkdir(parents=True, exist_ok=True)
+            blob.replace(in_snapshot)
+
+
+def _is_linked(blob: Path) -> bool:
+    """True if a snapshot links to the blob, as it does if a program with the right to make links downloaded it."""
+    return any(each.resolve() == blob.resolve() for each in blob.parents[1].glob("snapshots/**/*"))
+
+
+def _download_checked(snapshot: Snapshot, name: str, partial: Path) -> None:
+    """Returns once the partial file is whole and has the listed SHA-256."""
     file = snapshot.files[name]
     url = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
-    with FileLock(lock):
-        if blob.exists():
-            return
-        partial.touch()
-        with progress(f"Downloading {name}", file.size_bytes) as show:
-            for _ in range(2):  # The part from an earlier run may be what is damaged.
-                _resume_until_whole(url, partial, file.size_bytes, show)
-                with partial.open("rb") as data:
-                    if hashlib.file_digest(data, "sha256").hexdigest() == file.sha256:
-                        break
-                partial.write_bytes(b"")
-            else:
-                raise ModelError(f"{name} of {snapshot.repo} arrived damaged twice. Check any proxy, and try again.")
-        partial.replace(blob)
+    partial.touch()
+    with progress(f"Downloading {name}", file.size_bytes) as show:
+        for _ in range(2):  # The part from an earlier run may be what is damaged.
+            _resume_until_whole(url, partial, file.size_bytes, show)
+            with partial.open("rb") as data:
+                if hashlib.file_digest(data, "sha256").hexdigest() == file.sha256:
+                    return
+            partial.write_bytes(b"")
+    raise ModelError(f"{name} of {snapshot.repo} arrived damaged twice. Check any proxy, and try again.")
 
 
 def _resume_until_whole(url: str, partial: Path, size_bytes: int, show: Callable[[float], None]) -> None:
@@ -234,8 +252,16 @@ def _explain(repo: str, error: Exception) -> ModelError:
         )
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
         return ModelError(f"{repo} can't be stored in {constants.HF_HUB_CACHE}: {error.strerror}. Fix that and retry.")
+    proxies = [name for name in os.environ if name.upper() in _PROXY_VARIABLES and os.environ[name]]
+    # The HTTP client refuses such a proxy even for a host in NO_PROXY.
+    if unusable := [name for name in proxies if not _PROXY_URL.fullmatch(os.environ[name])]:
+        return HubUnreachableError(
+            f"{repo} can't be fetched: {unusable[0]} names a kind of proxy that llmrun can't use. Start it with "
+            "http://, https://, socks5:// or socks5h://, or unset it."
+        )
     cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    suspects = f"the network and the proxy in {', '.join(proxies)}," if proxies else "the network"
     return HubUnreachableError(
-        f"{repo} can't be fetched from {constants.ENDPOINT}: {cause}. Check the network and run this again; "
+        f"{repo} can't be fetched from {constants.ENDPOINT}: {cause}. Check {suspects} and run this again; "
         "what has arrived is kept."
     )

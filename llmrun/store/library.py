@@ -12,11 +12,13 @@ from llmrun.config import checks
 from llmrun.config.load_options import LoadOptions
 from llmrun.errors import ArgumentError, ModelError
 from llmrun.store.catalogue import catalogue
-from llmrun.store.external_stores import external_models
+from llmrun.store.external_stores import OLLAMA, external_models
 from llmrun.store.fetch import on_disk
+from llmrun.store.gguf_kinds import peek_header
+from llmrun.store.model_files import matching_tag, model_rank
+from llmrun.store.ollama_layouts import OllamaLayout, ollama_layout
 from llmrun.store.presets import Preset, PresetsFile, index_by_name, read_presets
-from llmrun.store.quants import best_quant
-from llmrun.store.records import records
+from llmrun.store.records import Record, records
 from llmrun.store.references import Source, name_of, parse, short_name
 from llmrun.system.paths import config_folder
 
@@ -37,6 +39,12 @@ class Listed:
     size_bytes: int
     origin: str  # the program whose folder it is in
     repo: str = ""  # on Hugging Face, if it is known
+    aliases: tuple[str, ...] = ()  # other names that a server takes for it
+
+    @property
+    def ollama_layout(self) -> OllamaLayout | None:
+        """Returns why a blob of Ollama's needs its patches, if it does. This reads the header."""
+        return _layout_of(self.path) if self.origin == OLLAMA else None
 
 
 class Library:
@@ -70,12 +78,11 @@ class Library:
     def on_disk(self) -> list[Listed]:
         """Returns llmrun's own models, and then other programs', each under a name that nothing before it has."""
         own = [record for record in records() if record.is_whole]
-        listed = [_listed(name_of(each), [*map(Path, each.files)], each.quant, _OWN_ORIGIN) for each in own]
-        found = sorted(filter(None, listed), key=lambda each: each.name)
-        taken = {*catalogue().entries, *(each.name for each in found), *(record.reference for record in own)}
+        found = sorted(filter(None, map(_own_listed, own)), key=lambda each: each.name)
+        taken = {*(each.name for each in found), *(record.reference for record in own)}
         own_files = {os.path.realpath(record.files[0]) for record in own}
         for model in external_models(self._folders):
-            name = next((each for each in model.names if each not in taken), None)
+            name = next((each for each in model.names if each not in taken and _may_have(each, model.files[0])), None)
             is_own = os.path.realpath(model.files[0]) in own_files  # llmrun downloads into the hub's cache too.
             if not name or is_own:
                 continue
@@ -132,6 +139,8 @@ class Library:
         found = by_name.get(reference) or by_name.get(f"{reference}:latest")  # That is Ollama's default tag.
         if found:
             return found
+        if (blob := by_name.get(f"ollama/{reference}")) and (layout := blob.ollama_layout):
+            _log.info("%s %s", blob.name, layout)
         return _best_in_repo(source, others) if source else None
 
     @functools.cached_property
@@ -142,14 +151,42 @@ class Library:
         return read_presets(path) if os.path.lexists(path) else PresetsFile(presets={}, default=None)
 
 
+def _may_have(name: str, path: Path) -> bool:
+    """True if another program's file may go by that name, which the catalogue may have too.
+
+    People run Ollama's models by their names, so an entry that is not reserved gives way to one that llmrun can run.
+    """
+    entry = catalogue().entries.get(name)
+    if not entry:
+        return True
+    if entry.reserved:
+        return False
+    layout = _layout_of(path)
+    return not layout or layout.loads
+
+
+def _layout_of(path: Path) -> OllamaLayout | None:
+    header = peek_header(path)
+    return ollama_layout(header) if header else None
+
+
 def _best_in_repo(source: Source, others: list[Listed]) -> Listed | None:
     """Returns the listed model of that repository and quant. With no quant, it is the best that is there."""
-    quants = {each.quant: each for each in others if each.repo.casefold() == source.location.casefold()}
-    if source.quant:
-        return quants.get(source.quant)
-    if not quants:
-        return None
-    return quants[best_quant({quant: each.size_bytes for quant, each in quants.items()})]
+    copies = [each for each in others if each.repo.casefold() == source.location.casefold()]
+    copies.sort(key=lambda each: model_rank(f"{each.quant}/{each.path.name}", each.size_bytes))
+    if not source.quant:
+        return next(iter(copies), None)
+    by_tag = {each.name.rpartition(":")[2]: each for each in copies}
+    tag = matching_tag(source.quant, {tag: each.path.name for tag, each in by_tag.items()})
+    return by_tag[tag] if tag else None
+
+
+def _own_listed(record: Record) -> Listed | None:
+    """Clients may know the model by its repository, from before the catalogue named it, so that name stays an alias."""
+    name = name_of(record)
+    listed = _listed(name, [*map(Path, record.files)], record.quant, _OWN_ORIGIN)
+    entry = catalogue().entries.get(name)
+    return replace(listed, aliases=(record.reference,)) if listed and entry and not entry.reserved else listed
 
 
 def _listed(name: str, files: Sequence[Path], quant: str, origin: str, repo: str = "") -> Listed | None:

@@ -13,7 +13,8 @@ from llmrun.errors import ModelError
 from llmrun.store.convert.hf_config import read_config, unsupported, with_sizes
 from llmrun.store.fetch import gguf_choice, on_disk
 from llmrun.store.gguf_header import holds_header
-from llmrun.store.quants import conversion_quant, gguf_models, quant_sizes
+from llmrun.store.model_files import gguf_models
+from llmrun.store.quants import conversion_quant
 from llmrun.store.references import Source, parse
 from llmrun.store.synthetic_gguf import LlamaShape, extend, write_llama
 
@@ -71,14 +72,15 @@ def _from_hub(source: Source, name: str, scratch: Path) -> Preview:
         (scratch / "config.json").write_bytes(hub.read_part(snapshot, "config.json", 0, _MAX_CONFIG_BYTES))
         return _from_config(source, scratch, name, scratch)
 
+    models = gguf_models(sizes)
     paths = []
-    for file in gguf_models(sizes)[quant]:
+    for file in models[quant].shards:
         path = scratch / file.rpartition("/")[2]
         path.write_bytes(_download_header(snapshot, file))
         extend(path, sizes[file])
         paths.append(path)
     note = f"This is from the header of {quant} alone. Loading the model downloads it."
-    quant_bytes = dict(sorted(quant_sizes(sizes).items(), key=lambda item: item[1]))
+    quant_bytes = {tag: models[tag].size_bytes for tag in sorted(models, key=lambda tag: models[tag].size_bytes)}
     return Preview(paths[0], name, (note,), quant_bytes)
 
 

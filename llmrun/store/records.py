@@ -6,7 +6,7 @@ Each has a JSON file of its own, so that processes don't overwrite each other's 
 import contextlib
 import hashlib
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from llmrun.system.paths import data_folder
@@ -25,6 +25,7 @@ class Record:
     files: list[str]  # the GGUF's shards
     inputs: list[str]  # the files of the Hugging Face cache that it is, or was made from
     fingerprint: str = ""  # of a source folder, to notice that it has changed
+    aliases: list[str] = field(default_factory=list)  # other tags that have meant it, as Q4_K_XL for UD-Q4_K_XL
 
     @property
     def reference(self) -> str:

@@ -9,13 +9,16 @@ from llmrun.config import checks
 from llmrun.errors import ArgumentError, ModelError, did_you_mean
 from llmrun.store.catalogue import catalogue
 from llmrun.store.gguf_header import shard_names
-from llmrun.store.quants import QUANT, gguf_models
+from llmrun.store.gguf_kinds import candidate_sizes
+from llmrun.store.model_files import gguf_models, matching_tag, plainest_of, whole_models
+from llmrun.store.quants import QUANT
 from llmrun.store.records import Record, records
 
 # OWNER/REPO[:QUANT] may also be written as the repository's URL.
 _REPO = re.compile(
     r"(?:https://)?(?:(?:hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)/?(?::(?P<quant>[\w.-]+))?", re.ASCII
 )
+_DEFAULT_TAG = "LATEST"  # as in Ollama
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,12 @@ class Source:
 
     def stored(self) -> Record | None:
         """Returns the record of llmrun's copy, if it has made one. Its files may have gone since."""
-        for record in records():
-            is_that_quant = record.quant == self.quant if self.quant else record.default
-            if record.source == self.location and is_that_quant:
-                return record
-        return None
+        own = [record for record in records() if record.source == self.location]
+        if not self.quant:
+            return next((record for record in own if record.default), None)
+        exact = (record for record in own if record.quant == self.quant)
+        aliased = (record for record in own if self.quant in record.aliases)
+        return next(exact, None) or next(aliased, None)
 
 
 def parse(reference: str | os.PathLike[str]) -> Path | Source:
@@ -57,7 +61,8 @@ def parse(reference: str | os.PathLike[str]) -> Path | Source:
             return Source(record.source, record.quant, is_folder=Path(record.source).is_absolute())
     match = _REPO.fullmatch(text)
     if match and not text.endswith(".gguf") and isinstance(reference, str):
-        return Source(match["repo"], match["quant"].upper() if match["quant"] else None)
+        tag = (match["quant"] or _DEFAULT_TAG).upper()
+        return Source(match["repo"], None if tag == _DEFAULT_TAG else tag)
     if "/" in text or os.sep in text or text.endswith(".gguf"):
         raise ModelError(f"There is no file or folder {text}. Check the path.")
     known = [*catalogue().entries, *(record.reference for record in stored)]
@@ -101,13 +106,32 @@ def _at_path(text: str, quant: str | None) -> Path | Source | None:
         return None
     if any(path.glob("*.safetensors")):
         return Source(str(path.resolve()), quant, is_folder=True)
-    names = [file.name for file in path.glob("*.gguf")]
+    return _gguf_in_folder(path, quant).absolute()
+
+
+def _gguf_in_folder(folder: Path, quant: str | None) -> Path:
+    """Returns a folder's one model, or that of the quant. In a repository, a split quant has a folder of its own."""
+    at_top = _glob(folder, "*.gguf")
+    everywhere = at_top + _glob(folder, "*/*.gguf")
+    if not everywhere:
+        raise ModelError(f"The folder {folder} holds neither .gguf nor .safetensors files. Give a model's own folder.")
+    sizes = candidate_sizes(folder, everywhere)
+    models = whole_models(sizes)
     if quant:
-        models = {shards[0] for each, shards in gguf_models(names).items() if each == quant}
+        for files in ({name: sizes[name] for name in at_top if name in sizes}, sizes):
+            paths = {tag: each.path for tag, each in gguf_models(files).items() if each in models}
+            if tag := matching_tag(quant, paths):
+                return folder / paths[tag]
     else:
-        models = {shard_names(name)[0] for name in names}
-    if len(models) == 1:
-        return (path / models.pop()).absolute()
-    if not names:
-        raise ModelError(f"The folder {path} holds neither .gguf nor .safetensors files. Give a model's own folder.")
-    raise ModelError(f"Give the path of one of the models in {path}: {', '.join(sorted(names))}.")
+        choices = plainest_of([each for each in models if each.path in at_top] or models)
+        if len(choices) == 1:
+            return folder / choices[0].path
+    names = sorted([each.path for each in models] or {shard_names(name)[0] for name in everywhere})
+    if not models and len(names) == 1:  # Reading it will say what it is, or which shard it lacks.
+        return folder / names[0]
+    raise ModelError(f"Give the path of one of the models in {folder}: {', '.join(names)}.")
+
+
+def _glob(folder: Path, pattern: str) -> list[str]:
+    """Leaves out hidden files, such as the ._NAME that macOS puts beside each file on a foreign disk."""
+    return [path.relative_to(folder).as_posix() for path in folder.glob(pattern) if not path.name.startswith(".")]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llmrun.errors import ModelError
 from llmrun.store.downloads import Download, claimed, delete_file
+from llmrun.store.model_files import matching_tag
 from llmrun.store.quants import quant_of
 from llmrun.store.records import own_path, records
 from llmrun.store.references import Source, parse
@@ -41,11 +42,10 @@ def removal(reference: str) -> Removal:
         foreign = [Path(file) for file in record.inputs if file not in needed_by_others and file not in deletable]
         downloads = [deletable[file] for file in record.inputs if file in deletable]
         return Removal(own_files, downloads, foreign)
-    unfinished = [
-        each
-        for each in deletable.values()
-        if not each.name.endswith(".gguf") or source.quant in (None, quant_of(each.name))
-    ]
+    unfinished = list(deletable.values())
+    if source.quant:
+        quant = matching_tag(source.quant, {quant_of(each.name): each.name for each in unfinished})
+        unfinished = [each for each in unfinished if not each.name.endswith(".gguf") or quant_of(each.name) == quant]
     if not unfinished:
         raise ModelError(f"{reference} is not among the models that `llmrun ls` shows. Nothing was deleted.")
     return Removal(own_files=[], downloads=unfinished, foreign=[])

@@ -1,12 +1,13 @@
 """These tests run pull, ls and rm against a hub on loopback."""
 
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.support import safetensors_model, tiny
-from tests.support.hub import running_hub
+from tests.support.hub import SocksProxy, running, running_hub
 from tests.support.processes import run_cli
 from tests.support.sockets import closed_port
 
@@ -22,10 +23,11 @@ def hub(tiny_path):
 
 @pytest.fixture
 def cli(hub, tmp_path):
-    def run(*args, status=0, online=True):
+    def run(*args, status=0, online=True, **variables):
         endpoint = hub.url if online else f"http://{closed_port()}"
         env = {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path / "hf" / "hub")}
-        result = run_cli(*args, env={**env, "HF_HOME": str(tmp_path / "hf"), "LLMRUN_HOME": str(tmp_path / "home")})
+        env |= {"HF_HOME": str(tmp_path / "hf"), "LLMRUN_HOME": str(tmp_path / "home")}
+        result = run_cli(*args, env=env | variables)
         assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
         return result
 
@@ -91,6 +93,43 @@ def test_a_quant_by_name_and_what_is_missing(cli):
     assert "It has: Q4_K_M, Q8_0" in cli("pull", "me/tiny:Q5_0", status=1).stderr
     assert "no such repository" in cli("pull", "me/other", status=1).stderr
     assert "Check the network" in cli("pull", "me/other", status=1, online=False).stderr
+
+
+def test_a_tag_finds_the_model_among_drafters_and_keeps_its_meaning_offline(hub, cli, tiny_path, tmp_path):
+    names = ("MTP/t-Q4_K_XL-MTP.gguf", "dspark-t-Q4_K_XL.gguf", "UD-Q4_K_XL/t-UD-Q4_K_XL.gguf", "t-Q8_0.gguf")
+    hub.repos["me/mixed"] = {name: tiny_path.read_bytes() + name.encode() for name in names}
+    path = cli("pull", "me/mixed:Q4_K_XL").stdout
+    assert hub.downloads == [("UD-Q4_K_XL/t-UD-Q4_K_XL.gguf", 0)]
+    tags = ("", ":latest", ":q4_k_xl", ":UD-Q4_K_XL")
+    assert cli("pull", *(f"me/mixed{tag}" for tag in tags), online=False).stdout == path * len(tags)
+    cli("rm", "me/mixed:Q4_K_XL", online=False)
+    assert stored_bytes(tmp_path / "hf") == 0
+
+
+def test_without_symlinks_a_download_is_moved_and_not_copied(hub, cli, tmp_path):
+    hub.stop_at = 1000
+    cli("pull", "me/tiny", status=1, HF_HUB_DISABLE_SYMLINKS="1")
+    (partial,) = tmp_path.glob("hf/hub/*/blobs/*")
+    with partial.open("rb") as held:  # so that no other file can get its inode
+        hub.stop_at = None
+        path = Path(cli("pull", "me/tiny", HF_HUB_DISABLE_SYMLINKS="1").stdout.strip())
+        assert os.path.samestat(path.lstat(), os.fstat(held.fileno()))
+    assert stored_bytes(tmp_path / "hf") == path.stat().st_size
+    cli("rm", "me/tiny")
+    assert stored_bytes(tmp_path / "hf") == 0
+
+
+@pytest.mark.parametrize(("no_proxy", "hosts"), [("127.0.0.1", set()), ("example.invalid", {"127.0.0.1"})])
+def test_pull_goes_through_a_socks_proxy_unless_the_hub_is_in_no_proxy(hub, cli, tiny_path, no_proxy, hosts):
+    with running(SocksProxy(hub)) as proxy:
+        result = cli("pull", "me/tiny", http_proxy=f"socks5h://{proxy.address}", no_proxy=no_proxy)
+    assert Path(result.stdout.strip()).read_bytes() == tiny_path.read_bytes()
+    assert set(proxy.hosts) == hosts
+
+
+def test_a_proxy_of_another_kind_is_named_without_its_password(cli):
+    error = cli("pull", "me/tiny", status=1, all_proxy=f"socks4://me:secret@{closed_port()}").stderr
+    assert "all_proxy" in error.lower() and "socks5h://" in error and "secret" not in error
 
 
 def test_another_programs_download_is_used_offline_and_never_deleted(cli, tmp_path, tiny_path):

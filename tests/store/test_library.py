@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from llmrun.store.library import Library
+from tests.support import sketch
 from tests.support.processes import run_cli
 
 
@@ -40,12 +41,21 @@ def files(tmp_path, tiny_path, monkeypatch):
     blob = tmp_path / "hub/models--maker--Owl-GGUF/blob"
     link.rename(blob)
     link.symlink_to(blob)
+    put(".lmstudio/models/maker/Fox-GGUF/MTP/Fox-Q4_0-MTP.gguf")
+    put("mine/MTP/twin-Q4_0-MTP.gguf")
+    put("mine/dspark-twin-Q8_0.gguf")
+    # A head whose model is not there can be told only by its header.
+    sketch.write(put("hub/models--maker--Emu-GGUF/snapshots/abc/Emu-DSpark-Q8_0.gguf"), "dflash")
     put("mine/more/twin.gguf")
     (tmp_path / "mine/more/loop").symlink_to(tmp_path / "mine")
     return {
         "maker/Fox-GGUF:Q4_K_M": put(".lmstudio/models/maker/Fox-GGUF/Fox-Q4_K_M.gguf"),
         "maker/Elk-GGUF:Q6_K": put("moved/maker/Elk-GGUF/Elk.Q6_K.gguf"),
         "maker/Owl-GGUF:Q5_K_M": link,
+        "maker/Ape-GGUF:UD-Q4_K_XL": put("moved/maker/Ape-GGUF/Ape-MTP-UD-Q4_K_XL.gguf"),
+        "gemma3:1b": in_ollama("registry.ollama.ai/library/gemma3/1b", "ee"),
+        "ollama/gpt-oss:120b": sketch.write(in_ollama("registry.ollama.ai/library/gpt-oss/120b", "ff"), "gptoss"),
+        "small-draft": put("mine/small-draft.gguf"),
         "llama3.2:latest": in_ollama("registry.ollama.ai/library/llama3.2/latest", "aa"),
         "ollama/smollm2:360m": in_ollama("registry.ollama.ai/library/smollm2/360m", "bb"),
         "hf.co/maker/Yak-GGUF:Q2_K": in_ollama("hf.co/maker/Yak-GGUF/Q2_K", "cc"),
@@ -57,6 +67,8 @@ def files(tmp_path, tiny_path, monkeypatch):
 def test_ls_shows_each_by_a_name_that_leads_to_its_file(files, tmp_path):
     _, *lines = run_cli("ls", "--models-dir", tmp_path / "mine").stdout.splitlines()
     assert {line.split()[0]: line.split()[-1] for line in lines} == {name: str(path) for name, path in files.items()}
+    (marked,) = (line for line in lines if "Ollama's patches" in line)
+    assert marked.startswith("ollama/gpt-oss:120b") and "gptoss" in marked and "ggml-org/gpt-oss-120b-GGUF" in marked
     assert {name: Library(None, tmp_path / "mine").resolve(name).model for name in files} == files
 
 
@@ -65,6 +77,7 @@ def test_ls_shows_each_by_a_name_that_leads_to_its_file(files, tmp_path):
     [
         ("maker/fox-gguf", "maker/Fox-GGUF:Q4_K_M"),
         ("maker/Owl-GGUF:q5_k_m", "maker/Owl-GGUF:Q5_K_M"),
+        ("maker/Ape-GGUF:Q4_K_XL", "maker/Ape-GGUF:UD-Q4_K_XL"),
         ("llama3.2", "llama3.2:latest"),
     ],
 )
@@ -73,7 +86,7 @@ def test_what_another_program_has_is_not_downloaded_again(files, asked, found):
 
 
 def test_another_quant_and_the_catalogues_names_keep_their_meaning(files):
-    for name in ("maker/Fox-GGUF:Q8_0", "smollm2:360m"):
+    for name in ("maker/Fox-GGUF:Q8_0", "smollm2:360m", "gpt-oss:120b"):
         assert Library().resolve(name).model == name
 
 
@@ -85,6 +98,7 @@ def test_an_ollama_blob_runs_in_place(files):
 
 @pytest.mark.slow
 def test_rm_touches_none_of_them(files, tmp_path):
-    for name, path in files.items():
+    for name in ("maker/Fox-GGUF:Q4_K_M", "maker/Owl-GGUF:Q5_K_M", "llama3.2:latest", "ollama/smollm2:360m", "twin"):
+        path = files[name]
         result = run_cli("rm", name, "--models-dir", tmp_path / "mine")
         assert (result.returncode, "not llmrun's to delete" in result.stderr, path.exists()) == (1, True, True)

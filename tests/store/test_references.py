@@ -4,7 +4,7 @@ import pytest
 
 from llmrun import ModelError
 from llmrun.store.catalogue import catalogue
-from llmrun.store.quants import CONVERTIBLE, best_quant, gguf_models, quant_of
+from llmrun.store.quants import CONVERTIBLE, quant_of
 from llmrun.store.references import Source, parse
 
 
@@ -45,10 +45,21 @@ def test_a_folder_means_its_one_model(tmp_path):
         parse(tmp_path)
 
 
+def test_a_folder_means_its_model_and_none_of_the_companions(tmp_path):
+    shards = [f"UD-Q4_K_XL/m-UD-Q4_K_XL-0000{number}-of-00002.gguf" for number in (1, 2)]
+    for name in (*shards, "mmproj-F16.gguf", "m-dspark-Q4_K_XL.gguf", "MTP/m-Q8_0-MTP.gguf", "._m-Q8_0.gguf"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert parse(tmp_path) == parse(f"{tmp_path}:Q4_K_XL") == tmp_path / shards[0]
+    with pytest.raises(ModelError, match="one of the models"):
+        parse(f"{tmp_path}:Q8_0")
+
+
 def test_the_catalogue_is_usable_and_its_default_tested():
     assert catalogue().entries[catalogue().default].tested
     for name, entry in catalogue().entries.items():
-        assert parse(name) == parse(f"{entry.repo}:{entry.quant}") and entry.quant in CONVERTIBLE
+        assert parse(name) == parse(f"{entry.repo}:{entry.quant}")
+        assert entry.repo.endswith("-GGUF") or entry.quant in CONVERTIBLE
 
 
 @pytest.mark.parametrize(
@@ -66,14 +77,3 @@ def test_the_catalogue_is_usable_and_its_default_tested():
 )
 def test_quants_in_file_names(name, quant):
     assert quant_of(name) == quant
-
-
-def test_projectors_and_incomplete_quants_are_no_models():
-    files = ["mmproj-F16.gguf", "m-Q4_K_M-00001-of-00002.gguf", "m-Imatrix-Q8_0.gguf", "imatrix.gguf", "README.md"]
-    assert gguf_models(files) == {"Q8_0": ["m-Imatrix-Q8_0.gguf"]}
-
-
-def test_the_best_quant():
-    assert best_quant({"Q2_K": 2, "Q8_0": 8, "Q4_K_M": 4, "F16": 16}) == "Q4_K_M"
-    assert best_quant({"IQ1_S": 1, "IQ3_M": 3, "F16": 16}) == "IQ3_M"
-    assert best_quant({"F32": 32, "F16": 16}) == "F16"

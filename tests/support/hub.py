@@ -1,9 +1,12 @@
-"""A Hugging Face hub on loopback."""
+"""A Hugging Face hub on loopback, and a SOCKS proxy that leads to it."""
 
 import contextlib
 import hashlib
 import json
 import re
+import select
+import socket
+import socketserver
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -23,14 +26,47 @@ class Hub(ThreadingHTTPServer):
         self.lists_sizes = True
 
 
+class SocksProxy(socketserver.ThreadingTCPServer):
+    """Speaks SOCKS 5, and connects each client to the hub, whatever host it names."""
+
+    daemon_threads = True
+
+    def __init__(self, hub):
+        super().__init__(("127.0.0.1", 0), _SocksHandler)
+        self.address = f"127.0.0.1:{self.server_address[1]}"
+        self.hub = hub
+        self.hosts = []  # that clients have named
+
+
 @contextlib.contextmanager
-def running_hub():
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+def running(server):
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield hub
+            yield server
         finally:
-            hub.shutdown()
+            server.shutdown()
+
+
+def running_hub():
+    return running(Hub())
+
+
+class _SocksHandler(socketserver.BaseRequestHandler):
+    def handle(self):
+        client = self.request
+        client.recv(256)  # the ways to authenticate
+        client.sendall(b"\5\0")
+        request = client.recv(512)
+        is_name = request[3] == 3
+        self.server.hosts.append(request[5:-2].decode() if is_name else socket.inet_ntoa(request[4:-2]))
+        with socket.create_connection(self.server.hub.server_address) as hub, contextlib.suppress(OSError):
+            client.sendall(b"\5\0\0\1" + bytes(6))
+            while True:
+                source = select.select([client, hub], [], [])[0][0]
+                if not (data := source.recv(2**16)):
+                    return
+                (hub if source is client else client).sendall(data)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -21,12 +21,16 @@ def pull(models: ModelNames, presets: Presets = None, models_dir: ModelsDir = No
     """Fetch models, convert them if need be, and print their paths."""
     from llmrun.store.fetch import fetch_model
     from llmrun.store.gguf_header import read_header
+    from llmrun.store.gguf_kinds import why_no_model
     from llmrun.store.library import Library
+    from llmrun.store.ollama_layouts import ollama_layout
 
     library = Library(presets, models_dir)
     for model in models:
         path = fetch_model(library.resolve(model).model)
         header = read_header(path)  # raises if the file is not a sound GGUF
+        if caveat := why_no_model(header) or ollama_layout(header):  # It is no error, since an adapter has its use.
+            say(f"{model} {caveat}")
         print(printable(str(header.path)))
 
 
@@ -40,7 +44,11 @@ def ls(
     from llmrun.store.library import Library
 
     library = Library(presets, models_dir)
-    rows = {each.name: (each.quant, size(each.size_bytes), each.origin, str(each.path)) for each in library.on_disk()}
+    rows = {}
+    for model in library.on_disk():
+        layout = model.ollama_layout
+        where = f"{layout} {model.path}" if layout else str(model.path)
+        rows[model.name] = (model.quant, size(model.size_bytes), model.origin, where)
     rows |= {name: ("", "", "preset", str(each.model)) for name, each in library.presets.items()}
     if not (rows or everything):
         say("No models yet. `llmrun ls --all` lists some to pull.")
