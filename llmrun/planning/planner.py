@@ -16,6 +16,7 @@ from dataclasses import replace
 from llmrun.config.context_params import context_params_of, ubatch_of
 from llmrun.config.load_options import CACHE_TYPES, LoadOptions
 from llmrun.config.model_params import is_by_hand
+from llmrun.config.model_settings import trained_context_of
 from llmrun.config.sequences import Sequences, most_sequences
 from llmrun.config.units import size
 from llmrun.errors import ModelError
@@ -30,6 +31,7 @@ from llmrun.planning.search.checked_choice import choose_checked
 from llmrun.planning.search.context_length import USEFUL_CONTEXT
 from llmrun.planning.search.llama_server_flags import llama_server_flags
 from llmrun.planning.search.model_sizes import Sizes
+from llmrun.planning.search.option_notes import check_moe_cache_has_a_device, notes_on_options
 from llmrun.planning.search.placement import Placement, PlacementConstraints, Setup
 from llmrun.planning.search.sequence_count import USUAL_SLOTS, SequenceLimits
 from llmrun.planning.search.topology import Cluster
@@ -52,6 +54,7 @@ class Planner:
         self._given = Recipe(job.options, job.output, sequences=job.sequences if job.is_final else None)
         # The devices besides this machine's CPU that the options allow.
         self._offered = [each for each in self._estimator.layout(self._given).devices if each.kind != "cpu"]
+        check_moe_cache_has_a_device(job.options, self._offered)
         self._notes: list[str] = []
 
     def plan(self) -> Plan:
@@ -178,6 +181,7 @@ class Planner:
         )
         sequences = recipe.sequences or most_sequences(options)
         self._add_notes_on(options, sequences)
+        self._notes += notes_on_options(options, self._job.header, devices)
         with_slots = replace(options, parallel=sequences.parallel)
         return Plan(
             context=options.context or 0,
@@ -196,7 +200,7 @@ class Planner:
     def _add_notes_on(self, chosen: LoadOptions, sequences: Sequences) -> None:
         header = self._job.header
         context = chosen.context or 0
-        trained_context = header.of_architecture("context_length") or context
+        trained_context = trained_context_of(self._options, header) or context
         if self._options.context is None and context < min(USEFUL_CONTEXT, trained_context):
             self._notes.append(f"Memory allows a context of only {context} tokens. {shortfall.Q8_KV} would stretch it.")
         if self._options.parallel is None and sequences.parallel < USUAL_SLOTS:

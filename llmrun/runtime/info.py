@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmrun.config.context_params import LONGEST_CHOSEN_CONTEXT, RANK
+from llmrun.config.model_settings import trained_context_of
 from llmrun.config.sequences import most_sequences
 from llmrun.engine.protocol import Ready
 from llmrun.runtime.model_spec import ModelSpec
@@ -29,7 +30,7 @@ class Info:
 def info_of(spec: ModelSpec, ready: Ready | None) -> Info:
     """Describes a model. `ready` is from its last load, if it has had one."""
     header = spec.header
-    trained_context = int(header.of_architecture("context_length") or 0)
+    trained_context = trained_context_of(spec.load_options, header)
     stamps = [stamp for path in shard_paths(header.path) if (stamp := spec.stamps[path])]
     return Info(
         path=header.path,

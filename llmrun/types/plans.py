@@ -21,6 +21,7 @@ class DevicePlan:
     kv_bytes: int
     compute_bytes: int
     budget_bytes: int = 0  # the most that the planner may use there
+    moe_cache_bytes: int = 0  # the part of `compute_bytes` that caches experts
 
     @property
     def used_bytes(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from llmrun.config.context_params import context_params_of
-from llmrun.config.load_options import LoadOptions
+from llmrun.config.load_options import LoadOptions, without_model_options
 from llmrun.config.model_params import ModelParams
 from llmrun.config.sequences import Sequences, most_sequences
 from llmrun.config.units import size
@@ -35,7 +35,9 @@ def place_draft(header: Header, options: LoadOptions, devices: Sequence[Device],
     cpu = find(CPU, devices)
     for device in (*gpus, cpu):
         params = ModelParams(devices=() if device is cpu else (device.name,))
-        draft_options = replace(options, params=params, context=context, lora=(), draft_tokens=0, draft_model=None)
+        draft_options = replace(
+            without_model_options(options), params=params, context=context, draft_tokens=0, draft_model=None
+        )
         with _dry_model(header, params, devices) as dry:
             sequences = _FEWEST_SEQUENCES if sequences_take_memory(dry.model) else most_sequences(options)
             needed = dry.footprint(context_params_of(draft_options, context, dry.model, sequences)).devices

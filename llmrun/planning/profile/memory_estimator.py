@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from llmrun.config.context_params import context_params_of
 from llmrun.config.load_options import LoadOptions
+from llmrun.config.model_settings import trained_context_of
 from llmrun.config.sequences import Sequences
 from llmrun.native.devices import all_devices, prepare_for
 from llmrun.native.dry_run import DryModel
@@ -89,9 +90,10 @@ class MemoryEstimator:
         options = recipe.options
         with self._dry_model(recipe) as dry:
             sequences = recipe.sequences or fewest_sequences(SequenceLimits.of(options, None), dry.model)
-            choices = contexts(dry.model.trained_context)
+            trained_context = trained_context_of(options, self._job.header)
+            choices = contexts(trained_context)
             if options.context is not None:
-                wanted = options.context or dry.model.trained_context or choices[0]  # 0 asks for the trained one
+                wanted = options.context or trained_context or choices[0]  # 0 asks for the trained one
                 shorter = [each for each in choices if each < wanted] if shorter_too else []
                 choices = [wanted, *shorter]
             for context in choices:
@@ -120,11 +122,13 @@ class MemoryEstimator:
     def might_load(self, devices: Iterable[DevicePlan]) -> bool:
         """Returns whether a placement keeps to the caps, and would fit without the margins.
 
-        The host's weights needn't fit in RAM, since they are mapped, and can be read from the disk as they are needed.
+        The host's weights needn't fit in RAM if they are mapped, since they can be read from the disk as needed.
         """
+        is_mapped = self._job.options.params.load_mode in ("auto", "mmap")
         for each in devices:
             device = find(each.name, self.devices)
-            resident_bytes = each.used_bytes - each.weights_bytes if device.kind == "cpu" else each.used_bytes
+            mapped_bytes = each.weights_bytes if device.kind == "cpu" and is_mapped else 0
+            resident_bytes = each.used_bytes - mapped_bytes
             if each.used_bytes > self._cap_bytes(device) or resident_bytes > device.free_bytes:
                 return False
         return True

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from llmrun.config.context_params import context_params_of
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import EXPERT_TENSORS
+from llmrun.config.model_settings import trained_context_of
 from llmrun.config.sequences import Sequences
+from llmrun.config.units import MIB
 from llmrun.native.dry_run import DryModel, Footprint
 from llmrun.native.graph import StoredTensor, block_of
 from llmrun.planning.profile.stub_rpc_server import StubRpcServer
@@ -102,11 +104,12 @@ def survey(header: Header, options: LoadOptions, devices: Sequence[Device]) -> S
         outputs=context_params.outputs,
         device_compute=compute_buffer(_WORKER),
         host_compute=compute_buffer(_HOST, less_bytes=logits_bytes * context_params.outputs),
-        trained_context=model.trained_context,
+        trained_context=trained_context_of(options, header),
         experts_used=int(header.of_architecture("expert_used_count") or 1) if has_experts else 0,
         window=model.window,
         recurrent=model.recurrent,
         shares_cells=model.shares_cells,
+        moe_cache_bytes=options.moe_cache_mib * MIB,
     )
     weight_type = next((kind for kind, _ in small.graph.type_bytes.most_common(1)), _Q8_0)
     return Survey(sizes, weight_type)

@@ -89,8 +89,9 @@ class _Search:
         costs = self._costs
         host = costs.cluster.host
         ends = self._states
-        allowed = costs.allows(host, 0, ends) & costs.fits(host, 0, ends)
-        allowed = allowed & ((ends == 0) | costs.cluster.host_takes_blocks)
+        # An MoE cache serves only blocks on a GPU. The cost model sees no gain in it, and would avoid it.
+        takes_blocks = costs.cluster.host_takes_blocks and not costs.sizes.moe_cache_bytes
+        allowed = costs.allows(host, 0, ends) & costs.fits(host, 0, ends) & ((ends == 0) | takes_blocks)
         if costs.setup.output not in (None, host.name):
             allowed = allowed & costs.fits(costs.cluster.node(costs.setup.output), 0, 0)
         decode_s = np.where(allowed, costs.workload.reply_tokens * costs.decode_s(host, 0, ends), np.inf)

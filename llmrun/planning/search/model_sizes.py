@@ -86,6 +86,7 @@ class Sizes:
     window: int = 0  # the sliding window in tokens, or 0
     recurrent: bool = False
     shares_cells: bool = True
+    moe_cache_bytes: float = 0  # that the user has asked for
 
     @property
     def weights_bytes(self) -> float:

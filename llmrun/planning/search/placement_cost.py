@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llmrun.planning.search.model_sizes import CELL_PADDING as CELL_PADDING
-from llmrun.planning.search.model_sizes import Block, Sizes, cache_shape
+from llmrun.planning.search.model_sizes import CELL_PADDING, Block, Sizes, cache_shape
 from llmrun.planning.search.placement import Placement, Setup
 from llmrun.planning.search.topology import Cluster, Node
 
@@ -170,7 +169,8 @@ class Costs:
         buffer_shape = (cells, min(self.setup.ubatch_size, cells), logits_bytes if has_output else 0)
         compute_bytes = sizes.device_compute.bytes_for(*buffer_shape)
         if node.name != self.cluster.host.name:
-            return np.where(has_blocks | has_output, total + compute_bytes, 0)
+            total = total + compute_bytes + self._moe_cache_bytes(start, end)
+            return np.where(has_blocks | has_output, total, 0)
 
         # The host always has the embeddings, a buffer for the inputs and a copy of the logits.
         computes = has_blocks | self._experts_in_ram.any()
@@ -204,6 +204,13 @@ class Costs:
         masked_cells = self._cache.cells + self._cache.window_cells if self._blocks.attention_macs.any() else 0
         token_bytes = activations * self.sizes.activation_bytes + _PIPELINE_MASKS * MASK_BYTES_PER_CELL * masked_cells
         return min(self.setup.ubatch_size, self._cache.cells) * token_bytes
+
+    def _moe_cache_bytes(self, start: Any, end: Any) -> Any:
+        """Returns the most that the MoE cache takes of a GPU. Several GPUs with experts in RAM would divide it."""
+        if not self.sizes.moe_cache_bytes:
+            return 0
+        in_ram_bytes = _between(_prefix_sums(self._blocks.expert_bytes * self._experts_in_ram), start, end)
+        return np.minimum(self.sizes.moe_cache_bytes, in_ram_bytes)
 
     def _graph_nodes(self, start: Any, end: Any) -> Any:
         return _between(_prefix_sums(self._blocks.nodes + self._blocks.views), start, end)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from llmrun.config.units import GIB, KIB, size
+from llmrun.config.units import GIB, KIB, MIB, size
 from llmrun.planning.search.context_length import contexts
 from llmrun.planning.search.model_sizes import CELL_PADDING, Sizes
 from llmrun.planning.search.placement import PlacementConstraints, Setup
@@ -49,6 +49,8 @@ def explain_by_hand(
     if q8_share < 1:
         savings = ", ".join(f"{size(each.kv_bytes * (1 - q8_share))} on {each.name}" for each in over)
         remedies.append(f"q8_0 KV ({Q8_KV}) saves {savings}")
+    if caches := [f"{size(each.moe_cache_bytes)} of {each.name}" for each in over if each.moe_cache_bytes]:
+        remedies.append(f"a smaller MoE cache (--moe-cache-mib), which takes {', '.join(caches)}")
     needed_saving = max((each.used_bytes - each.budget_bytes) / max(1, each.weights_bytes) for each in over)
     if needed_saving < _MOST_QUANT_SAVING:
         remedies.append(f"a smaller quant, by {math.ceil(needed_saving * 100)}%")
@@ -94,6 +96,7 @@ class _Shortfall:
             fewer_slots(self.constraints.sequence_limits.parallel, self._fits_with_slots),
             self._shorter_context(),
             self._q8_kv(),
+            self._smaller_moe_cache(),
             self._smaller_quant(),
             self._another_worker(),
             self._blocks_on_host(),
@@ -165,6 +168,18 @@ class _Shortfall:
             return None
         remedy = f"q8_0 KV ({Q8_KV}) saves {size(saved_bytes)}"
         return remedy if self._fits_scaled(kv=self.q8_share) else f"{remedy}, not enough alone"
+
+    def _smaller_moe_cache(self) -> str | None:
+        def fits_with(mebibytes: int) -> bool:
+            sizes = replace(self.sizes, moe_cache_bytes=mebibytes * MIB)
+            return fits(sizes, self.cluster, self.constraints, self.context)
+
+        if not self.sizes.moe_cache_bytes:
+            return None
+        if not fits_with(0):
+            return "a smaller MoE cache (--moe-cache-mib) is not enough alone"
+        mebibytes = last_that(fits_with, range(1, int(self.sizes.moe_cache_bytes // MIB)))
+        return f"a smaller MoE cache: --moe-cache-mib {mebibytes or 0}"
 
     def _smaller_quant(self) -> str | None:
         saving = _least(lambda saving: self._fits_scaled(weights=1 - saving), _MOST_QUANT_SAVING, precision=0.01)
