@@ -10,7 +10,7 @@ from llmrun.types.devices import CPU
 from llmrun.types.layout import Layout
 
 _UNKNOWN = (
-    "which llmrun's llama.cpp doesn't know. The model is newer than that llama.cpp, or was made for another program. "
+    "which this version doesn't know. The model is newer than llmrun's llama.cpp, or was made for another program. "
     "Update llmrun, or take another model or GGUF."
 )
 # These are llama.cpp's words for a cause, and ours. The group of a pattern fills the braces.
@@ -34,7 +34,7 @@ def model_load_error(path: Path, log: Transcript, layout: Layout) -> ModelError:
     errors = "".join(log.errors)
     for pattern, cause in _CAUSES.items():
         if match := re.search(pattern, errors):
-            return ModelError(f"{path} {cause.format(match[1])}")
+            return ModelError(f"llama.cpp can't load {path}: it {cause.format(match[1])}")
     advice = (
         "Unless that names an option of yours, the file was made for a newer llama.cpp or for another program. "
         "Update llmrun, or take another GGUF of the model."
