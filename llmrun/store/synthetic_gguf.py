@@ -52,24 +52,11 @@ def write_llama(path: Path, shape: LlamaShape, type_of: Callable[[str, int], int
 
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
-    settings = {
-        "vocab_size": shape.vocabulary,
-        "context_length": shape.context,
-        "block_count": shape.blocks,
-        "embedding_length": shape.width,
-        "feed_forward_length": shape.hidden,
-        "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
-        "attention.key_length": shape.head_size,
-        "attention.value_length": shape.head_size,
-        "expert_count": shape.experts,
-        "expert_used_count": shape.experts_used,
-    }
-    for key, value in settings.items():
+    for key, value in llama_settings(shape).items():
         writer.add_uint32(f"llama.{key}", value)
     writer.add_layer_norm_rms_eps(1e-5)
     data_bytes = 0
-    for name, dimensions in _tensors(shape).items():
+    for name, dimensions in llama_tensors(shape).items():
         if len(dimensions) == 1 or "gate_inp" in name:  # Norms and the experts' router are never quantised.
             kind = gguf.GGMLQuantizationType.F32
         else:
@@ -85,7 +72,24 @@ def write_llama(path: Path, shape: LlamaShape, type_of: Callable[[str, int], int
     extend(path, writer.ggml_pad(path.stat().st_size, writer.data_alignment) + data_bytes)
 
 
-def _tensors(shape: LlamaShape) -> dict[str, tuple[int, ...]]:
+def llama_settings(shape: LlamaShape) -> dict[str, int]:
+    """Returns the header's hyperparameters, by their keys after the architecture's name."""
+    return {
+        "vocab_size": shape.vocabulary,
+        "context_length": shape.context,
+        "block_count": shape.blocks,
+        "embedding_length": shape.width,
+        "feed_forward_length": shape.hidden,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_size,
+        "attention.value_length": shape.head_size,
+        "expert_count": shape.experts,
+        "expert_used_count": shape.experts_used,
+    }
+
+
+def llama_tensors(shape: LlamaShape) -> dict[str, tuple[int, ...]]:
     """Returns each tensor's dimensions by name, with the length of a row last."""
     width = shape.width
     queries = shape.heads * shape.head_size
