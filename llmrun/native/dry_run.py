@@ -13,7 +13,7 @@ from typing import Any, Protocol, Self
 from llmrun.config.context_params import ContextParams
 from llmrun.config.model_params import ModelParams
 from llmrun.config.units import GIB
-from llmrun.native.context_init import new_context
+from llmrun.native.context_init import moe_cache_log, new_context
 from llmrun.native.graph import Graph, StoredTensor, block_of, read_graph
 from llmrun.native.library import ggml, llama
 from llmrun.native.load_log import LoadLog
@@ -69,7 +69,9 @@ class DryModel:
 
     def footprint(self, params: ContextParams, asked_bytes: dict[str, int] | None = None) -> Footprint:
         """Sizes a context. `asked_bytes` is where stub workers note, by device, the buffers that they are asked for."""
-        context, log = new_context(self.model, params)
+        # A graph with the MoE cache doesn't show the experts that are in RAM, so the cache is sized apart.
+        cache_log = moe_cache_log(self.model, params)
+        context, log = new_context(self.model, replace(params, moe_cache_bytes=0))
         try:
             exact = self._reserve_on_stubs(context, params, asked_bytes) if asked_bytes is not None else {}
             streams = 1 if self.model.shares_cells else params.sequences
@@ -77,7 +79,7 @@ class DryModel:
         finally:
             llama.llama_free(context)
         # The log has the compute buffers, and 0 for all else.
-        sizes = LoadLog(self.model.log + log, self._layout, self._cpu, params)
+        sizes = LoadLog(self.model.log + log + cache_log, self._layout, self._cpu, params)
         for tensor in graph.stored.values():
             if not _is_read_lazily(tensor, graph):
                 sizes.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
@@ -91,7 +93,10 @@ class DryModel:
         )
         for tensor in unseen:
             sizes.add(tensor.buffer, "weights", tensor.size_bytes, whole=True)
-        devices = (replace(each, compute_bytes=exact.get(each.name, each.compute_bytes)) for each in sizes.devices())
+        devices = (
+            replace(each, compute_bytes=exact[each.name] + each.moe_cache_bytes) if each.name in exact else each
+            for each in sizes.devices()
+        )
         return Footprint(tuple(devices), graph, unseen)
 
     def _reserve_on_stubs(self, context: int, params: ContextParams, asked_bytes: dict[str, int]) -> dict[str, int]:

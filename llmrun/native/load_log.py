@@ -12,6 +12,7 @@ from llmrun.types.plans import DevicePlan
 
 _LAYER = re.compile(r"layer +(\d+) assigned to device (.+?), ")
 _BUFFER = re.compile(r": +(\S+) +(.+?) buffer size = +([\d.]+) MiB")
+_MOE_CACHE = re.compile(r": +(\S+) MoE cache size = +([\d.]+) MiB")
 _LAZY = re.compile(r"\(size = (\d+) MiB\) lazy read enabled")
 # Every other buffer is some kind of KV cache or state. llama.cpp marks a cache's rotation matrices as weights.
 _CLASSES = {"model": "weights", "LoRA": "weights", "rotation": "weights", "compute": "compute", "output": "compute"}
@@ -30,6 +31,8 @@ class LoadLog:
             # The output buffer is logged with one row for each sequence, and grows later.
             growth = params.outputs / params.sequences if kind == "output" else 1
             self.add(name, _CLASSES.get(kind, "kv"), round(float(mebibytes) * 2**20 * growth))
+        for name, mebibytes in _MOE_CACHE.findall(log):
+            self.add(name, "moe_cache", round(float(mebibytes) * 2**20))
         # A huge table of embeddings stays on the disk, and only the rows in use are read.
         self._sizes[cpu, "weights"] -= sum(int(mebibytes) * 2**20 for mebibytes in _LAZY.findall(log))
 
@@ -67,5 +70,6 @@ class LoadLog:
             device in output_devices,
             weights_bytes=self._sizes[device, "weights"],
             kv_bytes=self._sizes[device, "kv"],
-            compute_bytes=self._sizes[device, "compute"],
+            compute_bytes=self._sizes[device, "compute"] + self._sizes[device, "moe_cache"],
+            moe_cache_bytes=self._sizes[device, "moe_cache"],
         )
