@@ -152,7 +152,8 @@ class Pool:
     def _rescan(self) -> dict[str, Preset]:
         """Returns the offers, as models come and go on disk. A preset stays, and so does a model that has been used."""
         if self._offers_all:
-            listed = {each.name: Preset(each.name, each.path) for each in self._library.on_disk()}
+            on_disk = [Preset(each.name, each.path, each.aliases) for each in self._library.on_disk()]
+            listed = {alias: each for each in on_disk for alias in each.aliases} | {each.name: each for each in on_disk}
             kept = {*self._models, *self._library.presets}
             with self._lock:
                 staying = {name: preset for name, preset in self._offers.items() if preset.name in kept}
