@@ -52,8 +52,13 @@ def run_lap(port: int, bodies: Sequence[dict[str, Any]]) -> Lap:
 
 
 def count_tokens(port: int, text: str) -> int:
-    with _post(port, "/tokenize", {"content": text}) as response:
-        return len(json.load(response)["tokens"])
+    return len(ask(port, "/tokenize", {"content": text})["tokens"])
+
+
+def ask(port: int, path: str, body: dict[str, Any]) -> Any:
+    """Posts a request, and returns its whole answer."""
+    with _post(port, path, body) as response:
+        return json.load(response)
 
 
 def _stream(port: int, body: dict[str, Any]) -> Lap:

@@ -1,4 +1,4 @@
-"""Builds llama.cpp's own server and worker from the source and with the flags of llmrun's build."""
+"""Builds llama.cpp's own server, worker and other programs from the source and with the flags of llmrun's build."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from llmrun.toolchain.tools import ensure_tools
 from llmrun.toolchain.wheel import build_folder, cmake_args
 
 _TARGETS = ("llama-server", "ggml-rpc-server")
-_NOT_NEEDED = ("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_APP", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL")
+_NOT_NEEDED = ("LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_APP", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL")
 
 
 def reference_folder() -> Path:
@@ -20,10 +20,11 @@ def reference_folder() -> Path:
     return build_folder("reference", choose(_user_cmake_args())) / "bin"
 
 
-def ensure_reference() -> Path:
-    """Builds the programs unless they exist, and returns their folder."""
+def ensure_reference(*extra_targets: str) -> Path:
+    """Builds the server, the worker and any extra programs unless they exist, and returns their folder."""
     programs = reference_folder()
-    if all((programs / target).exists() for target in _TARGETS):
+    targets = (*_TARGETS, *extra_targets)
+    if all((programs / target).exists() for target in targets):
         return programs
     with exclusively():
         tools = ensure_tools()
@@ -31,9 +32,9 @@ def ensure_reference() -> Path:
         args = [*(f"-D{option}=OFF" for option in _NOT_NEEDED), *cmake_args(choose(_user_cmake_args()))]
         cmake = tools.bin / "cmake"
         build = programs.parent
-        configure = ["-GNinja", "-DCMAKE_BUILD_TYPE=Release", *args]
+        configure = ["-GNinja", "-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_BUILD_TESTS=ON", *args]
         run("Configuring llama-server", [cmake, "-S", source, "-B", build, *configure], env=tools.env)
-        run("Building llama-server (once)", [cmake, "--build", build, "--target", *_TARGETS], env=tools.env)
+        run("Building llama-server (once)", [cmake, "--build", build, "--target", *targets], env=tools.env)
     return programs
 
 

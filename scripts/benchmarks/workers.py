@@ -20,8 +20,8 @@ OUTPUT_TENSORS = r"^output\.|^output_norm\.|^token_embd\."
 
 
 @contextlib.contextmanager
-def workers(links: Sequence[Link]) -> Iterator[list[str]]:
-    """Starts a worker behind each link, and yields their addresses.
+def workers(links: Sequence[Link | None]) -> Iterator[list[str]]:
+    """Starts a worker behind each link, or for None on bare loopback, and yields their addresses.
 
     Two identical processes differ in speed by a few percent, so a benchmark should take new workers often.
     """
@@ -36,8 +36,8 @@ def workers(links: Sequence[Link]) -> Iterator[list[str]]:
             match = re.search(r"Listening on [\d.]+:(\d+)", line)
             if not match:
                 raise Error(f"A worker did not start: {line}")
-            relay_port = stack.enter_context(relay(int(match[1]), link))
-            addresses.append(f"127.0.0.1:{relay_port}")
+            port = stack.enter_context(relay(int(match[1]), link)) if link else match[1]
+            addresses.append(f"127.0.0.1:{port}")
         yield addresses
 
 
