@@ -1,0 +1,189 @@
+"""Writes tiny random models whose loading is unlike that of the kinds in `tiny`."""
+
+import os
+
+import gguf
+import numpy as np
+
+from tests.support import tiny
+from tests.support.tiny import HEAD, HEADS, HIDDEN, WIDTH
+
+TOKENS = 259
+_EXPERTS = 4
+_MOE = {"expert_count": _EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": HIDDEN}
+
+
+def write_deepseek4(path):
+    """Each of its sequences has a cache of its own: a window, and the past compressed 4 and 128 times."""
+    streams, rank, index_head, ratios = 4, 32, 64, [0, 4, 128]
+    settings = {
+        **_MOE,
+        "attention.head_count_kv": 1,
+        "rope.dimension_count": HEAD // 2,
+        "attention.sliding_window": 16,
+        "attention.q_lora_rank": rank,
+        "attention.output_group_count": 1,
+        "attention.output_lora_rank": rank,
+        "attention.compress_ratios": ratios,
+        "attention.compress_rope_freq_base": 1e4,
+        "attention.indexer.head_count": HEADS,
+        "attention.indexer.key_length": index_head,
+        "attention.indexer.top_k": 4096,
+        "hyper_connection.count": streams,
+        "hyper_connection.sinkhorn_iterations": 2,
+        "hyper_connection.epsilon": 1e-6,
+        "hash_layer_count": 0,
+        "expert_shared_count": 1,
+        "expert_gating_func": 4,
+        "expert_weights_scale": 1.0,
+        "expert_weights_norm": True,
+        "swiglu_clamp_exp": 10.0,
+    }
+
+    def mixer(name, outputs, scales):
+        return {f"{name}_fn": (outputs, streams * WIDTH), f"{name}_base": (outputs,), f"{name}_scale": (scales,)}
+
+    def compressor(name, head, ratio):
+        rows = 2 * head if ratio == 4 else head
+        parts = {"kv": (rows, WIDTH), "gate": (rows, WIDTH), "ape": (ratio, rows), "norm": (head,)}
+        return {f"{name}_compressor_{part}": shape for part, shape in parts.items()}
+
+    block = {
+        **_of_shape((WIDTH,), "attn_norm ffn_norm"),
+        **_of_shape((rank, WIDTH), "attn_q_a attn_output_a"),
+        **_of_shape((WIDTH, rank), "attn_q_b attn_output_b"),
+        **_of_shape((_EXPERTS, HIDDEN, WIDTH), "ffn_gate_exps ffn_up_exps"),
+        **_of_shape((HIDDEN, WIDTH), "ffn_gate_shexp ffn_up_shexp"),
+        **mixer("hc_attn", (2 + streams) * streams, 3),
+        **mixer("hc_ffn", (2 + streams) * streams, 3),
+        "attn_sinks": (HEADS,),
+        "attn_q_a_norm": (rank,),
+        "attn_kv": (HEAD, WIDTH),
+        "attn_kv_a_norm": (HEAD,),
+        "ffn_gate_inp": (_EXPERTS, WIDTH),
+        "exp_probs_b.bias": (_EXPERTS,),
+        "ffn_down_exps": (_EXPERTS, WIDTH, HIDDEN),
+        "ffn_down_shexp": (WIDTH, HIDDEN),
+    }
+    indexer = {"indexer.proj": (HEADS, WIDTH), "indexer.attn_q_b": (HEADS * index_head, rank)}
+    blocks = [
+        block,
+        block | compressor("attn", HEAD, 4) | compressor("indexer", index_head, 4) | indexer,
+        block | compressor("attn", HEAD, 128),
+    ]
+    outside = _of_shape((TOKENS, WIDTH), "token_embd output") | mixer("output_hc", streams, 1)
+    return _write(path, "deepseek4", settings, outside, blocks)
+
+
+def write_inkling2(path):
+    """Its embeddings and its output layer are padded past the vocabulary, and `vocab_size` counts the padding."""
+    window, relative, taps = 16, 4, 3
+    settings = {
+        **_MOE,
+        "vocab_size": TOKENS + 5,
+        "vocab_size_unpadded": TOKENS,
+        "attention.sliding_window": window,
+        "attention.sliding_window_pattern": [True, False],
+        "attention.relative_length": relative,
+        "attention.relative_extent": window,
+        "attention.log_scale_floor": 4,
+        "attn_res.block_size": 2,
+        "shortconv.l_cache": taps,
+        **dict.fromkeys(["attention.qk_clip", "attention.relative_clip", "attention.log_scale_alpha"], 1.0),
+        **dict.fromkeys(["activation.situ_beta", "activation.situ_linear_beta"], 1.0),
+    }
+    block = {
+        **_of_shape((WIDTH, WIDTH), "attn_q attn_k attn_v attn_output attn_gate"),
+        **_of_shape((WIDTH, taps), "attn_k_conv attn_v_conv attn_post_conv ffn_post_conv"),
+        **_of_shape((WIDTH,), "ffn_norm ffn_res_query"),
+        "attn_q_clip": (HEADS, HEAD),
+        "attn_sink_proj": (HEADS, WIDTH),
+        "attn_rel": (HEADS * relative, WIDTH),
+        "attn_rel_bias": (window, relative),
+        "attn_rel_clip": (HEADS, relative),
+        "ffn_gate_inp": (_EXPERTS, WIDTH),
+        "ffn_gate_up_exps": (_EXPERTS, 2 * HIDDEN, WIDTH),
+        "ffn_down_exps": (_EXPERTS, WIDTH, HIDDEN),
+    }
+    full_attention = {
+        **_of_shape((WIDTH,), "attn_q_inp_norm attn_k_inp_norm attn_v_inp_norm"),
+        **_of_shape((HEADS * taps, WIDTH), "attn_k_conv_proj attn_v_conv_proj"),
+        "attn_res_query": (3, WIDTH),
+    }
+    outside = {
+        **_of_shape((TOKENS + 5, WIDTH), "token_embd output"),
+        **_of_shape((WIDTH,), "token_embd_norm output_res_query"),
+    }
+    return _write(path, "inkling2", settings, outside, [block | {"attn_norm": (WIDTH,)}, block | full_attention])
+
+
+def write_gemma4(path, table_bytes):
+    """Its table of embeddings for each layer has at least that size. The table is a hole, and takes no disk space."""
+    tokens, blocks = 2**18, 2
+    per_layer = -(-table_bytes // (4 * tokens * blocks))
+    settings = {
+        "vocab_size": tokens,
+        "embedding_length_per_layer_input": per_layer,
+        "attention.sliding_window": 16,
+        "attention.sliding_window_pattern": [True, False],
+        "attention.key_length_swa": HEAD,
+        "attention.value_length_swa": HEAD,
+    }
+    block = {
+        **_of_shape((WIDTH,), "attn_norm post_attention_norm ffn_norm post_ffw_norm post_norm"),
+        **_of_shape((WIDTH, WIDTH), "attn_q attn_k attn_v attn_output"),
+        **_of_shape((HEAD,), "attn_q_norm attn_k_norm"),
+        **_of_shape((HIDDEN, WIDTH), "ffn_gate ffn_up"),
+        "ffn_down": (WIDTH, HIDDEN),
+        "inp_gate": (per_layer, WIDTH),
+        "proj": (WIDTH, per_layer),
+    }
+    outside = {
+        "token_embd": (tokens, WIDTH),
+        "rope_freqs": (HEAD // 2,),
+        "per_layer_model_proj": (per_layer * blocks, WIDTH),
+        "per_layer_proj_norm": (per_layer,),
+        "per_layer_token_embd": (tokens, per_layer * blocks),
+    }
+    writer, shapes = _start(path, "gemma4", settings, outside, [block] * blocks)
+    writer.add_tokenizer_model("none")
+    sizes = [4 * int(np.prod(shape)) for shape in shapes.values()]
+    for (name, shape), size in zip(shapes.items(), sizes, strict=True):
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, sum(writer.ggml_pad(size, writer.data_alignment) for size in (path.stat().st_size, *sizes)))
+    return path
+
+
+def _of_shape(shape, names):
+    return dict.fromkeys(names.split(), shape)
+
+
+def _write(path, architecture, settings, outside, blocks):
+    writer, shapes = _start(path, architecture, settings, outside, blocks)
+    tiny._write_vocabulary(writer, "qq")
+    tiny._write_tensors(writer, shapes)
+    return path
+
+
+def _start(path, architecture, settings, outside, blocks):
+    """Returns a writer that has the settings, and the shapes of all tensors by their full names."""
+    writer = gguf.GGUFWriter(path, architecture)
+    common = {
+        "context_length": 32768,
+        "embedding_length": WIDTH,
+        "feed_forward_length": HIDDEN,
+        "block_count": len(blocks),
+        "attention.head_count": HEADS,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, list: writer.add_array}
+    for key, value in (common | settings).items():
+        adders[type(value)](f"{architecture}.{key}", value)
+    shapes = {"output_norm": (WIDTH,), **outside}
+    for index, block in enumerate(blocks):
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in block.items()}
+    return writer, {name if name.endswith(".bias") else f"{name}.weight": shape for name, shape in shapes.items()}
