@@ -96,7 +96,7 @@ class Machine:
         if size is None:
             raise ModelError("It doesn't fit.")
         device = SimpleNamespace(name="CPU", used_bytes=size, weights_bytes=size, budget_bytes=left)
-        recipe = SimpleNamespace(workers=(), paired=(), options=spec.options)
+        recipe = SimpleNamespace(workers=(), paired=(), options=spec.options, sequences=None)
         return SimpleNamespace(devices=[device], notes=(), context=size, recipe=recipe)
 
     def kill(self, name):
