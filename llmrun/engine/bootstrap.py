@@ -3,17 +3,22 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from llmrun.config.model_settings import trained_context_of
+from llmrun.config.units import GIB, MIB
 from llmrun.engine.controls import Controls
 from llmrun.engine.core import EngineCore
 from llmrun.engine.generation_inputs import GenerationInputs
 from llmrun.engine.input_processor import InputProcessor
+from llmrun.engine.kv.host_cache import CopyCosts, HostCache
 from llmrun.engine.kv.offload import KVOffload
+from llmrun.engine.kv.pool import KVPool
 from llmrun.engine.kv.prefix_cache import PrefixCache
 from llmrun.engine.loop import EngineLoop, Work
 from llmrun.engine.model_loader import Loaded, LoadedModel, load_models
 from llmrun.engine.output_buffer import Emit, OutputBuffer
 from llmrun.engine.pooling.embedding import EmbeddingLoop
 from llmrun.engine.pooling.inputs import PoolingInputs
+from llmrun.engine.prefill_budget import PrefillBudget
 from llmrun.engine.protocol import Embed, Generate, Load, Ready
 from llmrun.engine.scheduler import Scheduler
 from llmrun.engine.spec_decode.draft_model import DraftModelProposer
@@ -25,11 +30,15 @@ from llmrun.engine.step_deadline import StepDeadline
 from llmrun.native.devices import free_bytes
 from llmrun.native.memory import CacheMemory
 from llmrun.system.paths import cache_folder
-from llmrun.types.devices import find
+from llmrun.types.devices import CPU, find
 
 # On a CPU, short texts are embedded together only up to this many tokens, since each token attends to all of them,
 # if only to be masked.
 _CPU_EMBEDDING_STEP_TOKENS = 512
+
+_MOST_HOST_CACHE_BYTES = 8 * GIB  # as llama-server's
+_LEAST_HOST_CACHE_BYTES = 512 * MIB  # room for a checkpoint, out of the margin that the host's budget leaves
+_NO_COSTS = CopyCosts(lambda size_bytes, ranges: 0, lambda: 0)  # for a host cache without room
 
 
 class Engine(NamedTuple):
@@ -45,7 +54,7 @@ def start(load: Load, emit: Emit, step_deadline: StepDeadline) -> Engine:
     loaded = load_models(load, step_deadline)
     model = loaded.target.model
     context_length = loaded.target.context.params.context
-    max_length = min(context_length, model.trained_context or context_length)
+    max_length = min(context_length, trained_context_of(loaded.plan.recipe.options, load.header) or context_length)
 
     def engine_of(loop: EngineLoop[Work], prepare: Callable[[int, Generate | Embed], Work]) -> Engine:
         controls = Controls(loop, loaded.plan.devices, lambda name: free_bytes(find(name, loaded.devices)))
@@ -71,13 +80,17 @@ def _embedding_loop(loaded: Loaded, emit: Emit, step_deadline: StepDeadline) -> 
 def _generating_loop(loaded: Loaded, emit: Emit, step_deadline: StepDeadline) -> EngineCore:
     target = loaded.target
     params = target.context.params
+    proposers = _proposers(loaded)
     speculation = SpeculationPolicy(
-        _proposers(loaded),
+        proposers,
         outputs=params.outputs,
         fixed=loaded.plan.recipe.options.draft_tokens,
         recomputes=target.model.recurrent,
     )
-    cache = _prefix_cache(target)
+    memory = _cache_memory(loaded)
+    prefill_budget = PrefillBudget()
+    costs = CopyCosts(memory.copy_time.seconds, lambda: prefill_budget.prompt_token_s)
+    cache = _prefix_cache(target, costs, _host_cache_bytes(loaded), drafts=bool(proposers))
     scheduler = Scheduler(
         cache,
         parallel=params.parallel,
@@ -85,23 +98,27 @@ def _generating_loop(loaded: Loaded, emit: Emit, step_deadline: StepDeadline) ->
         checkpoints=_needs_checkpoints(target),
         outputs=params.outputs,
         wants_hidden=speculation.wants_hidden,
+        attends_to_idle_cells=target.context.kind.attends_to_idle_cells,
     )
-    offload = KVOffload(_cache_memory(loaded), cache, scheduler, speculation, cache_folder())
-    return EngineCore(target.context, scheduler, speculation, offload, OutputBuffer(emit), step_deadline)
+    offload = KVOffload(memory, cache, scheduler, speculation, cache_folder())
+    return EngineCore(
+        target.context, scheduler, speculation, offload, OutputBuffer(emit), step_deadline, prefill_budget
+    )
 
 
 def _proposers(loaded: Loaded) -> list[Proposer]:
     """Lists the sources of draft tokens. Of two whose offers are equally good, the earlier is taken."""
     options = loaded.plan.recipe.options
     proposers: list[Proposer] = []
-    if options.speculates:
+    # A model whose sequences share no cells would copy its whole cache before each draft.
+    if options.speculates and (loaded.target.model.shares_cells or options.draft_tokens):
         proposers.append(JumpForwardProposer())
         proposers.append(NgramProposer(offers_unlikely=bool(options.draft_tokens)))
     if draft := loaded.draft:
         proposers.append(
             DraftModelProposer(
                 draft.context,
-                _prefix_cache(draft),
+                _prefix_cache(draft, _NO_COSTS, host_bytes=0, drafts=True),
                 budget=draft.context.params.batch_size,
                 vocabulary_size=min(draft.model.vocabulary_size, loaded.target.model.vocabulary_size),
                 checkpoints=_needs_checkpoints(draft),
@@ -110,9 +127,21 @@ def _proposers(loaded: Loaded) -> list[Proposer]:
     return proposers
 
 
-def _prefix_cache(loaded: LoadedModel) -> PrefixCache:
-    params = loaded.context.params
-    return PrefixCache(loaded.context, params.sequences, params.context)
+def _prefix_cache(loaded: LoadedModel, costs: CopyCosts, host_bytes: int, drafts: bool) -> PrefixCache:
+    context = loaded.context
+    pool = KVPool(context, context.params.sequences, context.params.context)
+    host = HostCache(pool, context, costs, host_bytes, _needs_checkpoints(loaded))
+    return PrefixCache(pool, host, rollbacks=drafts and loaded.model.recurrent)
+
+
+def _host_cache_bytes(loaded: Loaded) -> int:
+    """Returns what the plan leaves of the host's budget, for a model that can't keep its cache on the devices."""
+    if not (_needs_checkpoints(loaded.target) or loaded.target.context.kind.attends_to_idle_cells):
+        return 0
+    host = loaded.plan.devices[0]
+    is_capped = any(name.upper() == CPU for name, _ in loaded.plan.recipe.options.memory)
+    least_bytes = 0 if is_capped else _LEAST_HOST_CACHE_BYTES
+    return min(_MOST_HOST_CACHE_BYTES, max(least_bytes, host.budget_bytes - host.used_bytes))
 
 
 def _needs_checkpoints(loaded: LoadedModel) -> bool:

@@ -1,5 +1,6 @@
 """This is the decode loop of a model that writes text. Each step schedules, runs the model, and updates requests."""
 
+import time
 from collections.abc import Sequence
 
 from llmrun.engine.kv.offload import KVOffload
@@ -27,25 +28,31 @@ class EngineCore(EngineLoop[Sequence[Request]]):
         offload: KVOffload,
         output_buffer: OutputBuffer,
         step_deadline: StepDeadline,
+        prefill_budget: PrefillBudget,
     ) -> None:
         super().__init__(output_buffer, step_deadline)
         self._runner = runner
         self._scheduler = scheduler
         self._speculation = speculation
         self._offload = offload
-        self.prefill_budget = PrefillBudget()
+        self.prefill_budget = prefill_budget
+        self._was_awaited = True  # whether the devices are known to have finished the last step
 
     def _step(self) -> None:
         self._speculation.update(self._scheduler.running)
+        started = time.perf_counter()
         step = self._scheduler.schedule(self.prefill_budget.tokens, self._speculation.propose)
+        if not self._was_awaited:
+            self.prefill_budget.observe_wait(time.perf_counter() - started)
         if step.has_prompt or step.draft_tokens > _QUICK_DRAFT_TOKENS:
             self._output_buffer.flush()  # it holds events back on the guess that the next step is like the last
 
         output, seconds = self._execute(self._runner.submit, step.batch)
 
         self._speculation.observe(step, output, seconds)
+        self._was_awaited = len(output.logits) > 0
         if step.has_prompt:
-            self.prefill_budget.observe(step.cells, seconds, was_awaited=len(output.logits) > 0)
+            self.prefill_budget.observe(step.cells, seconds, self._was_awaited)
         events = self._scheduler.update_from_output(step, output)
         self._output_buffer.add(events)
         if step.has_prompt or _ends_a_choice(events):  # a first token and a last one never wait

@@ -24,6 +24,10 @@ class PrefillBudget:
         """Returns the mean time that a token of a prompt has taken."""
         return self._prompt_s / max(1, self._prompt_tokens)
 
+    def observe_wait(self, seconds: float) -> None:
+        """Counts a wait between steps for one that was not awaited, as when a checkpoint is copied after it."""
+        self._prompt_s += seconds
+
     def observe(self, tokens: int, seconds: float, was_awaited: bool) -> None:
         """Learns from a step with a prompt. One without logits is not awaited, so its time says nothing by itself."""
         self._prompt_tokens += tokens

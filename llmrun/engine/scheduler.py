@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from llmrun.engine.chunked_prefill import divide_budget
 from llmrun.engine.kv.checkpoints import Checkpoints
+from llmrun.engine.kv.idle_cells import evict_idle_cells
 from llmrun.engine.kv.keys import Keys, common_prefix, token_keys
 from llmrun.engine.kv.prefix_cache import Match, PrefixCache
 from llmrun.engine.kv.slot import Slot
@@ -54,6 +55,7 @@ class Scheduler:
         checkpoints: bool,
         outputs: int = 0,
         wants_hidden: bool = False,
+        attends_to_idle_cells: bool = False,
     ) -> None:
         self._cache = cache
         self._parallel = parallel  # the most requests that run at once
@@ -61,6 +63,8 @@ class Scheduler:
         self._takes_checkpoints = checkpoints
         self._outputs = outputs  # the rows of logits in a step, if that is more than one for each request
         self._wants_hidden = wants_hidden  # whether a proposer reads the hidden rows of every span
+        self._attends_to_idle_cells = attends_to_idle_cells
+        self._has_running_changed = False  # since the last step
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: dict[Request, Slot] = {}  # oldest first
         self._checkpoints: dict[Request, Checkpoints] = {}
@@ -95,6 +99,9 @@ class Scheduler:
         while self._is_overcommitted():
             self._preempt_youngest()
         self._admit()
+        if self._attends_to_idle_cells and self._has_running_changed:
+            evict_idle_cells(self._cache)
+        self._has_running_changed = False
 
         streams, prompts = self._streams_and_prompts()
         if prompts:  # they keep the devices busy as it is, so nothing is drafted
@@ -162,11 +169,11 @@ class Scheduler:
 
     def _drafts(self, streams: list[Request], propose: Propose) -> Drafts:
         """Asks for as many draft tokens as the step and the pool have room for."""
-        capacity = self._cache.capacity
+        capacity = self._cache.pool.capacity
         room = self._budget - len(streams)
         if self._cells_if_unshared() + room > capacity:
             room = min(room, capacity - self._committed_cells())
-        if self._takes_checkpoints and len(self._cache.free_for_rollbacks()) < len(streams):
+        if self._cache.needs_rollbacks and len(self._cache.free_for_rollbacks()) < len(streams):
             room = 0
         drafts = {}
         for request, draft in propose(streams, room).items():
@@ -180,7 +187,9 @@ class Scheduler:
         if not checkpoints:
             return True
         end = len(request.keys) + 1
-        return checkpoints.next_stop(end) == end and self._cache.save_rollback(self.running[request])
+        if checkpoints.next_stop(end) < end:
+            return False
+        return not self._cache.needs_rollbacks or self._cache.save_rollback(self.running[request])
 
     def _make_step(self, counts: Mapping[Request, int], drafts: Drafts) -> ScheduledStep:
         draft_tokens = sum(map(len, drafts.values()))
@@ -194,9 +203,9 @@ class Scheduler:
             draft = drafts.get(request, ())
             span = request.span(slot.sequence, start, start + count, draft, self._wants_hidden)
             batch.append(span)
-            self._cache.extend(slot, request.keys[start : start + count])
+            self._cache.pool.extend(slot, request.keys[start : start + count])
             if draft:
-                self._cache.extend(slot, token_keys(draft))
+                self._cache.pool.extend(slot, token_keys(draft))
             if len(span.inputs) > span.outputs or not request.has_output:
                 has_prompt = True
         return ScheduledStep(batch, list(counts), drafts, cells, draft_tokens, has_prompt)
@@ -241,11 +250,12 @@ class Scheduler:
     def _has_room_for(self, request: Request, match: Match) -> bool:
         needed = len(request.keys) - self._cache.held_by(match, list(self.running.values()))
         headroom = len(self.running) * _HEADROOM_CELLS
-        return self._committed_cells() + needed + headroom <= self._cache.capacity
+        return self._committed_cells() + needed + headroom <= self._cache.pool.capacity
 
     def _start(self, request: Request, match: Match) -> None:
         slot = self._cache.acquire(match)
         self.running[request] = slot
+        self._has_running_changed = True
         request.start(len(slot.keys))
         if self._takes_checkpoints:
             checkpoints = Checkpoints(self._cache, slot, len(request.keys), match.longest_seen)
@@ -253,7 +263,7 @@ class Scheduler:
             self._checkpoints[request] = checkpoints
 
     def _is_overcommitted(self) -> bool:
-        capacity = self._cache.capacity
+        capacity = self._cache.pool.capacity
         return self._cells_if_unshared() > capacity and self._committed_cells() > capacity
 
     def _cells_if_unshared(self) -> int:
@@ -266,7 +276,7 @@ class Scheduler:
     def _committed_cells(self) -> int:
         """Counts the cells that the running requests have or are about to need."""
         gaps = sum(len(request.keys) - len(slot.keys) for request, slot in self.running.items())
-        return self._cache.cells_of(list(self.running.values())) + gaps
+        return self._cache.pool.cells_of(list(self.running.values())) + gaps
 
     def _preempt_youngest(self) -> None:
         youngest = next(reversed(self.running))
@@ -277,5 +287,6 @@ class Scheduler:
         if request in self.running:
             self._cache.release(self.running.pop(request))
             self._checkpoints.pop(request, None)
+            self._has_running_changed = True
         else:
             self.waiting.remove(request)

@@ -72,16 +72,19 @@ class StepDeadline:
     def deadline_s(self) -> float:
         """A step that is n times another's size, in tokens and in attention, takes at most n times as long."""
         batch = self._batch
-        if not batch:
+        unawaited = list(self._unawaited)  # a copy, since the decode thread may change the original
+        if not (batch or unawaited):
             return self._other_work_s
         work = _work_of(batch, seconds=0)
-        for unawaited in list(self._unawaited):  # copies, since the decode thread may change the originals
-            work = work.plus(unawaited)
+        for step in unawaited:
+            work = work.plus(step)
         bounds = (
             seen.seconds * max(1, work.tokens / seen.tokens, work.attention / seen.attention)
             for seen in list(self._latest_by_size.values())
         )
-        return STEP_GRACE_S + _SAFETY_FACTOR * min(bounds, default=OTHER_WORK_S)
+        # Other work, such as copying a checkpoint, may first have to wait for the unawaited steps.
+        grace_s = STEP_GRACE_S if batch else self._other_work_s
+        return grace_s + _SAFETY_FACTOR * min(bounds, default=OTHER_WORK_S)
 
 
 def _work_of(batch: Batch, seconds: float) -> _Work:

@@ -46,16 +46,17 @@ class ZeroModel(NativeModel):
 
 
 def time_transfers(
-    device: Device, limit_bytes: float, known: tuple[float, float] | None = None
+    device: Device, limit_bytes: float, known: tuple[float, float] | None = None, keep_buffer: bool = False
 ) -> tuple[float, float, float]:
     """Returns the round trip in seconds, then the bytes a second to the device and from it.
 
     A `known` rate that a short transfer bears out is kept, which spares some megabytes at each load.
+    With `keep_buffer`, the bytes that were sent stay on the device for as long as this process lives.
     """
     enough_bytes = 4 * MIB if device.worker else 32 * MIB
     most_bytes = int(max(4 * KIB, min(limit_bytes, enough_bytes)))
     known_up, known_down = known or (0, 0)
-    with _transfers(device, most_bytes) as exchange:
+    with _transfers(device, most_bytes, keep_buffer) as exchange:
         trips = 9 if exchange(_TINY_BYTES, _TINY_BYTES) > _SLOW_ROUND_TRIP_S else 21
         round_trip_s = statistics.median(exchange(_TINY_BYTES, _TINY_BYTES) for _ in range(trips))
         up = _bytes_per_s(lambda count: exchange(count, _TINY_BYTES), round_trip_s, most_bytes, known_up)
@@ -83,7 +84,7 @@ def _bytes_per_s(transfer: Callable[[int], float], round_trip_s: float, most_byt
 
 
 @contextlib.contextmanager
-def _transfers(device: Device, most_bytes: int) -> Iterator[Callable[[int, int], float]]:
+def _transfers(device: Device, most_bytes: int, keep_buffer: bool) -> Iterator[Callable[[int, int], float]]:
     """Yields a function that sends the device some bytes, reads some back, and returns how long that took."""
     context = ggml.ggml_init(InitParams(mem_size=4096, no_alloc=True))
     tensor = ggml.ggml_new_tensor_1d(context, _GGML_TYPE_I8, most_bytes)
@@ -100,5 +101,6 @@ def _transfers(device: Device, most_bytes: int) -> Iterator[Callable[[int, int],
     try:
         yield exchange
     finally:
-        ggml.ggml_backend_buffer_free(buffer)
+        if not keep_buffer:
+            ggml.ggml_backend_buffer_free(buffer)
         ggml.ggml_free(context)

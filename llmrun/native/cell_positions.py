@@ -1,5 +1,7 @@
 """Translates the cells that the engine counts into the positions by which llama.cpp removes them."""
 
+from collections.abc import Sequence
+
 from llmrun.types.batch import Batch
 
 
@@ -41,9 +43,18 @@ class CellPositions:
         elif sequence in self._by_sequence:
             del self._by_sequence[sequence][length:]
 
+    def of(self, sequence: int) -> list[int] | None:
+        """Returns a copy of the sequence's positions, or None if they are its cells' indexes."""
+        positions = self._by_sequence.get(sequence)
+        return positions.copy() if positions else None
+
+    def replace(self, sequence: int, positions: Sequence[int] | None) -> None:
+        self._by_sequence.pop(sequence, None)
+        if positions:
+            self._by_sequence[sequence] = list(positions)
+
     def fork(self, source: int, target: int) -> None:
-        if source in self._by_sequence:
-            self._by_sequence[target] = self._by_sequence[source].copy()
+        self.replace(target, self._by_sequence.get(source))
 
     def clear(self) -> None:
         self._by_sequence.clear()

@@ -11,8 +11,12 @@ from llmrun.native.batch import NativeBatch
 from llmrun.native.cell_positions import CellPositions
 from llmrun.native.context_init import new_context
 from llmrun.native.library import ggml, llama
+from llmrun.native.memory_kind import MemoryKind
 from llmrun.native.model import NativeModel
+from llmrun.native.state_io import read_state, state_bytes, write_state
+from llmrun.native.window_pool import WindowPool
 from llmrun.types.batch import NO_ROWS, Batch, Rows, Span, StepHandle, StepOutput
+from llmrun.types.sequence_state import SequenceState
 
 _DECODE_FAILURES = {1: "the KV pool is full", -2: "memory ran out", -3: "a device failed to compute"}
 
@@ -57,7 +61,13 @@ class Context:
         self._batch = NativeBatch(model, params)
         self._positions = CellPositions()  # it outlasts `close`, since a saved state may be restored afterwards
         self._last_step: _PendingStep | None = None
+        self._last_starts: dict[int, int] = {}  # of the latest call's spans, while no cell has been reused since
         self.open()
+        self.kind = MemoryKind.of(model, params, self.log)
+        self.has_partial_states = self.kind.has_partial_states
+        self._window_pool = None  # it outlasts `close` too
+        if self.kind.window_cells:
+            self._window_pool = WindowPool(model, self.kind.window_cells, params.sequences)
 
     def open(self) -> None:
         """Makes the `llama_context`. After `close` and `open`, the caller must `clear` it or restore a saved state."""
@@ -105,7 +115,7 @@ class Context:
         position = self._positions.cut_position(sequence, to)
         if position is None:
             return False
-        if not self._model.window:
+        if not self._model.window or to >= self._last_starts.get(sequence, length):
             return True
         # Removing a tail succeeds even where the cells of the window before it have been given to others.
         oldest: int = llama.llama_memory_seq_pos_min(self._memory, sequence)
@@ -117,16 +127,54 @@ class Context:
         if position is None or not llama.llama_memory_seq_rm(self._memory, sequence, position or -1, -1):
             return False
         self._positions.cut(sequence, to)
+        if to < self._last_starts.get(sequence, 0) or not to:
+            self._last_starts.pop(sequence, None)
+        if self._window_pool:
+            self._window_pool.rewind(sequence, position)
         return True
 
     def fork(self, source: int, target: int) -> None:
         """Lets the empty sequence `target` share the cells of `source`."""
-        llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        if self._model.shares_cells:
+            llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        else:
+            # llama.cpp would put its copy off until the next step, by when either sequence may hold something else.
+            data = read_state(self.pointer, source, partial=False)
+            if not write_state(self.pointer, target, data, partial=False):
+                raise EngineError("llama.cpp failed to copy a sequence.")
         self._positions.fork(source, target)
+        if self._window_pool:
+            self._window_pool.fork(self.pointer, source, target)
+
+    def state_bytes(self, sequence: int, *, partial: bool) -> int:
+        """Returns the size of what `save` would return."""
+        return state_bytes(self.pointer, sequence, partial=partial)
+
+    def save(self, sequence: int, length: int, *, partial: bool) -> SequenceState:
+        """Copies a sequence of `length` cells to the host."""
+        data = read_state(self.pointer, sequence, partial=partial)
+        return SequenceState(data, length, partial, self._positions.of(sequence))
+
+    def load(self, sequence: int, state: SequenceState) -> bool:
+        """Makes a sequence what the saved one was. If that fails, it returns False and the sequence is empty."""
+        end = state.positions[-1] + 1 if state.positions else state.length
+        self._last_starts = {}
+        if self._window_pool:
+            self._window_pool.prepare_load(self.pointer, sequence, end)
+        is_written = write_state(self.pointer, sequence, state.data, partial=state.is_partial)
+        # A hybrid model lets its later cells go only now that its recurrent state is the earlier one.
+        if not (is_written and llama.llama_memory_seq_rm(self._memory, sequence, end, -1)):
+            self.rewind(sequence, 0)
+            return False
+        self._positions.replace(sequence, state.positions)
+        return True
 
     def clear(self) -> None:
         """Empties every sequence. It may be called while the context is closed."""
         self._positions.clear()
+        self._last_starts = {}
+        if self._window_pool:
+            self._window_pool.clear()
         if self.pointer and self._memory:
             llama.llama_memory_clear(self._memory, False)
 
@@ -152,6 +200,10 @@ class Context:
         for span in spans:
             if span.wants_hidden and not self._outputs_hidden:
                 self._start_outputting_hidden()
+        if self._window_pool:
+            self._window_pool.reserve(self.pointer, struct.n_tokens)
+        if self._model.window:
+            self._last_starts = {span.sequence: span.start for span in spans}
         compute = llama.llama_decode if self._memory else llama.llama_encode
         if status := compute(self.pointer, struct):
             cause = _DECODE_FAILURES.get(status, f"status {status}")

@@ -28,9 +28,7 @@ def new_context(model: NativeModel, params: ContextParams) -> tuple[int, str]:
     struct.type_k = CACHE_TYPES[params.cache_type_k].number
     struct.type_v = CACHE_TYPES[params.cache_type_v].number
     struct.kv_unified = True
-    # A sliding-window model gets a full-size cache, so that it can go back to the start of its last reply.
-    # llama.cpp never reuses cells that sequences share, so a cache the size of the window would fill up.
-    struct.swa_full = True
+    struct.swa_full = False  # `WindowPool` keeps the smaller pool from filling up
     struct.no_perf = True
     _set_rope(struct, params.rope, model)
     if may_cache_experts(model.layout):

@@ -21,6 +21,7 @@ class Transcript:
 
     parts: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    is_quiet: bool = False
 
     @property
     def text(self) -> str:
@@ -49,7 +50,8 @@ def _receive(level: int, raw: bytes, _: object) -> None:
         transcript.parts.append(text)
         if _level == _ERROR:
             transcript.errors.append(text)
-    if _verbose or _level in (_WARNING, _ERROR):
+    is_quiet = any(transcript.is_quiet for transcript in _transcripts)
+    if not is_quiet and (_verbose or _level in (_WARNING, _ERROR)):
         print(text, end="", file=sys.stderr, flush=True)
 
 
@@ -57,13 +59,13 @@ _callback = llama.llama_log_callback(_receive)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Transcript]:
-    """Collects what any thread logs during the block.
+def recording(quiet: bool = False) -> Iterator[Transcript]:
+    """Collects what any thread logs during the block. With `quiet`, errors are expected, and are not printed.
 
     It replaces the bindings' callback for good, since that one takes errors for debug lines.
     """
     llama.llama_log_set(_callback, None)
-    transcript = Transcript()
+    transcript = Transcript(is_quiet=quiet)
     _transcripts.append(transcript)
     try:
         yield transcript

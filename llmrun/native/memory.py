@@ -1,7 +1,6 @@
 """Frees a context's KV pool and compute buffers, makes them again, and saves and restores the pool's content."""
 
 import ctypes
-import math
 import mmap
 import os
 import sys
@@ -9,15 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import IO
 
 from llmrun.errors import ModelError, OutOfMemoryError
-from llmrun.native.bench import time_transfers
 from llmrun.native.context import Context
+from llmrun.native.copy_time import CopyTime
 from llmrun.native.devices import free_bytes
 from llmrun.native.library import llama
 from llmrun.types.devices import Device
 from llmrun.types.plans import DevicePlan
 
 _DISK_BYTES_PER_S = 500e6
-_PROBE_BYTES = 2**19  # a worker's allocator keeps several times as much afterwards
 
 
 class CacheMemory:
@@ -26,6 +24,7 @@ class CacheMemory:
     def __init__(self, context: Context, holders: Mapping[Device, DevicePlan], draft: Context | None) -> None:
         self._context = context
         self._holders = holders  # the devices in use, each with what it holds
+        self.copy_time = CopyTime(context, holders)
         self._all_contexts = [context, draft] if draft else [context]
 
     def release(self) -> None:
@@ -55,28 +54,8 @@ class CacheMemory:
         return int(llama.llama_state_get_size(self._context.pointer))
 
     def saving_s(self, size_bytes: int, ranges: int) -> float:
-        """Estimates how long `save` would take, for cells that lie in that many ranges.
-
-        Afterwards the context may be saved, but must not be run: timing a link frees a buffer, which makes a worker
-        forget the graphs that the context counts on.
-        """
-        seconds = size_bytes / _DISK_BYTES_PER_S
-        kv_bytes = sum(held.kv_bytes for held in self._holders.values())
-        for device, held in self._holders.items():
-            if device.kind == "cpu" or not held.kv_bytes:
-                continue
-            try:
-                round_trip_s, _, down_bytes_per_s = time_transfers(device, _PROBE_BYTES)
-            except OutOfMemoryError:
-                return math.inf
-            # Each block's keys and values are read range by range. Without flash attention the values are stored
-            # transposed, and each of their rows is read by itself.
-            reads = 2 * held.blocks
-            if self._context.params.flash_attention == "off":
-                reads += held.kv_bytes // self._context.cells // 4
-            device_bytes = size_bytes * held.kv_bytes / kv_bytes
-            seconds += reads * ranges * round_trip_s + device_bytes / down_bytes_per_s
-        return seconds
+        """Estimates how long `save` would take, for cells that lie in that many ranges."""
+        return size_bytes / _DISK_BYTES_PER_S + self.copy_time.seconds(size_bytes, ranges)
 
     def save(self, file: IO[bytes]) -> bool:
         """Writes the pool into an empty file, and tells whether that worked. Shared cells are written once."""

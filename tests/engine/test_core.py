@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from llmrun.config.sampling_params import SamplingParams
+from llmrun.engine.kv import idle_cells
 from llmrun.engine.protocol import EmptyDeviceCache, Failed, FlushCache, Generate, Pause, Resume
 from llmrun.engine.request import Request
 from tests.support.fake_engine import VOCABULARY, Engine
@@ -36,12 +38,16 @@ drafting = st.fixed_dictionaries(
     }
 )
 shapes = st.tuples(st.integers(1, 5), st.integers(0, 5), st.integers(60, 160), st.integers(1, 40), st.booleans())
+memories = st.fixed_dictionaries(
+    {"window": st.booleans(), "host_bytes": st.sampled_from([0, 100, 10000]), "attends_to_idle_cells": st.booleans()}
+)
 
 
+@mock.patch.object(idle_cells, "_TOLERATED_CELLS", 10)
 @settings(max_examples=EXAMPLES, deadline=None, derandomize=True, phases=[Phase.generate])
-@given(shapes, drafting, st.lists(arrivals, max_size=10))
-def test_in_any_crowd_each_request_gets_what_it_would_alone(shape, drafters, script):
-    engine, expected, cancelled = Engine(*shape, **drafters), {}, set()
+@given(shapes, memories, drafting, st.lists(arrivals, max_size=10))
+def test_in_any_crowd_each_request_gets_what_it_would_alone(shape, memory, drafters, script):
+    engine, expected, cancelled = Engine(*shape, **memory, **drafters), {}, set()
     for id, (shared, rest, max_tokens, penalised, pause, victim, controls) in enumerate(script):
         prompt, options = [ord("s")] * shared + rest, {"max_tokens": max_tokens, **(PENALTIES if penalised else {})}
         engine.submit(id, prompt, **options)
@@ -51,7 +57,9 @@ def test_in_any_crowd_each_request_gets_what_it_would_alone(shape, drafters, scr
         if victim in expected:
             engine.loop.cancel(victim)
             cancelled.add(victim)
-        engine.runner.save_s = id % 2  # too slow to be worth it, every other time
+        engine.memory.save_s = id % 2  # too slow to be worth it, every other time
+        engine.copy_s = [0, 0.1, 10][pause % 3]
+        engine.runner.loads_fail = pause == 7
         for control in controls:
             engine.control(control)
     engine.control(Resume())

@@ -6,9 +6,12 @@ import itertools
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.controls import Controls
 from llmrun.engine.core import EngineCore
+from llmrun.engine.kv.host_cache import CopyCosts, HostCache
 from llmrun.engine.kv.offload import KVOffload
+from llmrun.engine.kv.pool import KVPool
 from llmrun.engine.kv.prefix_cache import PrefixCache
 from llmrun.engine.output_buffer import OutputBuffer
+from llmrun.engine.prefill_budget import PrefillBudget
 from llmrun.engine.protocol import Generate
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
@@ -17,7 +20,7 @@ from llmrun.engine.spec_decode.ngram import NgramProposer
 from llmrun.engine.spec_decode.policy import SpeculationPolicy
 from llmrun.engine.step_deadline import StepDeadline
 from llmrun.system.paths import cache_folder
-from tests.support.fakes import FakeRunner, FakeVocabulary, fake_logits
+from tests.support.fakes import FakeDeviceCache, FakeRunner, FakeVocabulary, fake_logits
 
 VOCABULARY = FakeVocabulary()
 _TOKEN_BITS = 2**32 - 1  # a test may tell cells of one token apart by the other bits of their keys
@@ -38,27 +41,46 @@ class Engine:
         fixed=None,
         logits=fake_logits,
         proposers=(),
+        window=False,
+        host_bytes=0,
+        attends_to_idle_cells=False,
     ):
         self.capacity = capacity
-        self.runner = FakeRunner(parallel + spare, capacity, budget, recurrent, logits)
+        self.copy_s = 0  # of any state; a token takes 10 ms to compute
+        checkpoints = recurrent or window
+
+        def prefix_cache(runner, host_bytes, drafts):
+            pool = KVPool(runner, parallel + spare, capacity)
+            host = HostCache(pool, runner, CopyCosts(lambda *_: self.copy_s, lambda: 0.01), host_bytes, checkpoints)
+            return PrefixCache(pool, host, rollbacks=drafts and recurrent)
+
+        self.runner = FakeRunner(parallel + spare, capacity, budget, recurrent, logits, window)
+        self.memory = FakeDeviceCache(self.runner)
         proposers = list(proposers)
         if lookup:
             proposers.append(NgramProposer(offers_unlikely=bool(fixed)))
         if draft_logits:
-            self.draft_runner = FakeRunner(parallel + spare, capacity, budget, recurrent, draft_logits)
-            draft_cache = PrefixCache(self.draft_runner, parallel + spare, capacity)
-            proposers.append(DraftModelProposer(self.draft_runner, draft_cache, budget, VOCABULARY.size, recurrent))
+            self.draft_runner = FakeRunner(parallel + spare, capacity, budget, recurrent, draft_logits, window)
+            draft_cache = prefix_cache(self.draft_runner, 0, drafts=True)
+            proposers.append(DraftModelProposer(self.draft_runner, draft_cache, budget, VOCABULARY.size, checkpoints))
         speculation = SpeculationPolicy(proposers, 64, fixed, recomputes=recurrent)
-        self.cache = PrefixCache(self.runner, parallel + spare, capacity)
+        self.cache = prefix_cache(self.runner, host_bytes, drafts=bool(proposers))
         self.scheduler = Scheduler(
-            self.cache, parallel, budget, checkpoints=recurrent, wants_hidden=speculation.wants_hidden
+            self.cache,
+            parallel,
+            budget,
+            checkpoints,
+            wants_hidden=speculation.wants_hidden,
+            attends_to_idle_cells=attends_to_idle_cells,
         )
-        self.offload = KVOffload(self.runner, self.cache, self.scheduler, speculation, cache_folder())
+        self.offload = KVOffload(self.memory, self.cache, self.scheduler, speculation, cache_folder())
         self.events = collections.defaultdict(list)
         output_buffer = OutputBuffer(
             self._record, itertools.count(step_s, step_s).__next__
         )  # slow steps hold nothing back
-        self.loop = EngineCore(self.runner, self.scheduler, speculation, self.offload, output_buffer, StepDeadline())
+        self.loop = EngineCore(
+            self.runner, self.scheduler, speculation, self.offload, output_buffer, StepDeadline(), PrefillBudget()
+        )
         self.control = Controls(self.loop, devices=(), free_bytes=len).carry_out
 
     def _record(self, events):
@@ -77,9 +99,10 @@ class Engine:
         if self.loop.has_work:
             self.loop.step()
         if self.runner.is_open:
-            assert [[key & _TOKEN_BITS for key in slot.keys] for slot in self.cache.slots] == self.runner.tokens
-            assert self.cache.used == self.runner.used
-        assert {slot for slot in self.cache.slots if slot.in_use} == set(self.scheduler.running.values())
+            assert [[key & _TOKEN_BITS for key in slot.keys] for slot in self.cache.pool.slots] == self.runner.tokens
+            assert self.cache.pool.used == self.runner.used
+        assert {slot for slot in self.cache.pool.slots if slot.in_use} == set(self.scheduler.running.values())
+        assert self.cache.host.size_bytes <= self.cache.host.most_bytes
 
     def finish(self):
         for _ in range(20000):

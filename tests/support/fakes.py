@@ -1,5 +1,6 @@
 """Provides a model without weights, which fails wherever llama.cpp would, and a vocabulary of bytes."""
 
+import hashlib
 import itertools
 import pickle
 import zlib
@@ -10,6 +11,7 @@ import numpy as np
 
 from llmrun.errors import ModelError
 from llmrun.types.batch import StepOutput
+from llmrun.types.sequence_state import SequenceState
 
 
 class FakeVocabulary:
@@ -42,9 +44,17 @@ def erring(logits, share):
 
 
 class FakeRunner:
-    """A `ModelRunner` and a `DeviceCache`. A cell is its number and its token, and forked sequences share cells."""
+    """A `ModelRunner`. A cell is its number and its token, and forked sequences share cells.
 
-    def __init__(self, sequences, capacity, budget, recurrent=False, logits=fake_logits):
+    With a `window`, it can rewind only into its latest step. A whole state takes a byte a cell, and a partial one 8.
+    """
+
+    def __init__(self, sequences, capacity, budget, recurrent=False, logits=fake_logits, window=False):
+        self.window = window
+        self.has_partial_states = recurrent or window
+        self.loads_fail = False
+        self.saves = []
+        self._last_starts = {}
         self.logits = logits
         self.on_step = None
         self.cells = [[] for _ in range(sequences)]
@@ -53,8 +63,6 @@ class FakeRunner:
         self.recurrent = recurrent
         self.steps = []
         self.is_open = True
-        self.has_room = True
-        self.save_s = 0
         self._numbers = itertools.count()
         self._lent = np.empty(0)
 
@@ -74,6 +82,7 @@ class FakeRunner:
         assert self.is_open and 0 < sum(len(span.inputs) for span in spans) <= self.budget
         assert len({span.sequence for span in spans}) == len(spans)
         self.steps.append(spans)
+        self._last_starts = {span.sequence: span.start for span in spans}
         for span in spans:
             assert span.inputs and span.start == len(self.cells[span.sequence])
             self.cells[span.sequence] += [(next(self._numbers), token) for token in span.inputs]
@@ -97,7 +106,9 @@ class FakeRunner:
 
     def can_rewind(self, sequence, length, to):
         assert self.is_open and length == len(self.cells[sequence])
-        return not self.recurrent or to in (0, length)
+        if to in (0, length):
+            return True
+        return not self.recurrent and (not self.window or to >= self._last_starts.get(sequence, length))
 
     def rewind(self, sequence, to):
         assert self.can_rewind(sequence, len(self.cells[sequence]), to)
@@ -107,30 +118,68 @@ class FakeRunner:
     def fork(self, source, target):
         assert self.is_open and not self.cells[target]
         self.cells[target] = self.cells[source].copy()
+        self._last_starts.pop(target, None)
+
+    def state_bytes(self, sequence, *, partial):
+        assert self.is_open and (self.has_partial_states or not partial)
+        return 8 if partial else len(self.cells[sequence])
+
+    def save(self, sequence, length, *, partial):
+        assert self.state_bytes(sequence, partial=partial) and length == len(self.cells[sequence])
+        tokens = bytes(self.tokens[sequence])
+        self.saves.append("partial" if partial else "whole")
+        return SequenceState(np.frombuffer(_digest(tokens) if partial else tokens, np.uint8), length, partial)
+
+    def load(self, sequence, state):
+        assert self.is_open
+        self._last_starts = {}
+        if self.loads_fail:
+            self.cells[sequence] = []
+        elif state.is_partial:
+            del self.cells[sequence][state.length :]
+            assert _digest(bytes(self.tokens[sequence])) == state.data.tobytes()
+        else:
+            assert not self.cells[sequence]
+            self.cells[sequence] = [(next(self._numbers), token) for token in state.data.tolist()]
+            assert self.used <= self.capacity
+        return not self.loads_fail
 
     def clear(self):
         self.cells = [[] for _ in self.cells]
 
+
+def _digest(tokens):
+    return hashlib.blake2s(tokens, digest_size=8).digest()
+
+
+class FakeDeviceCache:
+    """The `DeviceCache` of a `FakeRunner`."""
+
+    def __init__(self, runner):
+        self.runner = runner
+        self.has_room = True
+        self.save_s = 0
+
     def release(self):
-        self.clear()
-        self.is_open = False
+        self.runner.clear()
+        self.runner.is_open = False
 
     def take(self):
         if not self.has_room:
             raise ModelError("no room")
-        self.is_open = True
+        self.runner.is_open = True
 
     def content_bytes(self):
-        return self.used
+        return self.runner.used
 
     def saving_s(self, size_bytes, ranges):
         return self.save_s
 
     def save(self, file):
-        pickle.dump(self.cells, file)
+        pickle.dump(self.runner.cells, file)
         return True
 
     def restore(self, file):
         file.seek(0)
-        self.cells = pickle.load(file)
+        self.runner.cells = pickle.load(file)
         return True

@@ -7,10 +7,10 @@
     256 before a prompt's end, if 512 are new SPARE    another question about the same document
     where a prompt parts from an earlier one  BRANCH   a system prompt
 
-On a sliding-window model, a checkpoint also keeps llama.cpp from reusing the cells behind the window.
+A sliding-window model can also go back as far as llama.cpp has not yet reused the cells behind the window.
 """
 
-from llmrun.engine.kv.prefix_cache import PrefixCache
+from llmrun.engine.kv.prefix_cache import Checkpoint, PrefixCache
 from llmrun.engine.kv.slot import Slot, SlotKind
 
 _BEFORE_END_TOKENS = 8  # the next turn often lacks a prompt's last few tokens, such as an opened <think>
@@ -37,7 +37,7 @@ class Checkpoints:
         if branch >= cached + _BEFORE_END_TOKENS:
             self.add_branch(branch)
         self._next_move = prompt_length + _REPLY_TOKENS
-        self._reply_checkpoint: Slot | None = None
+        self._reply_checkpoint: Checkpoint | None = None
         self._reply_checkpoint_last_used = 0  # as this request left it, to notice another's use of it
 
     def add_branch(self, length: int) -> None:
@@ -61,6 +61,6 @@ class Checkpoints:
         earlier = self._reply_checkpoint
         if earlier and (earlier.kind is not SlotKind.SPARE or earlier.last_used != self._reply_checkpoint_last_used):
             earlier = None  # another request has used or taken it, so it is not ours to overwrite
-        self._reply_checkpoint = self._cache.checkpoint(self._slot, SlotKind.SPARE, instead_of=earlier)
-        if self._reply_checkpoint:
-            self._reply_checkpoint_last_used = self._reply_checkpoint.last_used
+        if moved := self._cache.checkpoint(self._slot, SlotKind.SPARE, instead_of=earlier):
+            self._reply_checkpoint = moved
+            self._reply_checkpoint_last_used = moved.last_used

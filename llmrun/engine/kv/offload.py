@@ -4,6 +4,7 @@ llama.cpp can't shrink a context, so the memory is given back by freeing the con
 """
 
 import contextlib
+import os
 import shutil
 import tempfile
 import time
@@ -37,7 +38,7 @@ class DeviceCache(Protocol):
 class KVOffload:
     """Owns the saved copy of the KV pool. The decode thread calls it between steps.
 
-    While the memory is released, the prefix cache describes the saved copy, or is empty if there is none.
+    While the memory is released, the prefix cache describes the saved copy, or its pool is empty if there is none.
     """
 
     def __init__(
@@ -66,7 +67,11 @@ class KVOffload:
         with contextlib.suppress(OSError):  # a full or read-only disk costs only the cache
             self._save_if_worthwhile()
         if not self._file:
-            self.flush()
+            self._empty_pool()
+        try:
+            self._move_host_cache()
+        except OSError:
+            self._cache.host.entries.clear()
         self._speculation.flush()  # a draft model's cache is quick to compute again
         self._memory.release()
         self.is_released = True
@@ -80,30 +85,46 @@ class KVOffload:
         # Requests wait for the restore. It is at most as slow as saving was, which had a round trip for each piece too.
         is_worthwhile = self._save_s <= max(_UNNOTICED_RESTORE_S, self._token_s * self._reusable_cells())
         if self._file and is_worthwhile and self._memory.restore(self._file):
-            self._cache.note_compacted()
+            self._cache.pool.note_compacted()
             self._close_file()
         else:
-            self.flush()
+            self._empty_pool()
 
     def flush(self) -> None:
         """Forgets all that is cached, wherever it is. Open requests compute their tokens again."""
+        self._empty_pool()
+        self._cache.host.entries.clear()
+
+    def _empty_pool(self) -> None:
         self._scheduler.retract()
         self._cache.clear()
         self._speculation.flush()
         self._close_file()
 
+    def _disk_room_bytes(self) -> float:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return min(MOST_BYTES, _MOST_OF_FREE_DISK * shutil.disk_usage(self._folder).free)
+
+    def _move_host_cache(self) -> None:
+        """Gives the host cache's RAM back too. Its newest states go to what is left of the disk's room."""
+        host = self._cache.host
+        pool_bytes = os.fstat(self._file.fileno()).st_size if self._file else 0
+        host.shrink(self._disk_room_bytes() - pool_bytes)
+        if host.entries:
+            with tempfile.TemporaryFile(dir=self._folder) as file:  # it lasts as long as a state is mapped from it
+                host.move_to(file)
+
     def _save_if_worthwhile(self) -> None:
         """Saves the pool if an estimate says that this takes under half as long as computing it again."""
-        cache = self._cache
-        self._folder.mkdir(parents=True, exist_ok=True)
-        most_bytes = min(MOST_BYTES, _MOST_OF_FREE_DISK * shutil.disk_usage(self._folder).free)
+        pool = self._cache.pool
+        most_bytes = self._disk_room_bytes()
         while (size_bytes := self._memory.content_bytes()) > most_bytes:
-            used = cache.used
-            cache.make_room(cache.capacity - int(used * most_bytes / size_bytes))
-            if cache.used == used:  # the running requests alone are too large
+            used = pool.used
+            self._cache.make_room(pool.capacity - int(used * most_bytes / size_bytes))
+            if pool.used == used:  # the running requests alone are too large
                 return
-        limit_s = max(_UNNOTICED_SAVE_S, cache.used * self._token_s / 2)  # the other half is for restoring
-        if not cache.used or self._memory.saving_s(size_bytes, cache.holes + 1) > limit_s:
+        limit_s = max(_UNNOTICED_SAVE_S, pool.used * self._token_s / 2)  # the other half is for restoring
+        if not pool.used or self._memory.saving_s(size_bytes, pool.holes + 1) > limit_s:
             return
         with contextlib.ExitStack() as unless_saved:
             file = unless_saved.enter_context(tempfile.TemporaryFile(dir=self._folder))
@@ -118,8 +139,8 @@ class KVOffload:
         cells = 0
         for request in self._scheduler.requests:
             if request.may_reuse:
-                cells += max(common_prefix(slot.keys, request.keys) for slot in self._cache.slots)
-        return min(self._cache.used, cells)
+                cells += max(common_prefix(slot.keys, request.keys) for slot in self._cache.pool.slots)
+        return min(self._cache.pool.used, cells)
 
     def _close_file(self) -> None:
         if self._file:

@@ -7,7 +7,7 @@ from llmrun.engine.kv.keys import Keys, token_keys
 
 
 class SlotKind(enum.Enum):
-    """Says what a slot holds. All kinds but REQUEST are checkpoints."""
+    """Says what a slot, or a state in the host's RAM, holds. All kinds but REQUEST are checkpoints."""
 
     REQUEST = enum.auto()  # a running or finished request, up to the end of its reply
     PROMPT = enum.auto()  # the state near the end of a conversation's latest prompt
@@ -23,7 +23,7 @@ _AGE_AT_FIRST = 4  # so that the rates also order slots that have just been used
 
 @dataclass(eq=False)
 class Slot:
-    """One of the KV pool's sequences. Only the prefix cache changes it."""
+    """One of the KV pool's sequences. Only this package changes it."""
 
     sequence: int
     keys: Keys = field(default_factory=token_keys)  # of the cells that it holds, those of a step in flight included
@@ -31,6 +31,8 @@ class Slot:
     kind: SlotKind = SlotKind.REQUEST
     last_used: int = 0  # on the cache's clock, which ticks at each use of a slot
     fragments: int = 0  # the runs into which other slots' cells have cut its own
+    cells_below: int = 0  # the most cells of others that lay below one of its own when that was placed
+    was_offered: bool = False  # whether the host cache has had its chance to save these cells
 
     def age(self, now: int) -> int:
         """Returns a weighted age. Of the idle slots, the one with the highest is evicted first."""

@@ -64,8 +64,8 @@ class Sampler:
         peak = float(logits[best])
         if not math.isfinite(peak):
             raise EngineError(
-                "No token can be drawn: the logits are not finite. Either logit_bias bans them all, or the weights are "
-                "damaged and need fetching again."
+                "No token can be drawn: the logits are not finite. Either logit_bias bans them all, or the model's "
+                "arithmetic overflowed. Try -fa off, an f16 KV cache, or another quant."
             )
         if self._temperature == 0:
             return best

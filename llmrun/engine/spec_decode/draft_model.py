@@ -163,16 +163,16 @@ class DraftModelProposer(Proposer):
         return chunks
 
     def _has_room(self, request: Request, draft_tokens: int) -> bool:
-        free = self._cache.capacity - draft_tokens
+        free = self._cache.pool.capacity - draft_tokens
         requests = {*self._states, request}
         if sum(len(each.keys) for each in requests) <= free:  # it is far quicker to count as if nothing were shared
             return True
-        held = self._cache.cells_of([state.slot for state in self._states.values()])
+        held = self._cache.pool.cells_of([state.slot for state in self._states.values()])
         return len(request.keys) <= free and held + sum(map(self._unread_tokens, requests)) <= free
 
     def _acquire(self, request: Request) -> _DraftState | None:
         """Returns the request's state, which is made now if a slot is idle."""
-        if request not in self._states and not all(slot.in_use for slot in self._cache.slots):
+        if request not in self._states and not all(slot.in_use for slot in self._cache.pool.slots):
             match = self._cache.match(request.keys[:-1])
             self._states[request] = _DraftState(self._cache.acquire(match))
         return self._states.get(request)
@@ -189,14 +189,14 @@ class DraftModelProposer(Proposer):
         spans = {}
         for request, tokens in chunks.items():
             self._cache.make_room(len(tokens))
-            if self._cache.used + len(tokens) > self._cache.capacity:
+            if self._cache.pool.used + len(tokens) > self._cache.pool.capacity:
                 continue
             slot = self._states[request].slot
             start = len(slot.keys)
             known = [token if token < self._vocabulary_size else 0 for token in tokens]
             outputs = 1 if start + len(tokens) >= len(request.tokens) else 0
             spans[request] = Span(slot.sequence, start, known, outputs)
-            self._cache.extend(slot, token_keys(tokens))
+            self._cache.pool.extend(slot, token_keys(tokens))
         if not spans:
             return {}
         batch = list(spans.values())
