@@ -12,7 +12,7 @@ from llmrun.engine.pooling.embedding import EmbeddingLoop, PoolingRequest
 from llmrun.engine.protocol import Answer, Cancel, Embed, EmptyDeviceCache, Failed, FlushCache, Pause, Resume
 from llmrun.engine.step_deadline import StepDeadline
 from llmrun.types.batch import NO_ROWS, StepOutput
-from tests.support.fakes import FakeRunner, FakeVocabulary
+from tests.support.fakes import FakeDeviceCache, FakeRunner, FakeVocabulary
 
 DAMAGED = 99
 
@@ -30,8 +30,9 @@ class FakePooler(FakeRunner):
 class Engine:
     def __init__(self):
         self.runner = FakePooler(sequences=3, capacity=0, budget=0)
+        self.memory = FakeDeviceCache(self.runner)
         self.events = []
-        self.loop = EmbeddingLoop(self.runner, self.runner, 3, 10, OutputBuffer(self.events.extend), StepDeadline())
+        self.loop = EmbeddingLoop(self.runner, self.memory, 3, 10, OutputBuffer(self.events.extend), StepDeadline())
         controls = Controls(self.loop, devices=(), free_bytes=len)
         self.send = InputProcessor(self.loop, self.prepare, controls, FakeVocabulary(), self.events.extend).handle
 
@@ -88,7 +89,7 @@ def test_paused_requests_wait_and_can_be_cancelled(engine):
 
 
 def test_while_the_memory_is_gone_requests_fail_and_paused_ones_stay_paused(engine):
-    engine.runner.has_room = False
+    engine.memory.has_room = False
     engine.send(-1, EmptyDeviceCache())
     engine.embed(1, [1])
     assert isinstance(engine.run()[1], Failed)
@@ -97,6 +98,6 @@ def test_while_the_memory_is_gone_requests_fail_and_paused_ones_stay_paused(engi
     engine.embed(2, [2])
     engine.send(-3, Resume())
     assert {id: type(event) for id, event in engine.run().items()} == {-2: Answer, -3: Failed}
-    engine.runner.has_room = True
+    engine.memory.has_room = True
     engine.send(-4, Resume())
     assert vectors(engine.run()[2]) == [2]

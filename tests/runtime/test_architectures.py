@@ -155,4 +155,4 @@ def test_speculation_changes_no_reply(small_pool, load, drafter):
     assert 0 < status["draft_tokens_accepted"] < status["draft_tokens"] == sum(r.timings.draft_tokens for r in replies)
     for prompt, reply in zip([prompts[0], *prompts], replies, strict=True):
         plain = small_pool.complete(prompt, cache_prompt=False, **options)
-        assert_same(reply, plain, rescorer(small_pool, prompt, **options), tolerance=0.05)
+        assert_same(reply, plain, rescorer(small_pool, prompt, **options), tolerance=0.05, settings=options)

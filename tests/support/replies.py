@@ -15,15 +15,15 @@ GREEDY = {"temperature": 0, "top_logprobs": 5}
 _RESCORING_CONTEXT = 4096
 
 
-def assert_same(reply, reference, rescore, tolerance=0.35):
+def assert_same(reply, reference, rescore, tolerance=0.35, settings=None):
     """Asserts that every token of the reply is the one expected after those before it, or nearly tied with that one.
 
     Both replies need `top_logprobs`. `rescore(drawn, max_tokens)` returns a reply that goes on after the tokens
     `drawn`, and is called only after a near tie; `rescorer` makes one. The default tolerance is for Q8_0, whose kernels
-    round activations to 8 bits.
+    round activations to 8 bits. Log probabilities are raw, so a tie under penalties or a bias needs the `settings`.
     """
     assert reference.logprobs
-    checked = _compare(reply, 0, reference, tolerance)
+    checked = _compare(reply, 0, reference, tolerance, settings or {})
     if reply.tokens[:checked] == reference.tokens[:checked]:
         assert reply.tokens == reference.tokens
         return
@@ -31,7 +31,7 @@ def assert_same(reply, reference, rescore, tolerance=0.35):
     while checked < len(reply.tokens):
         expected = rescore(reply.tokens[:checked], len(reply.tokens) - checked)
         assert expected.tokens
-        checked = _compare(reply, checked, expected, tolerance)
+        checked = _compare(reply, checked, expected, tolerance, settings or {})
     if reply.finish_reason != "stop":
         assert len(reply.tokens) >= len(reference.tokens), "the reply was cut short"
         assert reference.finish_reason == "stop" or len(reply.tokens) == len(reference.tokens), "the reply is too long"
@@ -52,7 +52,7 @@ def rescorer(model, prompt, *, chat=False, **settings):
     return rescore
 
 
-def _compare(reply, start, expected, tolerance):
+def _compare(reply, start, expected, tolerance, settings):
     """Compares the reply from `start` with `expected`, until one ends or they diverge at a near tie.
 
     Returns how many of the reply's tokens are now checked, those before `start` included.
@@ -61,10 +61,11 @@ def _compare(reply, start, expected, tolerance):
     for index, (token, expected_token) in enumerate(zip(reply.tokens[start:], expected.tokens, strict=False)):
         ours = _logprob_at(reply, checked)
         theirs = _logprob_at(expected, index)
-        if ours and theirs:
-            assert abs(ours.logprob - theirs.logprob) < tolerance, f"token {checked} has another log probability"
+        if ours and theirs and (same_token := _logprobs(theirs).get(token)) is not None:
+            assert abs(ours.logprob - same_token) < tolerance, f"token {checked} has another log probability"
         if token != expected_token:
-            gap = _gap_to(theirs, token) if theirs else _gap_to(ours, expected_token)
+            bias = _with_output_penalties_as_bias(settings, reply.tokens[:checked]).get("logit_bias", {})
+            gap = _gap_to(theirs, token, bias) if theirs else _gap_to(ours, expected_token, bias)
             assert gap < tolerance, f"token {checked} is {token}, which is not nearly tied with {expected_token}"
             return checked + 1
         checked += 1
@@ -76,9 +77,14 @@ def _logprob_at(reply, index):
     return reply.logprobs[index] if index < len(reply.logprobs) else None
 
 
-def _gap_to(drawn, rival):
-    """Returns by how much the drawn token's log probability exceeds that of a rival token at the same position."""
-    return drawn.logprob - {each.id: each.logprob for each in drawn.top}.get(rival, -math.inf)
+def _logprobs(drawn):
+    """Returns the log probabilities that are known at a drawn token's position, by token."""
+    return {each.id: each.logprob for each in (*drawn.top, drawn)}
+
+
+def _gap_to(drawn, rival, bias):
+    """Returns by how much the drawn token's score exceeds that of a rival token at the same position."""
+    return drawn.logprob + bias.get(drawn.id, 0) - _logprobs(drawn).get(rival, -math.inf) - bias.get(rival, 0)
 
 
 def _loaded(model):

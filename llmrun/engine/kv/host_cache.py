@@ -94,7 +94,7 @@ class HostCache:
         if not self.most_bytes:
             return None
         partial = self._runner.has_partial_states
-        cells = len(slot.keys) - self._checkpoint_before(slot, counts_spares=kind is SlotKind.SPARE)
+        cells = len(slot.keys) - self._checkpoint_before(slot, kind)
         return self._save(slot, kind, partial) if self._pays(slot, partial, cells) else None
 
     def would_save(self, slot: Slot) -> bool:
@@ -160,7 +160,7 @@ class HostCache:
     def _loss(self, slot: Slot, kept: int) -> tuple[bool, int]:
         """Returns whether a partial state would do for an idle slot, and the cells that a copy would save computing."""
         length = len(slot.keys)
-        if not self.most_bytes or slot.was_offered or slot.kind is SlotKind.SPARE or length <= _LEAST_EVICTED_CELLS:
+        if not self.most_bytes or slot.was_offered or length <= _LEAST_EVICTED_CELLS:
             return False, 0
         elsewhere = kept
         for other in self._pool.slots:
@@ -173,12 +173,17 @@ class HostCache:
             if not entry.state.is_partial:
                 elsewhere = max(elsewhere, common_prefix(entry.keys, slot.keys))
         if elsewhere == length and self._needs_checkpoints:
-            return self._runner.has_partial_states, length - self._checkpoint_before(slot, counts_spares=False)
-        cells = length - elsewhere
-        return False, cells if cells > _LEAST_EVICTED_CELLS else 0
+            return self._runner.has_partial_states, length - self._checkpoint_before(slot, slot.kind)
+        if slot.kind is SlotKind.SPARE or length - elsewhere <= _LEAST_EVICTED_CELLS:
+            return False, 0
+        return False, length - elsewhere
 
-    def _checkpoint_before(self, slot: Slot, counts_spares: bool) -> int:
-        """Returns the length of the longest prefix of the slot whose state is kept elsewhere."""
+    def _checkpoint_before(self, slot: Slot, kind: SlotKind) -> int:
+        """Returns the length of the longest prefix of the slot whose state is kept elsewhere.
+
+        Spare checkpoints are soon evicted, so they count only for another of their kind.
+        """
+        counts_spares = kind is SlotKind.SPARE
         idle = (each for each in self._pool.slots if not each.in_use and each is not slot)
         kept: list[Slot | HostEntry] = [each for each in idle if self._pool.shared_with(each, [slot]) == len(each.keys)]
         kept += self.prefixes_of(slot.keys)

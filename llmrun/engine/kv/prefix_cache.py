@@ -99,6 +99,8 @@ class PrefixCache:
         for earlier_turn in earlier_turns:
             earlier_turn.kind = SlotKind.SPARE
             earlier_turn.last_used = -self.now  # older than any other
+            if isinstance(earlier_turn, Slot):
+                earlier_turn.was_offered = True  # it isn't worth saving
         kept.kind = kind
         self._touch(kept)
         return kept
@@ -195,6 +197,8 @@ class PrefixCache:
             target = instead_of
         elif len(free) > reserved:
             target = free[0]
+            if target not in outdated:
+                self.host.offer(target)
         elif entry := self.host.save_checkpoint(slot, kind):
             self.host.drop(instead_of)
             return entry

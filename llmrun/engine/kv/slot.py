@@ -32,7 +32,7 @@ class Slot:
     last_used: int = 0  # on the cache's clock, which ticks at each use of a slot
     fragments: int = 0  # the runs into which other slots' cells have cut its own
     cells_below: int = 0  # the most cells of others that lay below one of its own when that was placed
-    was_offered: bool = False  # whether the host cache has had its chance to save these cells
+    was_offered: bool = False  # whether the host cache needn't consider saving these cells again
 
     def age(self, now: int) -> int:
         """Returns a weighted age. Of the idle slots, the one with the highest is evicted first."""
