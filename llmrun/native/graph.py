@@ -14,7 +14,8 @@ from llmrun.errors import ModelError
 from llmrun.native.library import ggml
 from llmrun.native.log import recording
 
-_BLOCK = re.compile(r"^blk\.(\d+)\.|_l(\d+)$")
+# A graph may rename a cache tensor as it names its own nodes, to NAME-BLOCK.
+_BLOCK = re.compile(r"^blk\.(\d+)\.|(?:_l|-)(\d+)$")
 _VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 _WEIGHTS_USAGE = 1  # GGML_BACKEND_BUFFER_USAGE_WEIGHTS
 

@@ -50,13 +50,14 @@ class NativeModel:
         self.width: int = llama.llama_model_n_embd(self.pointer)
         self.input_width: int = llama.llama_model_n_embd_inp(self.pointer)  # of a span's rows of embeddings
         self.output_width: int = llama.llama_model_n_embd_out(self.pointer)  # of hidden and pooled rows
-        self.trained_context: int = llama.llama_model_n_ctx_train(self.pointer)
-        self.window = _logged_window(self.log)  # 0 without sliding-window attention
+        self.window = int(_logged("n_swa", self.log))  # 0 without sliding-window attention
         # llama.cpp hides the window of a model that also folds its past into compressed rows, as DeepSeek V4 does.
         # Each sequence of such a model has a whole cache to itself, and a state that can't be rewound.
         self.shares_cells: bool = self.window == llama.llama_model_n_swa(self.pointer)
         has_states = llama.llama_model_is_recurrent(self.pointer) or llama.llama_model_is_hybrid(self.pointer)
         self.recurrent: bool = has_states or not self.shares_cells
+        # llama.cpp's graph for CogVLM ignores which tokens want logits, so a call gets those of its first tokens.
+        self.selects_outputs = _logged("arch", self.log) != "cogvlm"
         self.has_mtp_head: bool = llama.llama_model_n_layer_nextn(self.pointer) > 0
         rope_type = llama.llama_model_rope_type(self.pointer)
         has_mrope = rope_type in (llama.LLAMA_ROPE_TYPE_MROPE, llama.LLAMA_ROPE_TYPE_IMROPE)
@@ -90,8 +91,9 @@ class NativeModel:
         return adapter
 
 
-def _logged_window(log: str) -> int:
-    return int(re.findall(r"^print_info: n_swa += (\d+)$", log, re.MULTILINE)[0])
+def _logged(name: str, log: str) -> str:
+    """Returns one of the hyperparameters that llama.cpp lists in a load's log."""
+    return str(re.findall(rf"^print_info: {name} += (.*)$", log, re.MULTILINE)[0])
 
 
 def _check_overrides_were_used(params: ModelParams, log: str) -> None:

@@ -6,6 +6,7 @@ can't make two replies part, and the cold runs themselves are compared with llam
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from benchmarks.workers import halves
@@ -13,6 +14,7 @@ from benchmarks.workers import halves
 import llmrun
 from architectures.conversations import Turn, cached_turns, first_turn, turn_after_emptying
 from architectures.tiny_models import UBATCH, TinyModel
+from llmrun.config.sequences import ONE_SEQUENCE
 
 CHECKS = {
     "local": "log probabilities are llama-server's",
@@ -23,7 +25,7 @@ CHECKS = {
     "bytes": "each device takes what was planned, within 3%",
 }
 
-_CONTEXT = 1024
+_CONTEXT = 2048
 _BYTES_TOLERANCE = 0.03
 _LOG_ROUNDING_BYTES = 2**14  # the real sizes come from llama.cpp's log, which rounds each buffer to 0.01 MiB
 _MOST_RECOMPUTED = 64  # of the tokens that a next turn repeats
@@ -45,16 +47,13 @@ class Examination:
         self.largest_error = 0.0  # as a share of the tolerance
 
     def run(self, llama_servers_reply: Sequence[tuple[int, float]]) -> None:
-        with self._noting_errors("local"), self._load("local", devices=[], spec="off") as local:
+        with self._noting_errors("local"), self._load(devices=[], spec="off") as local:
             self._converse("local", local)
             if "cached" in self._checks or "speculative" in self._checks:
                 self._run_one_slot()
             if "split" in self._checks:
                 self._run_split()
 
-            if "bytes" in self._checks:  # unlike a load by hand, this surveys the model block by block
-                plan = llmrun.plan(self._model.header.path, devices=[], spec="off", **self._common_options())
-                self._check_bytes("plan", plan, local)
             if "local" in self._checks:
                 tokens, logprobs = zip(*llama_servers_reply, strict=True)
                 self._compare(local, "local: llama-server's reply", self._model.long_prompt, tokens, logprobs)
@@ -63,32 +62,34 @@ class Examination:
                     self._judge(local, load, turn)
 
     def _run_one_slot(self) -> None:
-        options = self._drafts(draft_model=self._model.header.path)
-        with self._noting_errors("one slot"), self._load("one slot", devices=[], parallel=1, **options) as loaded:
-            self._converse("one slot", loaded)
-            self._check_drafts("one slot", loaded)
+        """Runs with no spare sequence, as when memory is short."""
+        path = self._model.header.path
+        with self._noting_errors("one slot"):
+            plan = llmrun.plan(path, **self._options(devices=[], parallel=1, **self._drafts(draft_model=path)))
+            with llmrun.load(replace(plan, _recipe=replace(plan.recipe, sequences=ONE_SEQUENCE))) as loaded:
+                self._converse("one slot", loaded)
+                self._check_drafts("one slot", loaded)
 
     def _run_split(self) -> None:
         layers = halves(self._model.header.path, self._workers)
         options = {"rpc": self._workers, "layers": layers, **self._drafts()}
-        with self._noting_errors("split"), self._load("split", **options) as loaded:
+        with self._noting_errors("split"), self._load(**options) as loaded:
             self._converse("split", loaded)
             self._check_drafts("split", loaded)
 
     def _drafts(self, **options: Any) -> dict[str, Any]:
         return {"draft_tokens": 3, **options} if "speculative" in self._checks else {"spec": "off"}
 
-    def _load(self, load: str, **options: Any) -> llmrun.Model:
-        loaded = llmrun.load(self._model.header.path, **self._common_options(), **options)
-        # The model's public plan has the sizes that the load really took.
-        if "bytes" in self._checks and (plan := loaded._supervisor.state.history.plan):
-            self._check_bytes(load, plan, loaded)
-        return loaded
+    def _load(self, **options: Any) -> llmrun.Model:
+        return llmrun.load(self._model.header.path, **self._options(**options))
 
-    def _common_options(self) -> dict[str, Any]:
-        return {"context": _CONTEXT, "ubatch_size": UBATCH, "threads": 1, "metadata_overrides": self._model.overrides}
+    def _options(self, **options: Any) -> dict[str, Any]:
+        common = {"context": _CONTEXT, "ubatch_size": UBATCH, "threads": 1, "metadata_overrides": self._model.overrides}
+        return common | options
 
-    def _check_bytes(self, load: str, plan: llmrun.Plan, loaded: llmrun.Model) -> None:
+    def _check_bytes(self, load: str, loaded: llmrun.Model) -> None:
+        plan = loaded._supervisor.state.history.plan  # the public one has the sizes that the load really took
+        assert plan
         real_bytes = {each.name: each.used_bytes for each in loaded.load().devices}
         for planned in plan.devices:
             real = real_bytes.get(planned.name, 0)
@@ -96,6 +97,8 @@ class Examination:
                 self.problems.append(f"{load}: {planned.name} takes {real:,} bytes, not {planned.used_bytes:,}")
 
     def _converse(self, load: str, loaded: llmrun.Model) -> None:
+        if "bytes" in self._checks:
+            self._check_bytes(load, loaded)
         turns = self._turns[load] = [first_turn(loaded, self._model)]
         if "cached" in self._checks:
             turns.extend(cached_turns(loaded, self._model, turns[0]))

@@ -34,8 +34,12 @@ class TinyModel:
 
     @property
     def long_prompt(self) -> list[int]:
-        """Returns a prompt that is several windows long, and leaves room for a few turns."""
-        return self.tokens(self.max_length * 3 // 5, seed=0)
+        """Returns a prompt that is several windows long, and leaves room for a few turns.
+
+        Its last token is alone in a ubatch, or llama-server would read another token's logits on CogVLM.
+        """
+        ubatches = self.max_length * 3 // 5 // UBATCH
+        return self.tokens(ubatches * UBATCH + 1, seed=0)
 
 
 def write_models(programs: Path, stdev: float) -> list[Path]:

@@ -12,6 +12,7 @@ from llmrun.config.units import GIB, MIB
 from llmrun.native.context import Context
 from llmrun.native.devices import local_devices
 from llmrun.native.dry_run import DryModel
+from llmrun.native.graph import block_of
 from llmrun.native.load_log import LoadLog
 from llmrun.native.model import NativeModel
 from llmrun.store.gguf_header import read_header
@@ -67,3 +68,8 @@ def test_a_table_too_small_for_that_is_counted(tmp_path):
     with dry_model(unusual.write_gemma4(tmp_path / "m.gguf", table_bytes=4 * GIB)) as dry:
         (planned,) = dry.footprint(context_params_of(OPTIONS, 1024, dry.model)).devices
     assert planned.weights_bytes > 4 * GIB
+
+
+def test_a_tensors_block_is_told_by_its_name():
+    names = ["blk.12.attn_q.weight", "cache_k_l12", "conv_states_all-12", "output.weight"]
+    assert [block_of(name) for name in names] == [12, 12, 12, None]

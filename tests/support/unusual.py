@@ -117,6 +117,18 @@ def write_inkling2(path):
     return _write(path, "inkling2", settings, outside, [block | {"attn_norm": (WIDTH,)}, block | full_attention])
 
 
+def write_cogvlm(path):
+    """llama.cpp's graph for it computes logits for every token, whichever were asked for."""
+    block = {
+        **_of_shape((WIDTH,), "attn_norm ffn_norm"),
+        **_of_shape((3 * WIDTH, WIDTH), "attn_qkv vis_attn_qkv"),
+        **_of_shape((WIDTH, WIDTH), "attn_output vis_attn_output"),
+        **_of_shape((HIDDEN, WIDTH), "ffn_gate ffn_up vis_gate vis_up"),
+        **_of_shape((WIDTH, HIDDEN), "ffn_down vis_down"),
+    }
+    return _write(path, "cogvlm", {}, _of_shape((TOKENS, WIDTH), "token_embd output"), [block] * 2)
+
+
 def write_gemma4(path, table_bytes):
     """Its table of embeddings for each layer has at least that size. The table is a hole, and takes no disk space."""
     tokens, blocks = 2**18, 2
