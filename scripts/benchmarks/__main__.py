@@ -14,6 +14,7 @@ from benchmarks.draft_model import measure_draft_model
 from benchmarks.embedding import compare_embedding
 from benchmarks.empty_device_cache import measure_emptying
 from benchmarks.equal_flags import LOCAL_WORKLOADS, compare_with_equal_flags
+from benchmarks.idle_cells import compare_after_long_chat
 from benchmarks.placement import SPLITS, compare_placement
 from benchmarks.placement_sweep import CLUSTERS, sweep
 from benchmarks.prefix_cache import compare_conversations, compare_shared_prompt
@@ -30,7 +31,7 @@ from llmrun.system.stored_json import write_json
 FORMAT_VERSION = 1  # of the file that --json writes
 
 _DEFAULT_LAPS = 6
-_PREFIX_WORKLOADS = {"shared": compare_shared_prompt, "turns": compare_conversations}
+_PREFIX_WORKLOADS = {"shared": compare_shared_prompt, "turns": compare_conversations, "idle": compare_after_long_chat}
 _FEATURE_WORKLOADS = ("empty", "drafts", "tunnel", "structure", "embedding", "limits")
 _PLACEMENT_WORKLOADS = (*SPLITS, "sweep")
 

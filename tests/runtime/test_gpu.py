@@ -114,6 +114,33 @@ def test_checkpoints_give_what_a_cold_run_does(gpu, tmp_path, kind):
         assert_same(warm, cold, rescorer(model, prompt, ignore_eos=True, **GREEDY))
 
 
+@pytest.mark.parametrize("kind", ["sliding", "recurrent", "hybrid", "hybrid-sliding"])
+def test_speculation_is_exact_where_the_kernels_are(gpu, tmp_path, kind):
+    """CUDA multiplies f32 weights exactly in steps of up to three tokens, and rounds them to TF32 in larger ones."""
+    path = tiny.write(kind, tmp_path / "m.gguf")
+    exact = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attention": "off", "ubatch_size": 3, "context": 1024}
+    options = {"max_tokens": 100, "ignore_eos": True, "frequency_penalty": 1.0, **GREEDY}
+    prompt = list(random.Random(0).randbytes(40))
+    with (
+        llmrun.load(path, spec="off", **exact) as plain,
+        llmrun.load(path, draft_model=path, draft_tokens=2, **exact) as model,
+    ):
+        reply = model.complete(prompt, **options)
+        assert 0 < reply.timings.draft_tokens_accepted < reply.timings.draft_tokens
+        assert_same(reply, plain.complete(prompt, **options), rescorer(plain, prompt, **options), 0.01, options)
+
+
+@pytest.mark.parametrize("kind", ["sliding", "hybrid", "hybrid-sliding"])
+def test_emptying_keeps_the_prefixes_of_a_fragmented_pool(gpu, tmp_path, kind):
+    prompts = [list(random.Random(seed).randbytes(40)) for seed in range(4)]
+    with llmrun.load(tiny.write(kind, tmp_path / "m.gguf"), context=512) as model:
+        for _ in range(2):  # the second replies replace the first, whose cells lie in turns
+            streams = [model.stream_completion(each, max_tokens=60, ignore_eos=True) for each in prompts]
+            assert all(stream.reply().tokens for stream in streams)
+        model.empty_device_cache()
+        assert max(model.complete(each, max_tokens=1).usage.cached_tokens for each in prompts) >= 32
+
+
 def test_vectors_are_those_of_the_cpu(gpu, embedder_path):
     texts = ["A cat sleeps.", "Stocks fell sharply on Monday. " * 20]
     with llmrun.load(embedder_path) as on_gpu, llmrun.load(embedder_path, devices=[]) as on_cpu:
