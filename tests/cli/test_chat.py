@@ -5,6 +5,8 @@ import sys
 import pexpect
 import pytest
 
+from llmrun.cli.main import commands
+from llmrun.runtime import api
 from tests.support import tiny
 from tests.support.processes import LLMRUN, run_cli
 
@@ -19,7 +21,21 @@ def test_a_split_of_one_to_two_writes_the_local_text(model_path, workers):
     assert local.stdout.startswith("The capital of France is Paris")
     assert (split.returncode, split.stdout) == (0, local.stdout)
     # Of 31 layers, the output layer being the last.
-    assert f"{a}: 11 blocks, {b}: 19 blocks and the output layer" in split.stderr
+    assert f"{a}: 11 blocks, {b}: 19 blocks and the output layer; 1 slot;" in split.stderr
+
+
+@pytest.mark.parametrize(("name", "flags", "parallel"), [("plain", ["-np", "3"], 3), ("crowded", [], 2)])
+def test_a_flag_or_a_preset_gives_a_chat_more_slots(tmp_path, monkeypatch, name, flags, parallel):
+    def stop_with_slots(reference, options, settings):
+        raise SystemExit(options.parallel)
+
+    model = f"model = '{tiny.write('llama', tmp_path / 'm.gguf')}'"
+    presets = tmp_path / "presets.toml"
+    presets.write_text(f"[presets.plain]\n{model}\n[presets.crowded]\n{model}\nload.parallel = 2\n")
+    monkeypatch.setattr(sys, "stdin", None)
+    monkeypatch.setattr(api, "model_spec_of", stop_with_slots)
+    with pytest.raises(SystemExit, match=str(parallel)):
+        commands().main(["chat", name, "-p", "hi", "--presets", str(presets), *flags], standalone_mode=False)
 
 
 def test_piped_text_is_the_prompt_or_follows_it(model_path):

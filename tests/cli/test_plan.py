@@ -17,6 +17,7 @@ def test_the_drawing_and_the_json_tell_the_same_plan(model_path, workers):
     assert min(plan["predicted"][f"{phase}_tokens_per_s"] for phase in ("decode", "prefill")) > 0
     for text in (f"{b}: 30 blocks", "of 400 MiB", "KV 45 MiB", f"Left out: {a} has 1.0 MiB", "the first token in"):
         assert text in drawn
+    assert "8 slots and 24 spare sequences" in drawn and (plan["parallel"], plan["spare_sequences"]) == (8, 24)
     assert f"For llama-server: --rpc {b} -dev RPC0 -ngl 31" in drawn
     assert "#" in run_cli("plan", *flags, env={"PYTHONIOENCODING": "ascii"}).stdout
 

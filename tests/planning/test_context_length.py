@@ -1,7 +1,6 @@
 """Checks that the chosen context goes by memory, and that no timing moves it."""
 
-import random
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 import pytest
 
@@ -10,9 +9,9 @@ from llmrun.planning.search import choice
 from llmrun.planning.search.checked_choice import choose_checked
 from llmrun.planning.search.placement import PlacementConstraints
 from llmrun.planning.search.placement_cost import Costs
-from llmrun.planning.search.topology import Cluster, Link, Speed
+from llmrun.planning.search.topology import Cluster
 from llmrun.types.plans import DevicePlan
-from tests.support.described import ATTIC, DEN, ETHERNET, LAPTOP, home, node, sizes_of
+from tests.support.described import ATTIC, DEN, ETHERNET, LAPTOP, home, mistimed, node, sizes_of
 
 HOST = node("CPU", "desktop CPU")
 
@@ -28,17 +27,6 @@ CLUSTERS = {
     "CPUs that are all needed": Cluster(node("CPU", "desktop CPU", gibibytes=16), (cpu_worker("a", 28),)),
     "too little for a useful context": Cluster(HOST, (cpu_worker("a", 37.2),), host_takes_blocks=False),
 }
-
-
-def mistimed(cluster, seed):
-    """Returns the cluster with each of its timings off by up to a factor of ten, either way."""
-    rng = random.Random(seed)
-
-    def noisy(figures):
-        return [value * 10 ** rng.uniform(-1, 1) for value in astuple(figures)]
-
-    nodes = [replace(each, speed=Speed(*noisy(each.speed)), link=Link(*noisy(each.link))) for each in cluster.nodes]
-    return cluster.with_nodes(*nodes)
 
 
 def context_on(cluster):

@@ -156,7 +156,8 @@ def test_the_context_is_published_and_tokens_are_counted(url, gpt, claude, llama
     assert (
         claude.models.retrieve("chat").max_input_tokens == llama.show("chat").modelinfo["llama.context_length"] == 1024
     )
-    assert httpx.get(f"{url}/props?model=chat").json()["default_generation_settings"]["n_ctx"] == 1024
+    props = httpx.get(f"{url}/props?model=chat").json()
+    assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (1024, 8)
     assert llama.show("vectors").capabilities == ["embedding"] and len(llama.list().models) == 3
 
     def written():

@@ -4,7 +4,9 @@
 """
 
 import functools
+import random
 import tempfile
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from llmrun.config.load_options import load_options
@@ -80,6 +82,17 @@ def home(*remote, ram_gibibytes=64):
 ATTIC = node("attic", "Tesla P40", ETHERNET)
 DEN = node("den", "RTX 3060", ETHERNET)
 LAPTOP = node("laptop", "M2 Max", WIFI)
+
+
+def mistimed(cluster, seed):
+    """Returns the cluster with each of its timings off by up to a factor of ten, either way."""
+    rng = random.Random(seed)
+
+    def noisy(figures):
+        return [value * 10 ** rng.uniform(-1, 1) for value in astuple(figures)]
+
+    nodes = [replace(each, speed=Speed(*noisy(each.speed)), link=Link(*noisy(each.link))) for each in cluster.nodes]
+    return cluster.with_nodes(*nodes)
 
 
 def print_example():

@@ -43,6 +43,7 @@ def assert_as_planned(plan, model):
     """Checks that the loaded model has the plan's context, blocks and sizes, and keeps to its budgets."""
     real = model.status()["plan"]
     assert real["context"] == plan.context
+    assert (real["parallel"], real["spare_sequences"]) == (plan.parallel, plan.spare_sequences)
     for expected, device in zip(plan.to_dict()["devices"], real["devices"], strict=True):
         for key in ("name", "blocks", "output"):
             assert device[key] == expected[key]
