@@ -75,7 +75,7 @@ def test_a_lora_adapter_changes_the_reply(tmp_path, tiny_path):
 
 def test_a_file_cut_inside_its_last_tensor_is_named(tmp_path, tiny_path):
     (path := tmp_path / "cut.gguf").write_bytes(tiny_path.read_bytes()[:-100])
-    with pytest.raises(llmrun.ModelError, match=r"cut\.gguf.*incomplete"):
+    with pytest.raises(llmrun.ModelError, match=r"cut\.gguf.*truncated"):
         llmrun.load(path)
 
 
