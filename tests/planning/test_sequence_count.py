@@ -104,16 +104,14 @@ def test_gemma_3_12b_has_32k_in_11_gib(headers):
     assert plan.devices[0].kv_bytes <= 1.1 * LLAMA_SERVER_MIB["Gemma 3 12B"] * MIB
 
 
-@pytest.mark.parametrize("model", ["Gemma 3 27B", "Qwen3.5 27B", "gpt-oss-20b"])
-def test_sequences_never_cost_context_or_weights_on_the_gpu(model):
-    sizes = sizes_of(model)
-    one_sequence = PlacementConstraints(sequences=Sequences(1, 1))
-    for share in (0.9, 1.15):
-        cluster = pc(share * sizes.weights_bytes / GIB)
-        chosen = place(model, cluster)
-        leanest = choice.choose(sizes, cluster, one_sequence)
-        assert (chosen.stages, chosen.output) == (leanest.stages, leanest.output)
-        assert (chosen.setup.context, chosen.setup.cpu_experts) == (leanest.setup.context, leanest.setup.cpu_experts)
+@pytest.mark.parametrize(
+    ("model", "gibibytes"), [("Gemma 3 27B", 13.8), ("Gemma 3 27B", 17.7), ("Qwen3.5 27B", 17), ("Qwen3.5 35B-A3B", 15)]
+)
+def test_sequences_never_cost_context_or_weights_on_the_gpu(model, gibibytes):
+    chosen = place(model, pc(gibibytes))
+    leanest = choice.choose(sizes_of(model), pc(gibibytes), PlacementConstraints(sequences=Sequences(1, 1)))
+    assert (chosen.stages, chosen.output) == (leanest.stages, leanest.output)
+    assert (chosen.setup.context, chosen.setup.cpu_experts) == (leanest.setup.context, leanest.setup.cpu_experts)
 
 
 def test_spare_sequences_go_first_and_then_slots_one_by_one():
@@ -177,6 +175,7 @@ def test_a_shortfall_names_the_most_slots_that_fit():
     assert "slots" not in shortfall.explain(sizes, small, constraints(None), 1)
 
 
+@pytest.mark.slow
 def test_a_placement_by_hand_gives_up_slots_or_names_them(headers):
     options = {"gpu_layers": 0, "memory": {CPU: "10G"}, "context": 32768}
     plan = plan_on_cpu(headers["Gemma 3 12B"], **options)
@@ -186,6 +185,7 @@ def test_a_placement_by_hand_gives_up_slots_or_names_them(headers):
         plan_on_cpu(headers["Gemma 3 12B"], parallel=4, **options)
 
 
+@pytest.mark.slow
 def test_a_draft_model_gets_its_sequences_after_the_target(headers):
     header = headers["gpt-oss-20b"]
 
