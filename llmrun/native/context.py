@@ -8,6 +8,7 @@ import numpy as np
 from llmrun.config.context_params import ContextParams
 from llmrun.errors import EngineError
 from llmrun.native.batch import NativeBatch
+from llmrun.native.calls import merge_outputs, split_into_calls
 from llmrun.native.cell_positions import CellPositions
 from llmrun.native.context_init import new_context
 from llmrun.native.library import ggml, llama
@@ -15,7 +16,7 @@ from llmrun.native.memory_kind import MemoryKind
 from llmrun.native.model import NativeModel
 from llmrun.native.state_io import read_state, state_bytes, write_state
 from llmrun.native.window_pool import WindowPool
-from llmrun.types.batch import NO_ROWS, Batch, Rows, Span, StepHandle, StepOutput
+from llmrun.types.batch import NO_ROWS, Batch, Rows, StepHandle, StepOutput
 from llmrun.types.sequence_state import SequenceState
 
 _DECODE_FAILURES = {1: "the KV pool is full", -2: "memory ran out", -3: "a device failed to compute"}
@@ -96,11 +97,13 @@ class Context:
 
     def submit(self, batch: Batch) -> StepHandle:
         """Starts a step. On a GPU or a worker it may return while the step is still being computed."""
-        calls = self._split_into_calls(batch)
+        calls = split_into_calls(self._model, batch)
         if len(calls) == 1:
             return self._call(batch)
         steps = [(spans, self._call(spans)) for spans in calls]
-        return _PendingStep(lambda whole: _merge(whole, steps), batch)
+        return _PendingStep(
+            lambda whole: merge_outputs(whole, ((spans, step.borrow()) for spans, step in steps)), batch
+        )
 
     def decode(self, batch: Batch) -> StepOutput:
         """Submits a step and waits for its output."""
@@ -178,21 +181,6 @@ class Context:
         if self.pointer and self._memory:
             llama.llama_memory_clear(self._memory, False)
 
-    def _split_into_calls(self, batch: Batch) -> list[Batch]:
-        """Groups the spans that one `llama_decode` can take together, which are usually all of them.
-
-        A `llama_batch` holds either tokens or embeddings. Besides, a call on a sliding-window model must be one
-        ubatch (see `context_params_of`), and a ubatch of a recurrent model holds only spans of one length.
-        """
-        if len(batch) == 1:
-            return [batch]
-        by_length = bool(self._model.window and self._model.recurrent)
-        calls: dict[tuple[bool, int], list[Span]] = {}
-        for span in batch:
-            kind = (isinstance(span.inputs, np.ndarray), len(span.inputs) if by_length else 0)
-            calls.setdefault(kind, []).append(span)
-        return list(calls.values())
-
     def _call(self, spans: Batch) -> _PendingStep:
         """Makes one call to `llama_decode`."""
         self._collect_last_step()
@@ -254,18 +242,3 @@ class Context:
                 hidden[span.sequence] = np.ctypeslib.as_array(pointer, shape).copy()
             begin += len(span.inputs)
         return hidden
-
-
-def _merge(batch: Batch, steps: list[tuple[Batch, _PendingStep]]) -> StepOutput:
-    """Joins the outputs of the calls that a batch was split into, with the rows in the batch's order."""
-    logits: dict[int, Rows] = {}
-    hidden: dict[int, Rows] = {}
-    for spans, step in steps:
-        output = step.borrow()
-        hidden.update(output.hidden)
-        begin = 0
-        for span in spans:
-            logits[span.sequence] = output.logits[begin : begin + span.outputs]
-            begin += span.outputs
-    parts = [logits[span.sequence] for span in batch if span.outputs]
-    return StepOutput(np.concatenate(parts) if parts else NO_ROWS, hidden)
