@@ -49,10 +49,10 @@ class Examination:
     def run(self, llama_servers_reply: Sequence[tuple[int, float]]) -> None:
         with self._noting_errors("local"), self._load(devices=[], spec="off") as local:
             self._converse("local", local)
-            if "cached" in self._checks or "speculative" in self._checks:
+            if "cached" in self._checks:
                 self._run_one_slot()
-            if "split" in self._checks:
-                self._run_split()
+            if "split" in self._checks or "speculative" in self._checks:
+                self._run_split_with_drafts()
 
             if "local" in self._checks:
                 tokens, logprobs = zip(*llama_servers_reply, strict=True)
@@ -62,20 +62,22 @@ class Examination:
                     self._judge(local, load, turn)
 
     def _run_one_slot(self) -> None:
-        """Runs with no spare sequence, as when memory is short."""
-        path = self._model.header.path
+        """Runs with no spare sequence, as when memory is short. A recurrent model then makes no drafts."""
         with self._noting_errors("one slot"):
-            plan = llmrun.plan(path, **self._options(devices=[], parallel=1, **self._drafts(draft_model=path)))
+            plan = llmrun.plan(self._model.header.path, **self._options(devices=[], parallel=1, **self._drafts()))
             with llmrun.load(replace(plan, _recipe=replace(plan.recipe, sequences=ONE_SEQUENCE))) as loaded:
                 self._converse("one slot", loaded)
-                self._check_drafts("one slot", loaded)
 
-    def _run_split(self) -> None:
-        layers = halves(self._model.header.path, self._workers)
-        options = {"rpc": self._workers, "layers": layers, **self._drafts()}
-        with self._noting_errors("split"), self._load(**options) as loaded:
-            self._converse("split", loaded)
-            self._check_drafts("split", loaded)
+    def _run_split_with_drafts(self) -> None:
+        """Makes one load serve both checks. The model drafts for itself, beside the n-gram lookup."""
+        path = self._model.header.path
+        load = " and ".join(name for name in ("split", "speculative") if name in self._checks)
+        placement: dict[str, Any] = {"devices": []}
+        if "split" in self._checks:
+            placement = {"rpc": self._workers, "layers": halves(path, self._workers)}
+        with self._noting_errors(load), self._load(**placement, **self._drafts(draft_model=path)) as loaded:
+            self._converse(load, loaded)
+            self._check_drafts(load, loaded)
 
     def _drafts(self, **options: Any) -> dict[str, Any]:
         return {"draft_tokens": 3, **options} if "speculative" in self._checks else {"spec": "off"}
