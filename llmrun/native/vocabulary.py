@@ -30,6 +30,8 @@ class Vocabulary:
     def __init__(self, model: int) -> None:
         self._vocab = llama.llama_model_get_vocab(model)
         self.size: int = llama.llama_vocab_n_tokens(self._vocab)
+        # A GGUF may have no tokenizer. llama.cpp then aborts on any call that takes or returns text.
+        self._has_text: bool = llama.llama_vocab_type(self._vocab) != llama.LLAMA_VOCAB_TYPE_NONE
         self.end_tokens = frozenset(t for t in range(self.size) if llama.llama_vocab_is_eog(self._vocab, t))
         count = ctypes.c_int32()
         suppressed = llama.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
@@ -70,6 +72,8 @@ class Vocabulary:
         yield text[start:]
 
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        if not self._has_text:
+            raise ArgumentError("This model's file has no tokenizer, so it can't read or write text. Send token ids.")
         data = text.encode()
         room = len(data) // 2 + 16
         while True:
@@ -123,7 +127,7 @@ class Vocabulary:
         """Returns a token's bytes, and whether it is a control token."""
         if token not in self._pieces:
             self.check([token])
-            self._pieces[token] = self._read_piece(token)
+            self._pieces[token] = self._read_piece(token) if self._has_text else (b"", False)
         return self._pieces[token]
 
     def check(self, tokens: Sequence[int]) -> None:

@@ -1,10 +1,12 @@
-"""Models that llama.cpp treats unlike any others write the same with a cache, drafts and a batch as without."""
+"""Models that llama.cpp treats unlike any others run all the same."""
 
 import random
 
+import gguf
 import pytest
 
 import llmrun
+from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from tests.support import unusual
 
 
@@ -34,3 +36,16 @@ def test_forks_and_drafts_in_a_batch_match_cold_runs(tmp_path, write):
             cold = model.complete([*prompt, *reply.tokens], max_tokens=0, prompt_logprobs=True, cache_prompt=False)
             expected = [each.logprob for each in cold.prompt_logprobs[len(prompt) :]]
             assert [each.logprob for each in reply.logprobs] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_model_without_a_tokenizer_takes_token_ids_and_refuses_text(tmp_path):
+    path = tmp_path / "m.gguf"
+    shape = LlamaShape(blocks=1, width=64, hidden=64, heads=2, kv_heads=2, head_size=32, vocabulary=300)
+    write_llama(path, shape, lambda name, row_length: gguf.GGMLQuantizationType.F32)
+    with llmrun.load(path, context=256) as model:
+        reply = model.complete([1, 2, 3], max_tokens=4, logprobs=True, dry_multiplier=0.8)
+        assert (len(reply.tokens), reply.text) == (4, "")
+        for use in (lambda: model.complete("Hi"), lambda: model.tokenize("Hi"), lambda: model.detokenize([1])):
+            with pytest.raises(llmrun.ArgumentError, match="no tokenizer"):
+                use()
+        assert model.status()["recoveries"] == 0
