@@ -113,3 +113,10 @@ def test_a_shortfall_names_the_largest_moe_cache_that_fits():
     most = int(re.search(r"--moe-cache-mib (\d+)", message)[1])
     fits = [setup_search.fits(sizes_with(each * MIB), cluster, constraints, 8192) for each in (most, most + 1)]
     assert fits == [True, False]
+
+
+def test_a_gpu_that_is_too_small_for_the_moe_cache_is_named():
+    sizes = replace(sizes_of("gpt-oss-20b"), moe_cache_bytes=8 * GIB)
+    cluster = Cluster(node(CPU, "desktop CPU", gibibytes=32), (node("CUDA0", "RTX 3090", PCIE, gibibytes=4),))
+    message = shortfall.explain(sizes, cluster, PlacementConstraints(), q8_share=1)
+    assert re.search(r"\d GiB more on CUDA0", message) and "-ngl 0" not in message

@@ -89,8 +89,10 @@ class _Shortfall:
         if message := self._host_too_small():
             return message
         holders = self.cluster.nodes if self.cluster.host_takes_blocks else self.cluster.others
-        largest = max(holders, key=lambda node: node.limit_bytes)
-        short_bytes = _least(lambda more: self._fits_on(_enlarged(self.cluster, largest, more)), self._ample_bytes)
+        for largest in sorted(holders, key=lambda node: -node.limit_bytes):
+            short_bytes = self._missing_bytes(largest)
+            if short_bytes < math.inf:  # no amount of RAM helps a GPU that is too small for its MoE cache
+                break
         remedies = [
             f"{size(short_bytes)} more on {largest.name}, by freeing memory or raising its cap (--memory)",
             fewer_slots(self.constraints.sequence_limits.parallel, self._fits_with_slots),
@@ -126,6 +128,9 @@ class _Shortfall:
 
     def _fits_on(self, cluster: Cluster) -> bool:
         return fits(self.sizes, cluster, self.constraints, self.context)
+
+    def _missing_bytes(self, node: Node) -> float:
+        return _least(lambda more: self._fits_on(_enlarged(self.cluster, node, more)), self._ample_bytes)
 
     def _fits_with_slots(self, parallel: int) -> bool:
         limits = replace(self.constraints.sequence_limits, parallel=parallel)
@@ -203,6 +208,8 @@ class _Shortfall:
         return None
 
     def _weights_from_disk(self) -> str | None:
+        if self.sizes.moe_cache_bytes:  # the cache is refused with -ngl 0
+            return None
         host = self.cluster.host
         limited_by_ram = host.cap_bytes > host.room_bytes  # a cap holds for mapped weights too
         if self.cluster.host_takes_blocks and limited_by_ram and self._fits_scaled(weights=0):
