@@ -4,7 +4,7 @@ import pytest
 
 from llmrun.cluster.worker import memory_budget
 from llmrun.config.units import GIB
-from llmrun.planning.search import budgets, choice
+from llmrun.planning.search import budgets, choice, shortfall
 from llmrun.planning.search.placement import PlacementConstraints
 from llmrun.planning.search.placement_cost import Costs
 from llmrun.planning.search.topology import Cluster
@@ -101,6 +101,12 @@ def test_the_search_uses_a_gpus_own_memory_and_the_ram_once(described, most):
     if placement:
         costs = Costs(sizes, cluster, placement.setup)
         assert 36 * GIB < sum(float(costs.bytes_on(*each)) for each in costs.holdings(placement)) < most * GIB
+
+
+def test_a_shortfall_says_that_the_budgets_overlap():
+    gpu, cpu = nodes_of(MAC)
+    message = shortfall.explain(sizes_of("70B"), Cluster(cpu, (gpu,)), PlacementConstraints(), q8_share=1)
+    assert "CPU 5.4 GiB, MTL0 10.0 GiB, but CPU and MTL0 have only 12.1 GiB between them." in message
 
 
 def test_linux_tells_the_sizes_of_amds_gpus(tmp_path):

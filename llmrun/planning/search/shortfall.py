@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from llmrun.config.units import GIB, KIB, MIB, size
+from llmrun.planning.search.budgets import unshared_bytes
 from llmrun.planning.search.context_length import contexts
 from llmrun.planning.search.model_sizes import CELL_PADDING, Sizes
 from llmrun.planning.search.placement import PlacementConstraints, Setup
@@ -108,7 +109,7 @@ class _Shortfall:
         return _message(
             f"with a context of {self.context} it is short by {size(short_bytes)}. Its weights take "
             f"{size(self.sizes.weights_bytes)} and its KV {size(self._kv_bytes)}, and each device needs buffers too. "
-            f"The budgets are {budgets}",
+            f"The budgets are {budgets}{_overlaps(holders)}",
             [remedy for remedy in remedies if remedy],
         )
 
@@ -219,6 +220,18 @@ class _Shortfall:
 
 def _message(problem: str, remedies: Sequence[str]) -> str:
     return f"The model doesn't fit: {problem}. Ways out:" + "".join(f"\n  - {remedy}" for remedy in remedies)
+
+
+def _overlaps(nodes: Sequence[Node]) -> str:
+    """Returns a clause for each memory that is smaller than the budgets that draw on it."""
+    clauses = ""
+    for pool in dict.fromkeys(node.memory_pool for node in nodes if node.memory_pool):
+        members = [node for node in nodes if node.memory_pool == pool]
+        shared_bytes = min(node.room_bytes for node in members)
+        total_bytes = shared_bytes + sum(unshared_bytes(node, members) for node in members)
+        if len(members) > 1 and total_bytes < sum(node.limit_bytes for node in members):
+            clauses += f", but {' and '.join(node.name for node in members)} have only {size(total_bytes)} between them"
+    return clauses
 
 
 def _enlarged(cluster: Cluster, node: Node, more_bytes: float) -> Cluster:
