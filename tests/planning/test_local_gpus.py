@@ -102,6 +102,15 @@ def test_the_moe_cache_takes_the_place_of_experts_on_the_gpu():
     assert large.stages == (("CUDA0", 36),) and large.setup.cpu_experts == small.setup.cpu_experts + 3
 
 
+def test_two_gpus_divide_the_moe_cache():
+    sizes = replace(sizes_of("gpt-oss-20b"), moe_cache_bytes=8 * GIB)
+    gpus = tuple(node(name, "RTX 3090", PCIE, gibibytes=5.8) for name in ("CUDA0", "CUDA1"))
+    cluster = Cluster(node(CPU, "desktop CPU", gibibytes=32), gpus)
+    constraints = PlacementConstraints(cpu_experts=24)
+    assert setup_search.fits(sizes, cluster, constraints, 8192)
+    assert not setup_search.fits(replace(sizes, moe_cache_bytes=12 * GIB), cluster, constraints, 8192)
+
+
 def test_a_shortfall_names_the_largest_moe_cache_that_fits():
     cluster = cluster_of(MACHINES["12 GB GPU"])
     constraints = PlacementConstraints(8192, cpu_experts=40)

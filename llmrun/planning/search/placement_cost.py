@@ -206,11 +206,16 @@ class Costs:
         return min(self.setup.ubatch_size, self._cache.cells) * token_bytes
 
     def _moe_cache_bytes(self, start: Any, end: Any) -> Any:
-        """Returns the most that the MoE cache takes of a GPU. Several GPUs with experts in RAM would divide it."""
+        """Returns the most that the MoE cache takes of a GPU.
+
+        llama.cpp divides it by their layers among the GPUs that have experts in RAM. Those hold at least every block up
+        to this one's end, and every block with such experts. The output layer counts as one more.
+        """
         if not self.sizes.moe_cache_bytes:
             return 0
         in_ram_bytes = _between(_prefix_sums(self._blocks.expert_bytes * self._experts_in_ram), start, end)
-        return np.minimum(self.sizes.moe_cache_bytes, in_ram_bytes)
+        share = (np.asarray(end) - start + 1) / (np.maximum(end, self.setup.cpu_experts) + 1)
+        return np.minimum(share * self.sizes.moe_cache_bytes, in_ram_bytes)
 
     def _graph_nodes(self, start: Any, end: Any) -> Any:
         return _between(_prefix_sums(self._blocks.nodes + self._blocks.views), start, end)
