@@ -75,7 +75,7 @@ def parse(reference: str | os.PathLike[str]) -> Path | Source:
 def name_of(record: Record) -> str:
     """Returns the shortest reference that `parse` takes for a record."""
     for name, entry in catalogue().entries.items():
-        if (entry.repo, entry.quant) == (record.source, record.quant):
+        if entry.repo == record.source and Source(entry.repo, entry.quant).stored() == record:
             return name
     return record.reference
 

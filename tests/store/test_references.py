@@ -5,7 +5,8 @@ import pytest
 from llmrun import ModelError
 from llmrun.store.catalogue import catalogue
 from llmrun.store.quants import CONVERTIBLE, quant_of
-from llmrun.store.references import Source, parse
+from llmrun.store.records import Record
+from llmrun.store.references import Source, name_of, parse
 
 
 @pytest.mark.parametrize(
@@ -53,6 +54,17 @@ def test_a_folder_means_its_model_and_none_of_the_companions(tmp_path):
     assert parse(tmp_path) == parse(f"{tmp_path}:Q4_K_XL") == tmp_path / shards[0]
     with pytest.raises(ModelError, match="one of the models"):
         parse(f"{tmp_path}:Q8_0")
+
+
+def test_a_catalogue_name_stays_with_the_variant_that_it_found(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMRUN_HOME", str(tmp_path))
+    repo = catalogue().entries["qwen3.5:35b"].repo
+    variant = Record(repo, "UD-Q4_K_M", default=True, files=[], inputs=[], aliases=["Q4_K_M"])
+    variant.save()
+    assert name_of(variant) == "qwen3.5:35b"
+    exact = Record(repo, "Q4_K_M", default=False, files=[], inputs=[])
+    exact.save()
+    assert (name_of(exact), name_of(variant)) == ("qwen3.5:35b", variant.reference)
 
 
 def test_the_catalogue_is_usable_and_its_default_tested():
