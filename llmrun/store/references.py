@@ -11,7 +11,7 @@ from llmrun.store.catalogue import catalogue
 from llmrun.store.gguf_header import shard_names
 from llmrun.store.gguf_kinds import candidate_sizes
 from llmrun.store.model_files import gguf_models, matching_tag, plainest_of, whole_models
-from llmrun.store.quants import QUANT
+from llmrun.store.quants import QUANT, named_quant
 from llmrun.store.records import Record, records
 
 # OWNER/REPO[:QUANT] may also be written as the repository's URL.
@@ -52,8 +52,10 @@ def parse(reference: str | os.PathLike[str]) -> Path | Source:
         return found
     name, _, suffix = text.rpartition(":")
     quant = suffix.upper()
-    ends_in_quant = bool(name and QUANT.fullmatch(quant))
-    if ends_in_quant and (found := _find_local(name, quant)):
+    # After a bare word, any other tag is part of a name such as Ollama's.
+    is_bare_word = not any(separator in name for separator in (":", "/", os.sep))
+    ends_in_quant = QUANT.fullmatch(quant) or (not is_bare_word and named_quant(f"{quant}.gguf"))
+    if name and ends_in_quant and (found := _find_local(name, quant)):
         return found
     stored = records()
     for record in stored:

@@ -15,6 +15,7 @@ from llmrun.store.references import Source, name_of, parse
         ("smollm2:360m", Source("HuggingFaceTB/SmolLM2-360M-Instruct", "Q8_0")),
         ("SmolLM2:1.7B", Source("HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_K_M")),
         ("smollm2:135m:q4_0", Source("HuggingFaceTB/SmolLM2-135M-Instruct", "Q4_0")),
+        ("qwen3.5:9b:mtp-q4_k_m", Source("unsloth/Qwen3.5-9B-GGUF", "MTP-Q4_K_M")),
         ("owner/repo", Source("owner/repo", None)),
         ("hf.co/owner/repo:ud-q4_k_xl", Source("owner/repo", "UD-Q4_K_XL")),
     ],
@@ -29,6 +30,7 @@ def test_names(reference, source):
         ("smolm2:135m", "Did you mean 'smollm2:135m'"),
         ("models/x.gguf", "no file"),
         ("./a/b", "no file"),
+        ("all-minilm:l6-v2-fp16", "no model"),
         ("x" * 999, "no model"),
     ],
 )
@@ -44,6 +46,12 @@ def test_a_folder_means_its_one_model(tmp_path):
     assert parse(f"{tmp_path}:Q4_0") == tmp_path / "m-Q4_0.gguf"
     with pytest.raises(ModelError, match=r"m-Q4_0\.gguf, m-Q8_0\.gguf"):
         parse(tmp_path)
+
+
+def test_a_folder_takes_the_tag_of_a_variant(tmp_path):
+    for name in ("m-Q8_0.gguf", "m-MTP-Q8_0.gguf"):
+        (tmp_path / name).write_bytes(b"weights")
+    assert [parse(f"{tmp_path}:{tag}").name for tag in ("Q8_0", "MTP-Q8_0")] == ["m-Q8_0.gguf", "m-MTP-Q8_0.gguf"]
 
 
 def test_a_folder_means_its_model_and_none_of_the_companions(tmp_path):
