@@ -102,11 +102,17 @@ class Library:
             name = short_name(reference)
             return Preset(name, reference if isinstance(reference, str) else Path(reference))
         assert isinstance(reference, str)
-        if preset := index_by_name(self.presets.values()).get(reference):
+        if preset := self.preset_named(reference):
             return replace(preset, model=self.prefer_external(preset.model))
         model = self.prefer_external(reference)
         is_external = isinstance(model, Path)
         return Preset(reference if is_external else short_name(reference), model)
+
+    def preset_named(self, reference: PathName | None) -> Preset | None:
+        """Returns the preset that `resolve` would take, as it is written, or None. It looks for no model."""
+        if reference is None:
+            reference = catalogue().default
+        return index_by_name(self.presets.values()).get(str(reference)) if _is_name(reference) else None
 
     def with_draft_resolved(self, options: LoadOptions) -> LoadOptions:
         """Returns the options with their draft model as an absolute path, or as a reference to fetch."""

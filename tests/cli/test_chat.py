@@ -7,6 +7,7 @@ import pytest
 
 from llmrun.cli.main import commands
 from llmrun.runtime import api
+from llmrun.store.library import Library
 from tests.support import tiny
 from tests.support.processes import LLMRUN, run_cli
 
@@ -36,6 +37,19 @@ def test_a_flag_or_a_preset_gives_a_chat_more_slots(tmp_path, monkeypatch, name,
     monkeypatch.setattr(api, "model_spec_of", stop_with_slots)
     with pytest.raises(SystemExit, match=str(parallel)):
         commands().main(["chat", name, "-p", "hi", "--presets", str(presets), *flags], standalone_mode=False)
+
+
+def test_a_chat_looks_for_another_programs_copy_once(monkeypatch):
+    def stop(reference, options, settings):
+        raise SystemExit
+
+    looked_for = []
+    monkeypatch.setattr(sys, "stdin", None)
+    monkeypatch.setattr(api, "model_spec_of", stop)
+    monkeypatch.setattr(Library, "external_copy", lambda _, reference: looked_for.append(reference))
+    with pytest.raises(SystemExit):
+        commands().main(["chat", "maker/Fox-GGUF", "-p", "hi"], standalone_mode=False)
+    assert looked_for == ["maker/Fox-GGUF"]
 
 
 def test_piped_text_is_the_prompt_or_follows_it(model_path):

@@ -49,8 +49,8 @@ def chat(
     interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
     question = "" if interactive else _question(prompt)
 
-    preset = Library(keywords["presets"], keywords["models_dir"]).resolve(model)
-    if keywords.get("parallel") is None and "parallel" not in preset.load:
+    preset = Library(keywords["presets"], keywords["models_dir"]).preset_named(model)
+    if keywords.get("parallel") is None and not (preset and "parallel" in preset.load):
         keywords = keywords | {"parallel": 1}  # a chat sends one request at a time
     with unloaded(model, **keywords) as loaded:
         say(f"Loading {loaded.name}...")
