@@ -130,12 +130,15 @@ def scaled_context(options: RopeOptions, settings: Mapping[str, Any]) -> int:
 
 
 def notes_on_rope(options: RopeOptions, settings: Mapping[str, Any]) -> list[str]:
-    """Returns a sentence for each option that llama.cpp accepts and then ignores on this model."""
-    used = _used_scaling(options, _own_scaling(settings))
+    """Returns a sentence for each option that llama.cpp accepts on this model, but that won't do as it says."""
+    own = _own_scaling(settings)
+    used = _used_scaling(options, own)
     extrapolates = used.kind == "yarn" if options.yarn_ext_factor is None else options.yarn_ext_factor > 0
     notes = []
     if used.kind == "none" and options.freq_scale not in (None, 1):
         notes.append("This model turns RoPE scaling off, so the scale has no effect without --rope-scaling.")
+    elif options.freq_scale and 1 < used.factor < own.factor and not _is_same(used.factor, own.factor):
+        notes.append(f"The scale of {used.factor:g} replaces the model's own of {own.factor:g}, and doesn't add to it.")
     if options.rope_scaling == "yarn" and options.freq_scale is None and used.factor == 1:
         notes.append("This model names no scale, so YaRN has no effect without --rope-scale.")
     if extrapolates and options.yarn_attn_factor is not None:

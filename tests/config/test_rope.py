@@ -87,6 +87,8 @@ def test_what_cannot_be_honoured_is_refused(keywords, words):
         (GPT_OSS, {"yarn_attn_factor": 1.2}, "--yarn-attn-factor has no effect"),
         (UNSCALED, {"rope_scale": 2}, "without --rope-scaling"),
         (GPT_OSS, {"yarn_attn_factor": 1.2, "yarn_ext_factor": 0}, None),
+        (GPT_OSS, {"rope_scale": 2}, "replaces the model's own of 32"),
+        (GEMMA, {"rope_scale": 16}, None),
         (GPT_OSS, {"yarn_beta_fast": 16}, None),
         (header(8192, type="yarn"), {}, None),
     ],
