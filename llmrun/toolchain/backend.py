@@ -49,7 +49,7 @@ def choose(user_cmake_args: str, asked: str | None = None) -> BackendChoice:
         if backend.option in switches:
             reason = f"CMAKE_ARGS turns {backend.option} off"
         elif backend.has_device():
-            missing = backend.missing_toolkit()
+            missing = _missing_despite(user_args, backend)
             if not missing:
                 args = (f"-D{backend.option}=ON", *backend.toolkit_args(), *user_args)
                 return BackendChoice(backend.name, "its toolkit and a device are here", args)
@@ -90,12 +90,19 @@ def _as_asked(name: str, user_args: tuple[str, ...], switches: dict[str, bool]) 
         # The bindings force Metal on, and lean.cmake undoes that for this switch.
         no_metal = ("-DLLMRUN_NO_METAL=ON",) if sys.platform == "darwin" else ()
         return BackendChoice("CPU", "as asked", (*no_metal, *user_args))
-    if missing := backend.missing_toolkit():
+    if missing := _missing_despite(user_args, backend):
         raise SetupError(
             f"A build for {backend.name} needs {missing}. Install what is missing, or do without the GPU: "
             "`llmrun setup --backend cpu`."
         )
     return BackendChoice(backend.name, "as asked", (f"-D{backend.option}=ON", *backend.toolkit_args(), *user_args))
+
+
+def _missing_despite(user_args: tuple[str, ...], backend: "_Backend") -> str | None:
+    """Returns what the toolkit lacks. Arguments that tell CMake where Vulkan's SDK is leave the search to CMake."""
+    if backend.name == "Vulkan" and _find("glslc", os.environ.get("VULKAN_SDK")) and vulkan.is_located_by(user_args):
+        return None
+    return backend.missing_toolkit()
 
 
 def _switches(args: tuple[str, ...]) -> dict[str, bool]:

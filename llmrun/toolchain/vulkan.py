@@ -1,11 +1,14 @@
 """This module finds the parts of the Vulkan SDK that ggml's build needs. Linux distributions package each apart."""
 
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 _SYSTEM_PREFIXES = ("/usr", "/usr/local", "/opt/homebrew")
 _PREFIX_VARIABLES = ("VULKAN_SDK", "CMAKE_PREFIX_PATH", "CONDA_PREFIX")
+_LOCATING_ARGUMENT = re.compile(r"Vulkan_|SPIRV|CMAKE_(PREFIX_PATH|INCLUDE_PATH|LIBRARY_PATH|TOOLCHAIN_FILE)")
 _PACKAGES = (
     "`apt install glslc libvulkan-dev spirv-headers`, "
     "`dnf install glslc vulkan-headers vulkan-loader-devel spirv-headers-devel`, or LunarG's Vulkan SDK"
@@ -37,6 +40,11 @@ def missing_parts(glslc: str | None) -> str | None:
     *others, last = missing
     names = f"{', '.join(others)} and {last}" if others else last
     return f"{names} ({_PACKAGES})"
+
+
+def is_located_by(cmake_args: Iterable[str]) -> bool:
+    """True if these arguments have CMake look for the SDK's parts in places of their own."""
+    return any(map(_LOCATING_ARGUMENT.search, cmake_args))
 
 
 def _prefixes(glslc: str | None) -> list[Path]:

@@ -128,3 +128,11 @@ def test_vulkans_files_may_be_in_its_sdk(machine, monkeypatch, tmp_path):
     machine(glslc="", **VULKAN_GPU)
     monkeypatch.setenv("VULKAN_SDK", str((tmp_path / "usr").rename(tmp_path / "sdk")))
     assert backend.choose("").cmake_args == ("-DGGML_VULKAN=ON",)
+
+
+@pytest.mark.parametrize("user", ["-DCMAKE_PREFIX_PATH=/opt/vulkan", "-DVulkan_INCLUDE_DIR=/opt/vulkan/include"])
+def test_vulkans_files_may_be_where_the_users_arguments_say(machine, tmp_path, user):
+    machine(glslc="", **VULKAN_GPU)
+    (tmp_path / "usr").rename(tmp_path / "elsewhere")
+    assert backend.choose(user).backend == backend.choose(user, "vulkan").backend == "Vulkan"
+    assert backend.choose("-DGGML_NATIVE=OFF").backend == "CPU"
