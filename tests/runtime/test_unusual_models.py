@@ -10,7 +10,16 @@ from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from tests.support import unusual
 
 
-@pytest.mark.parametrize("write", [unusual.write_deepseek4, unusual.write_cogvlm])
+@pytest.mark.parametrize(
+    "write",
+    [
+        unusual.write_deepseek4,
+        unusual.write_deepseek41,
+        unusual.write_inkling2,
+        unusual.write_cogvlm,
+        unusual.write_qwen3_with_classifier,
+    ],
+)
 @pytest.mark.slow
 def test_forks_and_drafts_in_a_batch_match_cold_runs(tmp_path, write):
     rng = random.Random(0)

@@ -11,68 +11,106 @@ from tests.support.tiny import HEAD, HEADS, HIDDEN, WIDTH
 TOKENS = 259
 _EXPERTS = 4
 _MOE = {"expert_count": _EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": HIDDEN}
+_STREAMS, _RANK, _INDEX_HEAD = 4, 32, 64
+
+
+def _of_shape(shape, names):
+    return dict.fromkeys(names.split(), shape)
+
+
+def _mixer(name, outputs, scales):
+    return {f"{name}_fn": (outputs, _STREAMS * WIDTH), f"{name}_base": (outputs,), f"{name}_scale": (scales,)}
+
+
+_DEEPSEEK = {
+    **_MOE,
+    "attention.head_count_kv": 1,
+    "rope.dimension_count": HEAD // 2,
+    "attention.sliding_window": 16,
+    "attention.q_lora_rank": _RANK,
+    "attention.output_group_count": 1,
+    "attention.output_lora_rank": _RANK,
+    "attention.compress_rope_freq_base": 1e4,
+    "attention.indexer.head_count": HEADS,
+    "attention.indexer.key_length": _INDEX_HEAD,
+    "attention.indexer.top_k": 4096,
+    "hyper_connection.count": _STREAMS,
+    "hyper_connection.sinkhorn_iterations": 2,
+    "hyper_connection.epsilon": 1e-6,
+    "hash_layer_count": 0,
+    "expert_shared_count": 1,
+    "expert_gating_func": 4,
+    "expert_weights_scale": 1.0,
+    "expert_weights_norm": True,
+    "swiglu_clamp_exp": 10.0,
+}
+_DEEPSEEK_BLOCK = {
+    **_of_shape((WIDTH,), "attn_norm ffn_norm"),
+    **_of_shape((_RANK, WIDTH), "attn_q_a attn_output_a"),
+    **_of_shape((WIDTH, _RANK), "attn_q_b attn_output_b"),
+    **_of_shape((_EXPERTS, HIDDEN, WIDTH), "ffn_gate_exps ffn_up_exps"),
+    **_of_shape((HIDDEN, WIDTH), "ffn_gate_shexp ffn_up_shexp"),
+    **_mixer("hc_attn", (2 + _STREAMS) * _STREAMS, 3),
+    **_mixer("hc_ffn", (2 + _STREAMS) * _STREAMS, 3),
+    "attn_sinks": (HEADS,),
+    "attn_q_a_norm": (_RANK,),
+    "attn_kv": (HEAD, WIDTH),
+    "attn_kv_a_norm": (HEAD,),
+    "ffn_gate_inp": (_EXPERTS, WIDTH),
+    "exp_probs_b.bias": (_EXPERTS,),
+    "ffn_down_exps": (_EXPERTS, WIDTH, HIDDEN),
+    "ffn_down_shexp": (WIDTH, HIDDEN),
+}
+_INDEXER = {"indexer.proj": (HEADS, WIDTH), "indexer.attn_q_b": (HEADS * _INDEX_HEAD, _RANK)}
 
 
 def write_deepseek4(path):
     """Each of its sequences has a cache of its own: a window, and the past compressed 4 and 128 times."""
-    streams, rank, index_head, ratios = 4, 32, 64, [0, 4, 128]
-    settings = {
-        **_MOE,
-        "attention.head_count_kv": 1,
-        "rope.dimension_count": HEAD // 2,
-        "attention.sliding_window": 16,
-        "attention.q_lora_rank": rank,
-        "attention.output_group_count": 1,
-        "attention.output_lora_rank": rank,
-        "attention.compress_ratios": ratios,
-        "attention.compress_rope_freq_base": 1e4,
-        "attention.indexer.head_count": HEADS,
-        "attention.indexer.key_length": index_head,
-        "attention.indexer.top_k": 4096,
-        "hyper_connection.count": streams,
-        "hyper_connection.sinkhorn_iterations": 2,
-        "hyper_connection.epsilon": 1e-6,
-        "hash_layer_count": 0,
-        "expert_shared_count": 1,
-        "expert_gating_func": 4,
-        "expert_weights_scale": 1.0,
-        "expert_weights_norm": True,
-        "swiglu_clamp_exp": 10.0,
-    }
-
-    def mixer(name, outputs, scales):
-        return {f"{name}_fn": (outputs, streams * WIDTH), f"{name}_base": (outputs,), f"{name}_scale": (scales,)}
 
     def compressor(name, head, ratio):
         rows = 2 * head if ratio == 4 else head
         parts = {"kv": (rows, WIDTH), "gate": (rows, WIDTH), "ape": (ratio, rows), "norm": (head,)}
         return {f"{name}_compressor_{part}": shape for part, shape in parts.items()}
 
+    blocks = [
+        _DEEPSEEK_BLOCK,
+        _DEEPSEEK_BLOCK | compressor("attn", HEAD, 4) | compressor("indexer", _INDEX_HEAD, 4) | _INDEXER,
+        _DEEPSEEK_BLOCK | compressor("attn", HEAD, 128),
+    ]
+    outside = _of_shape((TOKENS, WIDTH), "token_embd output") | _mixer("output_hc", _STREAMS, 1)
+    return _write(path, "deepseek4", _DEEPSEEK | {"attention.compress_ratios": [0, 4, 128]}, outside, blocks)
+
+
+def write_deepseek41(path):
+    """It is like DeepSeek V4, but its last block reads the compressed past of the block before."""
+    settings = {
+        **_DEEPSEEK,
+        "attention.compress_ratios": [0, 2, 2],
+        "attention.kv_source_layers": [1],
+        "attention.indexer.source_layers": [1],
+    }
+    source = {
+        **_of_shape((HEAD, WIDTH), "attn_compressor_kv attn_compressor_gate"),
+        **_INDEXER,
+        "attn_compressor_norm": (HEAD,),
+        "indexer.attn_k": (_INDEX_HEAD, HEAD),
+        "indexer.k_norm": (_INDEX_HEAD,),
+    }
+    blocks = [_DEEPSEEK_BLOCK, _DEEPSEEK_BLOCK | source, _DEEPSEEK_BLOCK]
+    return _write(path, "deepseek41", settings, _of_shape((TOKENS, WIDTH), "token_embd output"), blocks)
+
+
+def write_qwen3_with_classifier(path):
+    """It carries a reranker's `cls.output` tensor, but names no pooling."""
     block = {
         **_of_shape((WIDTH,), "attn_norm ffn_norm"),
-        **_of_shape((rank, WIDTH), "attn_q_a attn_output_a"),
-        **_of_shape((WIDTH, rank), "attn_q_b attn_output_b"),
-        **_of_shape((_EXPERTS, HIDDEN, WIDTH), "ffn_gate_exps ffn_up_exps"),
-        **_of_shape((HIDDEN, WIDTH), "ffn_gate_shexp ffn_up_shexp"),
-        **mixer("hc_attn", (2 + streams) * streams, 3),
-        **mixer("hc_ffn", (2 + streams) * streams, 3),
-        "attn_sinks": (HEADS,),
-        "attn_q_a_norm": (rank,),
-        "attn_kv": (HEAD, WIDTH),
-        "attn_kv_a_norm": (HEAD,),
-        "ffn_gate_inp": (_EXPERTS, WIDTH),
-        "exp_probs_b.bias": (_EXPERTS,),
-        "ffn_down_exps": (_EXPERTS, WIDTH, HIDDEN),
-        "ffn_down_shexp": (WIDTH, HIDDEN),
+        **_of_shape((HEAD,), "attn_q_norm attn_k_norm"),
+        **_of_shape((WIDTH, WIDTH), "attn_q attn_k attn_v attn_output"),
+        **_of_shape((HIDDEN, WIDTH), "ffn_gate ffn_up"),
+        "ffn_down": (WIDTH, HIDDEN),
     }
-    indexer = {"indexer.proj": (HEADS, WIDTH), "indexer.attn_q_b": (HEADS * index_head, rank)}
-    blocks = [
-        block,
-        block | compressor("attn", HEAD, 4) | compressor("indexer", index_head, 4) | indexer,
-        block | compressor("attn", HEAD, 128),
-    ]
-    outside = _of_shape((TOKENS, WIDTH), "token_embd output") | mixer("output_hc", streams, 1)
-    return _write(path, "deepseek4", settings, outside, blocks)
+    outside = _of_shape((TOKENS, WIDTH), "token_embd output") | {"cls.output": (1, WIDTH)}
+    return _write(path, "qwen3", {}, outside, [block] * 2)
 
 
 def write_inkling2(path):
@@ -168,10 +206,6 @@ def write_gemma4(path, table_bytes):
     writer.close()
     os.truncate(path, sum(writer.ggml_pad(size, writer.data_alignment) for size in (path.stat().st_size, *sizes)))
     return path
-
-
-def _of_shape(shape, names):
-    return dict.fromkeys(names.split(), shape)
 
 
 def _write(path, architecture, settings, outside, blocks):
