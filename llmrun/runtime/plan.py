@@ -1,7 +1,9 @@
 """Defines `llmrun.plan`, which shows how a model would be loaded."""
 
+import contextlib
+import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from llmrun.cluster.client.registry import WorkerRegistry
 from llmrun.config import checks
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import ModelParams
-from llmrun.errors import SilentWorkerError, WorkerError
+from llmrun.errors import ModelError, SilentWorkerError, WorkerError
 from llmrun.planning.job import PlanJob
 from llmrun.planning.profile.profile_cache import recall_worker, remember_worker
 from llmrun.rpc.probe import DEADLINE_S, probe_each
@@ -43,14 +45,12 @@ def plan(
     workers, silent = _workers_even_if_busy(checked)
     availability = WorkerRegistry(checked).availability(checked, {each.name: each for each in workers})
     checked = availability.options
-    with tempfile.TemporaryDirectory(prefix="llmrun-") as folder:
-        seen = preview(preset.model, Path(folder))
+    with _scratch_folder() as scratch, _scratch_folder() as draft_scratch:
+        seen = preview(preset.model, scratch)
         header = checked_header(seen.path, checked)
         draft = None
         if checked.draft_model:
-            scratch = Path(folder, "draft")
-            scratch.mkdir()
-            draft_seen = preview(checked.draft_model, scratch)
+            draft_seen = preview(checked.draft_model, draft_scratch)
             draft = draft_header(draft_seen.path, header)
             checked = replace(checked, draft_model=draft_seen.reference)
         job = PlanJob(
@@ -67,6 +67,17 @@ def plan(
     busy = (f"Worker {name} is busy or off, so this plan goes by what is known of it from before." for name in silent)
     recipe = replace(result.recipe, model=seen.reference, name=preset.name, settings=tuple(preset.sampling.items()))
     return replace(result, notes=(*seen.notes, *busy, *result.notes), _recipe=recipe)
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Yields a temporary folder for headers. An error names a file in it without the folder, which is gone by then."""
+    with tempfile.TemporaryDirectory(prefix="llmrun-") as folder:
+        try:
+            yield Path(folder)
+        except ModelError as error:
+            error.args = (str(error).replace(folder + os.sep, ""), *error.args[1:])
+            raise
 
 
 def _workers_even_if_busy(options: LoadOptions) -> tuple[tuple[Worker, ...], tuple[str, ...]]:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from llmrun.store.synthetic_gguf import LlamaShape, write_llama
-from tests.support import tiny
+from tests.support import sketch, tiny
 from tests.support.hub import running_hub
 from tests.support.processes import run_cli
 
@@ -64,6 +64,14 @@ def test_every_shard_of_a_repositorys_model_is_counted(hub, tmp_path, tiny_path)
         json.loads(run_cli("plan", name, "--json", env=hub.env).stdout) for name in ("some/shards", tiny_path)
     )
     assert remote["devices"][0]["weights_bytes"] == local["devices"][0]["weights_bytes"]
+
+
+def test_a_repositorys_file_that_is_too_new_is_named_as_it_is_there(hub, tmp_path):
+    path = sketch.write(tmp_path / "m.gguf", "future", metadata={"future.block_count": 1})
+    hub.repos["some/new"] = {"m-Q8_0.gguf": path.read_bytes()}
+    result = run_cli("plan", "some/new", env=hub.env)
+    assert result.returncode == 1
+    assert "can't load m-Q8_0.gguf: it has the architecture 'future'" in " ".join(result.stderr.split())
 
 
 def test_safetensors_are_estimated_from_their_configuration(hub, model_path):
