@@ -130,7 +130,7 @@ def _proposers(loaded: Loaded) -> list[Proposer]:
 def _prefix_cache(loaded: LoadedModel, costs: CopyCosts, host_bytes: int, drafts: bool) -> PrefixCache:
     context = loaded.context
     pool = KVPool(context, context.params.sequences, context.params.context)
-    host = HostCache(pool, context, costs, host_bytes, _needs_checkpoints(loaded))
+    host = HostCache(pool, context, costs, host_bytes, _needs_checkpoints(loaded), loaded.model.window)
     return PrefixCache(pool, host, rollbacks=drafts and loaded.model.recurrent)
 
 

@@ -16,6 +16,11 @@ def small(parallel=1, spare=0, host_bytes=10**5, **options):
     return Engine(parallel, spare, capacity=4000, budget=256, host_bytes=host_bytes, **options)
 
 
+def price_copies(engine, copy_s):
+    """Makes a copy's time depend on its bytes and its ranges."""
+    engine.cache.host._costs = engine.cache.host._costs._replace(copy_s=copy_s)
+
+
 @either_kind
 @pytest.mark.parametrize(("parallel", "spare"), [(1, 0), (2, 1)])
 @pytest.mark.parametrize("dropped", [0, 3, 72], ids=["nothing", "the reply's end", "the reply"])
@@ -53,6 +58,16 @@ def test_over_a_slow_link_nothing_is_copied_and_checkpoints_take_sequences(kind)
     for chat in range(3):
         engine.ask([chat] * 100)
     assert (engine.ask([2] * 95 + [7])[0], engine.runner.saves) == (92, [])
+
+
+def test_a_recurrent_state_is_saved_over_a_link_however_interleaved_the_cells_are():
+    engine = small(parallel=2, recurrent=True)
+    price_copies(engine, lambda size_bytes, ranges: 0.1 * ranges)
+    for turn in range(3):
+        for chat in range(2):
+            engine.submit(2 * turn + chat, [chat] * 100 * (turn + 1), max_tokens=30)
+        engine.finish()
+    assert [engine.cached(id) for id in (4, 5)] == [192, 192]
 
 
 def test_checkpoints_are_as_far_apart_as_makes_each_pay():

@@ -56,12 +56,15 @@ class HostCache:
     Only the prefix cache and `KVOffload` call it, between steps.
     """
 
-    def __init__(self, pool: KVPool, runner: ModelRunner, costs: CopyCosts, most_bytes: int, checkpoints: bool) -> None:
+    def __init__(
+        self, pool: KVPool, runner: ModelRunner, costs: CopyCosts, most_bytes: int, checkpoints: bool, window: int = 0
+    ) -> None:
         self._pool = pool
         self._runner = runner
         self._costs = costs
         self.most_bytes = most_bytes
         self._needs_checkpoints = checkpoints  # whether the model can go on only from the end of a state
+        self._window = window  # the model's sliding window in cells, or 0
         self.entries: list[HostEntry] = []
 
     @property
@@ -195,7 +198,10 @@ class HostCache:
             return False
         size_bytes = self._runner.state_bytes(slot.sequence, partial=partial)
         limit_s = max(_UNNOTICED_S, cells * self._costs.token_s() / 2)  # the other half is for loading
-        return size_bytes <= self.most_bytes and self._costs.copy_s(size_bytes, self._pool.ranges_of(slot)) <= limit_s
+        ranges = self._pool.ranges_of(slot)
+        if partial:  # it has no cells but the window's, and a recurrent state is one piece
+            ranges = min(ranges, max(1, self._window))
+        return size_bytes <= self.most_bytes and self._costs.copy_s(size_bytes, ranges) <= limit_s
 
     def _save(self, slot: Slot, kind: SlotKind, partial: bool) -> HostEntry | None:
         size_bytes = self._runner.state_bytes(slot.sequence, partial=partial)
