@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from llmrun.engine.kv import host_cache
+from llmrun.engine.kv.slot import SlotKind
 from llmrun.engine.protocol import EmptyDeviceCache, FlushCache
 from tests.support.fake_engine import Engine
 
@@ -68,6 +69,17 @@ def test_a_recurrent_state_is_saved_over_a_link_however_interleaved_the_cells_ar
             engine.submit(2 * turn + chat, [chat] * 100 * (turn + 1), max_tokens=30)
         engine.finish()
     assert [engine.cached(id) for id in (4, 5)] == [192, 192]
+
+
+def test_an_earlier_turn_does_not_stand_in_for_the_latest_once_its_checkpoint_is_spare():
+    engine = small(recurrent=True)
+    price_copies(engine, lambda size_bytes, ranges: size_bytes / 1000)  # a tenth of computing the cells
+    for prompt in ([1] * 500, [2] * 30, [1] * 540, [2] * 30):
+        engine.ask([*prompt, 200])
+    for entry in engine.cache.host.entries:
+        if entry.kind is SlotKind.SPARE:  # a full cache drops these first
+            engine.cache.host.drop(entry)
+    assert engine.ask([1] * 580)[0] == 533
 
 
 def test_checkpoints_are_as_far_apart_as_makes_each_pay():

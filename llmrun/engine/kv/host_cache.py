@@ -97,7 +97,7 @@ class HostCache:
         if not self.most_bytes:
             return None
         partial = self._runner.has_partial_states
-        cells = len(slot.keys) - self._checkpoint_before(slot, kind)
+        cells = len(slot.keys) - self._checkpoint_before(slot, kind, len(slot.keys))
         return self._save(slot, kind, partial) if self._pays(slot, partial, cells) else None
 
     def would_save(self, slot: Slot) -> bool:
@@ -175,14 +175,17 @@ class HostCache:
         for entry in self.entries:
             if not entry.state.is_partial:
                 elsewhere = max(elsewhere, common_prefix(entry.keys, slot.keys))
-        if elsewhere == length and self._needs_checkpoints:
-            return self._runner.has_partial_states, length - self._checkpoint_before(slot, slot.kind)
+        if self._needs_checkpoints:
+            if elsewhere == length:
+                return self._runner.has_partial_states, length - self._checkpoint_before(slot, slot.kind, length)
+            # Those cells are of use only up to a checkpoint that will last.
+            elsewhere = max(kept, self._checkpoint_before(slot, slot.kind, elsewhere))
         if slot.kind is SlotKind.SPARE or length - elsewhere <= _LEAST_EVICTED_CELLS:
             return False, 0
         return False, length - elsewhere
 
-    def _checkpoint_before(self, slot: Slot, kind: SlotKind) -> int:
-        """Returns the length of the longest prefix of the slot whose state is kept elsewhere.
+    def _checkpoint_before(self, slot: Slot, kind: SlotKind, end: int) -> int:
+        """Returns the length of the longest prefix of the slot, up to `end`, whose state is kept elsewhere.
 
         Spare checkpoints are soon evicted, so they count only for another of their kind.
         """
@@ -190,7 +193,8 @@ class HostCache:
         idle = (each for each in self._pool.slots if not each.in_use and each is not slot)
         kept: list[Slot | HostEntry] = [each for each in idle if self._pool.shared_with(each, [slot]) == len(each.keys)]
         kept += self.prefixes_of(slot.keys)
-        return max((len(each.keys) for each in kept if counts_spares or each.kind is not SlotKind.SPARE), default=0)
+        lengths = [len(each.keys) for each in kept if counts_spares or each.kind is not SlotKind.SPARE]
+        return max((length for length in lengths if length <= end), default=0)
 
     def _pays(self, slot: Slot, partial: bool, cells: int) -> bool:
         """Tells whether the slot's state fits, and takes under half as long to save as that many cells to compute."""
