@@ -82,6 +82,23 @@ def test_an_earlier_turn_does_not_stand_in_for_the_latest_once_its_checkpoint_is
     assert engine.ask([1] * 580)[0] == 533
 
 
+def test_the_copy_of_a_turn_that_has_been_continued_makes_room_first():
+    engine = small(host_bytes=1000, recurrent=True)  # for three copies
+    lengths = [230] * 3
+    for chat in (0, 1, 2, 1, 2, 1, 0):
+        cached, _ = engine.ask([*[chat] * (lengths[chat] + 20), 200], max_tokens=30)
+        assert cached == (lengths[chat] - 7 if lengths[chat] > 230 else 0)
+        lengths[chat] += 20
+
+
+def test_a_reply_that_the_conversation_went_on_without_is_not_copied_whole():
+    engine = small(spare=3, recurrent=True)
+    price_copies(engine, lambda size_bytes, ranges: size_bytes / 1000)
+    for turn in range(5):
+        engine.ask([*[1] * (500 + 40 * turn), 200], max_tokens=30)
+    assert "whole" not in engine.runner.saves
+
+
 def test_checkpoints_are_as_far_apart_as_makes_each_pay():
     engine = small(recurrent=True)
     engine.copy_s = 0.9  # as long as 90 tokens take, so that 180 pay for saving and loading

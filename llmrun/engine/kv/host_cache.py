@@ -165,24 +165,31 @@ class HostCache:
         length = len(slot.keys)
         if not self.most_bytes or slot.was_offered or length <= _LEAST_EVICTED_CELLS:
             return False, 0
-        elsewhere = kept
-        for other in self._pool.slots:
-            common = common_prefix(other.keys, slot.keys)
-            # Its own checkpoints don't count. They are evicted next, and would then have to be saved whole.
-            is_own_checkpoint = not other.in_use and common == len(other.keys) < length
-            if other is not slot and not is_own_checkpoint:
-                elsewhere = max(elsewhere, common)
-        for entry in self.entries:
-            if not entry.state.is_partial:
-                elsewhere = max(elsewhere, common_prefix(entry.keys, slot.keys))
+        elsewhere = in_newer = kept
+        for other, common in self._other_holders(slot):
+            elsewhere = max(elsewhere, common)
+            if other.last_used > slot.last_used or (isinstance(other, Slot) and other.in_use):
+                in_newer = max(in_newer, common)
         if self._needs_checkpoints:
             if elsewhere == length:
                 return self._runner.has_partial_states, length - self._checkpoint_before(slot, slot.kind, length)
-            # Those cells are of use only up to a checkpoint that will last.
-            elsewhere = max(kept, self._checkpoint_before(slot, slot.kind, elsewhere))
+            # An earlier turn's cells are of use only up to a checkpoint that will last.
+            elsewhere = max(in_newer, self._checkpoint_before(slot, slot.kind, elsewhere))
         if slot.kind is SlotKind.SPARE or length - elsewhere <= _LEAST_EVICTED_CELLS:
             return False, 0
         return False, length - elsewhere
+
+    def _other_holders(self, slot: Slot) -> Iterator[tuple[Slot | HostEntry, int]]:
+        """Yields the other slots and the whole states, each with the leading cells that it has of this slot's."""
+        for other in self._pool.slots:
+            common = common_prefix(other.keys, slot.keys)
+            # Its own checkpoints don't count. They are evicted next, and would then have to be saved whole.
+            is_own_checkpoint = not other.in_use and common == len(other.keys) < len(slot.keys)
+            if other is not slot and not is_own_checkpoint:
+                yield other, common
+        for entry in self.entries:
+            if not entry.state.is_partial and entry.kind is not SlotKind.SPARE:
+                yield entry, common_prefix(entry.keys, slot.keys)
 
     def _checkpoint_before(self, slot: Slot, kind: SlotKind, end: int) -> int:
         """Returns the length of the longest prefix of the slot, up to `end`, whose state is kept elsewhere.

@@ -185,6 +185,8 @@ class PrefixCache:
         if match.partial:
             self.pool.load_partial(slot, match.partial.state)
             self._touch(match.partial)
+            if match.whole and match.whole.kind is SlotKind.REQUEST and match.partial.kind is SlotKind.PROMPT:
+                match.whole.kind = SlotKind.SPARE  # the conversation goes on without that reply
 
     def _new_checkpoint(
         self, slot: Slot, kind: SlotKind, instead_of: Checkpoint | None, outdated: Sequence[Checkpoint]
