@@ -99,6 +99,13 @@ def test_a_reply_that_the_conversation_went_on_without_is_not_copied_whole():
     assert "whole" not in engine.runner.saves
 
 
+def test_the_checkpoint_of_a_repeated_prompt_is_saved_when_it_is_evicted():
+    engine = small(spare=1, recurrent=True)
+    for chat in (1, 1, 2, 3, 4, 5):
+        engine.ask([chat] * 100, max_tokens=20)
+    assert engine.ask([1] * 98 + [7] * 10)[0] == 92
+
+
 def test_checkpoints_are_as_far_apart_as_makes_each_pay():
     engine = small(recurrent=True)
     engine.copy_s = 0.9  # as long as 90 tokens take, so that 180 pay for saving and loading

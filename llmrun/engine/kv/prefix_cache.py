@@ -91,7 +91,7 @@ class PrefixCache:
         kept = next((each for each in earlier if len(each.keys) == len(slot.keys)), None)
         if kept and (kind is SlotKind.SPARE or kept.kind is SlotKind.BRANCH):
             kind = kept.kind  # the state is kept already, and for a better reason
-        earlier_turns = [each for each in earlier if kind is SlotKind.PROMPT and each.kind is SlotKind.PROMPT]
+        earlier_turns = [each for each in earlier if kind is SlotKind.PROMPT and each.kind is kind and each is not kept]
         if not kept:
             kept = self._new_checkpoint(slot, kind, instead_of, earlier_turns)
             if not kept:
