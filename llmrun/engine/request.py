@@ -44,7 +44,7 @@ class Request:
         self._vocabulary = vocabulary
         self.tokens = list(prompt)  # the prompt, and then the reply
         self.keys = token_keys(prompt)  # what the prefix cache compares
-        self._prompt_length = len(prompt)
+        self.prompt_length = len(prompt)
         self._max_length = max_length
         if self._sampling.max_tokens is not None:
             self._max_length = min(max_length, len(prompt) + self._sampling.max_tokens)
@@ -75,7 +75,7 @@ class Request:
     @property
     def is_streaming(self) -> bool:
         """Tells whether the reply has more than one token."""
-        return len(self.tokens) > self._prompt_length + 1
+        return len(self.tokens) > self.prompt_length + 1
 
     @property
     def forced_tokens(self) -> Sequence[int]:
@@ -92,7 +92,7 @@ class Request:
         """Notes that it has been given a slot with that many cells. This happens again after a preemption."""
         if not self._started_at:
             self._started_at = time.perf_counter()
-            self._cached_tokens = min(cached_tokens, self._prompt_length)
+            self._cached_tokens = min(cached_tokens, self.prompt_length)
         self.may_reuse = not self.is_scoring  # from now on the cells are its own, whatever `cache_prompt` says
 
     def span(self, sequence: int, start: int, end: int, draft: Sequence[int], wants_hidden: bool) -> Span:
@@ -173,9 +173,9 @@ class Request:
     def _score_prompt(self, start: int, rows: Rows) -> None:
         """Each row scores the token after its own. After a preemption, some rows are of tokens already scored."""
         for index, logits in enumerate(rows, start + 1):
-            if index == len(self._prompt_logprobs) and index < self._prompt_length:
+            if index == len(self._prompt_logprobs) and index < self.prompt_length:
                 self._prompt_logprobs.append(self._logprob(logits, self.tokens[index]))
-        self.is_scoring = len(self._prompt_logprobs) < self._prompt_length
+        self.is_scoring = len(self._prompt_logprobs) < self.prompt_length
         self.may_reuse = not self.is_scoring
 
     def _logprob(self, logits: Logits, token: int) -> Logprob:

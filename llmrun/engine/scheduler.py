@@ -258,7 +258,7 @@ class Scheduler:
         self._has_running_changed = True
         request.start(len(slot.keys))
         if self._takes_checkpoints:
-            checkpoints = Checkpoints(self._cache, slot, len(request.keys), match.longest_seen)
+            checkpoints = Checkpoints(self._cache, slot, request.prompt_length, len(request.keys), match.longest_seen)
             checkpoints.take_if_due()
             self._checkpoints[request] = checkpoints
 

@@ -99,6 +99,17 @@ def test_a_reply_that_the_conversation_went_on_without_is_not_copied_whole():
     assert "whole" not in engine.runner.saves
 
 
+def test_a_request_that_was_sent_back_to_the_queue_keeps_its_prompts_checkpoint():
+    engine = small(spare=1, recurrent=True)
+    engine.copy_s = SLOW_LINK_S
+    engine.submit(0, [1] * 100, max_tokens=40)
+    for _ in range(20):
+        engine.step()
+    engine.scheduler.retract()
+    engine.finish()
+    assert engine.ask([1] * 98 + [2] * 10)[0] == 92
+
+
 def test_the_checkpoint_of_a_repeated_prompt_is_saved_when_it_is_evicted():
     engine = small(spare=1, recurrent=True)
     for chat in (1, 1, 2, 3, 4, 5):

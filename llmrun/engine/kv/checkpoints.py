@@ -24,19 +24,23 @@ class Checkpoints:
     A state can only be copied between steps, so the scheduler ends each span at `next_stop`.
     """
 
-    def __init__(self, cache: PrefixCache, slot: Slot, prompt_length: int, branch: int) -> None:
-        """At `branch`, the prompt parts from an earlier one. Others are likely to part there too."""
+    def __init__(self, cache: PrefixCache, slot: Slot, prompt_length: int, length: int, branch: int) -> None:
+        """At `branch`, the prompt parts from an earlier one. Others are likely to part there too.
+
+        `length` includes what there is of the reply, as after a preemption.
+        """
         self._cache = cache
         self._slot = slot
         self._due: dict[int, SlotKind] = {}  # by the length at which to take each
         cached = len(slot.keys)
         if prompt_length >= cached + 2 * _BEFORE_QUESTION_TOKENS:
             self._due[prompt_length - _BEFORE_QUESTION_TOKENS] = SlotKind.SPARE
-        if near_end := max(cached, prompt_length - _BEFORE_END_TOKENS):
+        near_end = max(cached, prompt_length - _BEFORE_END_TOKENS)
+        if 0 < near_end < prompt_length:
             self._due[near_end] = SlotKind.PROMPT
         if branch >= cached + _BEFORE_END_TOKENS:
             self.add_branch(branch)
-        self._next_move = prompt_length + _REPLY_TOKENS
+        self._next_move = length + _REPLY_TOKENS
         self._reply_checkpoint: Checkpoint | None = None
         self._reply_checkpoint_last_used = 0  # as this request left it, to notice another's use of it
 
