@@ -117,6 +117,18 @@ def test_the_checkpoint_of_a_repeated_prompt_is_saved_when_it_is_evicted():
     assert engine.ask([1] * 98 + [7] * 10)[0] == 92
 
 
+@pytest.mark.parametrize("spare", [0, 2])
+def test_a_new_question_after_a_tool_loop_reuses_all_before_the_loops_reasoning(spare):
+    engine = small(spare=spare, host_bytes=40, recurrent=True)  # for five checkpoints
+    history = []
+    for question in range(3):
+        cached, loop = engine.ask([*history, *[question] * 60, 200])
+        assert cached >= len(history) - 30 - 8
+        for _ in range(6):  # a tool's result comes after the reply as it was
+            _, loop = engine.ask([*loop, *[9] * 20, 200])
+        history += [*[question] * 60, *[8] * 30]
+
+
 def test_checkpoints_are_as_far_apart_as_makes_each_pay():
     engine = small(recurrent=True)
     engine.copy_s = 0.9  # as long as 90 tokens take, so that 180 pay for saving and loading

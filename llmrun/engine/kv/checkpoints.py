@@ -6,6 +6,7 @@
     8 tokens before a prompt's end            PROMPT   a reply that comes back without its reasoning, or a repeat
     256 before a prompt's end, if 512 are new SPARE    another question about the same document
     where a prompt parts from an earlier one  BRANCH   a system prompt
+    8 before the end of a tool loop's first   BRANCH   the next question, which comes without the loop's reasoning
 
 A sliding-window model can also go back as far as llama.cpp has not yet reused the cells behind the window.
 """
@@ -38,6 +39,11 @@ class Checkpoints:
         near_end = max(cached, prompt_length - _BEFORE_END_TOKENS)
         if 0 < near_end < prompt_length:
             self._due[near_end] = SlotKind.PROMPT
+        earlier = cache.last_prompt_or_branch(slot)
+        # A reply that comes back as it was may be a step of a tool loop, whose reasoning is dropped only at its end.
+        self._follows_reply = earlier is not None and len(earlier.keys) + _BEFORE_END_TOKENS < cached < prompt_length
+        if self._follows_reply and earlier and earlier.kind is SlotKind.PROMPT and earlier.opens_turn:
+            cache.keep_as_branch(earlier)
         if branch >= cached + _BEFORE_END_TOKENS:
             self.add_branch(branch)
         self._next_move = length + _REPLY_TOKENS
@@ -56,7 +62,8 @@ class Checkpoints:
         """Takes a checkpoint if the slot has reached the place for one. The scheduler calls it before each step."""
         length = len(self._slot.keys)
         if length in self._due:
-            self._cache.checkpoint(self._slot, self._due.pop(length))
+            if taken := self._cache.checkpoint(self._slot, self._due.pop(length)):
+                taken.opens_turn = not self._follows_reply
         elif length >= self._next_move:
             self._next_move = length + _REPLY_TOKENS
             self._move_reply_checkpoint()

@@ -36,6 +36,7 @@ class HostEntry:
     state: SequenceState
     kind: SlotKind
     last_used: int  # on the prefix cache's clock
+    opens_turn: bool  # as a slot's
 
     @property
     def size_bytes(self) -> int:
@@ -93,7 +94,7 @@ class HostCache:
         return [entry for entry in self.entries if common_prefix(entry.keys, keys) == len(entry.keys)]
 
     def save_checkpoint(self, slot: Slot, kind: SlotKind) -> HostEntry | None:
-        """Saves a running slot's present state, if that beats computing it again from the checkpoint before."""
+        """Saves a slot's present state, if that beats computing it again from the checkpoint before."""
         if not self.most_bytes:
             return None
         partial = self._runner.has_partial_states
@@ -226,6 +227,6 @@ class HostCache:
                     self.drop(earlier_turn)
         self.shrink(room_bytes - size_bytes, _MOST_ENTRIES - 1)
         state = self._runner.save(slot.sequence, len(slot.keys), partial=partial)
-        entry = HostEntry(slot.keys[:], state, kind, slot.last_used)
+        entry = HostEntry(slot.keys[:], state, kind, slot.last_used, slot.opens_turn)
         self.entries.append(entry)
         return entry

@@ -80,10 +80,28 @@ class PrefixCache:
     def release(self, slot: Slot) -> None:
         """Makes a slot idle. It keeps its cells for later requests."""
         slot.in_use = False
-        for checkpoint in self._checkpoints_of(slot):
+        checkpoints = self._checkpoints_of(slot)
+        branches = [each for each in checkpoints if isinstance(each, HostEntry) and each.kind is SlotKind.BRANCH]
+        if branches:  # the last may be the start of a tool loop
+            self._touch(max(branches, key=lambda each: len(each.keys)))
+        for checkpoint in checkpoints:
             if checkpoint.kind is SlotKind.PROMPT:
                 self._touch(checkpoint)
         self._touch(slot)
+
+    def last_prompt_or_branch(self, slot: Slot) -> Checkpoint | None:
+        """Returns the longest checkpoint of either kind that the slot starts with."""
+        kinds = (SlotKind.PROMPT, SlotKind.BRANCH)
+        found = (each for each in self._checkpoints_of(slot) if each.kind in kinds)
+        return max(found, key=lambda each: len(each.keys), default=None)
+
+    def keep_as_branch(self, checkpoint: Checkpoint) -> None:
+        """Lets a prompt's checkpoint outlast those of later prompts, in the host cache, if a copy pays."""
+        checkpoint.opens_turn = False
+        if isinstance(checkpoint, HostEntry):
+            checkpoint.kind = SlotKind.BRANCH
+        else:
+            self.host.save_checkpoint(checkpoint, SlotKind.BRANCH)
 
     def checkpoint(self, slot: Slot, kind: SlotKind, instead_of: Checkpoint | None = None) -> Checkpoint | None:
         """Keeps a running slot's present state, and returns where. If it returns None, nothing has changed."""
