@@ -200,6 +200,17 @@ def test_a_conversation_that_began_beside_a_long_one_moves_down_when_that_ends()
     assert engine.tokens(1) == engine.alone(1, [2] * 50, max_tokens=60)
 
 
+def test_a_conversation_stays_where_it_is_if_ram_has_no_room_for_its_copy(monkeypatch):
+    monkeypatch.setattr(host_cache, "free_ram_bytes", lambda: 10)
+    engine = small(4, 8, attends_to_idle_cells=True)
+    engine.submit(0, [1] * 3000, max_tokens=30)
+    for _ in range(15):
+        engine.step()
+    engine.submit(1, [2] * 50, max_tokens=60)
+    engine.finish()
+    assert engine.runner.saves == []
+
+
 @pytest.mark.parametrize(("side_requests", "cached"), [(3, 3004), (40, 0)])
 def test_over_a_slow_link_a_conversation_outlasts_a_few_side_requests(side_requests, cached):
     engine = small(4, 60, attends_to_idle_cells=True)

@@ -6,7 +6,7 @@
     8 tokens before a prompt's end            PROMPT   a reply that comes back without its reasoning, or a repeat
     256 before a prompt's end, if 512 are new SPARE    another question about the same document
     where a prompt parts from an earlier one  BRANCH   a system prompt
-    8 before the end of a tool loop's first   BRANCH   the next question, which comes without the loop's reasoning
+    8 before a tool loop's first prompt ends  BRANCH   the next question, which comes without the loop's reasoning
 
 A sliding-window model can also go back as far as llama.cpp has not yet reused the cells behind the window.
 """

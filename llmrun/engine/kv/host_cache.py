@@ -117,8 +117,9 @@ class HostCache:
         slot.was_offered = True
 
     def compact(self, slot: Slot) -> None:
-        """Moves a slot's cells to the lowest free ones, by way of the host, if that is quicker than computing them."""
-        if self.is_quick_for(slot):
+        """Moves a slot's cells to the lowest free ones, if a copy fits beside the entries and beats computing them."""
+        size_bytes = self._runner.state_bytes(slot.sequence, partial=False)
+        if self.is_quick_for(slot) and self.size_bytes + size_bytes <= self._room_bytes():
             keys = slot.keys[:]
             state = self._runner.save(slot.sequence, len(keys), partial=False)
             self._pool.cut(slot, 0)
@@ -215,10 +216,13 @@ class HostCache:
             ranges = min(ranges, max(1, self._window))
         return size_bytes <= self.most_bytes and self._costs.copy_s(size_bytes, ranges) <= limit_s
 
+    def _room_bytes(self) -> float:
+        """Returns the most that all copies may take now. Other programs may have taken RAM since the plan was made."""
+        return min(self.most_bytes, (self.size_bytes + free_ram_bytes()) / 2)
+
     def _save(self, slot: Slot, kind: SlotKind, partial: bool) -> HostEntry | None:
         size_bytes = self._runner.state_bytes(slot.sequence, partial=partial)
-        # Other programs, and other models, may have taken RAM since this one was planned.
-        room_bytes = min(self.most_bytes, (self.size_bytes + free_ram_bytes()) / 2)
+        room_bytes = self._room_bytes()
         if size_bytes > room_bytes:
             return None
         if not partial and kind is SlotKind.REQUEST:
