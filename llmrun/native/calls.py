@@ -4,16 +4,18 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from llmrun.config.architectures import IGNORE_CHOSEN_OUTPUTS, MIX_UP_SEQUENCES
 from llmrun.native.model import NativeModel
 from llmrun.types.batch import NO_ROWS, Batch, Rows, Span, StepOutput
 
 
 def split_into_calls(model: NativeModel, batch: Batch) -> list[Batch]:
     """Returns the spans of each call, in the order in which to make them. Usually there is one call."""
-    if model.selects_outputs:
-        return _split_by_kind(model, batch)
-    # Such a model gives the logits of a call's first inputs, whichever were asked for.
-    return [call for part in _split_at_outputs(batch) for call in _split_by_kind(model, part)]
+    if model.architecture in MIX_UP_SEQUENCES:
+        return [[span] for span in batch]
+    if model.architecture in IGNORE_CHOSEN_OUTPUTS:
+        return [call for part in _split_at_outputs(batch) for call in _split_by_kind(model, part)]
+    return _split_by_kind(model, batch)
 
 
 def merge_outputs(batch: Batch, calls: Iterable[tuple[Batch, StepOutput]]) -> StepOutput:

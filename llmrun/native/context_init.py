@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from llmrun.config.architectures import LACK_PARTIAL_WINDOWS
 from llmrun.config.context_params import ContextParams
 from llmrun.config.load_options import CACHE_TYPES, FLASH_ATTENTION
 from llmrun.config.rope import ROPE_SCALING_TYPES, RopeOptions, given_rope_options
@@ -28,7 +29,7 @@ def new_context(model: NativeModel, params: ContextParams) -> tuple[int, str]:
     struct.type_k = CACHE_TYPES[params.cache_type_k].number
     struct.type_v = CACHE_TYPES[params.cache_type_v].number
     struct.kv_unified = True
-    struct.swa_full = False  # `WindowPool` keeps the smaller pool from filling up
+    struct.swa_full = model.architecture in LACK_PARTIAL_WINDOWS  # `WindowPool` keeps the smaller pool from filling up
     struct.no_perf = True
     _set_rope(struct, params.rope, model)
     if may_cache_experts(model.layout):

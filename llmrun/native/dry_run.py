@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self
 
 from llmrun.config.context_params import ContextParams
 from llmrun.config.model_params import ModelParams
-from llmrun.config.units import GIB
+from llmrun.config.units import GIB, MIB
 from llmrun.native.context_init import moe_cache_log, new_context
 from llmrun.native.graph import Graph, StoredTensor, block_of, read_graph
 from llmrun.native.library import ggml, llama
@@ -24,6 +24,9 @@ from llmrun.types.plans import DevicePlan
 
 _LAZY_TABLE = "per_layer_token_embd.weight"
 _LAZY_ABOVE_BYTES = 4 * GIB
+_CACHE_SIZE = re.compile(r"^llama_kv_cache: size = +([\d.]+) MiB \( *\d+ cells, +(\d+) layers", re.MULTILINE)
+_CACHE_LAYER = re.compile(r"^llama_kv_cache: layer +(\d+): dev = ", re.MULTILINE)
+_LOG_ROUNDING_MIB = 0.01
 
 
 class ModelFile(Protocol):
@@ -47,7 +50,7 @@ class Footprint:
 
     devices: tuple[DevicePlan, ...]  # the host first
     graph: Graph
-    unseen: tuple[StoredTensor, ...]  # weights that are loaded, but not in the graph
+    unseen: tuple[StoredTensor, ...]  # weights and caches that take memory, but are not in the graph
 
 
 class DryModel:
@@ -91,8 +94,12 @@ class DryModel:
             for name, size_bytes in self._file.tensor_bytes.items()
             if name not in seen
         )
+        unseen += tuple(
+            StoredTensor(f"unused_cache_l{block}", False, size_bytes, sizes.device_name_of(block))
+            for block, size_bytes in _unused_cache_bytes(log, graph).items()
+        )
         for tensor in unseen:
-            sizes.add(tensor.buffer, "weights", tensor.size_bytes, whole=True)
+            sizes.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
         devices = (
             replace(each, compute_bytes=exact[each.name] + each.moe_cache_bytes) if each.name in exact else each
             for each in sizes.devices()
@@ -121,6 +128,20 @@ class DryModel:
 
     def __exit__(self, *_: object) -> None:
         self.model.close()
+
+
+def _unused_cache_bytes(log: str, graph: Graph) -> dict[int, int]:
+    """Returns, by block, the KV cache that a context's log lists beyond what its graph uses.
+
+    That is taken to be in the last of the log's caches, which is an indexer's if the model has one.
+    """
+    caches = [(float(mebibytes), int(layers)) for mebibytes, layers in _CACHE_SIZE.findall(log) if int(layers)]
+    used_bytes = sum(each.size_bytes for each in graph.stored.values() if not each.is_weight)
+    unused_mib = sum(mebibytes for mebibytes, _ in caches) - used_bytes / MIB
+    if unused_mib <= _LOG_ROUNDING_MIB * len(caches):
+        return {}
+    _, layers = caches[-1]
+    return {int(block): round(unused_mib * MIB / layers) for block in _CACHE_LAYER.findall(log)[-layers:]}
 
 
 def _is_read_lazily(tensor: StoredTensor, graph: Graph) -> bool:

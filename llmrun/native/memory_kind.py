@@ -19,9 +19,9 @@ class MemoryKind:
 
     @classmethod
     def of(cls, model: NativeModel, params: ContextParams, log: str) -> Self:
-        pools = {name: int(cells) for name, cells in re.findall(r"creating +(SWA|non-SWA) KV cache, size = (\d+)", log)}
+        pools = {name: int(cells) for name, cells in re.findall(r"creating +(\S+) KV cache, size = (\d+)", log)}
         window_cells = 0
-        if model.shares_cells and pools and pools["SWA"] < pools["non-SWA"]:
+        if model.shares_cells and "SWA" in pools and pools["SWA"] < max(pools.values()):
             window_cells = pools["SWA"]
         has_attention = "KV buffer size" in log
         # A loaded window is a copy, even of cells that are shared. Only a pool with a window for each sequence is sure

@@ -46,6 +46,7 @@ class NativeModel:
         if llama.llama_model_has_encoder(self.pointer) or llama.llama_model_is_diffusion(self.pointer):
             raise ModelError(f"{path} is an encoder or diffusion model. llmrun runs models that write token by token.")
 
+        self.architecture = _logged("arch", self.log)
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.pointer))
         self.width: int = llama.llama_model_n_embd(self.pointer)
         self.input_width: int = llama.llama_model_n_embd_inp(self.pointer)  # of a span's rows of embeddings
@@ -56,8 +57,6 @@ class NativeModel:
         self.shares_cells: bool = self.window == llama.llama_model_n_swa(self.pointer)
         has_states = llama.llama_model_is_recurrent(self.pointer) or llama.llama_model_is_hybrid(self.pointer)
         self.recurrent: bool = has_states or not self.shares_cells
-        # llama.cpp's graph for CogVLM ignores which tokens want logits, so a call gets those of its first tokens.
-        self.selects_outputs = _logged("arch", self.log) != "cogvlm"
         self.has_mtp_head: bool = llama.llama_model_n_layer_nextn(self.pointer) > 0
         rope_type = llama.llama_model_rope_type(self.pointer)
         has_mrope = rope_type in (llama.LLAMA_ROPE_TYPE_MROPE, llama.LLAMA_ROPE_TYPE_IMROPE)

@@ -45,7 +45,9 @@ def assert_dry_equals_real(path):
     return planned
 
 
-@pytest.mark.parametrize("write", [unusual.write_deepseek4, unusual.write_deepseek41, unusual.write_inkling2])
+@pytest.mark.parametrize(
+    "write", [unusual.write_deepseek4, unusual.write_deepseek41, unusual.write_inkling2, unusual.write_minimax_m3]
+)
 def test_the_sizes_are_the_real_ones(tmp_path, write):
     assert assert_dry_equals_real(write(tmp_path / "m.gguf")).kv_bytes
 

@@ -17,6 +17,8 @@ from tests.support import unusual
         unusual.write_deepseek41,
         unusual.write_inkling2,
         unusual.write_cogvlm,
+        unusual.write_plamo2,
+        unusual.write_dots3note,
         unusual.write_qwen3_with_classifier,
     ],
 )
@@ -36,7 +38,9 @@ def test_forks_and_drafts_in_a_batch_match_cold_runs(tmp_path, write):
     with llmrun.load(write(tmp_path / "m.gguf"), context=1024, ubatch_size=32, draft_tokens=3, **exact) as model:
         first = model.complete(start, **options)
         prompts = [[*start, *first.tokens, *rng.randbytes(count)] for count in (3, 8, 20)]
+        model.pause()
         streams = [model.stream_completion(prompt, **options) for prompt in prompts]
+        model.resume()
         replies = [stream.reply() for stream in streams]
         status = model.status()
         assert 0 < status["draft_tokens_accepted"] < status["draft_tokens"]
@@ -45,6 +49,14 @@ def test_forks_and_drafts_in_a_batch_match_cold_runs(tmp_path, write):
             cold = model.complete([*prompt, *reply.tokens], max_tokens=0, prompt_logprobs=True, cache_prompt=False)
             expected = [each.logprob for each in cold.prompt_logprobs[len(prompt) :]]
             assert [each.logprob for each in reply.logprobs] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_minimax_m3_gets_sparse_attention_with_one_slot_and_a_note_otherwise(tmp_path):
+    path = unusual.write_minimax_m3(tmp_path / "m.gguf")
+    alone, usual = (llmrun.plan(path, context=1024, parallel=parallel) for parallel in (1, None))
+    assert (alone.parallel, alone.spare_sequences, usual.parallel) == (1, 0, 8)
+    assert ["dense attention" in " ".join(plan.notes) for plan in (alone, usual)] == [False, True]
 
 
 def test_a_model_without_a_tokenizer_takes_token_ids_and_refuses_text(tmp_path):

@@ -22,6 +22,13 @@ def _mixer(name, outputs, scales):
     return {f"{name}_fn": (outputs, _STREAMS * WIDTH), f"{name}_base": (outputs,), f"{name}_scale": (scales,)}
 
 
+_OUTSIDE = _of_shape((TOKENS, WIDTH), "token_embd output")
+_NORMS = _of_shape((WIDTH,), "attn_norm ffn_norm")
+_ATTENTION = {
+    **_of_shape((HEAD,), "attn_q_norm attn_k_norm"),
+    **_of_shape((WIDTH, WIDTH), "attn_q attn_k attn_v attn_output"),
+}
+_DENSE = _of_shape((HIDDEN, WIDTH), "ffn_gate ffn_up") | {"ffn_down": (WIDTH, HIDDEN)}
 _DEEPSEEK = {
     **_MOE,
     "attention.head_count_kv": 1,
@@ -77,7 +84,7 @@ def write_deepseek4(path):
         _DEEPSEEK_BLOCK | compressor("attn", HEAD, 4) | compressor("indexer", _INDEX_HEAD, 4) | _INDEXER,
         _DEEPSEEK_BLOCK | compressor("attn", HEAD, 128),
     ]
-    outside = _of_shape((TOKENS, WIDTH), "token_embd output") | _mixer("output_hc", _STREAMS, 1)
+    outside = _OUTSIDE | _mixer("output_hc", _STREAMS, 1)
     return _write(path, "deepseek4", _DEEPSEEK | {"attention.compress_ratios": [0, 4, 128]}, outside, blocks)
 
 
@@ -97,20 +104,113 @@ def write_deepseek41(path):
         "indexer.k_norm": (_INDEX_HEAD,),
     }
     blocks = [_DEEPSEEK_BLOCK, _DEEPSEEK_BLOCK | source, _DEEPSEEK_BLOCK]
-    return _write(path, "deepseek41", settings, _of_shape((TOKENS, WIDTH), "token_embd output"), blocks)
+    return _write(path, "deepseek41", settings, _OUTSIDE, blocks)
 
 
 def write_qwen3_with_classifier(path):
     """It carries a reranker's `cls.output` tensor, but names no pooling."""
+    return _write(path, "qwen3", {}, _OUTSIDE | {"cls.output": (1, WIDTH)}, [_NORMS | _ATTENTION | _DENSE] * 2)
+
+
+def write_plamo2(path):
+    """llama.cpp's graph for its recurrent blocks is right for only one sequence at a time."""
+    inner, state, step = 2 * WIDTH, 16, 64
+    settings = {
+        "attention.head_count_kv": [HEADS, 0],
+        "ssm.conv_kernel": 4,
+        "ssm.inner_size": inner,
+        "ssm.state_size": state,
+        "ssm.time_step_rank": HEADS,
+        "ssm.group_count": 0,
+    }
     block = {
-        **_of_shape((WIDTH,), "attn_norm ffn_norm"),
-        **_of_shape((HEAD,), "attn_q_norm attn_k_norm"),
-        **_of_shape((WIDTH, WIDTH), "attn_q attn_k attn_v attn_output"),
-        **_of_shape((HIDDEN, WIDTH), "ffn_gate ffn_up"),
+        **_NORMS,
+        **_of_shape((WIDTH,), "post_attention_norm. post_ffw_norm."),
+        "ffn_up": (2 * HIDDEN, WIDTH),
         "ffn_down": (WIDTH, HIDDEN),
     }
-    outside = _of_shape((TOKENS, WIDTH), "token_embd output") | {"cls.output": (1, WIDTH)}
-    return _write(path, "qwen3", {}, outside, [block] * 2)
+    attention = {
+        **_of_shape((HEADS, HEAD), "attn_q_norm attn_k_norm"),
+        "attn_qkv": (3 * WIDTH, WIDTH),
+        "attn_output": (WIDTH, WIDTH),
+    }
+    recurrent = {
+        **_of_shape((HEADS,), "ssm_a. ssm_d. ssm_dt.bias"),
+        **_of_shape((state,), "ssm_b_norm. ssm_c_norm."),
+        "ssm_in": (2 * inner, WIDTH),
+        "ssm_conv1d": (inner, 4),
+        "ssm_x": (step + 2 * state, inner),
+        "ssm_dt": (HEADS, step),
+        "ssm_dt_norm.": (step,),
+        "ssm_out": (WIDTH, inner),
+    }
+    return _write(path, "plamo2", settings, _OUTSIDE, [block | attention, block | recurrent])
+
+
+def write_dots3note(path):
+    """Its sliding window's pool lies beside an indexed one, and a partial state holds both."""
+    rope = HEAD // 2
+    settings = {
+        **_MOE,
+        **dict.fromkeys(["attention.q_lora_rank", "attention.kv_lora_rank", "attention.kv_lora_rank_swa"], _RANK),
+        **{f"attention.{part}_length_mla{kind}": HEAD for part in ("key", "value") for kind in ("", "_swa")},
+        "attention.head_count_kv": 1,
+        "attention.key_length": _RANK + rope,
+        "attention.value_length": _RANK,
+        "attention.sliding_window": 16,
+        "attention.sliding_window_pattern": [False, True],
+        "attention.indexer.head_count": HEADS,
+        "attention.indexer.key_length": _INDEX_HEAD,
+        "attention.indexer.top_k": 4096,
+        "attention.indexer.types": [True, False],
+        "rope.dimension_count": rope,
+        "rope.freq_base_swa": 1e4,
+        "leading_dense_block_count": 2,
+        "expert_shared_count": 1,
+        "expert_gating_func": 2,
+    }
+    block = {
+        **_NORMS,
+        **_DENSE,
+        **_of_shape((_RANK,), "attn_q_a_norm attn_kv_a_norm"),
+        "attn_k_norm": (rope,),
+        "attn_q_a": (_RANK, WIDTH),
+        "attn_q_b": (WIDTH, _RANK),
+        "attn_kv_a_mqa": (_RANK + rope, WIDTH),
+        "attn_k_b": (HEADS, _RANK, HEAD - rope),
+        "attn_v_b": (HEADS, HEAD, _RANK),
+        "attn_output": (WIDTH, WIDTH),
+        "attn_gate": (HEADS, WIDTH),
+    }
+    indexer = {
+        **_INDEXER,
+        **_of_shape((_INDEX_HEAD,), "indexer.k_norm indexer.k_norm.bias"),
+        "indexer.attn_k": (_INDEX_HEAD, WIDTH),
+    }
+    return _write(path, "dots3note", settings, _OUTSIDE, [block | indexer, block])
+
+
+def write_minimax_m3(path):
+    """It has an indexer's cache, which the graph doesn't use if the context has several sequences."""
+    settings = {
+        **_MOE,
+        "leading_dense_block_count": 2,
+        "expert_shared_count": 1,
+        "expert_gating_func": 2,
+        "attention.indexer.head_count": HEADS,
+        "attention.indexer.key_length": _INDEX_HEAD,
+        "attention.indexer.top_k": 4,
+        "attention.indexer.block_size": 16,
+        "attention.indexer.local_blocks": 1,
+        "attention.indexer.types": [False, True],
+    }
+    block = _NORMS | _ATTENTION | _DENSE
+    indexer = {
+        **_of_shape((_INDEX_HEAD,), "indexer.q_norm indexer.k_norm"),
+        "indexer.q_proj": (HEADS * _INDEX_HEAD, WIDTH),
+        "indexer.k_proj": (_INDEX_HEAD, WIDTH),
+    }
+    return _write(path, "minimax-m3", settings, _OUTSIDE, [block, block | indexer])
 
 
 def write_inkling2(path):
@@ -164,7 +264,7 @@ def write_cogvlm(path):
         **_of_shape((HIDDEN, WIDTH), "ffn_gate ffn_up vis_gate vis_up"),
         **_of_shape((WIDTH, HIDDEN), "ffn_down vis_down"),
     }
-    return _write(path, "cogvlm", {}, _of_shape((TOKENS, WIDTH), "token_embd output"), [block] * 2)
+    return _write(path, "cogvlm", {}, _OUTSIDE, [block] * 2)
 
 
 def write_gemma4(path, table_bytes):
@@ -232,4 +332,9 @@ def _start(path, architecture, settings, outside, blocks):
     shapes = {"output_norm": (WIDTH,), **outside}
     for index, block in enumerate(blocks):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in block.items()}
-    return writer, {name if name.endswith(".bias") else f"{name}.weight": shape for name, shape in shapes.items()}
+    return writer, {_full_name(name): shape for name, shape in shapes.items()}
+
+
+def _full_name(name):
+    """A name that ends in a dot has no suffix."""
+    return name.removesuffix(".") if name.endswith((".", ".bias")) else f"{name}.weight"

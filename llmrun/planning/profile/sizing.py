@@ -106,6 +106,7 @@ def survey(header: Header, options: LoadOptions, devices: Sequence[Device]) -> S
         host_compute=compute_buffer(_HOST, less_bytes=logits_bytes * context_params.outputs),
         trained_context=trained_context_of(options, header),
         experts_used=int(header.of_architecture("expert_used_count") or 1) if has_experts else 0,
+        architecture=model.architecture,
         window=model.window,
         recurrent=model.recurrent,
         shares_cells=model.shares_cells,

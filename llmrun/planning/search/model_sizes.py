@@ -83,6 +83,7 @@ class Sizes:
     host_compute: ComputeBuffer  # of a host without blocks
     trained_context: int
     experts_used: int = 0  # by each token, in each block
+    architecture: str = "llama"
     window: int = 0  # the sliding window in tokens, or 0
     recurrent: bool = False
     shares_cells: bool = True

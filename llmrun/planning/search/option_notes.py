@@ -1,7 +1,8 @@
-"""Checks the MoE cache against the devices, and tells what became of it and of the RoPE options in a plan."""
+"""Checks the MoE cache against the devices, and tells what the options come to on a model."""
 
 from collections.abc import Sequence
 
+from llmrun.config.architectures import SPARSE_ONLY_ALONE
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_settings import ModelHeader, settings_of
 from llmrun.config.rope import notes_on_rope
@@ -28,4 +29,10 @@ def notes_on_options(options: LoadOptions, header: ModelHeader, devices: Sequenc
         notes.append(f"The MoE cache takes {' and '.join(caches)}, counted as compute. No speed here allows for it.")
     elif options.moe_cache_mib:
         notes.append("There is no MoE cache: no block on a GPU has its experts in RAM in a form that a GPU can read.")
+    is_dense = options.parallel != 1 or options.flash_attention == "off"
+    if is_dense and header.metadata.get("general.architecture") in SPARSE_ONLY_ALONE:
+        notes.append(
+            "llama.cpp gives this model dense attention, which may make its replies worse. "
+            "-np 1 with flash attention gives it the sparse attention that it was trained with."
+        )
     return notes

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self, TypeVar
 
+from llmrun.config.architectures import SPARSE_ONLY_ALONE
 from llmrun.config.load_options import LoadOptions
-from llmrun.config.sequences import Sequences, with_most_spares
+from llmrun.config.sequences import ONE_SEQUENCE, Sequences, with_most_spares
 from llmrun.config.units import MIB
 
 USUAL_SLOTS = 4  # llama-server's default
@@ -23,6 +24,8 @@ _Choice = TypeVar("_Choice")
 class CacheTraits(Protocol):
     """Says what kind of memory a model has. A loaded model and its `Sizes` both do."""
 
+    @property
+    def architecture(self) -> str: ...
     @property
     def window(self) -> int: ...
     @property
@@ -53,6 +56,8 @@ def sequences_take_memory(model: CacheTraits) -> bool:
 
 def fewest_sequences(limits: SequenceLimits, model: CacheTraits) -> Sequences:
     """Returns the sequences that the model has however short memory is."""
+    if model.architecture in SPARSE_ONLY_ALONE and limits.parallel == 1:
+        return ONE_SEQUENCE
     if not sequences_take_memory(model):
         return with_most_spares(limits.parallel)
     parallel = limits.parallel or 1
