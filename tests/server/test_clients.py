@@ -70,7 +70,7 @@ def test_chat_completions(gpt):
 
 
 def test_responses(gpt):
-    asked = {"model": "chat", "input": FRANCE, "max_output_tokens": 8, **GREEDY}
+    asked = {"model": "chat", "input": FRANCE, "max_output_tokens": 6, **GREEDY}
     whole = gpt.responses.create(**asked)
     assert "Paris" in whole.output_text and whole.incomplete_details.reason == "max_output_tokens"
     assert list(gpt.responses.create(stream=True, **asked))[-1].response.output_text == whole.output_text
@@ -117,9 +117,9 @@ def test_messages(claude):
 
 
 def test_ollama(llama):
-    options = {"num_predict": 8, "num_ctx": 512, **GREEDY}
+    options = {"num_predict": 6, "num_ctx": 512, **GREEDY}
     whole = llama.chat("chat", FRANCE, options=options)
-    assert "Paris" in whole.message.content and (whole.done_reason, whole.eval_count) == ("length", 8)
+    assert "Paris" in whole.message.content and (whole.done_reason, whole.eval_count) == ("length", 6)
     parts = list(llama.generate("chat", FRANCE[0]["content"], stream=True, options=options))
     assert "".join(each.response for each in parts) == whole.message.content and parts[-1].done
     assert Capital.model_validate_json(llama.chat("chat", FRANCE, format=Capital.model_json_schema()).message.content)

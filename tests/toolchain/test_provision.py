@@ -11,7 +11,7 @@ import pytest
 
 from llmrun import SetupError
 from llmrun.errors import NoRpcError
-from llmrun.toolchain import backend, builds, provision
+from llmrun.toolchain import backend, builds, provision, vulkan
 from llmrun.toolchain.source import VERSION
 
 
@@ -72,6 +72,7 @@ def test_a_gpus_build_is_tried_once_and_a_chosen_backend_outlasts_an_upgrade(ins
     _, built = installed
     monkeypatch.setattr(backend, "_output", lambda *_: "GPU 0: NVIDIA")
     monkeypatch.setattr(backend, "_find", lambda name, *_: name)
+    monkeypatch.setattr(vulkan, "missing_parts", lambda _: None)
     with monkeypatch.context() as patch:
         patch.setattr(provision, "ensure_tools", Mock(side_effect=SetupError("It failed.")))
         provision.ensure()
