@@ -188,13 +188,18 @@ def test_a_next_turn_and_short_conversations_copy_nothing():
     assert (engine.ask([*long, 7])[0], engine.runner.saves) == (3004, [])
 
 
-def test_a_conversation_that_began_beside_a_long_one_moves_down_when_that_ends():
+def after_a_chat_beside_a_long_one():
     engine = small(4, 8, attends_to_idle_cells=True)
     engine.submit(0, [1] * 3000, max_tokens=30)
     for _ in range(15):
         engine.step()
     engine.submit(1, [2] * 50, max_tokens=60)
     engine.finish()
+    return engine
+
+
+def test_a_conversation_that_began_beside_a_long_one_moves_down_when_that_ends():
+    engine = after_a_chat_beside_a_long_one()
     assert engine.runner.saves == ["whole", "whole"]
     assert [(len(slot.keys), slot.cells_below) for slot in engine.cache.pool.slots if slot.keys] == [(109, 0)]
     assert engine.tokens(1) == engine.alone(1, [2] * 50, max_tokens=60)
@@ -202,12 +207,7 @@ def test_a_conversation_that_began_beside_a_long_one_moves_down_when_that_ends()
 
 def test_a_conversation_stays_where_it_is_if_ram_has_no_room_for_its_copy(monkeypatch):
     monkeypatch.setattr(host_cache, "free_ram_bytes", lambda: 10)
-    engine = small(4, 8, attends_to_idle_cells=True)
-    engine.submit(0, [1] * 3000, max_tokens=30)
-    for _ in range(15):
-        engine.step()
-    engine.submit(1, [2] * 50, max_tokens=60)
-    engine.finish()
+    engine = after_a_chat_beside_a_long_one()
     assert engine.runner.saves == []
 
 
