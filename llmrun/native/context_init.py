@@ -29,7 +29,8 @@ def new_context(model: NativeModel, params: ContextParams) -> tuple[int, str]:
     struct.type_k = CACHE_TYPES[params.cache_type_k].number
     struct.type_v = CACHE_TYPES[params.cache_type_v].number
     struct.kv_unified = True
-    struct.swa_full = model.architecture in LACK_PARTIAL_WINDOWS  # `WindowPool` keeps the smaller pool from filling up
+    # Without `swa_full` the windows get a small pool, which `WindowPool` keeps from filling up.
+    struct.swa_full = model.architecture in LACK_PARTIAL_WINDOWS
     struct.no_perf = True
     _set_rope(struct, params.rope, model)
     if may_cache_experts(model.layout):

@@ -83,10 +83,7 @@ class DryModel:
             llama.llama_free(context)
         # The log has the compute buffers, and 0 for all else.
         sizes = LoadLog(self.model.log + log + cache_log, self._layout, self._cpu, params)
-        for tensor in graph.stored.values():
-            if not _is_read_lazily(tensor, graph):
-                sizes.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
-
+        in_memory = [tensor for tensor in graph.stored.values() if not _is_read_lazily(tensor, graph)]
         seen = {tensor.name for tensor in graph.stored.values()}
         seen.update(re.findall(r"model has unused tensor (\S+)", self.model.log))
         unseen = tuple(
@@ -98,7 +95,7 @@ class DryModel:
             StoredTensor(f"unused_cache_l{block}", False, size_bytes, sizes.device_name_of(block))
             for block, size_bytes in _unused_cache_bytes(log, graph).items()
         )
-        for tensor in unseen:
+        for tensor in (*in_memory, *unseen):
             sizes.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
         devices = (
             replace(each, compute_bytes=exact[each.name] + each.moe_cache_bytes) if each.name in exact else each
