@@ -49,7 +49,7 @@ def choose(user_cmake_args: str, asked: str | None = None) -> BackendChoice:
         if backend.option in switches:
             reason = f"CMAKE_ARGS turns {backend.option} off"
         elif backend.has_device():
-            missing = _missing_despite(user_args, backend)
+            missing = backend.missing_despite(user_args)
             if not missing:
                 args = (f"-D{backend.option}=ON", *backend.toolkit_args(), *user_args)
                 return BackendChoice(backend.name, "its toolkit and a device are here", args)
@@ -90,19 +90,12 @@ def _as_asked(name: str, user_args: tuple[str, ...], switches: dict[str, bool]) 
         # The bindings force Metal on, and lean.cmake undoes that for this switch.
         no_metal = ("-DLLMRUN_NO_METAL=ON",) if sys.platform == "darwin" else ()
         return BackendChoice("CPU", "as asked", (*no_metal, *user_args))
-    if missing := _missing_despite(user_args, backend):
+    if missing := backend.missing_despite(user_args):
         raise SetupError(
             f"A build for {backend.name} needs {missing}. Install what is missing, or do without the GPU: "
             "`llmrun setup --backend cpu`."
         )
     return BackendChoice(backend.name, "as asked", (f"-D{backend.option}=ON", *backend.toolkit_args(), *user_args))
-
-
-def _missing_despite(user_args: tuple[str, ...], backend: "_Backend") -> str | None:
-    """Returns what the toolkit lacks. Arguments that tell CMake where Vulkan's SDK is leave the search to CMake."""
-    if backend.name == "Vulkan" and _find("glslc", os.environ.get("VULKAN_SDK")) and vulkan.is_located_by(user_args):
-        return None
-    return backend.missing_toolkit()
 
 
 def _switches(args: tuple[str, ...]) -> dict[str, bool]:
@@ -169,8 +162,16 @@ def _has_amd_gpu() -> bool:
     return Path("/dev/kfd").exists()
 
 
+def _glslc() -> str | None:
+    return _find("glslc", os.environ.get("VULKAN_SDK"))
+
+
 def _missing_for_vulkan() -> str | None:
-    return vulkan.missing_parts(_find("glslc", os.environ.get("VULKAN_SDK")))
+    return vulkan.missing_parts(_glslc())
+
+
+def _locates_vulkan(user_args: tuple[str, ...]) -> bool:
+    return bool(_glslc()) and vulkan.is_located_by(user_args)
 
 
 def _has_vulkan_gpu() -> bool:
@@ -185,6 +186,13 @@ class _Backend:
     has_device: Callable[[], bool]
     missing_toolkit: Callable[[], str | None]  # in words for the user, or None where the toolkit is whole
     toolkit_args: Callable[[], tuple[str, ...]] = tuple
+    is_located_by: Callable[[tuple[str, ...]], bool] | None = None  # whether CMake's arguments say where the toolkit is
+
+    def missing_despite(self, user_args: tuple[str, ...]) -> str | None:
+        """Returns what the toolkit lacks, unless the arguments leave the search for it to CMake."""
+        if self.is_located_by and self.is_located_by(user_args):
+            return None
+        return self.missing_toolkit()
 
 
 # The first that has both a device and a toolkit is chosen.
@@ -192,6 +200,6 @@ _BACKENDS = (
     _Backend("CUDA", "GGML_CUDA", _has_nvidia_gpu, _missing_for_cuda, _cuda_args),
     _Backend("Metal", "GGML_METAL", _is_apple_silicon, _missing_for_metal),
     _Backend("ROCm", "GGML_HIP", _has_amd_gpu, _missing_for_rocm, _rocm_args),
-    _Backend("Vulkan", "GGML_VULKAN", _has_vulkan_gpu, _missing_for_vulkan),
+    _Backend("Vulkan", "GGML_VULKAN", _has_vulkan_gpu, _missing_for_vulkan, is_located_by=_locates_vulkan),
 )
 BACKEND_NAMES = (*(each.name.lower() for each in _BACKENDS), "cpu")
