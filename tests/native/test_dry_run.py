@@ -22,18 +22,17 @@ from tests.support import unusual
 from tests.support.plans import KINDS
 
 ON_CPU = Layout((), (), 0, ())
-# A dry load sizes only the graph for a prompt. In a ubatch of two tokens a sequence, DeepSeek V4.1 takes 11% more.
-OPTIONS = load_options(None, {"threads": 1, "ubatch_size": 128, "parallel": 4, "spec": "off"})
+OPTIONS = load_options(None, {"threads": 1, "ubatch_size": 32, "parallel": 4, "spec": "off"})
 
 
 def dry_model(path):
     return DryModel(read_header(path), ModelParams(), ON_CPU, find(CPU, local_devices()))
 
 
-def assert_dry_equals_real(path):
+def assert_dry_equals_real(path, options=OPTIONS):
     """Returns what the host holds."""
     with dry_model(path) as dry:
-        params = context_params_of(OPTIONS, 1024, dry.model)
+        params = context_params_of(options, 1024, dry.model)
         (planned,) = dry.footprint(params).devices
     with (
         contextlib.closing(NativeModel(path, ModelParams(), ON_CPU)) as model,
@@ -45,11 +44,15 @@ def assert_dry_equals_real(path):
     return planned
 
 
-@pytest.mark.parametrize(
-    "write", [unusual.write_deepseek4, unusual.write_deepseek41, unusual.write_inkling2, unusual.write_minimax_m3]
-)
+@pytest.mark.parametrize("write", [unusual.write_deepseek4, unusual.write_inkling2, unusual.write_minimax_m3])
 def test_the_sizes_are_the_real_ones(tmp_path, write):
     assert assert_dry_equals_real(write(tmp_path / "m.gguf")).kv_bytes
+
+
+def test_the_sizes_of_deepseek41_are_the_real_ones(tmp_path):
+    """A dry load sizes only the graph for a prompt. In a ubatch of two tokens a sequence, this model takes 11% more."""
+    path = unusual.write_deepseek41(tmp_path / "m.gguf")
+    assert assert_dry_equals_real(path, replace(OPTIONS, ubatch_size=128)).kv_bytes
 
 
 def test_a_model_whose_sequences_share_no_cells_is_known_and_its_work_is_for_one_token(tmp_path):

@@ -52,7 +52,7 @@ _DEEPSEEK = {
     "swiglu_clamp_exp": 10.0,
 }
 _DEEPSEEK_BLOCK = {
-    **_of_shape((WIDTH,), "attn_norm ffn_norm"),
+    **_NORMS,
     **_of_shape((_RANK, WIDTH), "attn_q_a attn_output_a"),
     **_of_shape((WIDTH, _RANK), "attn_q_b attn_output_b"),
     **_of_shape((_EXPERTS, HIDDEN, WIDTH), "ffn_gate_exps ffn_up_exps"),
@@ -258,7 +258,7 @@ def write_inkling2(path):
 def write_cogvlm(path):
     """llama.cpp's graph for it computes logits for every token, whichever were asked for."""
     block = {
-        **_of_shape((WIDTH,), "attn_norm ffn_norm"),
+        **_NORMS,
         **_of_shape((3 * WIDTH, WIDTH), "attn_qkv vis_attn_qkv"),
         **_of_shape((WIDTH, WIDTH), "attn_output vis_attn_output"),
         **_of_shape((HIDDEN, WIDTH), "ffn_gate ffn_up vis_gate vis_up"),
@@ -281,10 +281,8 @@ def write_gemma4(path, table_bytes):
     }
     block = {
         **_of_shape((WIDTH,), "attn_norm post_attention_norm ffn_norm post_ffw_norm post_norm"),
-        **_of_shape((WIDTH, WIDTH), "attn_q attn_k attn_v attn_output"),
-        **_of_shape((HEAD,), "attn_q_norm attn_k_norm"),
-        **_of_shape((HIDDEN, WIDTH), "ffn_gate ffn_up"),
-        "ffn_down": (WIDTH, HIDDEN),
+        **_ATTENTION,
+        **_DENSE,
         "inp_gate": (per_layer, WIDTH),
         "proj": (WIDTH, per_layer),
     }
