@@ -1,37 +1,18 @@
 """Turns a request into a prompt and a grammar for the engine, and an outline by which its reply is parsed."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from llmrun.chat import template_fallbacks
+from llmrun.chat.chat_request import ChatRequest
 from llmrun.chat.grammar import constraint_for, without_calls
 from llmrun.chat.messages import Message
 from llmrun.chat.output_parser import Outline
-from llmrun.chat.schema_rewriting import for_grammar
-from llmrun.chat.schemas import schema_of
 from llmrun.chat.template_analysis import TemplateAnalysis
-from llmrun.chat.tool_calls import prompted_format
-from llmrun.chat.tool_calls.call_format import CallFormat, pieces
-from llmrun.chat.tool_calls.definitions import Tool, ToolSet
-from llmrun.config import checks
+from llmrun.chat.tool_calls.definitions import Tool
+from llmrun.chat.tool_prompt import call_formats, with_tools
 from llmrun.errors import ArgumentError, RunawayError, TemplateError
 from llmrun.types.constraints import Constraint, ResponseFormat
-
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-
-_MAX_GRAMMAR_LENGTH = 2**18
-
-
-@dataclass(frozen=True)
-class ChatRequest:
-    """Holds a checked chat request. It depends on no model, so it can be rendered again after a reload."""
-
-    messages: Sequence[Message]
-    tools: ToolSet = field(default_factory=ToolSet)
-    response_format: ResponseFormat | None = None
-    reasoning: bool | str | None = None  # on, off, one of EFFORTS, or None for the template's default
-    continue_final_message: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,28 +22,7 @@ class PreparedPrompt:
     prompt: str | tuple[int, ...]
     outline: Outline
     constraint: Constraint | None
-
-
-def response_format_of(schema: object, regex: object, grammar: object) -> ResponseFormat | None:
-    """Checks the options for structured output, and returns the one that is given, if any."""
-    given = []
-    if schema is not None:
-        given.append(ResponseFormat("schema", json.dumps(for_grammar(schema_of("schema", schema), strict=True))))
-    if regex is not None:
-        given.append(ResponseFormat("regex", _checked_source("regex", regex)))
-    if grammar is not None:
-        given.append(ResponseFormat("grammar", _checked_source("grammar", grammar)))
-    if len(given) > 1:
-        raise ArgumentError(f"A reply can have one form, but {given[0].kind} and {given[1].kind} are both given.")
-    return given[0] if given else None
-
-
-def reasoning_of(value: object) -> bool | str | None:
-    """Checks the `reasoning` option, and returns it with the effort "none" as False."""
-    if value is None or isinstance(value, bool):
-        return value
-    effort = checks.one_of("The reasoning effort", value, ("none", *EFFORTS))
-    return False if effort == "none" else str(value)
+    reasoning_budget: int | None = None  # the most tokens of reasoning, or None for no limit
 
 
 def build_completion_prompt(prompt: str | tuple[int, ...], response_format: ResponseFormat | None) -> PreparedPrompt:
@@ -75,12 +35,12 @@ def build_chat_prompt(analysis: TemplateAnalysis, request: ChatRequest) -> Prepa
     """Renders a chat request with a model's template. Raises ArgumentError or TemplateError if that can't be done."""
     tools = request.tools
     messages, prefill = _split_prefill(request)
-    formats = _call_formats(analysis, request)
+    formats = call_formats(analysis, request)
     messages = [_with_reasoning_key(analysis, each) for each in messages]
     effort = False if prefill else request.reasoning  # an answer that has begun is past its reasoning
 
     def render(template_lists_tools: bool) -> str:
-        rewritten, listed = _with_tools(analysis, messages, tools.shown, formats, template_lists_tools)
+        rewritten, listed = with_tools(analysis, messages, tools.shown, formats, template_lists_tools)
         return _render_with_effort(analysis, rewritten, listed, effort)
 
     try:
@@ -105,8 +65,11 @@ def build_chat_prompt(analysis: TemplateAnalysis, request: ChatRequest) -> Prepa
     if prefill:
         prompt += analysis.text_lead + prefill
     if tools.shown and not tools.callable and not request.response_format:
-        return PreparedPrompt(prompt, outline, without_calls(formats))
-    return PreparedPrompt(prompt, outline, constraint_for(outline, None if tools.required else request.response_format))
+        constraint: Constraint | None = without_calls(formats)
+    else:
+        constraint = constraint_for(outline, None if tools.required else request.response_format)
+    budget = None if request.reasoning_budget == -1 else request.reasoning_budget
+    return PreparedPrompt(prompt, outline, constraint, budget)
 
 
 def _split_prefill(request: ChatRequest) -> tuple[list[Message], str]:
@@ -117,43 +80,6 @@ def _split_prefill(request: ChatRequest) -> tuple[list[Message], str]:
     if final["role"] != "assistant" or "tool_calls" in final or not earlier or request.response_format:
         raise ArgumentError("Only an assistant's text after a question can be continued, and with no schema.")
     return earlier, final["content"]
-
-
-def _call_formats(analysis: TemplateAnalysis, request: ChatRequest) -> tuple[CallFormat, ...]:
-    """Returns the formats in which this request's calls are written: the template's own, or else the prompted one."""
-    if not (request.tools.shown or any("tool_calls" in each for each in request.messages)):
-        return ()
-    if not analysis.formats:
-        return (prompted_format.PROMPTED,)
-    # A call that is bare JSON can't be told from an answer that is.
-    if request.response_format and request.tools.callable and analysis.formats[0].lead.startswith("{"):
-        return (prompted_format.PROMPTED,)
-    return analysis.formats
-
-
-def _with_tools(
-    analysis: TemplateAnalysis,
-    messages: list[Message],
-    tools: Sequence[Tool],
-    formats: Sequence[CallFormat],
-    template_lists_tools: bool,
-) -> tuple[list[Message], Sequence[Tool]]:
-    """Returns the messages and the tools to give the template. Tools that it can't list go in the system message."""
-    if not formats:
-        return messages, ()
-    if formats[0] is prompted_format.PROMPTED:
-        messages = prompted_format.with_calls_as_text(messages)
-        example = prompted_format.call_as_text(prompted_format.EXAMPLE)
-    else:
-        if formats[-1].separator is None:
-            messages = template_fallbacks.with_one_call_at_a_time(messages)
-        if template_lists_tools:
-            return messages, tools
-        written = analysis.written({"content": "", "tool_calls": [prompted_format.EXAMPLE]})
-        example = "".join(pieces(written.rstrip())[:-1])  # the last marker would end the system message
-    if tools:
-        messages = prompted_format.with_tools_described(messages, tools, example)
-    return messages, ()
 
 
 def _with_reasoning_key(analysis: TemplateAnalysis, message: Message) -> Message:
@@ -213,10 +139,3 @@ def _render_with_fallbacks(
         except TemplateError:
             continue
     return analysis.template.render(messages, tools, **variables)
-
-
-def _checked_source(name: str, value: object) -> str:
-    source = checks.text(name, value)
-    if len(source) > _MAX_GRAMMAR_LENGTH:
-        raise ArgumentError(f"{name} may have {_MAX_GRAMMAR_LENGTH:,} characters at most. Simplify it.")
-    return source

@@ -6,9 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from llmrun.chat.messages import Conversation, normalise
-from llmrun.chat.prompt_builder import ChatRequest, PreparedPrompt, reasoning_of, response_format_of
-from llmrun.chat.tool_calls.definitions import tool_set_of
+from llmrun.chat.prompt_builder import PreparedPrompt
 from llmrun.config import checks
 from llmrun.config.sampling_params import SETTINGS
 from llmrun.engine.protocol import Command, Embed, Generate
@@ -19,29 +17,8 @@ from llmrun.runtime.model_spec import ModelSpec
 from llmrun.runtime.output_processor import OutputProcessor
 from llmrun.runtime.stream import Stream
 from llmrun.runtime.supervisor import Supervisor
-from llmrun.types.constraints import ResponseFormat
-
-FORMAT_OPTIONS = ("schema", "regex", "grammar")
-CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning", "continue_final_message", *FORMAT_OPTIONS)
 
 _ANY_SEED = -1  # as in llama.cpp
-
-
-def chat_request_of(messages: Conversation, system: str | None, options: Mapping[str, Any]) -> ChatRequest:
-    """Checks a chat's arguments, but for its sampling settings."""
-    continues = options.get("continue_final_message")
-    return ChatRequest(
-        normalise(messages, system),
-        tool_set_of(options.get("tools"), options.get("tool_choice"), options.get("parallel_tool_calls")),
-        format_of(options),
-        reasoning_of(options.get("reasoning")),
-        continues is not None and checks.flag("continue_final_message", continues),
-    )
-
-
-def format_of(options: Mapping[str, Any]) -> ResponseFormat | None:
-    """Returns the schema, regex or grammar that a request's options give, if any."""
-    return response_format_of(options.get("schema"), options.get("regex"), options.get("grammar"))
 
 
 def generate(

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self
 
+from llmrun.chat.chat_request import CHAT_OPTIONS, FORMAT_OPTIONS, chat_request_of, format_of
 from llmrun.chat.messages import Conversation
-from llmrun.chat.prompt_builder import ChatRequest, PreparedPrompt, build_chat_prompt, build_completion_prompt
+from llmrun.chat.prompt_builder import build_completion_prompt
 from llmrun.config import checks
 from llmrun.config.load_options import lora_files
-from llmrun.engine.protocol import WRITES_NO_TEXT, Detokenize, Ready, Tokenize
+from llmrun.engine.protocol import Detokenize, Ready, Tokenize
 from llmrun.errors import ArgumentError
 from llmrun.outputs import Reply, Results
 from llmrun.runtime import inputs
@@ -63,10 +64,8 @@ class Model:
 
     def stream(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Stream:
         """Starts what `chat` does, and returns a Stream of the reply as it is written."""
-        request = inputs.chat_request_of(messages, system, options)
-        return inputs.generate(
-            self._supervisor, self, lambda spec: _chat_prompt(spec, request), options, inputs.CHAT_OPTIONS
-        )
+        request = chat_request_of(messages, system, options)
+        return inputs.generate(self._supervisor, self, lambda spec: spec.chat_prompt(request), options, CHAT_OPTIONS)
 
     def complete(self, prompt: str | Iterable[int], **options: Any) -> Reply:
         """Continues a text, or exactly these tokens, without the chat template. It takes `schema` and its like too."""
@@ -75,8 +74,8 @@ class Model:
     def stream_completion(self, prompt: str | Iterable[int], **options: Any) -> Stream:
         """Starts what `complete` does, and returns a Stream of the reply as it is written."""
         checked = checks.text("prompt", prompt) if isinstance(prompt, str) else inputs.token_ids("prompt", prompt)
-        prepared = build_completion_prompt(checked, inputs.format_of(options))
-        return inputs.generate(self._supervisor, self, lambda _: prepared, options, inputs.FORMAT_OPTIONS)
+        prepared = build_completion_prompt(checked, format_of(options))
+        return inputs.generate(self._supervisor, self, lambda _: prepared, options, FORMAT_OPTIONS)
 
     def embed(
         self, texts: str | Iterable[str | Iterable[int]], *, normalize: bool = True, truncate: bool = False
@@ -103,11 +102,11 @@ class Model:
 
     def count_tokens(self, messages: Conversation, *, system: str | None = None, **options: Any) -> int:
         """Returns the length of the prompt that `chat` would make. It takes `chat`'s options, but for the settings."""
-        checks.known_names("option of count_tokens", options, inputs.CHAT_OPTIONS)
-        request = inputs.chat_request_of(messages, system, options)
+        checks.known_names("option of count_tokens", options, CHAT_OPTIONS)
+        request = chat_request_of(messages, system, options)
 
         def render(spec: ModelSpec) -> lifecycle.Rendering:
-            return lifecycle.Rendering(Tokenize(str(_chat_prompt(spec, request).prompt), as_prompt=True))
+            return lifecycle.Rendering(Tokenize(str(spec.chat_prompt(request).prompt), as_prompt=True))
 
         return int(self._supervisor.call(self._supervisor.rendered(render)))
 
@@ -212,12 +211,6 @@ class Model:
 def unload_when_idle(model: Model) -> None:
     """Has a model unload once, as soon as it has no request. It returns at once, and is not part of the public API."""
     model._supervisor.post(lifecycle.UnloadWhenIdle())
-
-
-def _chat_prompt(spec: ModelSpec, request: ChatRequest) -> PreparedPrompt:
-    if spec.header.pooling:
-        raise ArgumentError(WRITES_NO_TEXT)
-    return build_chat_prompt(spec.analysis, request)
 
 
 def _seconds(timeout: object, name: str = "timeout") -> float:

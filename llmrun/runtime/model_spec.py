@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from llmrun.chat.chat_request import ChatRequest
+from llmrun.chat.prompt_builder import PreparedPrompt, build_chat_prompt
 from llmrun.chat.template import ChatTemplate
 from llmrun.chat.template_analysis import TemplateAnalysis
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.config.sequences import Sequences
+from llmrun.engine.protocol import WRITES_NO_TEXT
 from llmrun.errors import ArgumentError
 from llmrun.runtime.header_checks import checked_header, draft_header, suited
 from llmrun.store.fetch import fetch_model
@@ -53,6 +56,12 @@ class ModelSpec:
     analysis: TemplateAnalysis
     defaults: SamplingParams
     most_sequences: Sequences | None = None  # those of the load that a reload replaces
+
+    def chat_prompt(self, request: ChatRequest) -> PreparedPrompt:
+        """Renders a chat request for this model. Raises ArgumentError or TemplateError if that can't be done."""
+        if self.header.pooling:
+            raise ArgumentError(WRITES_NO_TEXT)
+        return build_chat_prompt(self.analysis, request)
 
     def has_tokens_of(self, other: "ModelSpec") -> bool:
         """Says whether a token id means the same in both."""

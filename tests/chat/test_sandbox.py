@@ -4,7 +4,8 @@ import pytest
 
 import llmrun
 from llmrun.chat import template
-from llmrun.chat.prompt_builder import ChatRequest, build_chat_prompt
+from llmrun.chat.chat_request import ChatRequest
+from llmrun.chat.prompt_builder import build_chat_prompt
 from llmrun.chat.sandbox import MAX_LENGTH
 from llmrun.chat.template import ChatTemplate
 from llmrun.chat.template_analysis import TemplateAnalysis

@@ -3,12 +3,12 @@
 import json
 
 from llmrun import ArgumentError
+from llmrun.chat.chat_request import chat_request_of
 from llmrun.chat.output_parser import OutputParser
 from llmrun.chat.prompt_builder import build_chat_prompt
 from llmrun.chat.template import ChatTemplate
 from llmrun.chat.template_analysis import TemplateAnalysis
 from llmrun.engine.sample.grammar_compiler import GrammarCompiler
-from llmrun.runtime.inputs import chat_request_of
 from tests.support.fakes import FakeVocabulary
 
 GRAMMARS = GrammarCompiler(FakeVocabulary())
