@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmrun.chat.messages import Conversation, Message, normalise
@@ -10,6 +10,7 @@ from llmrun.chat.schema_rewriting import for_grammar
 from llmrun.chat.schemas import schema_of
 from llmrun.chat.tool_calls.definitions import ToolSet, tool_set_of
 from llmrun.config import checks
+from llmrun.config.template_options import TEMPLATE_OPTIONS, TemplateOptions, template_options_of
 from llmrun.errors import ArgumentError
 from llmrun.types.constraints import ResponseFormat
 
@@ -18,39 +19,45 @@ CHAT_OPTIONS = (
     "tools",
     "tool_choice",
     "parallel_tool_calls",
-    "reasoning",
-    "reasoning_budget",
+    *TEMPLATE_OPTIONS,
+    "add_generation_prompt",
     "continue_final_message",
     *FORMAT_OPTIONS,
 )
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 _MAX_GRAMMAR_LENGTH = 2**18
 
 
 @dataclass(frozen=True)
-class ChatRequest:
+class ChatRequest(TemplateOptions):
     """Holds a checked chat request. It depends on no model, so it can be rendered again after a reload."""
 
     messages: Sequence[Message]
     tools: ToolSet = field(default_factory=ToolSet)
     response_format: ResponseFormat | None = None
-    reasoning: bool | str | None = None  # on, off, one of EFFORTS, or None for the template's default
     continue_final_message: bool = False
-    reasoning_budget: int | None = None  # the most tokens of reasoning; -1 is no limit, and None the model's default
+    add_generation_prompt: bool = True  # the assistant's turn is opened, as it is for a message that is continued
+
+    def with_default_system(self, system: str | None) -> "ChatRequest":
+        """Returns the request with that system prompt first, unless it is empty or the conversation has one."""
+        if not system or any(each["role"] == "system" for each in self.messages):
+            return self
+        return replace(self, messages=[{"role": "system", "content": system}, *self.messages])
 
 
 def chat_request_of(messages: Conversation, system: str | None, options: Mapping[str, Any]) -> ChatRequest:
     """Checks a chat's arguments, but for its sampling settings."""
-    continues = options.get("continue_final_message")
-    budget = options.get("reasoning_budget")
+    continues = _optional_flag("continue_final_message", options)
+    adds_turn = _optional_flag("add_generation_prompt", options)
+    if continues and adds_turn:
+        raise ArgumentError("add_generation_prompt begins a new message, and continue_final_message doesn't. Pick one.")
     return ChatRequest(
         normalise(messages, system),
         tool_set_of(options.get("tools"), options.get("tool_choice"), options.get("parallel_tool_calls")),
         format_of(options),
-        reasoning_of(options.get("reasoning")),
-        continues is not None and checks.flag("continue_final_message", continues),
-        None if budget is None else checks.integer("reasoning_budget", budget, -1),
+        continue_final_message=bool(continues),
+        add_generation_prompt=bool(continues) or adds_turn is not False,
+        **vars(template_options_of(options)),
     )
 
 
@@ -73,12 +80,9 @@ def response_format_of(schema: object, regex: object, grammar: object) -> Respon
     return given[0] if given else None
 
 
-def reasoning_of(value: object) -> bool | str | None:
-    """Checks the `reasoning` option, and returns it with the effort "none" as False."""
-    if value is None or isinstance(value, bool):
-        return value
-    effort = checks.one_of("The reasoning effort", value, ("none", *EFFORTS))
-    return False if effort == "none" else str(value)
+def _optional_flag(name: str, options: Mapping[str, Any]) -> bool | None:
+    value = options.get(name)
+    return None if value is None else checks.flag(name, value)
 
 
 def _checked_source(name: str, value: object) -> str:

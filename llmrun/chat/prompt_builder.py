@@ -1,16 +1,19 @@
 """Turns a request into a prompt and a grammar for the engine, and an outline by which its reply is parsed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from llmrun.chat import template_fallbacks
+from llmrun.chat import reasoning_control, template_fallbacks
 from llmrun.chat.chat_request import ChatRequest
 from llmrun.chat.grammar import constraint_for, without_calls
 from llmrun.chat.messages import Message
 from llmrun.chat.output_parser import Outline
+from llmrun.chat.prefill import Prefill, split_prefill
 from llmrun.chat.template_analysis import TemplateAnalysis
+from llmrun.chat.tool_calls.call_format import CallFormat
 from llmrun.chat.tool_calls.definitions import Tool
 from llmrun.chat.tool_prompt import call_formats, with_tools
+from llmrun.config.template_options import NO_BUDGET, TemplateOptions
 from llmrun.errors import ArgumentError, RunawayError, TemplateError
 from llmrun.types.constraints import Constraint, ResponseFormat
 
@@ -31,55 +34,85 @@ def build_completion_prompt(prompt: str | tuple[int, ...], response_format: Resp
     return PreparedPrompt(prompt, outline, constraint_for(outline, response_format))
 
 
-def build_chat_prompt(analysis: TemplateAnalysis, request: ChatRequest) -> PreparedPrompt:
-    """Renders a chat request with a model's template. Raises ArgumentError or TemplateError if that can't be done."""
-    tools = request.tools
-    messages, prefill = _split_prefill(request)
-    formats = call_formats(analysis, request)
-    messages = [_with_reasoning_key(analysis, each) for each in messages]
-    effort = False if prefill else request.reasoning  # an answer that has begun is past its reasoning
+def build_chat_prompt(
+    analysis: TemplateAnalysis, request: ChatRequest, defaults: TemplateOptions | None = None
+) -> PreparedPrompt:
+    """Renders a chat request with a model's template. Raises ArgumentError or TemplateError if that can't be done.
 
-    def render(template_lists_tools: bool) -> str:
-        rewritten, listed = with_tools(analysis, messages, tools.shown, formats, template_lists_tools)
-        return _render_with_effort(analysis, rewritten, listed, effort)
-
-    try:
-        prompt = render(template_lists_tools=bool(formats) and analysis.lists_tools)
-    except RunawayError:
-        raise
-    except TemplateError:  # many templates can list only simple schemas
-        prompt = render(template_lists_tools=False)
-
+    Only the request's own `reasoning` insists on a model that reasons. Keywords and defaults go to every model.
+    """
     reasoning = analysis.reasoning
-    may_reason = reasoning and not prefill and not reasoning.is_closed_after(prompt)
-    outline = Outline(
-        reasoning=reasoning if may_reason else None,
-        is_reasoning=bool(reasoning and reasoning.is_open_after(prompt)),
-        text_lead="" if prefill else analysis.text_lead,
+    if request.reasoning and not reasoning:
+        raise ArgumentError("This model does not support thinking: its template has no reasoning. Don't ask for any.")
+    options = request.over(defaults or TemplateOptions())
+    messages, prefill = split_prefill(request, reasoning)
+    effort = False if options.reasoning_budget == 0 else options.effort
+    if effort is False:
+        prefill = replace(prefill, thought=None)
+    elif effort is None and prefill.thought is not None:
+        effort = True
+    variables = reasoning_control.reasoning_variables(analysis, effort) | options.keywords
+    variables["add_generation_prompt"] = request.add_generation_prompt
+
+    tools = request.tools
+    formats = call_formats(analysis, request)
+    prompt = _render(analysis, messages, tools.shown, formats, variables)
+    if effort is False and request.add_generation_prompt:
+        prompt = reasoning_control.without_reasoning(analysis, prompt)
+    prompt, outline = _begin_reply(analysis, prompt, prefill, is_reasoning_off=effort is False)
+    outline = replace(
+        outline,
         ignored_markers=reasoning.ignored_markers if reasoning else (),
         formats=formats if tools.callable else (),
         tools=tools.callable,
         parallel=tools.parallel,
         is_free=not (request.response_format or tools.required),
     )
-    if prefill:
-        prompt += analysis.text_lead + prefill
     if tools.shown and not tools.callable and not request.response_format:
         constraint: Constraint | None = without_calls(formats)
     else:
         constraint = constraint_for(outline, None if tools.required else request.response_format)
-    budget = None if request.reasoning_budget == -1 else request.reasoning_budget
+    budget = None if options.reasoning_budget == NO_BUDGET else options.reasoning_budget
     return PreparedPrompt(prompt, outline, constraint, budget)
 
 
-def _split_prefill(request: ChatRequest) -> tuple[list[Message], str]:
-    """Returns the messages to render, and the assistant's text that the reply continues, which may be empty."""
-    if not request.continue_final_message:
-        return list(request.messages), ""
-    *earlier, final = request.messages
-    if final["role"] != "assistant" or "tool_calls" in final or not earlier or request.response_format:
-        raise ArgumentError("Only an assistant's text after a question can be continued, and with no schema.")
-    return earlier, final["content"]
+def _begin_reply(
+    analysis: TemplateAnalysis, prompt: str, prefill: Prefill, is_reasoning_off: bool
+) -> tuple[str, Outline]:
+    """Returns the prompt with the start of the reply, and the part of the outline that says where the model goes on."""
+    if prefill.answer is not None:
+        if not is_reasoning_off:
+            prompt = reasoning_control.with_finished_reasoning(analysis, prompt, prefill.thought or "")
+        return prompt + analysis.text_lead + prefill.answer, Outline()
+    reasoning = analysis.reasoning
+    if not reasoning or reasoning.is_closed_after(prompt):
+        return prompt, Outline(text_lead=analysis.text_lead)
+    if prefill.thought is not None:
+        prompt = reasoning_control.with_begun_reasoning(analysis, reasoning, prompt, prefill.thought)
+    is_reasoning = prefill.thought is not None or reasoning.is_open_after(prompt)
+    return prompt, Outline(reasoning=reasoning, is_reasoning=is_reasoning, text_lead=analysis.text_lead)
+
+
+def _render(
+    analysis: TemplateAnalysis,
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    formats: Sequence[CallFormat],
+    variables: dict[str, object],
+) -> str:
+    """Renders a conversation with its tools, which the template lists itself if it can."""
+    keyed = [_with_reasoning_key(analysis, each) for each in messages]
+
+    def render(template_lists_tools: bool) -> str:
+        rewritten, listed = with_tools(analysis, keyed, tools, formats, template_lists_tools)
+        return _render_with_fallbacks(analysis, rewritten, listed, variables)
+
+    try:
+        return render(template_lists_tools=bool(formats) and analysis.lists_tools)
+    except RunawayError:
+        raise
+    except TemplateError:  # many templates can list only simple schemas
+        return render(template_lists_tools=False)
 
 
 def _with_reasoning_key(analysis: TemplateAnalysis, message: Message) -> Message:
@@ -93,38 +126,6 @@ def _with_reasoning_key(analysis: TemplateAnalysis, message: Message) -> Message
     if "tool_calls" in message:  # beside a call, gpt-oss takes reasoning or content but not both
         return message | {key: f"{reasoning}\n{message['content']}".rstrip(), "content": ""}
     return message | {key: reasoning}
-
-
-def _render_with_effort(
-    analysis: TemplateAnalysis, messages: Sequence[Message], tools: Sequence[Tool], effort: bool | str | None
-) -> str:
-    """Returns the prompt, with reasoning switched on or off as `ChatRequest.reasoning` describes."""
-    reasoning = analysis.reasoning
-    if effort and not reasoning:
-        raise ArgumentError("This model does not support thinking: its template has no reasoning. Don't ask for any.")
-    if effort is None or not reasoning:
-        return _render_with_fallbacks(analysis, messages, tools, {})
-    # Templates differ in the names of these variables.
-    variables: dict[str, object] = dict.fromkeys(("enable_thinking", "thinking"), bool(effort))
-    if isinstance(effort, str):
-        nearest = _nearest_effort(effort, analysis.template.source)
-        variables |= dict.fromkeys(("reasoning_effort", "reasoning_strength"), nearest)
-    prompt = _render_with_fallbacks(analysis, messages, tools, variables)
-    if effort or reasoning.is_closed_after(prompt):
-        return prompt
-    # A template without a switch gets reasoning that is already over.
-    if reasoning.is_open_after(prompt):
-        return prompt + reasoning.close
-    if "enable_thinking" in analysis.template.source or not analysis.reasoning_key:
-        return prompt
-    return prompt + reasoning.open + reasoning.close
-
-
-def _nearest_effort(effort: str, template_source: str) -> str:
-    """Returns the effort if the template names it, and otherwise the nearest of low, medium and high."""
-    if f"'{effort}'" in template_source or f'"{effort}"' in template_source:
-        return effort
-    return {"minimal": "low", "xhigh": "high", "max": "high"}.get(effort, effort)
 
 
 def _render_with_fallbacks(

@@ -51,7 +51,7 @@ class ChatTemplate:
             raise ArgumentError(f"The chat template {path} can't be read: {error}. Save it as UTF-8.") from None
         return cls(source, special_tokens, f"The chat template {path}")
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **variables: object) -> str:
+    def render(self, /, messages: Sequence[Message], tools: Sequence[Tool] = (), **variables: object) -> str:
         """Returns the prompt. Raises TemplateError if the template is broken or rejects the conversation.
 
         RunawayError is the kind for a template that exceeds the sandbox's limits, and another form of the conversation
@@ -61,13 +61,12 @@ class ChatTemplate:
             raise RunawayError(self.fault)
         items = len(messages) + len(tools)
         limit_s = min(_MAX_RENDER_S, _BASE_RENDER_S + (items / _ITEMS_FOR_ONE_MORE_S) ** 2)
-        given: dict[str, object] = {"messages": messages}
+        given = {"add_generation_prompt": True, **self._special_tokens, **variables, "messages": messages}
         if tools:
             given["tools"] = [each.for_template() for each in tools]
-        variables = {"add_generation_prompt": True, **self._special_tokens, **variables}
         try:
             # A copy, because some templates change the lists that they are given.
-            text = sandbox.render(self._compiled, copy.deepcopy(given) | variables, limit_s)
+            text = sandbox.render(self._compiled, copy.deepcopy(given), limit_s)
         except RunawayError as error:
             raise RunawayError(f"{self._origin} was stopped: {error}. {_REPLACE_IT}") from None
         except TemplateError:

@@ -4,9 +4,11 @@ A parser only reshapes text. Judging the value is left to the option's check, so
 are refused in the same words.
 """
 
+import json
 import re
 from collections.abc import Iterable
 
+from llmrun.config import checks
 from llmrun.errors import ArgumentError
 
 _FLASH_ATTENTION_SPELLINGS = {
@@ -90,3 +92,20 @@ def _assignments(flag: str, values: list[str], example: str) -> list[tuple[str, 
                 raise ArgumentError(f"{flag} can't read {item!r}. Write it like {example}.")
             pairs.append((name, assigned))
     return pairs
+
+
+def reasoning(text: str) -> str | None:
+    """Returns None for `auto`, which leaves the choice to the template."""
+    return None if text == "auto" else text
+
+
+def chat_template_kwargs(text: str) -> object:
+    """Returns what the JSON holds."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(
+            f"--chat-template-kwargs needs a JSON object, and got {checks.brief(text)} ({error}). "
+            """Write it as '{"key": true}'. cmd.exe and PowerShell before 7.3 drop the inner quotes, """
+            r"""so there write "{\"key\": true}" and '{\"key\": true}'."""
+        ) from None

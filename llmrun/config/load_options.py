@@ -14,6 +14,7 @@ from llmrun.config import checks, flag_parsers
 from llmrun.config.model_params import PLACEMENT_OPTIONS, ModelParams, check_combination
 from llmrun.config.option import Flag, Group, option, options_of
 from llmrun.config.rope import ROPE_OPTIONS, RopeOptions, check_rope_options_agree
+from llmrun.config.template_options import TemplateOptions
 from llmrun.config.units import parse_size
 from llmrun.errors import ArgumentError
 
@@ -77,7 +78,7 @@ def _check_model_name(name: str, value: object) -> str:
 
 
 @dataclass(frozen=True)
-class LoadOptions(RopeOptions):
+class LoadOptions(RopeOptions, TemplateOptions):
     """Everything that a user has said about one load. None leaves the choice to llmrun.
 
     The constructor checks nothing, so build it from a user's values with `load_options`. It is pickled to the planner
@@ -183,6 +184,11 @@ class LoadOptions(RopeOptions):
         check=checks.file,
         group=Group.MODEL,
         is_path=True,
+    )
+    system: str | None = option(
+        Flag("--system", metavar="TEXT", help="The system prompt of a conversation that has none."),
+        check=checks.text,
+        group=Group.CHAT,
     )
     spec: str = option(
         Flag("--spec", metavar="auto|off", help="Speculation; by default auto."),

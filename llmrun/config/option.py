@@ -26,6 +26,7 @@ class Group(enum.Enum):
     DEVICES = "Devices and memory"
     TENSORS = "Layers and tensors"
     MODEL = "The model's files"
+    CHAT = "Defaults for chats"
     SPECULATION = "Speculative decoding"
     IDLE = "Idle models"
 

@@ -58,10 +58,10 @@ class ModelSpec:
     most_sequences: Sequences | None = None  # those of the load that a reload replaces
 
     def chat_prompt(self, request: ChatRequest) -> PreparedPrompt:
-        """Renders a chat request for this model. Raises ArgumentError or TemplateError if that can't be done."""
+        """Renders a chat request with this model's defaults. Raises ArgumentError or TemplateError if it can't."""
         if self.header.pooling:
             raise ArgumentError(WRITES_NO_TEXT)
-        return build_chat_prompt(self.analysis, request)
+        return build_chat_prompt(self.analysis, request.with_default_system(self.options.system), self.options)
 
     def has_tokens_of(self, other: "ModelSpec") -> bool:
         """Says whether a token id means the same in both."""

@@ -11,6 +11,7 @@ from llmrun.config import checks
 from llmrun.config.load_options import OPTION_NAMES, LoadOptions, load_options
 from llmrun.config.model_params import ModelParams
 from llmrun.config.sampling_params import DEFAULTABLE, SamplingParams
+from llmrun.config.template_options import template_options_of
 from llmrun.errors import ArgumentError
 from llmrun.system.stored_json import version_fault
 
@@ -40,7 +41,8 @@ class Preset:
             if keywords.get(name) is None and not is_set_in_params:
                 from_preset[name] = value
         try:
-            return load_options(params, {**keywords, **from_preset})
+            for_template = template_options_of(keywords).over(template_options_of(self.load))
+            return load_options(params, {**keywords, **from_preset, **vars(for_template)})
         except ArgumentError as error:
             raise ArgumentError(f"{self.where}{error}") from None
 

@@ -23,7 +23,6 @@ def chat(
         str | None,
         value_flag("-p", "--prompt", metavar="TEXT", help="Answer this and exit. Piped text is added to it."),
     ] = None,
-    system: Annotated[str | None, value_flag("--system", metavar="TEXT", help="The system prompt.")] = None,
     temperature: Annotated[
         float | None, value_flag("--temperature", "--temp", help="0 takes the likeliest token.")
     ] = None,
@@ -39,7 +38,10 @@ def chat(
     from llmrun.runtime.api import unloaded
     from llmrun.store.library import Library
 
-    conversation = Conversation(system)
+    preset = Library(keywords["presets"], keywords["models_dir"]).preset_named(model)
+    from_preset = preset.load if preset else {}
+    conversation = Conversation(from_preset.get("system") if keywords["system"] is None else keywords["system"])
+    keywords = keywords | {"system": ""}  # the conversation holds it instead, where /system can change or remove it
     for assignment in assignments or ():
         name, _, text = assignment.partition("=")
         conversation.set_from_text(name, text)
@@ -49,8 +51,7 @@ def chat(
     interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
     question = "" if interactive else _question(prompt)
 
-    preset = Library(keywords["presets"], keywords["models_dir"]).preset_named(model)
-    if keywords.get("parallel") is None and not (preset and "parallel" in preset.load):
+    if keywords.get("parallel") is None and "parallel" not in from_preset:
         keywords = keywords | {"parallel": 1}  # a chat sends one request at a time
     with unloaded(model, **keywords) as loaded:
         say(f"Loading {loaded.name}...")
@@ -60,7 +61,7 @@ def chat(
 
             Repl(loaded, conversation).run()
             return
-        stream = loaded.stream(question, system=system, **conversation.settings)
+        stream = loaded.stream(question, system=conversation.system, **conversation.settings)
         on_terminal = sys.stdout.isatty()
         for text in answer_after_reasoning(stream, lambda text: print(text, end="", file=sys.stderr, flush=True)):
             print(printable(text) if on_terminal else text, end="", flush=True)
