@@ -8,18 +8,20 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from llmrun import Error, Pool
-from llmrun.server import control, page
+from llmrun.server import control, ignored_fields, page
 from llmrun.server.access import Access
 from llmrun.server.anthropic import routes as anthropic
-from llmrun.server.dialects import dialect_of
+from llmrun.server.dialects import DEFAULT_DIALECT, OllamaDialect
 from llmrun.server.http import json_response, run_in_thread
+from llmrun.server.ignored_fields import IgnoredFieldsMiddleware
 from llmrun.server.llama_server import routes as llama_server
 from llmrun.server.middleware import AdmissionMiddleware
 from llmrun.server.ollama import routes as ollama
 from llmrun.server.openai import embeddings
 from llmrun.server.openai import routes as openai
+from llmrun.server.routing import Router
 
-_API_MODULES = (openai, embeddings, anthropic, ollama, llama_server)  # each has `routes(pool)`
+_API_MODULES = (openai, embeddings, anthropic, ollama, llama_server)  # each has `routes(pool)`: a Router, or a list
 
 # The worst state comes first. /health needs no key, so it leaves the reason, with its paths and addresses, to /status.
 _UNHEALTHY_MESSAGES = {
@@ -34,30 +36,45 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
     # FastAPI's documentation pages are left out, since they fetch their scripts from another site.
     app = FastAPI(title="llmrun", version=version("llmrun"), docs_url=None, redoc_url=None)
 
-    app.include_router(_status_routes(pool))
+    routers = [_health_routes(pool), _status_routes(pool), page.routes()]
+    routers.append(_declared(control.routes(pool, has_keys=bool(access.keys)), is_control=True))
     for module in _API_MODULES:
-        app.include_router(module.routes(pool))
-    controls = control.routes(pool, has_keys=bool(access.keys))
-    app.include_router(controls)
-    app.include_router(page.routes())
+        made = module.routes(pool)
+        routers += map(_declared, made if isinstance(made, list) else [made])
+    for router in routers:
+        app.include_router(router)
 
-    app.add_middleware(
-        AdmissionMiddleware,
-        access=access,
-        public_paths={"/health", *page.FILES_BY_PATH},
-        control_paths={getattr(each, "path", "") for each in controls.routes},
-    )
+    app.add_middleware(IgnoredFieldsMiddleware)
+    app.add_middleware(AdmissionMiddleware, access=access, routers=routers)
     if access.origins:  # added last and so outermost, since a browser's preflight has no key
-        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[ignored_fields.HEADER],
+        )
 
     _add_error_handlers(app)
     return app
 
 
-def _status_routes(pool: Pool) -> APIRouter:
-    router = APIRouter()
+def _declared(routes: APIRouter, is_control: bool = False) -> Router:
+    """Returns the routes of a module that doesn't yet declare a `Router` in one."""
+    if isinstance(routes, Router):
+        return routes
+    router = Router(
+        routes.prefix, OllamaDialect() if routes.prefix == "/api" else DEFAULT_DIALECT, is_control=is_control
+    )
+    router.routes += routes.routes
+    return router
+
+
+def _health_routes(pool: Pool) -> Router:
+    router = Router(is_public=True)
 
     @router.get("/health")
+    @router.get("/v1/health", include_in_schema=False)
     async def health() -> Response:
         if pool.ready:
             return json_response({"status": "ok"})
@@ -67,6 +84,12 @@ def _status_routes(pool: Pool) -> APIRouter:
         error = {"message": message, "type": "unavailable_error", "param": None, "code": state}
         return json_response({"error": error}, 503)
 
+    return router
+
+
+def _status_routes(pool: Pool) -> Router:
+    router = Router()
+
     @router.get("/status")
     async def status() -> Response:
         return json_response({"models": await run_in_thread(pool.status)})
@@ -75,18 +98,18 @@ def _status_routes(pool: Pool) -> APIRouter:
 
 
 def _add_error_handlers(app: FastAPI) -> None:
-    """Makes every error take the shape of the dialect that the request's path belongs to."""
+    """Makes every error take the shape of the dialect of the request's router."""
 
     @app.exception_handler(Error)
     async def llmrun_error(request: Request, error: Error) -> Response:
-        body, status = dialect_of(request.url.path).describe(error)
+        body, status = request.scope["dialect"].describe(error)
         return json_response(body, status)
 
     @app.exception_handler(HTTPException)
     async def http_error(request: Request, error: HTTPException) -> Response:
         detail = "llmrun has no such route." if error.detail == "Not Found" else error.detail
         message = f"{request.method} {request.url.path}: {detail}"
-        return json_response(dialect_of(request.url.path).error_body(message, error.status_code), error.status_code)
+        return json_response(request.scope["dialect"].error_body(message, error.status_code), error.status_code)
 
     @app.exception_handler(ClientDisconnect)
     async def client_left(*_: object) -> Response:

@@ -1,7 +1,7 @@
 """Says how each vendor's API frames a stream and words an error.
 
-A dialect follows from a request's path alone, so that a request that is refused before any route sees it still gets an
-error that its client can read.
+A dialect belongs to a `Router`, so that a request that is refused before its route runs still gets an error that its
+client can read.
 """
 
 from llmrun import ArgumentError, ContextOverflowError, Error, UnknownModelError
@@ -91,16 +91,3 @@ class OllamaDialect(Dialect):
 
 
 DEFAULT_DIALECT = Dialect()
-_BY_PATH_PREFIX = {
-    "/v1/responses": ResponsesDialect(),
-    "/v1/messages": AnthropicDialect(),
-    "/api/": OllamaDialect(),
-}
-
-
-def dialect_of(path: str) -> Dialect:
-    """Returns the dialect of a request's path, whether or not a route has that path."""
-    for prefix, dialect in _BY_PATH_PREFIX.items():
-        if path.startswith(prefix):
-            return dialect
-    return DEFAULT_DIALECT

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from llmrun import ArgumentError, Chunk, EngineError, Error, Reply, Stream
 from llmrun.server import limits
-from llmrun.server.dialects import Dialect, dialect_of
+from llmrun.server.dialects import Dialect
 from llmrun.server.http import Json, json_response, run_in_thread
 from llmrun.server.reply_format import ReplyFormat
 
@@ -38,7 +38,7 @@ class GenerationResponse(Response):
         self._exceeded_limit = ""  # why the reply was stopped, as the end of a sentence
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        dialect = dialect_of(scope["path"])
+        dialect: Dialect = scope["dialect"]
         writer = _EventWriter(send, dialect, self._format)
         with contextlib.ExitStack() as stack:
             for stream in self._streams:

@@ -1,7 +1,7 @@
 """Gives the routes their HTTP plumbing: reading a body, running blocking code, and writing JSON."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import anyio
@@ -11,6 +11,7 @@ from fastapi import APIRouter, Request, Response
 from llmrun import ArgumentError
 from llmrun.config.checks import brief
 from llmrun.server import limits, openapi
+from llmrun.server.ignored_fields import note_ignored
 
 Json = dict[str, Any]
 B = TypeVar("B", bound=pydantic.BaseModel)
@@ -24,17 +25,24 @@ Items = Annotated[list[T], pydantic.Field(fail_fast=True)]
 encode_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class Body(pydantic.BaseModel, strict=True, extra="forbid"):
-    """Is the base of every request's body. No value is coerced, and by default an unknown field is an error."""
+class Body(pydantic.BaseModel, strict=True, extra="ignore"):
+    """Is the base of every request's body, and of the objects in it. No value is coerced.
+
+    `parse_body` notes the undeclared fields as ignored. A subclass with `extra="allow"` sorts them out itself, by
+    passing its `model_extra` to `supported_fields`.
+    """
 
     # For /openapi.json, the schemas of the fields that a subclass passes on for the Python API to check.
     openapi_fields: ClassVar[Json] = {}
 
 
-def post_route(router: APIRouter, path: str, body_type: type[B]) -> Callable[[Callable[[B], Response]], None]:
+def post_route(
+    router: APIRouter, path: str, body_type: type[B], aliases: Sequence[str] = ()
+) -> Callable[[Callable[[B], Response]], None]:
     """Returns a decorator that adds a POST route. The handler gets the parsed body on a thread, and so may block.
 
-    The body is read as JSON whatever the Content-Type says, since `curl -d` calls it a form.
+    The body is read as JSON whatever the Content-Type says, since `curl -d` calls it a form. The `aliases` are further
+    paths, which /openapi.json leaves out.
     """
 
     def register(handler: Callable[[B], Response]) -> None:
@@ -42,6 +50,9 @@ def post_route(router: APIRouter, path: str, body_type: type[B]) -> Callable[[Ca
         async def route(request: Request) -> Response:
             data = await request.body()
             return await run_in_thread(lambda: handler(parse_body(data, body_type)))
+
+        for alias in aliases:
+            router.add_api_route(alias, route, methods=["POST"], include_in_schema=False)
 
     return register
 
@@ -55,14 +66,29 @@ def parse_body(data: bytes, body_type: type[B]) -> B:
             "and keys. Send less at a time."
         )
     try:
-        return body_type.model_validate_json(data)
+        body = body_type.model_validate_json(data, extra="allow")
     except pydantic.ValidationError as error:
         if error.error_count() > _MAX_LISTED_ERRORS:
-            raise ArgumentError(f"The request has {error.error_count():,} unknown or wrong fields. Check it.") from None
+            raise ArgumentError(f"The request has {error.error_count():,} wrong fields. Check it.") from None
         first = error.errors(include_url=False)[0]
         field = ".".join(map(str, first["loc"])) or "The request's body"
         shown = "" if first["type"] in ("missing", "json_invalid") else f" (got {brief(first['input'])})"
         raise ArgumentError(f"{field}: {first['msg']}{shown}.") from None
+    _note_undeclared(body, "")
+    return body
+
+
+def _note_undeclared(body: pydantic.BaseModel, where: str) -> None:
+    if body.model_config.get("extra") != "allow":
+        for name in body.model_extra or ():
+            note_ignored(name, where)
+    for name, value in vars(body).items():
+        path = f"{where}.{name}" if where else name
+        if isinstance(value, Body):
+            _note_undeclared(value, path)
+        elif isinstance(value, list) and value and isinstance(value[0], Body):
+            for item in value:
+                _note_undeclared(item, f"{path}[]")
 
 
 async def run_in_thread(function: Callable[[], T]) -> T:

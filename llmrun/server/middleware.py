@@ -1,6 +1,6 @@
 """Refuses a request before any route sees it: from another site, without the key, too large, or one too many."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from starlette.datastructures import Headers
@@ -10,8 +10,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from llmrun.config.units import size
 from llmrun.server import limits
 from llmrun.server.access import Access
-from llmrun.server.dialects import dialect_of
 from llmrun.server.http import json_response
+from llmrun.server.routing import Router, router_of
+from llmrun.system.sockets import is_loopback
 
 _TOO_LARGE = f"The request's body is larger than {size(limits.BODY_BYTES)}. Send less at a time."
 
@@ -25,17 +26,13 @@ class _Refusal(NamedTuple):
 class AdmissionMiddleware:
     """Counts the open requests and the bytes of their bodies. It runs on the event loop's thread, so it has no lock.
 
-    The `public_paths` need no key. The `control_paths` don't count as open requests, since they must get through to a
-    server that is full.
+    It leaves the dialect of the request's router in the scope, as `dialect`.
     """
 
-    def __init__(
-        self, app: ASGIApp, access: Access, public_paths: Collection[str], control_paths: Collection[str]
-    ) -> None:
+    def __init__(self, app: ASGIApp, access: Access, routers: Sequence[Router]) -> None:
         self._app = app
         self._access = access
-        self._public_paths = public_paths
-        self._control_paths = control_paths
+        self._routers = routers
         self._open_requests = 0
         self._open_bytes = 0
 
@@ -43,9 +40,11 @@ class AdmissionMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        is_counted = scope["method"] == "POST" and scope["path"] not in self._control_paths
-        if refusal := self._refusal(scope, is_counted):
-            body = dialect_of(scope["path"]).error_body(refusal.message, refusal.status, refusal.code)
+        router = router_of(self._routers, scope)
+        scope["dialect"] = router.dialect
+        is_counted = scope["method"] == "POST" and not router.is_control
+        if refusal := self._refusal(scope, router, is_counted):
+            body = router.dialect.error_body(refusal.message, refusal.status, refusal.code)
             await json_response(body, refusal.status)(scope, receive, send)
             return
         body_bytes = 0
@@ -72,15 +71,21 @@ class AdmissionMiddleware:
                 self._open_requests -= 1
             self._open_bytes -= body_bytes
 
-    def _refusal(self, scope: Scope, is_counted: bool) -> _Refusal | None:
+    def _refusal(self, scope: Scope, router: Router, is_counted: bool) -> _Refusal | None:
         """Returns why the request is refused on its headers alone, or None if it may go on."""
         headers = Headers(scope=scope)
         local_address = scope["server"][0] if scope.get("server") else ""
         if reason := self._access.cross_site_refusal(headers, local_address):
             return _Refusal(reason, 403)
-        if scope["path"] not in self._public_paths and not self._access.has_key(headers):
+        if not router.is_public and not self._access.has_key(headers):
             message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
             return _Refusal(message, 401, "invalid_api_key")
+        if (
+            router.is_control
+            and not self._access.keys
+            and not (scope.get("client") and is_loopback(scope["client"][0]))
+        ):
+            return _Refusal("From another machine, this route needs a server with --api-key.", 403)
         declared_length = headers.get("content-length", "").lstrip("0")  # int() refuses thousands of digits, even zeros
         if int(declared_length or 0) > limits.BODY_BYTES:
             return _Refusal(_TOO_LARGE, 413)

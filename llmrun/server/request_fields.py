@@ -1,11 +1,12 @@
-"""Checks the fields that the requests of several dialects have in common, and refuses those that llmrun lacks."""
+"""Sorts a request's fields into the known, the ignored and the refused, and checks those that dialects share."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from llmrun import ArgumentError
-from llmrun.config.checks import brief, known_names, one_of
+from llmrun.config.checks import brief, one_of
 from llmrun.server.http import Json
+from llmrun.server.ignored_fields import note_ignored
 
 Unsupported = Mapping[str, tuple[object, ...]]
 """Maps each field that llmrun doesn't support to its values that ask for nothing, which many clients send anyway."""
@@ -14,24 +15,33 @@ T = TypeVar("T")
 
 ANY_OBJECT = {"type": "object"}  # the schema of JSON mode
 
+_FORMAT_METADATA = ("name", "description", "strict")  # a schema is always enforced
+
 
 def supported_fields(
     given: Mapping[str, object] | None,
     known: Collection[str],
     ignored: Collection[str] = (),
     unsupported: Unsupported | None = None,
+    where: str = "",
 ) -> Json:
-    """Returns the `known` fields that are not null, so that no field is ever dropped by accident.
+    """Returns the `known` fields that are not null, and notes the unknown ones as ignored.
 
-    The `ignored` fields are metadata, which changes nothing in a reply. An `unsupported` one must ask for nothing. Any
-    other field raises ArgumentError.
+    The `ignored` fields are metadata, which changes nothing in a reply and is dropped in silence. An `unsupported` one
+    raises ArgumentError unless it asks for nothing. `where` is the object's path, as for `note_ignored`.
     """
-    fields = {name: value for name, value in (given or {}).items() if value is not None and name not in ignored}
-    for name, allowed in (unsupported or {}).items():
-        value = fields.pop(name, None)
-        if value is not None and value not in allowed:
-            raise ArgumentError(f"llmrun doesn't support {name} (got {brief(value)}). Leave it out.")
-    known_names("known field", fields, known)
+    fields = {}
+    for name, value in (given or {}).items():
+        if name in ignored:
+            continue
+        if unsupported and name in unsupported:
+            if value is not None and value not in unsupported[name]:
+                path = f"{where}.{name}" if where else name
+                raise ArgumentError(f"llmrun doesn't support {path} (got {brief(value)}). Leave it out.")
+        elif name not in known:
+            note_ignored(name, where)
+        elif value is not None:
+            fields[name] = value
     return fields
 
 
@@ -49,7 +59,13 @@ def schema_of_format(name: str, value: object) -> object:
     """
     format = optional_object(name, value) or {"type": "text"}
     kind = one_of(f"{name}.type", format.get("type"), ("text", "json_object", "json_schema"))
-    schema = optional_object(f"{name}.json_schema", format.get("json_schema", format)).get("schema")
+    fields = supported_fields(format, ("type", "json_schema", "schema"), _FORMAT_METADATA, where=name)
+    if "json_schema" in fields:
+        where = f"{name}.json_schema"
+        fields = supported_fields(
+            optional_object(where, fields["json_schema"]), ("schema",), _FORMAT_METADATA, where=where
+        )
+    schema = fields.get("schema")
     if kind == "text":
         return None
     if kind == "json_schema" and schema is None:

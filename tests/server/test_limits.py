@@ -81,7 +81,6 @@ def test_an_allowed_site_gets_what_a_browser_asks_for(tiny_server):
         ("/v1/completions", lambda: {"prompt": "a", "json_schema": nested(70)}, "64 levels"),
         ("/v1/completions", lambda: {"prompt": "a", "json_schema": {"const": "a" * 2**20}}, "characters"),
         ("/v1/chat/completions", lambda: {"messages": HI["messages"] * 20_000}, "16,384 at most"),
-        ("/tokenize", lambda: dict.fromkeys(range(2000)), "2,001 unknown or wrong"),
         ("/tokenize", lambda: {"content": "a" * (limits.TOKENIZED_LENGTH + 1)}, "at most"),
     ],
 )

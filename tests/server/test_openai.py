@@ -105,8 +105,6 @@ def test_an_overflow_is_a_400_with_both_counts(client, stream):
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}, "if": {}}}}}, "if"),
         ({"reasoning_effort": "high"}, "does not support thinking"),
         ({"verbosity": "low"}, "support verbosity"),
-        ({"extra_body": {"top_kk": 3}}, "top_kk"),
-        ({"extra_body": {"system": "x"}}, "system"),
         ({"temperature": -1}, "temperature"),
         ({"max_completion_tokens": 9}, "disagree"),
         ({"logit_bias": {"999999": 1}}, "999999"),

@@ -1,17 +1,19 @@
 """Provides the routes of Anthropic's Messages API."""
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from llmrun import Pool
 from llmrun.server.anthropic.replies import MessageFormat
 from llmrun.server.anthropic.requests import CountRequest, MessagesRequest
+from llmrun.server.dialects import AnthropicDialect
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import Json, json_response, post_route
 from llmrun.server.reply_fields import reply_model_name
+from llmrun.server.routing import Router
 
 
-def routes(pool: Pool) -> APIRouter:
-    router = APIRouter(prefix="/v1/messages")
+def routes(pool: Pool) -> Router:
+    router = Router("/v1/messages", AnthropicDialect())
 
     @post_route(router, "", MessagesRequest)
     def create(body: MessagesRequest) -> Response:
@@ -24,7 +26,7 @@ def routes(pool: Pool) -> APIRouter:
     @post_route(router, "/count_tokens", CountRequest)
     def count(body: CountRequest) -> Response:
         model = pool.get(body.model or None)
-        body.sampling_options()  # they change no count, but an unknown field is still refused
+        body.sampling_options()  # they change no count, but an unsupported field is still refused
         return json_response({"input_tokens": model.count_tokens(body.conversation(), **body.chat_options(model))})
 
     return router

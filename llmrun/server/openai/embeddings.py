@@ -5,7 +5,7 @@ import struct
 from typing import Any, Literal
 
 import pydantic
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from llmrun import Pool
 from llmrun.outputs import Results
@@ -13,6 +13,7 @@ from llmrun.server import limits
 from llmrun.server.http import Body, Items, Json, json_response, post_route
 from llmrun.server.reply_fields import reply_model_name, with_dimensions
 from llmrun.server.request_fields import as_batch, value_of_synonyms
+from llmrun.server.routing import Router
 
 
 class EmbeddingsRequest(Body):
@@ -38,10 +39,10 @@ class RerankRequest(Body):
     truncate: bool = False
 
 
-def routes(pool: Pool) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+def routes(pool: Pool) -> Router:
+    router = Router()
 
-    @post_route(router, "/embeddings", EmbeddingsRequest)
+    @post_route(router, "/v1/embeddings", EmbeddingsRequest)
     def embed(body: EmbeddingsRequest) -> Response:
         model = pool.get(body.model or None)
         vectors = model.embed(as_batch("input", body.input, limits.TEXTS), truncate=body.truncate)
@@ -51,7 +52,7 @@ def routes(pool: Pool) -> APIRouter:
             data.append({"object": "embedding", "index": index, "embedding": embedding})
         return json_response(_head(reply_model_name(model, body.model), vectors) | {"data": data})
 
-    @post_route(router, "/rerank", RerankRequest)
+    @post_route(router, "/v1/rerank", RerankRequest, ["/rerank", "/reranking", "/v1/reranking", "/v2/rerank"])
     def rerank(body: RerankRequest) -> Response:
         model = pool.get(body.model or None)
         texts: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in body.documents]

@@ -11,6 +11,7 @@ from llmrun import ArgumentError
 from llmrun.config.checks import INT32_MAX
 from llmrun.config.sampling_params import MAX_CHOICES, MAX_TOP_LOGPROBS, SETTINGS
 from llmrun.server import limits, openapi
+from llmrun.server.chat_fields import known_tools
 from llmrun.server.http import Body, Json
 from llmrun.server.openapi import FLAG, OBJECT, TEXT
 from llmrun.server.request_fields import (
@@ -101,6 +102,7 @@ class ChatCompletionRequest(GenerationRequest):
 
     def options(self) -> Json:
         given = super().options()
+        given["tools"] = known_tools(given.get("tools"))
         template_kwargs = optional_object("chat_template_kwargs", given.pop("chat_template_kwargs", None))
         switches = supported_fields(template_kwargs, ("enable_thinking", "reasoning_effort"))
         effort = given.pop("reasoning_effort", switches.get("reasoning_effort"))

@@ -2,10 +2,12 @@
 
 import time
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import HTTPException, Response
 
 from llmrun import Model, Pool
 from llmrun.runtime.info import Info
+from llmrun.server.chat_fields import known_messages
+from llmrun.server.dialects import ResponsesDialect
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import Json, json_response, post_route
 from llmrun.server.openai.replies import ChatFormat, CompletionFormat, ReplyOptions
@@ -13,21 +15,23 @@ from llmrun.server.openai.requests import ChatCompletionRequest, CompletionReque
 from llmrun.server.openai.responses_replies import ResponsesFormat
 from llmrun.server.openai.responses_requests import ResponsesRequest
 from llmrun.server.reply_fields import reply_model_name, timestamp
+from llmrun.server.routing import Router
 
 
-def routes(pool: Pool) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+def routes(pool: Pool) -> list[Router]:
+    router = Router()
+    responses_router = Router(dialect=ResponsesDialect())
     started_at = int(time.time())
 
-    @post_route(router, "/chat/completions", ChatCompletionRequest)
+    @post_route(router, "/v1/chat/completions", ChatCompletionRequest, ["/chat/completions"])
     def chat(body: ChatCompletionRequest) -> Response:
         options = body.options()
         model = pool.get(body.model or None)
-        stream = model.stream(body.messages, **options)
+        stream = model.stream(known_messages(body.messages), **options)
         format = ChatFormat(_reply_options(model, body, options))
         return GenerationResponse([stream], format, is_streamed=bool(body.stream))
 
-    @post_route(router, "/completions", CompletionRequest)
+    @post_route(router, "/v1/completions", CompletionRequest)
     def complete(body: CompletionRequest) -> Response:
         options = body.options()
         model = pool.get(body.model or None)
@@ -39,26 +43,27 @@ def routes(pool: Pool) -> APIRouter:
         format = CompletionFormat(_reply_options(model, body, options), echoes)
         return GenerationResponse(streams, format, is_streamed=bool(body.stream))
 
-    @post_route(router, "/responses", ResponsesRequest)
+    @post_route(responses_router, "/v1/responses", ResponsesRequest, ["/responses"])
     def create(body: ResponsesRequest) -> Response:
         model = pool.get(body.model or None)
         stream = model.stream(body.conversation(), **body.options())
         format = ResponsesFormat(body.echoed_fields() | {"model": reply_model_name(model, body.model)})
         return GenerationResponse([stream], format, is_streamed=bool(body.stream))
 
-    @router.get("/models")
+    @router.get("/v1/models")
+    @router.get("/models", include_in_schema=False)
     def list_models() -> Response:
         cards = [_model_card(name, info, started_at) for name, info in pool.infos().items()]
         return json_response({"object": "list", "data": cards, "has_more": False})
 
-    @router.get("/models/{name:path}")
+    @router.get("/v1/models/{name:path}")
     def show_model(name: str) -> Response:
         infos = pool.infos()
         if name not in infos:
             raise HTTPException(404, f"There is no model {name!r} here. There is: {', '.join(infos)}.")
         return json_response(_model_card(name, infos[name], started_at))
 
-    return router
+    return [router, responses_router]
 
 
 def _reply_options(model: Model, body: GenerationRequest, options: Json) -> ReplyOptions:

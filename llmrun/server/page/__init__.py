@@ -6,7 +6,9 @@ the model. They reach the server only through `api.js`, by the same routes as an
 
 from pathlib import Path
 
-from fastapi import APIRouter, Response
+from fastapi import Response
+
+from llmrun.server.routing import Router
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -16,22 +18,22 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 
-FILES_BY_PATH = {
+_FILES_BY_PATH = {
     "/" if file.name == "index.html" else f"/page/{file.name}": file
     for file in Path(__file__).parent.iterdir()
     if file.suffix in _MEDIA_TYPES
 }
 
 
-def routes() -> APIRouter:
+def routes() -> Router:
     """Returns a route for each of the page's files, which are read once, here."""
-    router = APIRouter(include_in_schema=False)
+    router = Router(is_public=True)
 
     def add(path: str, content: bytes, media_type: str) -> None:
-        @router.api_route(path, methods=["GET", "HEAD"])
+        @router.api_route(path, methods=["GET", "HEAD"], include_in_schema=False)
         async def send() -> Response:
             return Response(content, headers=_HEADERS, media_type=media_type)
 
-    for path, file in FILES_BY_PATH.items():
+    for path, file in _FILES_BY_PATH.items():
         add(path, file.read_bytes(), _MEDIA_TYPES[file.suffix])
     return router
