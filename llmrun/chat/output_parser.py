@@ -24,6 +24,11 @@ class Outline:
     is_free: bool = True  # the answer may be any text, and have calls after it
 
     @property
+    def call_starts(self) -> tuple[str, ...]:
+        """Returns the plain texts with which the model usually begins a tool call."""
+        return tuple(format.plain_lead for format in self.formats)
+
+    @property
     def markers(self) -> tuple[str, ...]:
         """Returns the fixed texts that the parser looks for. The engine must pass on the control tokens in them."""
         reasoning = (self.reasoning.open, self.reasoning.close) if self.reasoning else ()

@@ -12,6 +12,7 @@ class ReasoningFormat:
     close: str
     signature: str = ""  # a text by which a template of this family is known; by default `close`
     ignored_markers: tuple[str, ...] = ()  # markers between the parts of an answer
+    reopens: bool = False  # a reply is several messages, and any of them may be reasoning
 
     def is_open_after(self, prompt: str) -> bool:
         """Returns whether a reply to this prompt starts inside its reasoning."""
@@ -20,10 +21,10 @@ class ReasoningFormat:
     def is_closed_after(self, prompt: str) -> bool:
         """Returns whether the prompt has ended the reasoning, so that the reply can have none.
 
-        Where an answer has several parts, as in Harmony, the closing marker only begins the next, which may be
+        Where a reply has several messages, as in Harmony, the closing marker only begins the next, which may be
         reasoning too.
         """
-        return prompt.rstrip().endswith(self.close) and not self.ignored_markers
+        return prompt.rstrip().endswith(self.close) and not self.reopens
 
 
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
@@ -32,6 +33,7 @@ HARMONY = ReasoningFormat(
     _NEXT_MESSAGE,
     signature="<|channel|>analysis",
     ignored_markers=(_NEXT_MESSAGE, "<|end|>", "<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+    reopens=True,
 )
 _KNOWN_FORMATS = (
     HARMONY,
@@ -47,6 +49,7 @@ _KNOWN_FORMATS = (
         "<|end_message|><|message_model|>",
         signature="<|content_thinking|>",
         ignored_markers=("<|end_message|>",),
+        reopens=True,
     ),
 )
 _THINK_TAG = re.compile(r"</?((?:\w+[:|])?think(?::\w+)?)>")

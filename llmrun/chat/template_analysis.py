@@ -106,7 +106,7 @@ class TemplateAnalysis:
         if reasoning:
             optional_open = rf"({re.escape(reasoning.open)}\s*)?"
             close = re.escape(reasoning.close)
-            if not reasoning.ignored_markers:  # a generation prompt may open the reasoning, where a past reply doesn't
+            if not reasoning.reopens:  # a generation prompt may open the reasoning, where a past reply doesn't
                 header = re.sub(rf"{optional_open}({close})?\s*$", "", header)
         header = header.rstrip()
         if not text.startswith(header):
