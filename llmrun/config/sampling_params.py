@@ -89,9 +89,13 @@ class SamplingParams:
     dry_allowed_length: int = _setting(2, checks.integer, low=1)
     dry_penalty_last_n: int = _setting(64, checks.integer, low=-1)  # -1 is all
     dry_sequence_breakers: tuple[str, ...] = _setting(("\n", ":", '"', "*"), _strings)
+    top_n_sigma: float = _setting(-1.0, checks.number, low=-1000, high=1000)  # 0 and less are off
     top_k: int = _setting(40, checks.integer, low=-1)  # 0 and -1 are off
+    typical_p: float = _setting(1.0, checks.number, low=0, high=1)
     top_p: float = _setting(0.95, checks.number, low=0, high=1)
     min_p: float = _setting(0.05, checks.number, low=0, high=1)
+    xtc_probability: float = _setting(0.0, checks.number, low=0, high=1)
+    xtc_threshold: float = _setting(0.1, checks.number, low=0, high=1)  # above 0.5 is off
     temperature: float = _setting(0.8, checks.number, low=0, high=1000)
 
     def updated(self, settings: Mapping[str, object]) -> Self:

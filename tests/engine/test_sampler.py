@@ -47,7 +47,7 @@ def test_truncation_follows_the_definitions(seed, top_k, top_p, min_p):
     mass_before = (weights.cumsum() - weights) / weights.sum()
     kept = ((mass_before < top_p) | (top_p == 1) | (mass_before == 0)) & (weights >= min_p)
     sampling = OFF.updated({"top_k": top_k, "top_p": top_p, "min_p": min_p})
-    candidates = Candidates(logits, float(logits.max()))
+    candidates = Candidates(logits, float(logits.max()), (0, 0, 0))
     for stage in Sampler(sampling, 0, 0, [0], FakeVocabulary()).filters:
         stage.apply(candidates)
     assert set(candidates.tokens.tolist()) == set(order[kept].tolist())
@@ -98,8 +98,7 @@ class OnlyEven(Filter):
         return cls()
 
     def apply(self, candidates):
-        candidates.keep(np.flatnonzero(candidates.tokens % 2 == 0), candidates.is_sorted)
-        candidates.peak = float(candidates.logits.max())
+        candidates.keep_any(np.flatnonzero(candidates.tokens % 2 == 0), candidates.is_sorted)
 
 
 def test_a_new_stage_needs_only_its_class_and_its_place_in_the_row(monkeypatch):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from llmrun.types.batch import Logits
 
 Indexes: TypeAlias = NDArray[np.intp]
+DrawKey: TypeAlias = tuple[int, int, int]  # the seed, the choice and the position, which are the only source of chance
 
 _LANES = 1024
 
@@ -15,9 +16,10 @@ _LANES = 1024
 class Candidates:
     """Starts as a whole row of logits, which it neither copies nor changes, and shrinks as the filters run."""
 
-    def __init__(self, logits: Logits, peak: float) -> None:
+    def __init__(self, logits: Logits, peak: float, key: DrawKey) -> None:
         self.logits = logits  # of the candidates that are left
-        self.peak = peak  # the highest of them; a filter that drops the best candidate must lower it
+        self.peak = peak  # the highest of them
+        self.key = key
         self.is_sorted = False  # whether the highest logit comes first, and so on down
         self._tokens: Indexes | None = None  # None while they are the whole vocabulary
 
@@ -30,6 +32,11 @@ class Candidates:
         self.logits = self.logits[indexes]
         self._tokens = indexes if self._tokens is None else self._tokens[indexes]
         self.is_sorted = is_sorted
+
+    def keep_any(self, indexes: Indexes, is_sorted: bool) -> None:
+        """Does what `keep` does, for indexes that may lack the best candidate."""
+        self.keep(indexes, is_sorted)
+        self.peak = float(self.logits.max())
 
     def keep_top(self, count: int) -> None:
         """Keeps that many of the likeliest, and sorts them."""

@@ -10,7 +10,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from llmrun.engine.sample.candidates import Candidates, Indexes
+from llmrun.engine.sample.candidates import Candidates, DrawKey, Indexes
 
 _NOISE_SPAN = 41.0  # Gumbel noise made from 52 bits spans less than this
 _FEW_CANDIDATES = 64  # making noise for these is quicker than looking for some to leave out
@@ -29,18 +29,24 @@ def reach(temperature: float) -> float:
     return _NOISE_SPAN * temperature
 
 
-def draw(candidates: Candidates, temperature: float, key: tuple[int, int, int]) -> int:
-    """Returns a token. `key` is (seed, choice, position), and is the only source of chance."""
+def draw(candidates: Candidates, temperature: float) -> int:
+    """Returns a token."""
     if len(candidates.logits) > _FEW_CANDIDATES:
         candidates.keep_at_least(candidates.peak - reach(temperature))
     tokens = candidates.tokens
     if len(tokens) == 1:
         return int(tokens[0])
-    scores = candidates.logits - temperature * np.log(-np.log(_uniform(tokens, key)))
+    scores = candidates.logits - temperature * np.log(-np.log(_uniform(tokens, candidates.key)))
     return int(tokens[scores.argmax()])
 
 
-def _uniform(tokens: Indexes, key: tuple[int, int, int]) -> NDArray[np.float64]:
+def coin(key: DrawKey) -> float:
+    """Returns a number in [0, 1) that follows from the key, and is independent of the key's draw."""
+    digest = hashlib.blake2b(b"coin %d %d %d" % key, digest_size=4).digest()
+    return int.from_bytes(digest, "little") / 2**32
+
+
+def _uniform(tokens: Indexes, key: DrawKey) -> NDArray[np.float64]:
     """Returns a number in (0, 1) for each token: the element with its id, of a SplitMix64 stream seeded by the key."""
     digest = hashlib.blake2b(b"%d %d %d" % key, digest_size=8).digest()
     state: NDArray[np.uint64] = tokens.view(np.uintp) * _INCREMENT

@@ -11,7 +11,7 @@ from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.sample import gumbel
 from llmrun.engine.sample.candidates import Candidates
 from llmrun.engine.sample.dry_penalty import DryPenalty
-from llmrun.engine.sample.filters import MinP, TopK, TopP
+from llmrun.engine.sample.filters import MinP, TopK, TopNSigma, TopP, TypicalP, Xtc
 from llmrun.engine.sample.grammar_matcher import GrammarMatcher
 from llmrun.engine.sample.penalties import FrequencyPenalty, LogitBias, RepeatPenalty, RepetitionPenalty
 from llmrun.engine.sample.stage import Filter, LogitsProcessor
@@ -26,7 +26,7 @@ PROCESSORS: Sequence[type[LogitsProcessor]] = (
     FrequencyPenalty,
     DryPenalty,
 )
-FILTERS: Sequence[type[Filter]] = (TopK, TopP, MinP)
+FILTERS: Sequence[type[Filter]] = (TopNSigma, TopK, TypicalP, TopP, MinP, Xtc)
 
 
 class Sampler:
@@ -49,6 +49,7 @@ class Sampler:
         self.processors = [stage for stage in processors if stage]
         filters = (kind.build(params) for kind in FILTERS)
         self.filters = [stage for stage in filters if stage]
+        self._takes_best = params.temperature == 0 and not any(stage.may_drop_best for stage in self.filters)
 
     def sample(self, logits: Logits, position: int) -> int:
         """Returns the token for that position. It changes the logits, but not its own state."""
@@ -67,12 +68,12 @@ class Sampler:
                 "No token can be drawn: the logits are not finite. Either logit_bias bans them all, or the model's "
                 "arithmetic overflowed. Try -fa off, an f16 KV cache, or another quant."
             )
-        if self._temperature == 0:
+        if self._takes_best:
             return best
-        candidates = Candidates(logits, peak)
+        candidates = Candidates(logits, peak, (self._seed, self._choice, position))
         for stage in self.filters:
             stage.apply(candidates)
-        return gumbel.draw(candidates, self._temperature, (self._seed, self._choice, position))
+        return gumbel.draw(candidates, self._temperature)
 
     def accept(self, token: int) -> None:
         """Moves the stages on past a token of the reply."""

@@ -32,10 +32,12 @@ class LogitsProcessor(abc.ABC):
 
 
 class Filter(abc.ABC):
-    """A stage that narrows the candidates, such as top-k. Filters are skipped at temperature 0.
+    """A stage that narrows the candidates, such as top-k.
 
     It keeps no state, since it may run twice for one token under a grammar, and on a draft model's logits.
     """
+
+    may_drop_best = False  # at temperature 0, the filters run only if one of them may
 
     @classmethod
     @abc.abstractmethod
