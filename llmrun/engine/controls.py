@@ -1,11 +1,11 @@
-"""Carries out the controls on either kind of loop: flushing, emptying, pausing, resuming and reporting memory."""
+"""Carries out the controls on either kind of loop: flushing, emptying, pausing, resuming and reporting."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from llmrun.engine.loop import EngineLoop
-from llmrun.engine.protocol import Control, EmptyDeviceCache, FlushCache, Pause, ReportMemory, Resume
+from llmrun.engine.protocol import Control, EmptyDeviceCache, FlushCache, Pause, ReportMemory, ReportSlots, Resume
 from llmrun.types.plans import DeviceMemory, DevicePlan
 
 
@@ -36,6 +36,8 @@ class Controls:
                 self._loop.paused = False
             case ReportMemory():
                 return {device.name: self._memory_of(device) for device in self._devices_now()}
+            case ReportSlots():
+                return self._loop.report_slots()
         return None
 
     def _devices_now(self) -> Sequence[DevicePlan]:

@@ -8,7 +8,7 @@ from llmrun.engine.loop import EngineLoop
 from llmrun.engine.model_runner import ModelRunner
 from llmrun.engine.output_buffer import OutputBuffer
 from llmrun.engine.prefill_budget import PrefillBudget
-from llmrun.engine.protocol import Event, Step
+from llmrun.engine.protocol import Event, SlotReport, Step
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
 from llmrun.engine.spec_decode.policy import SpeculationPolicy
@@ -77,6 +77,9 @@ class EngineCore(EngineLoop[Sequence[Request]]):
 
     def retract(self) -> None:
         self._scheduler.retract()
+
+    def report_slots(self) -> list[SlotReport]:
+        return [request.report(len(slot.keys)) for request, slot in self._scheduler.running.items()]
 
     def _add(self, work: Sequence[Request]) -> None:
         self._scheduler.waiting.extend(work)

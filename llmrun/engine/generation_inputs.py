@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from llmrun.engine.infill import InfillPrompts
 from llmrun.engine.output_buffer import Emit
 from llmrun.engine.protocol import Accepted, Embed, Generate
 from llmrun.engine.request import Request
@@ -18,12 +19,13 @@ class GenerationInputs:
         self._max_length = max_length
         self._emit = emit
         self._grammars = GrammarCompiler(vocabulary)
+        self._infill_prompts = InfillPrompts(vocabulary, max_length)
 
     def prepare(self, id: int, command: Generate | Embed) -> Sequence[Request]:
         """Returns the choices that have not finished yet, after telling the parent that the request is accepted."""
         if isinstance(command, Embed):
             raise ArgumentError("This model writes text. For vectors or scores, load one that is made for that.")
-        prompt = self._tokens_of(command.prompt)
+        prompt = self._tokens_of(command)
         self._check(prompt, command)
         grammar = self._grammars.compile(command.constraint, command.markers) if command.constraint else None
         choices = []
@@ -35,9 +37,12 @@ class GenerationInputs:
         self._emit([(id, Accepted(len(prompt)))])
         return choices
 
-    def _tokens_of(self, prompt: str | tuple[int, ...]) -> Sequence[int]:
+    def _tokens_of(self, command: Generate) -> Sequence[int]:
+        prompt = command.prompt
         if not isinstance(prompt, str):
             return prompt
+        if command.infill:
+            return self._infill_prompts.tokens(prompt, command.infill, command.sampling.max_tokens)
         start = self._vocabulary.enough_of(prompt, self._max_length)
         tokens = self._vocabulary.prompt(start)
         if len(start) < len(prompt):

@@ -108,7 +108,7 @@ def _length_of(command: Command) -> int:
     """Returns the characters or tokens of a command that may be put off, and 0 for one that keeps its place."""
     match command:
         case Generate():
-            return len(command.prompt)
+            return len(command.prompt) + (command.infill.characters if command.infill else 0)
         case Tokenize():
             return len(command.text)
         case Detokenize():

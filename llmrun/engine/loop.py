@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Generic, NoReturn, TypeVar
 
 from llmrun.engine.output_buffer import OutputBuffer
-from llmrun.engine.protocol import Answer, Failed
+from llmrun.engine.protocol import Answer, Failed, SlotReport
 from llmrun.engine.step_deadline import StepDeadline
 from llmrun.errors import Error
 from llmrun.types.batch import Batch, StepHandle, StepOutput
@@ -122,6 +122,10 @@ class EngineLoop(abc.ABC, Generic[Work]):
     @abc.abstractmethod
     def retract(self) -> None:
         """Sends the running requests back to the queue."""
+
+    @abc.abstractmethod
+    def report_slots(self) -> list[SlotReport]:
+        """Describes the choices that hold a slot, oldest first."""
 
     @abc.abstractmethod
     def _add(self, work: Work) -> None:

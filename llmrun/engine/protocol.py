@@ -41,6 +41,20 @@ Drawn = tuple[int, Logprob | None]  # a token of a reply
 
 
 @dataclass(frozen=True)
+class Infill:
+    """Holds the rest of a fill-in-the-middle request, whose prompt is the code before the cursor."""
+
+    suffix: str  # the code after the cursor
+    line: str = ""  # the start of the cursor's line, which follows the prompt but is tokenised apart from it
+    files: tuple[tuple[str, str], ...] = ()  # the names and texts of others. The earliest that don't fit are left out.
+    truncates: bool = False  # code that doesn't fit the context is cut instead of refused
+
+    @property
+    def characters(self) -> int:
+        return len(self.suffix) + len(self.line) + sum(len(name) + len(text) for name, text in self.files)
+
+
+@dataclass(frozen=True)
 class Generate:
     """Asks for a reply. Accepted comes first, and then Steps until every choice has finished, or Failed at any time."""
 
@@ -51,11 +65,12 @@ class Generate:
     made: tuple[tuple[Drawn, ...] | None, ...] = ()
     constraint: Constraint | None = None
     markers: tuple[str, ...] = ()  # the control tokens in these count as text
+    infill: Infill | None = None
 
 
 @dataclass(frozen=True)
 class Embed:
-    """Asks for vectors, or with a query for scores. The answer is the tokens read, and each text's floats as bytes."""
+    """Asks for vectors, or with a query for scores. The answer is a Pooled."""
 
     texts: tuple[str | tuple[int, ...], ...]
     query: str | None
@@ -112,7 +127,12 @@ class ReportMemory:
     """Asks for the memory in use. The answer has a DeviceMemory for each device's name."""
 
 
-Control = FlushCache | EmptyDeviceCache | Pause | Resume | ReportMemory
+@dataclass(frozen=True)
+class ReportSlots:
+    """Asks what is running. The answer has a SlotReport for each choice that has a slot, oldest first."""
+
+
+Control = FlushCache | EmptyDeviceCache | Pause | Resume | ReportMemory | ReportSlots
 Command = Generate | Embed | Tokenize | Detokenize | Cancel | Control
 
 
@@ -144,6 +164,25 @@ class Step(NamedTuple):
     logprobs: tuple[Logprob, ...]
     finish: Finish | None
     logprob: Logprob | None = None  # this token's own
+
+
+class Pooled(NamedTuple):
+    """Answers an Embed."""
+
+    prompt_tokens: int
+    rows: list[bytes]  # each text's floats
+    seconds: float  # from the start of its first step to the end of its last
+
+
+class SlotReport(NamedTuple):
+    """Says how far a running choice has come. It holds no text, since other users may see it."""
+
+    request_id: int
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's, those that came from the prefix cache
+    computed_tokens: int  # the cells that its slot holds
+    completion_tokens: int
+    remaining_tokens: int  # until max_tokens or the end of the context
 
 
 class Answer(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from llmrun.engine.detokenizer import Detokenizer
 from llmrun.engine.kv.keys import token_keys
-from llmrun.engine.protocol import Failed, Finish, Generate, Step
+from llmrun.engine.protocol import Failed, Finish, Generate, SlotReport, Step
 from llmrun.engine.sample.grammar_matcher import GrammarMatcher, is_marker
 from llmrun.engine.sample.logprobs import logprob_of
 from llmrun.engine.sample.sampler import Sampler
@@ -42,6 +42,8 @@ class Request:
         self._sampling = command.sampling
         self._markers = command.markers
         self._vocabulary = vocabulary
+        # Code has no control tokens, and models end an infill with some that llama.cpp doesn't count as end tokens.
+        self._ends_at_control = bool(command.infill) and not (grammar or self._sampling.ignore_eos)
         self.tokens = list(prompt)  # the prompt, and then the reply
         self.keys = token_keys(prompt)  # what the prefix cache compares
         self.prompt_length = len(prompt)
@@ -87,6 +89,17 @@ class Request:
     def draft_room(self) -> int:
         """Returns how many draft tokens fit before the last token that it may draw."""
         return max(0, self._max_length - len(self.tokens) - 1)
+
+    def report(self, computed_tokens: int) -> SlotReport:
+        """Says how far it has come, given the cells that its slot holds."""
+        return SlotReport(
+            request_id=self.id,
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self._cached_tokens,
+            computed_tokens=computed_tokens,
+            completion_tokens=len(self.tokens) - self.prompt_length,
+            remaining_tokens=self._max_length - len(self.tokens),
+        )
 
     def start(self, cached_tokens: int) -> None:
         """Notes that it has been given a slot with that many cells. This happens again after a preemption."""
@@ -153,7 +166,9 @@ class Request:
         self.tokens.append(token)
         self.keys.append(token)
         data, is_control = self._vocabulary.piece(token)
-        is_end_token = token in self._vocabulary.end_tokens or (is_control and self._stop_strings.is_stop_token(data))
+        is_end_token = token in self._vocabulary.end_tokens
+        if is_control and (self._ends_at_control or self._stop_strings.is_stop_token(data)):
+            is_end_token = True
         if is_end_token:
             data = b""
             logprob = None

@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from llmrun.errors import ArgumentError
 from llmrun.native.library import llama
@@ -24,6 +25,16 @@ _USER_DEFINED = 1 << 4
 _STRIPS_LEFT = 1 << 7
 
 
+class FimTokens(NamedTuple):
+    """The ids of a model's tokens for fill-in-the-middle, with None for each that it lacks."""
+
+    prefix: int | None
+    suffix: int | None
+    middle: int | None
+    repository: int | None  # before a repository's name
+    separator: int | None  # before each file's name
+
+
 class Vocabulary:
     """The engine's real `Tokenizer`. Any thread may use it, for as long as its model is loaded."""
 
@@ -37,7 +48,8 @@ class Vocabulary:
         suppressed = llama.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
         self.suppressed_tokens = frozenset(t for t in suppressed[: count.value] if 0 <= t < self.size)
         bos = llama.llama_vocab_bos(self._vocab)
-        self._bos: int | None = bos if bos >= 0 and llama.llama_vocab_get_add_bos(self._vocab) else None
+        # This is what the model wants before a prompt, which may be nothing.
+        self.bos: list[int] = [bos] if bos >= 0 and llama.llama_vocab_get_add_bos(self._vocab) else []
         self._pieces: dict[int, tuple[bytes, bool]] = {}
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
@@ -97,7 +109,7 @@ class Vocabulary:
     def prompt(self, text: str) -> list[int]:
         """Tokenises a prompt, with exactly one BOS where the model wants one, whether or not the template wrote it."""
         tokens = self.tokenize(text)
-        return tokens if self._bos is None or tokens[:1] == [self._bos] else [self._bos, *tokens]
+        return tokens if tokens[:1] == self.bos else self.bos + tokens
 
     def frame(self) -> tuple[list[int], list[int]]:
         """Returns the special tokens that the model wants before and after a text."""
@@ -105,6 +117,18 @@ class Vocabulary:
         bare = self.tokenize("a")
         start = framed.index(bare[0])
         return framed[:start], framed[start + len(bare) :]
+
+    @functools.cached_property
+    def fim(self) -> FimTokens:
+        """Returns the FIM tokens that llama.cpp has found, in the metadata or by their texts."""
+        tokens = (
+            llama.llama_vocab_fim_pre(self._vocab),
+            llama.llama_vocab_fim_suf(self._vocab),
+            llama.llama_vocab_fim_mid(self._vocab),
+            llama.llama_vocab_fim_rep(self._vocab),
+            llama.llama_vocab_fim_sep(self._vocab),
+        )
+        return FimTokens(*(token if token >= 0 else None for token in tokens))
 
     @property
     def between_texts(self) -> list[int]:

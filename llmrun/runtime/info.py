@@ -8,6 +8,7 @@ from llmrun.config.model_settings import trained_context_of
 from llmrun.config.sequences import most_sequences
 from llmrun.engine.protocol import Ready
 from llmrun.runtime.model_spec import ModelSpec
+from llmrun.store.fim_tokens import has_fim_tokens
 from llmrun.store.gguf_header import shard_paths
 
 
@@ -22,7 +23,7 @@ class Info:
     width: int  # of its vectors
     trained_context: int
     context: int  # of one request. Before the first load, it is the most that may be chosen.
-    capabilities: tuple[str, ...]  # of "completion", "tools", "thinking", "embedding" and "rerank"
+    capabilities: tuple[str, ...]  # of "completion", "insert", "tools", "thinking", "embedding" and "rerank"
     chat_template: str
     parallel: int  # requests that run at once. Before the first load, it too is the most that may be chosen.
 
@@ -56,6 +57,9 @@ def _capabilities(spec: ModelSpec) -> tuple[str, ...]:
     if spec.header.pooling:
         return ("rerank",) if spec.header.pooling == RANK else ("embedding",)
     capabilities = ["completion"]
+    metadata = spec.header.metadata | dict(spec.options.params.metadata_overrides)
+    if has_fim_tokens(metadata, spec.header.fim_texts, spec.header.vocabulary_size):
+        capabilities.append("insert")
     if spec.analysis.template.source:
         capabilities.append("tools")
     if spec.analysis.reasoning:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from llmrun.chat.prompt_builder import PreparedPrompt
+from llmrun.chat.chat_request import FORMAT_OPTIONS, format_of
+from llmrun.chat.prompt_builder import PreparedPrompt, build_completion_prompt
 from llmrun.config import checks
 from llmrun.config.sampling_params import SETTINGS
-from llmrun.engine.protocol import Command, Embed, Generate
+from llmrun.engine.protocol import Command, Embed, Generate, Infill, Pooled
 from llmrun.errors import ArgumentError
 from llmrun.outputs import Results
 from llmrun.runtime.lifecycle.messages import Rendering
@@ -27,6 +28,7 @@ def generate(
     build_prompt: Callable[[ModelSpec], PreparedPrompt],
     options: Mapping[str, object],
     prompt_options: tuple[str, ...],
+    infill: Infill | None = None,
 ) -> Stream:
     """Submits a request for text. All options are sampling settings, but for those that `build_prompt` has taken.
 
@@ -47,11 +49,25 @@ def generate(
         if prepared.constraint and sampling.ignore_eos:
             raise ArgumentError("ignore_eos would keep a schema, a grammar or a tool call from ending. Leave it out.")
         markers = prepared.outline.markers
-        command = Generate(prepared.prompt, sampling, seed, constraint=prepared.constraint, markers=markers)
+        command = Generate(
+            prepared.prompt, sampling, seed, constraint=prepared.constraint, markers=markers, infill=infill
+        )
         return Rendering(command, prepared.outline)
 
     output = OutputProcessor(checked.n, seed, options.get("schema"), checked.top_logprobs)
     return Stream(output, lambda sink: supervisor.submit(render, sink), model)
+
+
+def complete(
+    supervisor: Supervisor,
+    model: object,
+    prompt: str | tuple[int, ...],
+    infill: Infill | None,
+    options: Mapping[str, object],
+) -> Stream:
+    """Submits a request for text without the chat template. The prompt and the infill have been checked."""
+    prepared = build_completion_prompt(prompt, format_of(options))
+    return generate(supervisor, model, lambda _: prepared, options, FORMAT_OPTIONS, infill)
 
 
 def embed(supervisor: Supervisor, texts: object, query: str | None, truncate: object, normalize: object) -> Results:
@@ -66,8 +82,9 @@ def embed(supervisor: Supervisor, texts: object, query: str | None, truncate: ob
     command = Embed(tuple(checked), query, checks.flag("truncate", truncate), checks.flag("normalize", normalize))
     results = Results()
     if checked:
-        results.prompt_tokens, rows = ask(supervisor, command)
-        for row in rows:
+        pooled: Pooled = ask(supervisor, command)
+        results.prompt_tokens = pooled.prompt_tokens
+        for row in pooled.rows:
             floats = array("f", row)
             results.append(floats.tolist() if query is None else floats[0])
     return results

@@ -7,12 +7,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self
 
-from llmrun.chat.chat_request import CHAT_OPTIONS, FORMAT_OPTIONS, chat_request_of, format_of
+from llmrun.chat.chat_request import CHAT_OPTIONS, chat_request_of
 from llmrun.chat.messages import Conversation
-from llmrun.chat.prompt_builder import build_completion_prompt
 from llmrun.config import checks
 from llmrun.config.load_options import lora_files
-from llmrun.engine.protocol import Detokenize, Ready, Tokenize
+from llmrun.engine.protocol import Detokenize, Infill, Ready, SlotReport, Tokenize
 from llmrun.errors import ArgumentError
 from llmrun.outputs import Reply, Results
 from llmrun.runtime import inputs
@@ -67,15 +66,20 @@ class Model:
         request = chat_request_of(messages, system, options)
         return inputs.generate(self._supervisor, self, lambda spec: spec.chat_prompt(request), options, CHAT_OPTIONS)
 
-    def complete(self, prompt: str | Iterable[int], **options: Any) -> Reply:
-        """Continues a text, or exactly these tokens, without the chat template. It takes `schema` and its like too."""
-        return self.stream_completion(prompt, **options).reply()
+    def complete(self, prompt: str | Iterable[int], *, suffix: str | None = None, **options: Any) -> Reply:
+        """Continues a text, or exactly these tokens, without the chat template. It takes `schema` and its like too.
 
-    def stream_completion(self, prompt: str | Iterable[int], **options: Any) -> Stream:
+        With a `suffix`, even an empty one, it writes what belongs between the two texts, using the model's FIM tokens.
+        """
+        return self.stream_completion(prompt, suffix=suffix, **options).reply()
+
+    def stream_completion(self, prompt: str | Iterable[int], *, suffix: str | None = None, **options: Any) -> Stream:
         """Starts what `complete` does, and returns a Stream of the reply as it is written."""
         checked = checks.text("prompt", prompt) if isinstance(prompt, str) else inputs.token_ids("prompt", prompt)
-        prepared = build_completion_prompt(checked, format_of(options))
-        return inputs.generate(self._supervisor, self, lambda _: prepared, options, FORMAT_OPTIONS)
+        infill = None if suffix is None else Infill(checks.text("suffix", suffix))
+        if infill and not isinstance(checked, str):
+            raise ArgumentError("A prompt of token ids can't have a suffix. Give the prompt as text.")
+        return inputs.complete(self._supervisor, self, checked, infill, options)
 
     def embed(
         self, texts: str | Iterable[str | Iterable[int]], *, normalize: bool = True, truncate: bool = False
@@ -208,9 +212,32 @@ class Model:
         return ready
 
 
+# The next four functions are for the server, and are not part of the public API.
+
+
 def unload_when_idle(model: Model) -> None:
-    """Has a model unload once, as soon as it has no request. It returns at once, and is not part of the public API."""
+    """Has a model unload once, as soon as it has no request. It returns at once."""
     model._supervisor.post(lifecycle.UnloadWhenIdle())
+
+
+def stream_infill(
+    model: Model, prefix: str, suffix: str, *, line: str = "", files: Iterable[tuple[str, str]] = (), **options: Any
+) -> Stream:
+    """Starts a completion with a suffix as an editor asks for one: with other files, and cut to fit the context."""
+    checked_files = tuple((checks.text("A file's name", name), checks.text("A file", text)) for name, text in files)
+    infill = Infill(checks.text("The suffix", suffix), checks.text("The line", line), checked_files, truncates=True)
+    return inputs.complete(model._supervisor, model, checks.text("The prefix", prefix), infill, options)
+
+
+def render_chat(model: Model, messages: Conversation, *, system: str | None = None, **options: Any) -> str:
+    """Returns the prompt that `chat` would make, and loads nothing. It takes the options of `count_tokens`."""
+    checks.known_names("option of a chat's prompt", options, CHAT_OPTIONS)
+    return str(model._supervisor.state.spec.chat_prompt(chat_request_of(messages, system, options)).prompt)
+
+
+def busy_slots(model: Model) -> list[SlotReport]:
+    """Describes the choices that are running, oldest first. It waits for the present step, and loads nothing."""
+    return list(model._supervisor.call(lifecycle.GetSlots()) or ())
 
 
 def _seconds(timeout: object, name: str = "timeout") -> float:

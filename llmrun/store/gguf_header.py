@@ -14,6 +14,7 @@ from typing import Any
 
 from llmrun.config.context_params import CLS, LAST, MEAN, RANK
 from llmrun.errors import ModelError
+from llmrun.store.fim_tokens import FIM_TEXTS
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 # In a reranker that llmrun has converted, this key's value is added to the ids of the text that is scored.
@@ -49,6 +50,7 @@ class Header:
     tokens_at: int | None  # the offset of the array of tokens in the file
     embedding_rows: dict[str, int] = field(default_factory=dict)  # of each table of token embeddings, by name
     string_arrays: frozenset[str] = frozenset()  # the keys whose values are arrays of strings
+    fim_texts: frozenset[str] = frozenset()  # the tokens whose texts mark them as being for fill-in-the-middle
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -189,6 +191,7 @@ class _Reader:
         tokens_at = None
         vocabulary_size = 0
         vocabulary_digest = 0
+        fim_texts: frozenset[str] = frozenset()
         for _ in range(key_count):
             key = self._string()
             kind = self._scalar("I")
@@ -202,6 +205,7 @@ class _Reader:
                     tokens_at = array_at
                     vocabulary_size = length
                     vocabulary_digest = self._digest_since(array_at)
+                    fim_texts = frozenset(text for text in FIM_TEXTS if self._has_string_since(array_at, text))
             elif kind == _STRING:
                 metadata[key] = self._string()
             else:
@@ -218,6 +222,7 @@ class _Reader:
             tokens_at,
             self._embedding_rows,
             frozenset(string_arrays),
+            fim_texts,
         )
 
     def strings(self, array_at: int) -> list[str]:
@@ -253,6 +258,11 @@ class _Reader:
         if self._offset - start > _MAX_TEXT_BYTES:
             raise ValueError(f"its header is damaged, with tokens of more than {_MAX_TEXT_BYTES:,} bytes")
         return zlib.crc32(self._data[start : self._offset])
+
+    def _has_string_since(self, start: int, text: str) -> bool:
+        """Searches for the text with its length in front, which is far quicker than reading every string."""
+        data = text.encode()
+        return self._data.find(_LENGTH.pack(len(data)) + data, start, self._offset) >= 0
 
     def _special_tokens(self, metadata: dict[str, Any], tokens_at: int) -> dict[str, str]:
         texts = {}

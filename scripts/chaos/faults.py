@@ -169,7 +169,7 @@ class FaultInjector:
         prompt_tokens = self._reference.tokenize(prompt, add_special=True)
         checked = 0
         while checked < _REPLY_TOKENS:
-            settings = _SETTINGS | {"max_tokens": _REPLY_TOKENS - checked}
+            settings: dict[str, Any] = _SETTINGS | {"max_tokens": _REPLY_TOKENS - checked}
             for expected in self._reference.complete([*prompt_tokens, *tokens[:checked]], **settings).logprobs:
                 token = tokens[checked]
                 checked += 1

@@ -59,7 +59,7 @@ def engine():
 
 
 def vectors(answer):
-    return [np.frombuffer(row, np.float32)[0] for row in answer.value[1]]
+    return [np.frombuffer(row, np.float32)[0] for row in answer.value.rows]
 
 
 def test_texts_share_steps_and_the_request_with_the_fewest_goes_first(engine):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import llmrun
+from llmrun.runtime.model import busy_slots
 from tests.support import tiny
 from tests.support.bert import Bert
 
@@ -61,3 +62,13 @@ def test_a_decoder_that_pools_its_last_token(tmp_path):
     with llmrun.load(tiny.write("llama", tmp_path / "m.gguf", metadata={"llama.pooling_type": 3})) as model:
         a, b, again = np.array(model.embed(["one text", "two text", "one text"]))
         assert a @ again > 0.9999 > a @ b and model.embed("two text")[0] @ b > 0.9999
+
+
+def test_the_status_counts_a_request_for_vectors_and_its_tokens(embedder):
+    before = embedder.status()
+    vectors = embedder.embed(TEXTS)
+    after = embedder.status()
+    assert after["replies"] == before["replies"] + 1
+    assert after["prompt_tokens"] == before["prompt_tokens"] + vectors.prompt_tokens
+    assert after["prefill_s"] > before["prefill_s"]
+    assert (after["completion_tokens"], busy_slots(embedder)) == (0, [])

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import llmrun
+from llmrun.runtime.model import busy_slots, render_chat
 from tests.support import tiny
 from tests.support.processes import wait_until
 from tests.support.replies import GREEDY, assert_same, rescorer
@@ -223,3 +224,19 @@ def test_every_way_of_leaving_a_stream_frees_its_slot(tiny_path):
 
 async def within(seconds, stream):
     return await asyncio.wait_for(stream, seconds)
+
+
+def test_a_rendered_chat_is_the_prompt_that_chat_sends(model):
+    reply = model.chat("Hi", system="Be brief.", max_tokens=0, prompt_logprobs=True)
+    assert render_chat(model, "Hi", system="Be brief.") == model.detokenize(each.id for each in reply.prompt_logprobs)
+    with pytest.raises(llmrun.ArgumentError, match="temperature"):
+        render_chat(model, "Hi", temperature=0)
+
+
+def test_busy_slots_show_how_far_each_choice_has_come(model):
+    assert busy_slots(model) == []
+    with model.stream_completion([5, 6, 7], max_tokens=900, ignore_eos=True, cache_prompt=False) as stream:
+        next(stream)
+        (slot,) = busy_slots(model)
+    assert (slot.prompt_tokens, slot.cached_tokens, slot.completion_tokens + slot.remaining_tokens) == (3, 0, 900)
+    assert slot.computed_tokens == 3 + slot.completion_tokens - 1

@@ -1,6 +1,7 @@
 """This is the loop of an embedding or reranking model. Its texts can't be cut into steps, and nothing is cached."""
 
 import collections
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from llmrun.engine.kv.offload import DeviceCache
 from llmrun.engine.loop import EngineLoop
 from llmrun.engine.model_runner import ModelRunner
 from llmrun.engine.output_buffer import OutputBuffer
-from llmrun.engine.protocol import Answer, Event, Failed
+from llmrun.engine.protocol import Answer, Event, Failed, Pooled, SlotReport
 from llmrun.engine.step_deadline import StepDeadline
 from llmrun.errors import EngineError
 from llmrun.types.batch import Rows, Span
@@ -24,6 +25,7 @@ class PoolingRequest:
         self.normalize = normalize
         self.prompt_tokens = sum(map(len, texts))
         self.results: list[bytes] = []
+        self.started_at = 0.0  # when its first text was scheduled
 
 
 class EmbeddingLoop(EngineLoop[PoolingRequest]):
@@ -64,6 +66,7 @@ class EmbeddingLoop(EngineLoop[PoolingRequest]):
             while request.texts and len(batch) < self._step_texts:
                 if batch and len(request.texts[0]) > room:
                     break
+                request.started_at = request.started_at or time.perf_counter()
                 tokens = request.texts.popleft()
                 room -= len(tokens)
                 batch.append(Span(sequence=len(batch), start=0, inputs=tokens, outputs=len(tokens)))
@@ -82,7 +85,8 @@ class EmbeddingLoop(EngineLoop[PoolingRequest]):
             request.results.append(row.tobytes())
         for id, request in self._requests.items():
             if not request.texts and id not in ended:
-                ended[id] = Answer((request.prompt_tokens, request.results))
+                seconds = time.perf_counter() - request.started_at
+                ended[id] = Answer(Pooled(request.prompt_tokens, request.results, seconds))
         for id in ended:
             del self._requests[id]
         return list(ended.items())
@@ -109,6 +113,10 @@ class EmbeddingLoop(EngineLoop[PoolingRequest]):
 
     def retract(self) -> None:
         """Does nothing, since a request holds no cells between steps."""
+
+    def report_slots(self) -> list[SlotReport]:
+        """Returns none, for the same reason."""
+        return []
 
     def _add(self, work: PoolingRequest) -> None:
         self._requests[work.id] = work

@@ -93,6 +93,11 @@ class GetMemory:
 
 
 @dataclass(frozen=True)
+class GetSlots:
+    """Is answered with a SlotReport for each running choice, or with None while the model is not loaded."""
+
+
+@dataclass(frozen=True)
 class Barrier:
     """Is answered at once, which tells the caller that its earlier messages have been read."""
 
@@ -107,7 +112,7 @@ class Close:
 TimedControl = Flush | Empty | Unload | Reload
 """A control that needs the model to be idle or paused, and waits up to `timeout_s` for that."""
 
-Action = Submit | LoadModel | TimedControl | PauseGeneration | ResumeGeneration | GetMemory | Barrier | Close
+Action = Submit | LoadModel | TimedControl | PauseGeneration | ResumeGeneration | GetMemory | GetSlots | Barrier | Close
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from llmrun.engine.protocol import Command, Detokenize, Drawn, Embed, Finish, Generate, Step
+from llmrun.engine.protocol import Command, Detokenize, Drawn, Embed, Finish, Generate, Pooled, Step
 from llmrun.runtime.lifecycle.messages import Render, Sink
 from llmrun.runtime.model_spec import ModelSpec
 
@@ -114,6 +114,10 @@ class Totals(NamedTuple):
 
     def plus_tokens(self, count: int) -> "Totals":
         return self._replace(completion_tokens=self.completion_tokens + count)
+
+    def plus_pooled(self, pooled: Pooled) -> "Totals":
+        """Counts a request for vectors or scores as a reply that is all prompt, as llama-server does."""
+        return self.plus_reply(Finish("stop", 0, pooled.seconds, 0.0), pooled.prompt_tokens)
 
     def plus_reply(self, finish: Finish, prompt_tokens: int) -> "Totals":
         return self._replace(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from llmrun.engine.protocol import Accepted, Cancel, Embed, Event, Failed, Generate, Step
+from llmrun.engine.protocol import Accepted, Answer, Cancel, Embed, Event, Failed, Generate, Pooled, Step
 from llmrun.errors import EngineError, Error
 from llmrun.runtime.lifecycle import crash_isolation
 from llmrun.runtime.lifecycle.effects import Deliver, RenderRequests, Send
@@ -86,6 +86,8 @@ def on_events(state: State, events: Sequence[tuple[int, Event]]) -> None:
         elif isinstance(event, Accepted):
             _on_accepted(state, id, request, event)
         else:
+            if isinstance(event, Answer) and isinstance(event.value, Pooled):
+                state.totals = state.totals.plus_pooled(event.value)
             state.emit(Deliver(request.sink, event))
             _remove(state, id)
     state.totals = state.totals.plus_tokens(new_tokens)

@@ -3,7 +3,7 @@
 import math
 from typing import assert_never
 
-from llmrun.engine.protocol import ReportMemory
+from llmrun.engine.protocol import ReportMemory, ReportSlots
 from llmrun.errors import EngineError
 from llmrun.runtime.lifecycle import (
     engine_controls,
@@ -110,6 +110,8 @@ def _read_call(state: State, call: m.Call) -> None:
             engine_controls.resume(state, call.sink)
         case m.GetMemory():
             engine_controls.send(state, ReportMemory(), call.sink)
+        case m.GetSlots():
+            engine_controls.send(state, ReportSlots(), call.sink)
         case unknown:
             assert_never(unknown)
 
