@@ -2,19 +2,19 @@
 
 from typing import Literal
 
-import pydantic
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from llmrun import Pool
-from llmrun.server import limits
 from llmrun.server.http import Body, Items, json_response, post_route
 from llmrun.server.llama_server.metrics import metrics_of
+from llmrun.server.prompts import tokens_of
+from llmrun.server.routing import Router
 
 
 class TokenizeRequest(Body):
     """Holds the arguments of `Model.tokenize`."""
 
-    content: str = pydantic.Field(max_length=limits.TOKENIZED_LENGTH)
+    content: str | Items[str | int] = ""
     add_special: bool = False
     parse_special: bool = True
     with_pieces: Literal[False] = False
@@ -28,13 +28,14 @@ class DetokenizeRequest(Body):
     model: str | None = None
 
 
-def routes(pool: Pool) -> APIRouter:
-    router = APIRouter()
+def routes(pool: Pool) -> Router:
+    router = Router()
 
     @post_route(router, "/tokenize", TokenizeRequest)
     def tokenize(body: TokenizeRequest) -> Response:
         model = pool.get(body.model)
-        tokens = model.tokenize(body.content, add_special=body.add_special, parse_special=body.parse_special)
+        parts = [body.content] if isinstance(body.content, str) else body.content
+        tokens = tokens_of(model, "content", parts, add_special=body.add_special, parse_special=body.parse_special)
         return json_response({"tokens": tokens})
 
     @post_route(router, "/detokenize", DetokenizeRequest)
