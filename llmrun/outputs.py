@@ -67,6 +67,7 @@ class Chunk:
     finish_reason: str | None = None
     reasoning: str = ""  # comes before the text
     tool_calls: tuple[ToolCallPiece, ...] = ()  # come after it
+    tokens: tuple[int, ...] = ()  # drawn since the choice's last chunk. Their text may come in a later one.
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,8 @@ class InputProcessor(Generic[Work]):
                     self._loop.cancel(id)
                 case Tokenize():
                     self._emit([(id, Answer(self._tokenize(command)))])
+                case Detokenize(tokens, as_pieces=True):
+                    self._emit([(id, Answer([self._vocabulary.piece(token)[0] for token in tokens]))])
                 case Detokenize():
                     self._emit([(id, Answer(self._vocabulary.detokenize(command.tokens)))])
                 case _:

@@ -4,6 +4,7 @@ After `Load` and `Ready`, commands travel as (id, command), and events as lists 
 ids, which may be any integers. A command is answered by one `Answer` or `Failed`, unless its class says otherwise.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,6 +49,9 @@ class Infill:
     line: str = ""  # the start of the cursor's line, which follows the prompt but is tokenised apart from it
     files: tuple[tuple[str, str], ...] = ()  # the names and texts of others. The earliest that don't fit are left out.
     truncates: bool = False  # code that doesn't fit the context is cut instead of refused
+    indent: int = 0  # the reply ends before a later line that is indented less
+    seconds: float = math.inf  # the reply ends with the first line that ends so long after its first token
+    ends_when_unsure: bool = False  # llama.cpp's `infill` sampler follows the other filters
 
     @property
     def characters(self) -> int:
@@ -93,6 +97,7 @@ class Detokenize:
     """Asks for the text of token ids."""
 
     tokens: tuple[int, ...]
+    as_pieces: bool = False  # asks for each token's bytes instead
 
 
 @dataclass(frozen=True)

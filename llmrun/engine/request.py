@@ -10,8 +10,10 @@ from collections.abc import Sequence
 
 from llmrun.engine.detokenizer import Detokenizer
 from llmrun.engine.kv.keys import token_keys
+from llmrun.engine.line_limits import LineLimits
 from llmrun.engine.protocol import Failed, Finish, Generate, SlotReport, Step
 from llmrun.engine.sample.grammar_matcher import GrammarMatcher, is_marker
+from llmrun.engine.sample.infill_filter import InfillFilter
 from llmrun.engine.sample.logprobs import logprob_of
 from llmrun.engine.sample.sampler import Sampler
 from llmrun.engine.stop_strings import StopStrings
@@ -42,15 +44,20 @@ class Request:
         self._sampling = command.sampling
         self._markers = command.markers
         self._vocabulary = vocabulary
-        # Code has no control tokens, and models end an infill with some that llama.cpp doesn't count as end tokens.
-        self._ends_at_control = bool(command.infill) and not (grammar or self._sampling.ignore_eos)
         self.tokens = list(prompt)  # the prompt, and then the reply
         self.keys = token_keys(prompt)  # what the prefix cache compares
         self.prompt_length = len(prompt)
         self._max_length = max_length
         if self._sampling.max_tokens is not None:
             self._max_length = min(max_length, len(prompt) + self._sampling.max_tokens)
-        self._sampler = Sampler(self._sampling, command.seed, choice, prompt, vocabulary, grammar)
+
+        infill = command.infill
+        may_end_anywhere = bool(vocabulary.end_tokens) and not (grammar or self._sampling.ignore_eos)
+        # Code has no control tokens, and models end an infill with some that llama.cpp doesn't count as end tokens.
+        self._ends_at_control = bool(infill) and may_end_anywhere
+        self._line_limits = LineLimits(infill.indent, infill.seconds) if infill else None
+        last_filter = InfillFilter(vocabulary) if infill and infill.ends_when_unsure and may_end_anywhere else None
+        self._sampler = Sampler(self._sampling, command.seed, choice, prompt, vocabulary, grammar, last_filter)
         self._stop_strings = StopStrings(self._sampling.stop)
         self._detokenizer = Detokenizer(self._stop_strings)
 
@@ -178,6 +185,9 @@ class Request:
                 data = b""
         is_full = len(self.tokens) == self._max_length
         text, logprobs = self._detokenizer.feed(data, logprob, last=is_end_token or is_full)
+        if self._line_limits:
+            text = self._line_limits.feed(text)
+            is_full = is_full or self._line_limits.is_reached
         finish = None
         if is_end_token or self._stop_strings.found:
             finish = self._finish("stop")

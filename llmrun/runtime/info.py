@@ -1,6 +1,6 @@
 """Says what can be known of a model from its files, whether or not it is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from llmrun.config.context_params import LONGEST_CHOSEN_CONTEXT, RANK
@@ -27,13 +27,17 @@ class Info:
     chat_template: str
     parallel: int  # requests that run at once. Before the first load, it too is the most that may be chosen.
 
+    def __reduce__(self) -> tuple[type["Info"], tuple[object, ...]]:
+        """Leaves the spec out of a copy, since its template can't be pickled."""
+        return Info, astuple(self)
+
 
 def info_of(spec: ModelSpec, ready: Ready | None) -> Info:
     """Describes a model. `ready` is from its last load, if it has had one."""
     header = spec.header
     trained_context = trained_context_of(spec.load_options, header)
     stamps = [stamp for path in shard_paths(header.path) if (stamp := spec.stamps[path])]
-    return Info(
+    info = Info(
         path=header.path,
         architecture=str(header.metadata.get("general.architecture")),
         file_bytes=sum(stamp.size_bytes for stamp in stamps),
@@ -45,6 +49,14 @@ def info_of(spec: ModelSpec, ready: Ready | None) -> Info:
         chat_template=spec.analysis.template.source,
         parallel=ready.plan.parallel if ready else most_sequences(spec.load_options).parallel,
     )
+    vars(info)["_spec"] = spec  # it is no field, so that `asdict` gives plain values
+    return info
+
+
+def spec_of(info: Info) -> ModelSpec:
+    """Returns the spec that an Info describes. It is for the server, and is not part of the public API."""
+    spec: ModelSpec = vars(info)["_spec"]
+    return spec
 
 
 def _longest_context(asked: int | None, trained: int) -> int:

@@ -56,8 +56,9 @@ class Model:
     def chat(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Reply:
         """Answers one user message, or a list of messages with `role` and `content`.
 
-        Besides the settings, it takes `tools`, `tool_choice`, `parallel_tool_calls`, `reasoning`,
-        `continue_final_message`, and one of `schema`, `regex` and `grammar`.
+        Besides the settings, it takes `tools`, `tool_choice`, `parallel_tool_calls`, `reasoning`, `reasoning_budget`,
+        `chat_template_kwargs`, `add_generation_prompt`, `continue_final_message`, and one of `schema`, `regex` and
+        `grammar`.
         """
         return self.stream(messages, system=system, **options).reply()
 
@@ -212,7 +213,7 @@ class Model:
         return ready
 
 
-# The next four functions are for the server, and are not part of the public API.
+# The functions from here to `busy_slots` are for the server, and are not part of the public API.
 
 
 def unload_when_idle(model: Model) -> None:
@@ -220,13 +221,41 @@ def unload_when_idle(model: Model) -> None:
     model._supervisor.post(lifecycle.UnloadWhenIdle())
 
 
+def seconds_until_unload(model: Model) -> float:
+    """Returns how long the model stays loaded if no further request comes, which may be infinite."""
+    state = model._supervisor.synced_state()
+    idle_s = 0 if state.request_count else time.monotonic() - state.last_used
+    return max(0, state.idle_unload_s - idle_s)
+
+
 def stream_infill(
-    model: Model, prefix: str, suffix: str, *, line: str = "", files: Iterable[tuple[str, str]] = (), **options: Any
+    model: Model,
+    prefix: str,
+    suffix: str,
+    *,
+    line: str = "",
+    files: Iterable[tuple[str, str]] = (),
+    indent: int = 0,
+    seconds: float | None = None,
+    ends_when_unsure: bool = False,
+    **options: Any,
 ) -> Stream:
-    """Starts a completion with a suffix as an editor asks for one: with other files, and cut to fit the context."""
-    checked_files = tuple((checks.text("A file's name", name), checks.text("A file", text)) for name, text in files)
-    infill = Infill(checks.text("The suffix", suffix), checks.text("The line", line), checked_files, truncates=True)
+    """Starts a completion with a suffix as an editor asks for one, cut to fit the context. See `Infill`."""
+    infill = Infill(
+        checks.text("The suffix", suffix),
+        checks.text("The line", line),
+        tuple((checks.text("A file's name", name), checks.text("A file's text", text)) for name, text in files),
+        truncates=True,
+        indent=checks.integer("The indentation", indent, 0),
+        seconds=_seconds(seconds, "The time limit"),
+        ends_when_unsure=ends_when_unsure,
+    )
     return inputs.complete(model._supervisor, model, checks.text("The prefix", prefix), infill, options)
+
+
+def token_pieces(model: Model, tokens: Iterable[int]) -> list[bytes]:
+    """Returns each token's bytes, which need not be whole characters."""
+    return list(inputs.ask(model._supervisor, Detokenize(inputs.token_ids("tokens", tokens), as_pieces=True)))
 
 
 def render_chat(model: Model, messages: Conversation, *, system: str | None = None, **options: Any) -> str:

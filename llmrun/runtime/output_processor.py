@@ -19,16 +19,16 @@ class _ChoiceOutput:
     finish: Finish = CANCELLED  # until the engine says otherwise
 
     def add(self, step: Step) -> Chunk:
-        if step.token is not None:
-            self.tokens.append(step.token)
+        tokens = () if step.token is None else (step.token,)
+        self.tokens += tokens
         reason = None
         if step.finish:
             self.finish = step.finish
             reason = step.finish.reason
         if self.parser:
-            chunk = self._parsed(self.parser, step, reason)
+            chunk = self._parsed(self.parser, step, reason, tokens)
         else:
-            chunk = Chunk(step.choice, step.text, step.logprobs, reason)
+            chunk = Chunk(step.choice, step.text, step.logprobs, reason, tokens=tokens)
         self.chunks.append(chunk)
         return chunk
 
@@ -45,7 +45,7 @@ class _ChoiceOutput:
             reasoning_tokens=self.reasoning_tokens,
         )
 
-    def _parsed(self, parser: OutputParser, step: Step, reason: str | None) -> Chunk:
+    def _parsed(self, parser: OutputParser, step: Step, reason: str | None, tokens: tuple[int, ...]) -> Chunk:
         # To the parser, a reply that a stop string has ended is cut off, like one that ran out of tokens.
         has_hit_stop_string = step.finish is not None and bool(step.finish.stop)
         parts = parser.feed(step.text, "length" if has_hit_stop_string else reason)
@@ -53,7 +53,7 @@ class _ChoiceOutput:
             reason = "tool_calls"
         if parts.reasoning:
             self.reasoning_tokens = len(self.tokens)
-        return Chunk(step.choice, parts.text, step.logprobs, reason, parts.reasoning, tuple(parts.calls))
+        return Chunk(step.choice, parts.text, step.logprobs, reason, parts.reasoning, tuple(parts.calls), tokens)
 
     def _tool_calls(self) -> tuple[ToolCall, ...]:
         pieces = [piece for chunk in self.chunks for piece in chunk.tool_calls]

@@ -4,6 +4,7 @@ The `gguf` package takes seconds, and up to gigabytes, for a large vocabulary. T
 """
 
 import itertools
+import math
 import mmap
 import re
 import struct
@@ -33,6 +34,7 @@ _LENGTH = struct.Struct("<Q")
 # These bound the time and memory that a damaged header can cost.
 _MAX_ENTRIES = 2**17  # of keys, and of tensors
 _MAX_ARRAY_LENGTH = 2**24
+_MAX_DIMENSIONS = 4  # of a tensor, as in ggml
 _MAX_STRINGS = 2**22  # in all arrays together
 _MAX_TEXT_BYTES = 2**27  # of the tokens, and of all strings outside arrays together
 
@@ -51,6 +53,7 @@ class Header:
     embedding_rows: dict[str, int] = field(default_factory=dict)  # of each table of token embeddings, by name
     string_arrays: frozenset[str] = frozenset()  # the keys whose values are arrays of strings
     fim_texts: frozenset[str] = frozenset()  # the tokens whose texts mark them as being for fill-in-the-middle
+    parameter_count: int = 0  # the elements of all tensors
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -108,7 +111,8 @@ def read_header(path: Path) -> Header:
     shards = [_read_file(each) for each in paths]
     tensor_bytes = {name: size for shard in shards for name, size in shard.tensor_bytes.items()}
     embedding_rows = {name: rows for shard in shards for name, rows in shard.embedding_rows.items()}
-    return replace(shards[0], tensor_bytes=tensor_bytes, embedding_rows=embedding_rows)
+    parameter_count = sum(shard.parameter_count for shard in shards)
+    return replace(shards[0], tensor_bytes=tensor_bytes, embedding_rows=embedding_rows, parameter_count=parameter_count)
 
 
 def read_tokens(header: Header) -> list[str]:
@@ -179,6 +183,7 @@ class _Reader:
         self._strings_left = _MAX_STRINGS
         self._text_bytes_left = _MAX_TEXT_BYTES
         self._embedding_rows: dict[str, int] = {}
+        self._parameter_count = 0
 
     def header(self, path: Path) -> Header:
         version = self._scalar("I")
@@ -223,6 +228,7 @@ class _Reader:
             self._embedding_rows,
             frozenset(string_arrays),
             fim_texts,
+            self._parameter_count,
         )
 
     def strings(self, array_at: int) -> list[str]:
@@ -242,8 +248,10 @@ class _Reader:
         for _ in range(count):
             name = self._string()
             dimensions = self._scalar("I")
+            shape = struct.unpack_from(f"<{min(dimensions, _MAX_DIMENSIONS)}Q", self._data, self._offset)
+            self._parameter_count += math.prod(shape)
             if dimensions == 2 and name.endswith("token_embd.weight"):
-                _, self._embedding_rows[name] = struct.unpack_from("<QQ", self._data, self._offset)
+                self._embedding_rows[name] = shape[1]
             self._offset += 8 * dimensions + 4  # past the shape and the type
             offsets[name] = self._scalar("Q")
         data_bytes = self._file_bytes - self._offset

@@ -8,10 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmrun import ModelParams
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.sample import gumbel
 from llmrun.engine.sample.candidates import Candidates
+from llmrun.engine.sample.infill_filter import InfillFilter
 from llmrun.engine.sample.sampler import Sampler
+from llmrun.native.model import NativeModel
+from llmrun.types.layout import Layout
+from tests.support import tiny
 from tests.support.fake_engine import Engine
 from tests.support.fakes import FakeVocabulary, erring, fake_logits
 
@@ -29,7 +34,7 @@ def random_logits(seed, size, spread):
     return logits
 
 
-def kept_by_llama_cpp(logits, sampling):
+def kept_by_llama_cpp(logits, sampling, *last_samplers):
     """Runs its samplers in llama-server's order.
 
     Tokens at minus infinity are taken out before each, since they make the entropy of its typical-p NaN.
@@ -44,6 +49,7 @@ def kept_by_llama_cpp(logits, sampling):
         llama_cpp.llama_sampler_init_top_p(sampling.top_p, 0),
         llama_cpp.llama_sampler_init_min_p(sampling.min_p, 0),
         llama_cpp.llama_sampler_init_xtc(sampling.xtc_probability, sampling.xtc_threshold, 0, 0),
+        *last_samplers,
     ):
         records = records[records["logit"] > -np.inf]
         pointer = records.ctypes.data_as(llama_cpp.llama_token_data_p)
@@ -55,9 +61,9 @@ def kept_by_llama_cpp(logits, sampling):
     return np.sort(records["id"]).astype(np.intp)
 
 
-def kept(logits, sampling):
+def kept(logits, sampling, *last_filters):
     candidates = Candidates(logits, float(logits.max()), (0, 0, 0))
-    for stage in sampler_of(sampling).filters:
+    for stage in (*sampler_of(sampling).filters, *last_filters):
         stage.apply(candidates)
     assert candidates.peak == candidates.logits.max()
     return np.sort(candidates.tokens[candidates.logits > -np.inf])
@@ -136,3 +142,17 @@ def test_with_xtc_speculative_equals_plain():
 def test_filters_that_are_off_are_not_in_the_chain():
     assert sampler_of(OFF).filters == []
     assert sampler_of(OFF.updated({"top_n_sigma": 0, "xtc_probability": 1, "xtc_threshold": 0.51})).filters == []
+
+
+def test_the_infill_filter_keeps_what_llama_cpps_keeps(tiny_path):
+    native = NativeModel(tiny_path, ModelParams(), Layout((), (), 0, ()))
+    vocabulary = llama_cpp.llama_model_get_vocab(native.pointer)
+    sampling = OFF.updated({"top_k": 40, "top_p": 0.9})  # as llama.vim sends them
+    outcomes = set()
+    for seed in range(300):
+        logits = np.random.default_rng(seed).normal(size=native.vocabulary.size).astype(np.float32) * 2
+        logits[[ord("q"), 258]] = 4 + logits[:2] / 4  # "q" is the start of the token "qq"
+        tokens = kept(logits, sampling, InfillFilter(native.vocabulary)).tolist()
+        assert tokens == kept_by_llama_cpp(logits, sampling, llama_cpp.llama_sampler_init_infill(vocabulary)).tolist()
+        outcomes.add(tuple(tokens))
+    assert {(tiny.EOS,), (ord("q"),), (258,)} < outcomes

@@ -156,3 +156,12 @@ def test_the_header_tells_what_llama_cpp_will_find(tmp_path, monkeypatch, texts,
     assert (None not in native.vocabulary.fim[:3]) == can_insert
     with llmrun.Pool([path], metadata_overrides=overrides) as pool:
         assert ("insert" in pool.get().info().capabilities) == can_insert
+
+
+def test_an_editors_limits_reach_the_engine(coder):
+    reply = stream_infill(coder, "a", "b", indent=2, regex="a\n  b\n c").reply()
+    assert (reply.text, reply.finish_reason) == ("a\n  b\n ", "length")
+    assert stream_infill(coder, "a", "b", seconds=0, regex="ab\nc").reply().text == "ab\n"
+    evenly = {"logit_bias": dict.fromkeys(b"0123456789", 1e6), "repetition_penalty": 1000, "top_k": 10, "max_tokens": 1}
+    assert stream_infill(coder, "0123456789", "", **evenly).reply().text.isdigit()
+    assert stream_infill(coder, "0123456789", "", ends_when_unsure=True, **evenly).reply().finish_reason == "stop"

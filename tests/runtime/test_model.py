@@ -1,11 +1,15 @@
 import asyncio
+import dataclasses
+import json
 import math
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import llmrun
-from llmrun.runtime.model import busy_slots, render_chat
+from llmrun.runtime.info import spec_of
+from llmrun.runtime.model import busy_slots, render_chat, seconds_until_unload, token_pieces
 from tests.support import tiny
 from tests.support.processes import wait_until
 from tests.support.replies import GREEDY, assert_same, rescorer
@@ -240,3 +244,27 @@ def test_busy_slots_show_how_far_each_choice_has_come(model):
         (slot,) = busy_slots(model)
     assert (slot.prompt_tokens, slot.cached_tokens, slot.completion_tokens + slot.remaining_tokens) == (3, 0, 900)
     assert slot.computed_tokens == 3 + slot.completion_tokens - 1
+
+
+def test_chunks_have_the_tokens_and_tokens_have_their_bytes(model):
+    stream = model.stream("Hi", max_tokens=5)
+    assert tuple(token for chunk in stream.chunks() for token in chunk.tokens) == stream.reply().tokens
+    pieces = token_pieces(model, model.tokenize("<|im_end|>🦜"))
+    assert (b"".join(pieces).decode(), len(pieces) > 2) == ("<|im_end|>🦜", True)
+
+
+def test_an_info_leads_to_its_spec_and_stays_plain_data(model):
+    info = model.info()
+    assert round(spec_of(info).header.parameter_count / 1e6) == 135
+    assert pickle.loads(pickle.dumps(info)) == info
+    assert "_spec" not in json.dumps(dataclasses.asdict(info), default=str)
+
+
+def test_the_time_until_an_unload_runs_from_the_last_request(model):
+    assert seconds_until_unload(model) == math.inf
+    model.keep_alive(1000)
+    try:
+        model.tokenize("a")
+        assert 900 < seconds_until_unload(model) <= 1000
+    finally:
+        model.keep_alive(None)

@@ -38,6 +38,11 @@ class Candidates:
         self.keep(indexes, is_sorted)
         self.peak = float(self.logits.max())
 
+    def replace_with(self, token: int) -> None:
+        """Makes this token the only candidate, whether or not it was one."""
+        self.logits = np.array([self.peak], np.float32)
+        self._tokens = np.array([token], np.intp)
+
     def keep_top(self, count: int) -> None:
         """Keeps that many of the likeliest, and sorts them."""
         if self.is_sorted:

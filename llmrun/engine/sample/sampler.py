@@ -40,6 +40,7 @@ class Sampler:
         prompt: Sequence[int],
         vocabulary: Tokenizer,
         grammar: GrammarMatcher | None = None,
+        last_filter: Filter | None = None,
     ) -> None:
         self._temperature = params.temperature
         self._seed = seed
@@ -48,7 +49,7 @@ class Sampler:
         processors = (kind.build(params, prompt, vocabulary) for kind in PROCESSORS)
         self.processors = [stage for stage in processors if stage]
         filters = (kind.build(params) for kind in FILTERS)
-        self.filters = [stage for stage in filters if stage]
+        self.filters = [stage for stage in (*filters, last_filter) if stage]
         self._takes_best = params.temperature == 0 and not any(stage.may_drop_best for stage in self.filters)
 
     def sample(self, logits: Logits, position: int) -> int:
