@@ -47,7 +47,7 @@ def _check_size(name: str, texts: list[str]) -> None:
         )
 
 
-def _unwrapped(name: str, prompt: dict[str, Any]) -> object:
+def _unwrapped(name: str, prompt: dict[str, Any]) -> Any:
     """Returns the `prompt_string` of an object, or the joined text parts of its `content`."""
     fields = supported_fields(prompt, ("prompt_string", "content"), unsupported={"multimodal_data": ([],)}, where=name)
     if "prompt_string" in fields:
