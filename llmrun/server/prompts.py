@@ -14,17 +14,17 @@ def prompts_of(model: Model, name: str, value: object, max_count: int) -> list[A
     A prompt is a text, a list of ids, a list that mixes the two, or an object that wraps one. A list with no id in it
     holds several prompts.
     """
-    entries = value if isinstance(value, list) and int not in map(type, value) else [value]
+    entries: list[Any] = value if isinstance(value, list) and int not in map(type, value) else [value]
     if not 0 < len(entries) <= max_count:
         raise ArgumentError(f"{name} lists {len(entries)} texts. Send at least 1, and {max_count} at most.")
     prompts = [_unwrapped(name, each) if isinstance(each, dict) else each for each in entries]
-    _check_size(name, [text for each in prompts for text in _texts_in(each)])
+    check_size(name, [text for each in prompts for text in _texts_in(each)])
     return [tokens_of(model, name, each, add_special=True) if _texts_in(each) else each for each in prompts]
 
 
 def tokens_of(model: Model, name: str, parts: list[Any], *, add_special: bool, parse_special: bool = True) -> list[int]:
     """Returns the ids of a list of texts and ids. As in llama-server, `add_special` applies to a text that is first."""
-    _check_size(name, _texts_in(parts))
+    check_size(name, _texts_in(parts))
     tokens = []
     for index, part in enumerate(parts):
         if isinstance(part, str):
@@ -38,7 +38,7 @@ def _texts_in(prompt: object) -> list[str]:
     return [each for each in prompt if isinstance(each, str)] if isinstance(prompt, list) else []
 
 
-def _check_size(name: str, texts: list[str]) -> None:
+def check_size(name: str, texts: list[str]) -> None:
     """Bounds the texts that are tokenised before the request is submitted, each in a call to the engine."""
     if len(texts) > limits.TEXTS or sum(map(len, texts)) > limits.TOKENIZED_LENGTH:
         raise ArgumentError(
