@@ -49,8 +49,11 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
     if access.origins:  # added last and so outermost, since a browser's preflight has no key
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=access.origins,
-            allow_methods=["*"],
+            allow_origins=[each for each in access.origins if each != "*"],
+            allow_origin_regex=".*"
+            if "*" in access.origins
+            else None,  # names the origin in its answer, like llama-server
+            allow_methods=["GET", "POST", "DELETE", "OPTIONS"],
             allow_headers=["*"],
             expose_headers=[ignored_fields.HEADER],
         )

@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -28,11 +29,14 @@ class GenerationResponse(Response):
     However the response ends, every stream has been cancelled or has finished by then.
     """
 
-    def __init__(self, streams: Sequence[Stream], format: ReplyFormat, is_streamed: bool) -> None:
+    def __init__(
+        self, streams: Sequence[Stream], format: ReplyFormat, is_streamed: bool, omits_reasoning: bool = False
+    ) -> None:
         super().__init__()
         self._streams = streams
         self._format = format
         self._is_streamed = is_streamed
+        self._omits_reasoning = omits_reasoning
         self._tokens_read = 0  # with their top log probabilities
         self._tokens_at_last_yield = 0
         self._exceeded_limit = ""  # why the reply was stopped, as the end of a sentence
@@ -94,7 +98,7 @@ class GenerationResponse(Response):
             if self._exceeded_limit:
                 break
             self._tokens_read += 1 + sum(len(each.top) for each in chunk.logprobs)
-            yield chunk
+            yield replace(chunk, reasoning="") if self._omits_reasoning else chunk
             # With a backlog nothing here ever waits, and other clients would get no turn.
             if self._tokens_read - self._tokens_at_last_yield > _TOKENS_PER_YIELD:
                 self._tokens_at_last_yield = self._tokens_read
@@ -110,7 +114,7 @@ class GenerationResponse(Response):
         replies = [await stream for stream in self._streams]
         if not self._format.can_say_cancelled and any(each.finish_reason == "cancelled" for each in replies):
             raise EngineError("The reply was aborted by a pause or a reload. Send the request again.")
-        return replies
+        return [_without_reasoning(each) for each in replies] if self._omits_reasoning else replies
 
     async def _send_events(self, writer: "_EventWriter") -> None:
         """Streams the replies, one prompt after another. Chunks that have arrived together go in one write."""
@@ -177,6 +181,10 @@ class _EventWriter:
                 self.writing_since = time.monotonic()
                 await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
                 self.writing_since = math.inf
+
+
+def _without_reasoning(reply: Reply) -> Reply:
+    return replace(reply, choices=tuple(replace(each, reasoning="") for each in reply.choices))
 
 
 @contextlib.contextmanager

@@ -100,7 +100,7 @@ async def run_in_thread(function: Callable[[], T]) -> T:
     return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
 
 
-def json_response(content: Json, status: int = 200) -> Response:
+def json_response(content: Json | list[Json], status: int = 200) -> Response:
     """Returns a JSON response. A 429 also tells the client when to try again."""
     headers = {"Retry-After": "1"} if status == 429 else None
     return Response(encode_json(content), status, headers, media_type="application/json")

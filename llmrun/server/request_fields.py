@@ -1,6 +1,6 @@
 """Sorts a request's fields into the known, the ignored and the refused, and checks those that dialects share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any, TypeVar
 
 from llmrun import ArgumentError
@@ -8,7 +8,7 @@ from llmrun.config.checks import brief, one_of
 from llmrun.server.http import Json
 from llmrun.server.ignored_fields import note_ignored
 
-Unsupported = Mapping[str, tuple[object, ...]]
+Unsupported = Mapping[str, Container[object]]
 """Maps each field that llmrun doesn't support to its values that ask for nothing, which many clients send anyway."""
 
 T = TypeVar("T")

@@ -103,10 +103,8 @@ def test_an_overflow_is_a_400_with_both_counts(client, stream):
     [
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "'custom'"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}, "if": {}}}}}, "if"),
-        ({"reasoning_effort": "high"}, "does not support thinking"),
-        ({"verbosity": "low"}, "support verbosity"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort"),
         ({"temperature": -1}, "temperature"),
-        ({"max_completion_tokens": 9}, "disagree"),
         ({"logit_bias": {"999999": 1}}, "999999"),
         ({"messages": "hi"}, "messages"),
     ],

@@ -7,8 +7,8 @@ import httpx
 
 from tests.support.processes import running_server
 
-# These would stop the other requests, or make each load the model again.
-DISRUPTIVE = "^/(pause_generation|unload|update_weights_from_disk)$"
+# These would stop the other requests, or make each load the model again, or ask the hub for a model.
+DISRUPTIVE = "^/(pause_generation|unload|update_weights_from_disk|api/pull|api/delete)$"
 
 
 def test_schemathesis_provokes_no_server_error(tiny_path, tmp_path):

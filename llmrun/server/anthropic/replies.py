@@ -4,9 +4,8 @@ import contextlib
 import json
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
-from llmrun import Chunk, Reply, Stream
+from llmrun import Reply, Stream
 from llmrun.server.blocks import BlockFormat, ContentBlock, blocks_of
 from llmrun.server.http import Json
 from llmrun.server.reply_fields import timings_of
@@ -24,29 +23,20 @@ _DELTAS = {
 class MessageFormat(BlockFormat):
     """Writes one message. It reads the stream only for the prompt's length, which the first event must give."""
 
-    def __init__(self, model_name: str, stream: Stream, omits_thinking: bool) -> None:
+    def __init__(self, model_name: str, stream: Stream) -> None:
         super().__init__()
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model_name}
         self._stream = stream
-        self._omits_thinking = omits_thinking
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         (reply,) = replies
-        choice = reply.choices[0]
-        if self._omits_thinking:
-            choice = replace(choice, reasoning="")
-        content = [_content_block(each, _SIGNATURE) for each in blocks_of(choice)]
+        content = [_content_block(each, _SIGNATURE) for each in blocks_of(reply.choices[0])]
         return {**self._head, "content": content, **_stop_fields(reply), **_usage_fields(reply)}
 
     def opening(self) -> Iterator[Json]:
         usage = {"input_tokens": self._stream.prompt_tokens, "output_tokens": 0}
         message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": message}
-
-    def events(self, prompt_index: int, chunk: Chunk) -> Iterator[Json]:
-        if self._omits_thinking:
-            chunk = replace(chunk, reasoning="")
-        return super().events(prompt_index, chunk)
 
     def closing(self, replies: Sequence[Reply]) -> Iterator[Json]:
         (reply,) = replies

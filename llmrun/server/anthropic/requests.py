@@ -1,110 +1,124 @@
 """Translates a request of Anthropic's Messages API into the Python API's arguments."""
 
+import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
-from llmrun import ArgumentError, Model
-from llmrun.chat.messages import MAX_MESSAGES, text_of
-from llmrun.config.checks import brief, integer, one_of
-from llmrun.config.sampling_params import SETTINGS
+from llmrun import Model
+from llmrun.chat.messages import MAX_MESSAGES
+from llmrun.config.checks import one_of, text
+from llmrun.config.template_options import NO_BUDGET, TemplateOptions
+from llmrun.runtime.info import spec_of
 from llmrun.server import openapi
+from llmrun.server.anthropic.content import chat_messages, text_of_blocks
+from llmrun.server.chat_fields import function_tools
 from llmrun.server.http import Body, Items, Json
-from llmrun.server.request_fields import Unsupported, optional_object, schema_of_format, supported_fields
+from llmrun.server.reasoning_fields import ReasoningFields, level_of_effort
+from llmrun.server.request_fields import Unsupported, schema_of_format, supported_fields
+from llmrun.server.sampling_fields import sampling_keywords
 
 _METADATA = ("metadata", "cache_control", "service_tier", "speed", "inference_geo", "user_profile_id", "workspace_id")
 _UNSUPPORTED: Unsupported = {
     "mcp_servers": ([],),
-    "context_management": ({}, {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
     "n": (1,),
-    "logprobs": (),
-    "top_logprobs": (),
-    "prompt_logprobs": (),
+    "n_cmpl": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "prompt_logprobs": (False,),
 }
-_TOOL_FIELDS = ("type", "name", "description", "input_schema", "strict")
-_TOOL_METADATA = ("cache_control", "eager_input_streaming", "defer_loading")
-_TOOL_UNSUPPORTED: Unsupported = {"allowed_callers": (["direct"],), "input_examples": ([],)}
+_TOOL_FIELDS = ("name", "description", "input_schema", "strict", "input_examples")
+_TOOL_METADATA = ("type", "cache_control", "eager_input_streaming", "defer_loading")
 _TOOL_CHOICE_MODES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code puts a line first that changes with every request, and would leave nothing to find in the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-# A budget for thinking is no hard limit here. It only chooses an effort.
+# A budget for thinking also chooses an effort, so that a model that has efforts aims at a fitting length.
 _MAX_LOW_EFFORT_TOKENS = 4096
 _MAX_MEDIUM_EFFORT_TOKENS = 16384
 
 
-class InputMessage(Body, extra="ignore"):
+class InputMessage(Body):
     """Holds one message, whose content is a text or a list of blocks."""
 
     role: str
     content: str | Items[dict[str, Any]]
 
 
-class CountRequest(Body, extra="allow"):
-    """Holds the body of /v1/messages/count_tokens, which is all that decides a prompt."""
+class ToolChoice(Body):
+    """Says whether the model must call a tool, and which."""
+
+    type: Literal["auto", "any", "none", "tool"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class OutputConfig(Body):
+    """Says how hard the model thinks, and what form its text has."""
+
+    effort: str | None = None
+    format: dict[str, Any] | None = None
+
+
+class MessagesRequest(ReasoningFields, extra="allow"):
+    """Holds the body of /v1/messages, or of its count_tokens. The undeclared fields are checked by `options`."""
+
+    openapi_fields = openapi.sampling_fields(without=_UNSUPPORTED)
 
     messages: Items[InputMessage] = pydantic.Field(max_length=MAX_MESSAGES)
     model: str | None = None
     system: str | Items[dict[str, Any]] | None = None
     tools: Items[dict[str, Any]] | None = None
-    tool_choice: dict[str, Any] | None = None
-    thinking: dict[str, Any] | None = None
-    output_config: dict[str, Any] | None = None
+    tool_choice: ToolChoice | None = None
+    output_config: OutputConfig | None = None
     output_format: dict[str, Any] | None = None
-
-    def conversation(self) -> list[Json]:
-        """Returns the system prompt and the messages as chat messages."""
-        system = _BILLING_LINE.sub("", text_of("system", self.system or "", is_newest=False))
-        messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        for index, message in enumerate(self.messages):
-            messages += _chat_messages(f"messages[{index}]", message, is_newest=message is self.messages[-1])
-        return messages
-
-    def chat_options(self, model: Model) -> Json:
-        """Returns the Python API's keywords for tools, structured output and reasoning."""
-        output_config = supported_fields(self.output_config, ("effort", "format"))
-        choice = self.tool_choice or {"type": "auto"}
-        choice_type = one_of("tool_choice.type", choice.get("type"), (*_TOOL_CHOICE_MODES, "tool"))
-        return {
-            "tools": [_function_tool(each) for each in self.tools or ()],
-            "tool_choice": {"name": choice.get("name")} if choice_type == "tool" else _TOOL_CHOICE_MODES[choice_type],
-            "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
-            "schema": schema_of_format("output_config.format", output_config.get("format", self.output_format)),
-            "reasoning": self._reasoning(output_config.get("effort"), model),
-            "continue_final_message": bool(self.messages) and self.messages[-1].role == "assistant",
-        }
-
-    def sampling_options(self) -> Json:
-        """Returns the sampling settings among the undeclared fields. Raises ArgumentError for an unsupported one."""
-        return supported_fields(self.model_extra, SETTINGS, _METADATA, _UNSUPPORTED)
-
-    def _reasoning(self, effort: object, model: Model) -> object:
-        """Returns the `reasoning` keyword. It is off unless asked for, and a model that can't think just answers."""
-        thinking = self.thinking or {"type": "disabled"}
-        kind = one_of("thinking.type", thinking.get("type"), ("enabled", "disabled", "adaptive", "between_tools"))
-        if kind == "enabled" and effort is None:
-            effort = _effort_for_budget(integer("thinking.budget_tokens", thinking.get("budget_tokens"), 1))
-        if kind == "disabled" or "thinking" not in model.info().capabilities:
-            return False
-        return effort or True
-
-
-class MessagesRequest(CountRequest):
-    """Holds the body of /v1/messages."""
-
-    openapi_fields = openapi.sampling_fields(without=_UNSUPPORTED)
-
     stop_sequences: Items[str] | None = None
     stream: bool | None = None
 
-    @property
-    def omits_thinking(self) -> bool:
-        """Returns whether the model's reasoning is to be left out of the reply."""
-        return (self.thinking or {}).get("display") == "omitted"
+    def conversation(self) -> list[Json]:
+        """Returns the system prompt and the messages as chat messages."""
+        system = text_of_blocks("system", self.system or "", "system[]", is_newest=False)
+        system = _BILLING_LINE.sub("", system)
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        for index, message in enumerate(self.messages):
+            role = one_of(f"messages[{index}].role", message.role, ("user", "assistant", "system"))
+            messages += chat_messages(f"messages[{index}]", role, message.content, message is self.messages[-1])
+        return messages
+
+    def options(self, model: Model) -> Json:
+        """Returns the keywords for the Python API. Raises ArgumentError for a field that llmrun doesn't support."""
+        extra = {"stop": self.stop_sequences} | (self.model_extra or {})
+        keywords = sampling_keywords(extra, metadata=_METADATA, unsupported=_UNSUPPORTED)
+        keywords |= self.reasoning_keywords(model)
+        if keywords["reasoning"] is None and not self._is_reasoning_chosen(model):
+            keywords["reasoning"] = False
+        choice = self.tool_choice or ToolChoice()
+        format = self.output_config and self.output_config.format
+        return keywords | {
+            "tools": [_function_tool(each) for each in function_tools(self.tools or (), "custom")],
+            "tool_choice": {"name": choice.name} if choice.type == "tool" else _TOOL_CHOICE_MODES[choice.type],
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "schema": schema_of_format("output_config.format", format or self.output_format),
+            "continue_final_message": bool(self.messages) and self.messages[-1].role == "assistant",
+        }
+
+    def _levels(self) -> dict[str, bool | str | None]:
+        """Adds the effort, which counts only beside `thinking`."""
+        levels = super()._levels()
+        effort = level_of_effort("output_config.effort", self.output_config and self.output_config.effort)
+        if self.thinking and levels["thinking"]:
+            levels["thinking"] = _effort_for_budget(self.thinking.budget_tokens) if effort is None else effort
+        return levels
+
+    def _is_reasoning_chosen(self, model: Model) -> bool:
+        """Returns whether the template's keywords or the model's defaults say how to reason. Otherwise it is off."""
+        asked = TemplateOptions(chat_template_kwargs=self.chat_template_kwargs)
+        return asked.over(spec_of(model.info()).options).effort is not None
 
 
-def _effort_for_budget(budget_tokens: int) -> str:
+def _effort_for_budget(budget_tokens: int | None) -> bool | str:
+    if budget_tokens is None or budget_tokens == NO_BUDGET:
+        return True
     if budget_tokens <= _MAX_LOW_EFFORT_TOKENS:
         return "low"
     if budget_tokens <= _MAX_MEDIUM_EFFORT_TOKENS:
@@ -113,37 +127,9 @@ def _effort_for_budget(budget_tokens: int) -> str:
 
 
 def _function_tool(tool: Json) -> Json:
-    """Returns a tool in OpenAI's form. Raises ArgumentError for one that Anthropic's servers would run."""
-    if tool.get("type") not in (None, "custom"):
-        raise ArgumentError(f"The tool of type {brief(tool['type'])} is Anthropic's own. Leave it out.")
-    fields = supported_fields(tool, _TOOL_FIELDS, _TOOL_METADATA, _TOOL_UNSUPPORTED)
-    parameters = fields.pop("input_schema", None)
-    return {"parameters": parameters, **fields, "type": "function"}
-
-
-def _chat_messages(name: str, message: InputMessage, is_newest: bool) -> Iterator[Json]:
-    """Yields a chat message for each tool result in the message, and then one for the rest. `name` is for errors."""
-    one_of(f"{name}.role", message.role, ("user", "assistant", "system"))
-    blocks = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
-    parts = []
-    reasoning = []
-    calls = []
-    has_results = False
-    for block in blocks:
-        match block.get("type"):
-            case "tool_result":
-                text = text_of(f"A tool_result in {name}", block.get("content") or "", is_newest=is_newest)
-                if block.get("is_error"):
-                    text = f"Error: {text}"
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
-                has_results = True
-            case "tool_use":
-                arguments = optional_object(f"An input in {name}", block.get("input"))
-                calls.append({"id": block.get("id"), "function": {"name": block.get("name"), "arguments": arguments}})
-            case "thinking" | "redacted_thinking":
-                reasoning.append(text_of(f"The thinking in {name}", block.get("thinking", ""), is_newest=False))
-            case _:
-                parts.append(block)
-    if parts or not has_results:
-        text = text_of(f"{name}.content", parts, is_newest=is_newest)
-        yield {"role": message.role, "content": text, "reasoning_content": "".join(reasoning), "tool_calls": calls}
+    """Returns a tool in OpenAI's form, with its examples at the end of its description."""
+    fields = supported_fields(tool, _TOOL_FIELDS, _TOOL_METADATA, where="tools[]")
+    if examples := fields.pop("input_examples", None):
+        description = text("A tool's description", fields.get("description", ""))
+        fields["description"] = f"{description}\nExamples of input: {json.dumps(examples, ensure_ascii=False)}".lstrip()
+    return {"parameters": fields.pop("input_schema", None), **fields}

@@ -4,10 +4,11 @@ from fastapi import Response
 
 from llmrun import Pool
 from llmrun.server.anthropic.replies import MessageFormat
-from llmrun.server.anthropic.requests import CountRequest, MessagesRequest
+from llmrun.server.anthropic.requests import MessagesRequest
+from llmrun.server.chat_fields import chat_options_of
 from llmrun.server.dialects import AnthropicDialect
 from llmrun.server.generation import GenerationResponse
-from llmrun.server.http import Json, json_response, post_route
+from llmrun.server.http import json_response, post_route
 from llmrun.server.reply_fields import reply_model_name
 from llmrun.server.routing import Router
 
@@ -18,15 +19,14 @@ def routes(pool: Pool) -> Router:
     @post_route(router, "", MessagesRequest)
     def create(body: MessagesRequest) -> Response:
         model = pool.get(body.model or None)
-        options: Json = {"stop": body.stop_sequences} | body.sampling_options() | body.chat_options(model)
-        stream = model.stream(body.conversation(), **options)
-        format = MessageFormat(reply_model_name(model, body.model), stream, body.omits_thinking)
-        return GenerationResponse([stream], format, is_streamed=bool(body.stream))
+        stream = model.stream(body.conversation(), **body.options(model))
+        format = MessageFormat(reply_model_name(model, body.model), stream)
+        return GenerationResponse([stream], format, bool(body.stream), body.omits_reasoning)
 
-    @post_route(router, "/count_tokens", CountRequest)
-    def count(body: CountRequest) -> Response:
+    @post_route(router, "/count_tokens", MessagesRequest)
+    def count(body: MessagesRequest) -> Response:
         model = pool.get(body.model or None)
-        body.sampling_options()  # they change no count, but an unsupported field is still refused
-        return json_response({"input_tokens": model.count_tokens(body.conversation(), **body.chat_options(model))})
+        options = chat_options_of(body.options(model))
+        return json_response({"input_tokens": model.count_tokens(body.conversation(), **options)})
 
     return router

@@ -11,11 +11,14 @@ from llmrun.server.http import Json
 # Each metric's help text, and how to read its value from a model's status.
 _METRICS: dict[str, tuple[str, Callable[[Json], float]]] = {
     "llamacpp:prompt_tokens_total": ("Prompt tokens computed", lambda s: s["prompt_tokens"] - s["cached_tokens"]),
+    "llamacpp:prompt_tokens_cached_total": ("Prompt tokens found in the cache", lambda s: s["cached_tokens"]),
     "llamacpp:prompt_seconds_total": ("Time to first tokens", lambda s: s["prefill_s"]),
     "llamacpp:tokens_predicted_total": ("Tokens written", lambda s: s["completion_tokens"]),
     "llamacpp:tokens_predicted_seconds_total": ("Time from first to last tokens", lambda s: s["decode_s"]),
     "llamacpp:requests_processing": ("Open requests, running or queued", lambda s: s["requests"]),
-    "llmrun_replies_total": ("Finished replies", lambda s: s["replies"]),
+    "llamacpp:spec_decode_num_draft_tokens_total": ("Tokens drafted", lambda s: s["draft_tokens"]),
+    "llamacpp:spec_decode_num_accepted_tokens_total": ("Drafted tokens accepted", lambda s: s["draft_tokens_accepted"]),
+    "llmrun_replies_total": ("Finished replies, and requests to embed or rerank", lambda s: s["replies"]),
     "llmrun_cached_tokens_total": ("Prompt tokens found in the cache", lambda s: s["cached_tokens"]),
     "llmrun_draft_tokens_total": ("Tokens drafted", lambda s: s["draft_tokens"]),
     "llmrun_draft_tokens_accepted_total": ("Drafted tokens accepted", lambda s: s["draft_tokens_accepted"]),

@@ -1,27 +1,19 @@
-"""Translates OpenAI's chat and completion requests into the Python API's arguments.
-
-Sampling settings pass through by name, and the Python API checks them.
-"""
+"""Translates OpenAI's chat and completion requests into the Python API's arguments."""
 
 from typing import Any, ClassVar
 
 import pydantic
 
-from llmrun import ArgumentError
-from llmrun.config.checks import INT32_MAX
-from llmrun.config.sampling_params import MAX_CHOICES, MAX_TOP_LOGPROBS, SETTINGS
+from llmrun import ArgumentError, Model
+from llmrun.config.sampling_params import MAX_CHOICES, MAX_TOP_LOGPROBS
 from llmrun.server import limits, openapi
-from llmrun.server.chat_fields import known_tools
+from llmrun.server.chat_fields import known_messages, known_tool_choice, known_tools
 from llmrun.server.http import Body, Json
 from llmrun.server.openapi import FLAG, OBJECT, TEXT
-from llmrun.server.request_fields import (
-    Unsupported,
-    as_batch,
-    optional_object,
-    schema_of_format,
-    supported_fields,
-    value_of_synonyms,
-)
+from llmrun.server.prompts import prompts_of
+from llmrun.server.reasoning_fields import ReasoningFields
+from llmrun.server.request_fields import Unsupported
+from llmrun.server.sampling_fields import FORMAT_FIELDS, pop_format_keywords, sampling_keywords
 
 METADATA = (
     "user",
@@ -33,20 +25,13 @@ METADATA = (
     "prompt_cache_retention",
     "prompt_cache_options",
 )
-_UNSUPPORTED: Unsupported = {
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-    "suffix": ("",),
-    "best_of": (1,),
-    "typical_p": (1,),
-    "mirostat": (0,),
-    "xtc_probability": (0,),
-    "prompt_logprobs": (),
+_CHAT_FIELDS = {
+    "tools": {"type": "array", "items": OBJECT},
+    "tool_choice": {"anyOf": [TEXT, OBJECT]},
+    "parallel_tool_calls": FLAG,
+    "continue_final_message": FLAG,
+    "add_generation_prompt": FLAG,
 }
-_MAX_TOKENS_SYNONYMS = ("max_completion_tokens", "n_predict")
-_STRUCTURED_OUTPUT_FIELDS = {"response_format": OBJECT, "json_schema": OBJECT, "grammar": TEXT, "regex": TEXT}
 
 
 class StreamOptions(Body):
@@ -57,9 +42,10 @@ class StreamOptions(Body):
 
 
 class GenerationRequest(Body, extra="allow"):
-    """Holds what chat and completion requests share. The undeclared fields are checked by `options`."""
+    """Holds what chat and completion requests share. The undeclared fields are checked by `_keywords`."""
 
     own_fields: ClassVar[Json] = {}  # the undeclared fields that only this subclass takes, with their schemas
+    unsupported: ClassVar[Unsupported] = {}
 
     model: str | None = None
     stream: bool | None = None
@@ -69,74 +55,80 @@ class GenerationRequest(Body, extra="allow"):
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def options(self) -> Json:
-        """Returns the keywords for the Python API. Raises ArgumentError for a field that llmrun doesn't support."""
-        known = [*SETTINGS, *_MAX_TOKENS_SYNONYMS, *_STRUCTURED_OUTPUT_FIELDS, *self.own_fields]
-        given = supported_fields(self.model_extra, known, METADATA, _UNSUPPORTED)
-        token_limits = {name: given.pop(name, None) for name in ("max_tokens", *_MAX_TOKENS_SYNONYMS)}
-        max_tokens = value_of_synonyms("limits", token_limits)
-        if max_tokens == -1:  # llama-server's "no limit"
-            max_tokens = INT32_MAX
-        schemas = {
-            "response_format": schema_of_format("response_format", given.pop("response_format", None)),
-            "json_schema": given.pop("json_schema", None),
-        }
-        schema = value_of_synonyms("schemas", schemas)
-        return given | {"max_tokens": max_tokens, "schema": schema, "grammar": given.get("grammar") or None}
+    def _keywords(self) -> Json:
+        """Returns the undeclared fields as keywords. Raises ArgumentError for one that llmrun doesn't support."""
+        keywords = sampling_keywords(self.model_extra, [*FORMAT_FIELDS, *self.own_fields], METADATA, self.unsupported)
+        formats = pop_format_keywords(keywords)
+        return keywords | formats
 
 
-class ChatCompletionRequest(GenerationRequest):
-    """Holds the body of /v1/chat/completions, whose messages already have the Python API's form."""
+class ChatCompletionRequest(ReasoningFields, GenerationRequest, extra="allow"):
+    """Holds the body of /v1/chat/completions, whose messages have nearly the Python API's form."""
 
-    own_fields: ClassVar[Json] = {
-        "tools": {"type": "array", "items": OBJECT},
-        "tool_choice": {"anyOf": [TEXT, OBJECT]},
-        "parallel_tool_calls": FLAG,
-        "continue_final_message": FLAG,
-        "reasoning_effort": TEXT,
-        "chat_template_kwargs": OBJECT,
+    own_fields = _CHAT_FIELDS
+    unsupported: ClassVar[Unsupported] = {
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "audio": (),
+        "web_search_options": (),
+        "suffix": ("",),
+        "echo": (False,),
+        "prompt_logprobs": (False,),
+        "add_special_tokens": (False,),
+        "chat_template": ("",),
+        "documents": ([],),
+        "reasoning_format": ("auto", "deepseek", "parsed"),  # the others leave the reasoning in the content
     }
-    openapi_fields = openapi.sampling_fields() | _STRUCTURED_OUTPUT_FIELDS | own_fields | {"messages": openapi.MESSAGES}
+    openapi_fields = openapi.sampling_fields() | FORMAT_FIELDS | _CHAT_FIELDS | {"messages": openapi.MESSAGES}
 
     messages: list[Any]
 
-    def options(self) -> Json:
-        given = super().options()
-        given["tools"] = known_tools(given.get("tools"))
-        template_kwargs = optional_object("chat_template_kwargs", given.pop("chat_template_kwargs", None))
-        switches = supported_fields(template_kwargs, ("enable_thinking", "reasoning_effort"))
-        effort = given.pop("reasoning_effort", switches.get("reasoning_effort"))
-        enable_thinking = switches.get("enable_thinking")
-        if effort is None or enable_thinking is False:
-            return given | {"reasoning": enable_thinking}
-        return given | {"reasoning": effort}
+    def conversation(self) -> list[Any]:
+        """Returns the messages without their unknown fields."""
+        return list(known_messages(self.messages))
+
+    def options(self, model: Model) -> Json:
+        """Returns the keywords for `Model.stream`."""
+        keywords = self._keywords() | self.reasoning_keywords(model)
+        keywords["tools"] = known_tools(keywords.get("tools"))
+        keywords["tool_choice"] = known_tool_choice(keywords.get("tool_choice"))
+        return keywords
 
 
 class CompletionRequest(GenerationRequest):
     """Holds the body of /v1/completions. Here `logprobs` is a count, which the Python API calls `top_logprobs`."""
 
-    openapi_fields = openapi.sampling_fields(without=["logprobs"]) | _STRUCTURED_OUTPUT_FIELDS
+    unsupported: ClassVar[Unsupported] = {
+        "prompt_logprobs": (False,),
+        "add_special_tokens": (True,),
+        "prompt_embeds": (),
+    }
+    openapi_fields = openapi.sampling_fields(without=["logprobs"]) | FORMAT_FIELDS
 
     prompt: Any
+    suffix: str | None = None
     logprobs: int | None = pydantic.Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool | None = None
 
-    def prompts(self) -> list[Any]:
+    def prompts(self, model: Model, options: Json) -> list[Any]:
         """Returns the prompts, and checks the limits that count all of them together."""
-        prompts = as_batch("prompt", self.prompt, MAX_CHOICES)
-        extra = self.model_extra or {}
-        n = extra.get("n")
+        prompts = prompts_of(model, "prompt", self.prompt, MAX_CHOICES)
+        n = options.get("n")
         if isinstance(n, int) and n <= MAX_CHOICES and n * len(prompts) > limits.CHOICES:
             raise ArgumentError(f"That asks for {n * len(prompts)} choices in all. Ask for {limits.CHOICES} at most.")
-        biases = extra.get("logit_bias")
+        biases = options.get("logit_bias")
         if isinstance(biases, dict | list) and len(biases) * len(prompts) > limits.BIASES:
             raise ArgumentError(f"logit_bias counts for each prompt, and may have {limits.BIASES:,} entries in all.")
         return prompts
 
     def options(self) -> Json:
+        """Returns the keywords for `Model.stream_completion`."""
         if self.echo and self.stream:
             raise ArgumentError("llmrun doesn't support echo in a stream. Leave one of them out.")
-        options = super().options()
+        if self.echo and self.suffix:
+            raise ArgumentError("llmrun doesn't support echo with a suffix. Leave one of them out.")
+        options = self._keywords() | {"suffix": self.suffix or None}
         if self.logprobs is not None:
             options |= {"logprobs": True, "top_logprobs": self.logprobs, "prompt_logprobs": bool(self.echo)}
         return options

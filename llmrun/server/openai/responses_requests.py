@@ -5,31 +5,55 @@ Nothing is stored, so each request brings the whole conversation.
 
 from typing import Any
 
-from llmrun import ArgumentError
+from llmrun import ArgumentError, Model
 from llmrun.chat.messages import text_of
-from llmrun.config.checks import brief
+from llmrun.config.checks import brief, text
 from llmrun.config.sampling_params import SETTINGS
+from llmrun.server.chat_fields import known_parts, known_tool_choice, known_tools
 from llmrun.server.http import Body, Items, Json
+from llmrun.server.ignored_fields import note_ignored
 from llmrun.server.openai.requests import METADATA, StreamOptions
 from llmrun.server.openai.responses_replies import NAMESPACE_SEPARATOR
+from llmrun.server.reasoning_fields import ReasoningFields
 from llmrun.server.request_fields import Unsupported, schema_of_format, supported_fields
+from llmrun.server.sampling_fields import sampling_keywords
 
 _UNSUPPORTED: Unsupported = {
     "background": (False,),
-    "truncation": ("disabled",),
+    "prompt": (),  # a template that OpenAI stores
     "n": (1,),
+    "n_cmpl": (1,),
     "top_logprobs": (0,),
-    "logprobs": (),
-    "prompt_logprobs": (),
-    "max_tokens": (),
+    "logprobs": (False,),
+    "prompt_logprobs": (False,),
 }
-_TOOL_METADATA = ("defer_loading", "output_schema")
-_TOOL_UNSUPPORTED: Unsupported = {"allowed_callers": (["direct"],), "async": (False,)}
 _STATEFUL_FIELDS = ("previous_response_id", "conversation")
 _NOT_STORED = "llmrun stores no responses. Send the whole conversation as input, with store set to false."
+_ECHOED_FIELDS = {
+    *("instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens", "reasoning", "text"),
+    *SETTINGS,
+    *METADATA,
+}
+# The fields of each type of input item that llmrun reads.
+_ITEM_FIELDS = {
+    "message": ("role", "content"),
+    "reasoning": ("content", "summary"),
+    "function_call": ("call_id", "namespace", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+    "custom_tool_call": ("call_id", "namespace", "name", "input"),
+    "custom_tool_call_output": ("call_id", "output"),
+    "additional_tools": ("role", "tools"),
+}
+_ITEM_METADATA = ("type", "id", "status", "encrypted_content")
 
 
-class ResponsesRequest(Body, extra="allow"):
+class TextOptions(Body):
+    """Says what form the reply's text has."""
+
+    format: dict[str, Any] | None = None
+
+
+class ResponsesRequest(ReasoningFields, extra="allow"):
     """Holds the body of /v1/responses. The undeclared fields are checked by `options`."""
 
     input: str | Items[dict[str, Any]]
@@ -38,9 +62,10 @@ class ResponsesRequest(Body, extra="allow"):
     tools: Items[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     max_output_tokens: int | None = None
-    reasoning: dict[str, Any] | None = None
-    text: dict[str, Any] | None = None
+    text: TextOptions | None = None
     include: Items[str] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -48,12 +73,11 @@ class ResponsesRequest(Body, extra="allow"):
     def conversation(self) -> list[Json]:
         """Returns the instructions and the input items as chat messages."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        for index, item in enumerate(items):
+        for index, item in enumerate(self._items()):
             _add_item(messages, f"input[{index}]", item)
         return messages
 
-    def options(self) -> Json:
+    def options(self, model: Model) -> Json:
         """Returns the keywords for the Python API. Raises ArgumentError for a field that llmrun doesn't support."""
         extra = self.model_extra or {}
         for name in _STATEFUL_FIELDS:
@@ -61,34 +85,49 @@ class ResponsesRequest(Body, extra="allow"):
                 raise ArgumentError(f"{name} can't be used: {_NOT_STORED}")
         if "message.output_text.logprobs" in (self.include or ()):
             raise ArgumentError("This route gives no logprobs. Use /v1/chat/completions for them.")
-        reasoning = supported_fields(self.reasoning, ("effort",), ignored=("summary", "generate_summary", "context"))
-        text = supported_fields(self.text, ("format",), unsupported={"verbosity": ("medium",)})
-        settings = supported_fields(extra, SETTINGS, (*METADATA, "client_metadata"), _UNSUPPORTED)
-        return settings | {
-            "tools": [function for tool in self.tools or () for function in _functions(tool)],
-            "tool_choice": self.tool_choice,
+        metadata = (*METADATA, *_STATEFUL_FIELDS, "client_metadata")
+        keywords = sampling_keywords(extra, metadata=metadata, unsupported=_UNSUPPORTED)
+        if self.max_output_tokens is not None:
+            keywords["max_tokens"] = self.max_output_tokens
+        keywords |= self.reasoning_keywords(model)
+        return keywords | {
+            "tools": self._functions(),
+            "tool_choice": known_tool_choice(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
-            "max_tokens": self.max_output_tokens,
-            "reasoning": reasoning.get("effort"),
-            "schema": schema_of_format("text.format", text.get("format")),
+            "continue_final_message": self.continue_final_message,
+            "add_generation_prompt": self.add_generation_prompt,
+            "schema": schema_of_format("text.format", self.text and self.text.format),
         }
 
     def echoed_fields(self) -> Json:
         """Returns the fields that the response object repeats."""
-        return self.model_dump(exclude={"input", "stream", "stream_options", "include"}, exclude_none=True)
+        return self.model_dump(include=_ECHOED_FIELDS, exclude_none=True)
+
+    def _items(self) -> list[Json]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+
+    def _functions(self) -> Any:
+        """Returns the functions among the request's tools, and among those that its input items add."""
+        groups = [
+            {"tools": self.tools or []},
+            *(each for each in self._items() if each.get("type") == "additional_tools"),
+        ]
+        return known_tools([tool for group in groups for tool in _members(group)])
 
 
-def _functions(tool: Json) -> list[Json]:
-    """Returns the tool itself, or a namespace's functions under their full names."""
-    members = tool.get("tools")
-    is_namespace = tool.get("type") == "namespace"
-    if is_namespace and isinstance(members, list) and all(isinstance(each, dict) for each in members):
-        functions = []
-        for member in members:
-            functions += _functions(member | {"name": _full_name(tool.get("name"), member)})
-        return functions
-    # Every field counts as known here, since the Python API checks those that remain.
-    return [supported_fields(tool, tool.keys(), _TOOL_METADATA, _TOOL_UNSUPPORTED)]
+def _members(group: Json) -> list[Json]:
+    """Returns the `tools` of a request or a namespace. Those of a namespace within it come under their full names."""
+    given = group.get("tools")
+    if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
+        raise ArgumentError(f"tools must be a list of objects, not {brief(given)}.")
+    tools = []
+    for tool in given:
+        if tool.get("type") == "namespace":
+            supported_fields(tool, ("type", "name", "tools"), ("description",), where="tools[]")
+            tools += [each | {"name": _full_name(tool.get("name"), each)} for each in _members(tool)]
+        else:
+            tools.append(tool)
+    return tools
 
 
 def _full_name(namespace: object, function: Json) -> object:
@@ -100,23 +139,33 @@ def _add_item(messages: list[Json], name: str, item: Json) -> None:
 
     An assistant's reasoning, text and calls are separate items in that order, and become one message.
     """
-    match item.get("type") or "message":
-        case "message" if item.get("role") == "assistant":
-            _assistant_message(messages, is_for_call=False)["content"] = item.get("content")
+    kind = text(f"{name}.type", item.get("type") or "message")
+    if kind == "item_reference":
+        raise ArgumentError(f"{name} is an item_reference, but {_NOT_STORED}")
+    if kind not in _ITEM_FIELDS:
+        if not kind.endswith(("_call", "_output")):
+            raise ArgumentError(f"{name} has type {brief(kind)}. llmrun reads messages, reasoning and function calls.")
+        note_ignored(f"input[{kind}]")  # an earlier use of one of OpenAI's own tools, in a conversation begun there
+        return
+    item = supported_fields(item, _ITEM_FIELDS[kind], _ITEM_METADATA, where="input[]")
+    match kind:
         case "message":
-            messages.append({"role": item.get("role"), "content": item.get("content")})
+            content = known_parts(item.get("content"), "input[].content[]")
+            if item.get("role") == "assistant":
+                _assistant_message(messages, is_for_call=False)["content"] = content
+            else:
+                messages.append({"role": item.get("role"), "content": content})
         case "reasoning":
-            _assistant_message(messages, is_for_call=False)["reasoning_content"] = _reasoning_text(name, item)
-        case "function_call":
-            function = {"name": _full_name(item.get("namespace"), item), "arguments": item.get("arguments")}
+            if reasoning := _reasoning_text(name, item):  # OpenAI's own is encrypted
+                _assistant_message(messages, is_for_call=False)["reasoning_content"] = reasoning
+        case "function_call" | "custom_tool_call":
+            arguments = {"input": item["input"]} if "input" in item else item.get("arguments")
+            function = {"name": _full_name(item.get("namespace"), item), "arguments": arguments}
             call = {"id": item.get("call_id"), "function": function}
             _assistant_message(messages, is_for_call=True)["tool_calls"].append(call)
-        case "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
-        case "item_reference":
-            raise ArgumentError(f"{name} is an item_reference, but {_NOT_STORED}")
-        case kind:
-            raise ArgumentError(f"{name} has type {brief(kind)}. llmrun reads messages, reasoning and function calls.")
+        case "function_call_output" | "custom_tool_call_output":
+            content = known_parts(item.get("output"), "input[].output[]")
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
 
 
 def _assistant_message(messages: list[Json], is_for_call: bool) -> Json:
@@ -136,4 +185,4 @@ def _reasoning_text(name: str, item: Json) -> str:
     parts = item.get("content") or item.get("summary") or []
     if isinstance(parts, list):
         parts = [each | {"type": "text"} for each in parts if isinstance(each, dict)]
-    return text_of(f"{name}.content", parts, is_newest=False)
+    return text_of(f"{name}.content", known_parts(parts, "input[].content[]"), is_newest=False)

@@ -1,4 +1,4 @@
-"""Provides OpenAI's routes for chat completions, completions, Responses and models."""
+"""Provides OpenAI's routes for writing text and listing models, and llama-server's that take the same bodies."""
 
 import time
 
@@ -6,7 +6,8 @@ from fastapi import HTTPException, Response
 
 from llmrun import Model, Pool
 from llmrun.runtime.info import Info
-from llmrun.server.chat_fields import known_messages
+from llmrun.runtime.model import render_chat
+from llmrun.server.chat_fields import chat_options_of
 from llmrun.server.dialects import ResponsesDialect
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import Json, json_response, post_route
@@ -17,6 +18,8 @@ from llmrun.server.openai.responses_requests import ResponsesRequest
 from llmrun.server.reply_fields import reply_model_name, timestamp
 from llmrun.server.routing import Router
 
+_LLAMA_SERVER_STATES = {"ready": "loaded", "unloaded": "unloaded", "stopped": "unloaded"}
+
 
 def routes(pool: Pool) -> list[Router]:
     router = Router()
@@ -25,17 +28,27 @@ def routes(pool: Pool) -> list[Router]:
 
     @post_route(router, "/v1/chat/completions", ChatCompletionRequest, ["/chat/completions"])
     def chat(body: ChatCompletionRequest) -> Response:
-        options = body.options()
         model = pool.get(body.model or None)
-        stream = model.stream(known_messages(body.messages), **options)
+        options = body.options(model)
+        stream = model.stream(body.conversation(), **options)
         format = ChatFormat(_reply_options(model, body, options))
-        return GenerationResponse([stream], format, is_streamed=bool(body.stream))
+        return GenerationResponse([stream], format, bool(body.stream), body.omits_reasoning)
+
+    @post_route(router, "/v1/chat/completions/input_tokens", ChatCompletionRequest, ["/chat/completions/input_tokens"])
+    def count_chat(body: ChatCompletionRequest) -> Response:
+        return _count_tokens(pool, body)
+
+    @post_route(router, "/apply-template", ChatCompletionRequest)
+    def apply_template(body: ChatCompletionRequest) -> Response:
+        model = pool.get(body.model or None)
+        prompt = render_chat(model, body.conversation(), **chat_options_of(body.options(model)))
+        return json_response({"prompt": prompt})
 
     @post_route(router, "/v1/completions", CompletionRequest)
     def complete(body: CompletionRequest) -> Response:
         options = body.options()
         model = pool.get(body.model or None)
-        prompts = body.prompts()
+        prompts = body.prompts(model, options)
         streams = [model.stream_completion(prompt, **options) for prompt in prompts]
         echoes = []
         if body.echo:
@@ -46,24 +59,35 @@ def routes(pool: Pool) -> list[Router]:
     @post_route(responses_router, "/v1/responses", ResponsesRequest, ["/responses"])
     def create(body: ResponsesRequest) -> Response:
         model = pool.get(body.model or None)
-        stream = model.stream(body.conversation(), **body.options())
+        stream = model.stream(body.conversation(), **body.options(model))
         format = ResponsesFormat(body.echoed_fields() | {"model": reply_model_name(model, body.model)})
-        return GenerationResponse([stream], format, is_streamed=bool(body.stream))
+        return GenerationResponse([stream], format, bool(body.stream), body.omits_reasoning)
+
+    @post_route(responses_router, "/v1/responses/input_tokens", ResponsesRequest, ["/responses/input_tokens"])
+    def count_response(body: ResponsesRequest) -> Response:
+        return _count_tokens(pool, body)
 
     @router.get("/v1/models")
     @router.get("/models", include_in_schema=False)
     def list_models() -> Response:
-        cards = [_model_card(name, info, started_at) for name, info in pool.infos().items()]
-        return json_response({"object": "list", "data": cards, "has_more": False})
+        return json_response(
+            {"object": "list", "data": list(_model_cards(pool, started_at).values()), "has_more": False}
+        )
 
     @router.get("/v1/models/{name:path}")
     def show_model(name: str) -> Response:
-        infos = pool.infos()
-        if name not in infos:
-            raise HTTPException(404, f"There is no model {name!r} here. There is: {', '.join(infos)}.")
-        return json_response(_model_card(name, infos[name], started_at))
+        cards = _model_cards(pool, started_at)
+        if name not in cards:
+            raise HTTPException(404, f"There is no model {name!r} here. There is: {', '.join(cards)}.")
+        return json_response(cards[name])
 
     return [router, responses_router]
+
+
+def _count_tokens(pool: Pool, body: ChatCompletionRequest | ResponsesRequest) -> Response:
+    model = pool.get(body.model or None)
+    count = model.count_tokens(body.conversation(), **chat_options_of(body.options(model)))
+    return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
 def _reply_options(model: Model, body: GenerationRequest, options: Json) -> ReplyOptions:
@@ -73,6 +97,17 @@ def _reply_options(model: Model, body: GenerationRequest, options: Json) -> Repl
         logprobs=bool(options.get("logprobs") or options.get("top_logprobs")),
         include_usage=body.include_usage,
     )
+
+
+def _model_cards(pool: Pool, created_at: int) -> dict[str, Json]:
+    """Returns the entries of /v1/models by name, with the `aliases` and `status` that llama-server's clients read."""
+    cards = {name: _model_card(name, info, created_at) for name, info in pool.infos().items()}
+    for status in pool.status():
+        names = [status["name"], *status["aliases"]]
+        state = _LLAMA_SERVER_STATES.get(status["state"], "loading")
+        for name in cards.keys() & names:
+            cards[name] |= {"aliases": names, "status": {"value": state}}
+    return cards
 
 
 def _model_card(name: str, info: Info | None, created_at: int) -> Json:
