@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llmrun.chat.tool_calls.history import checked_call, pair_results_with_calls
+from llmrun.chat.tool_calls.history import checked_call, with_results_paired
 from llmrun.config import checks
 from llmrun.errors import ArgumentError
 
@@ -31,7 +31,7 @@ def normalise(conversation: Conversation, system: str | None = None) -> list[Mes
     messages = [_message(f"messages[{index}]", each, is_newest=index == last) for index, each in enumerate(entries)]
     if not messages:
         raise ArgumentError("messages is empty. Give at least one.")
-    pair_results_with_calls(messages)
+    messages = with_results_paired(messages)
     if system is None:
         return messages
     if messages[0]["role"] == "system":

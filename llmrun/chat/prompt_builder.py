@@ -51,14 +51,16 @@ def build_chat_prompt(
         prefill = replace(prefill, thought=None)
     elif effort is None and prefill.thought is not None:
         effort = True
-    variables = reasoning_control.reasoning_variables(analysis, effort) | options.keywords
+    variables = reasoning_control.template_variables(analysis, effort, options.keywords)
     variables["add_generation_prompt"] = request.add_generation_prompt
 
     tools = request.tools
     formats = call_formats(analysis, request)
     prompt = _render(analysis, messages, tools.shown, formats, variables)
-    if effort is False and request.add_generation_prompt:
-        prompt = reasoning_control.without_reasoning(analysis, prompt)
+    if request.add_generation_prompt:
+        prompt = template_fallbacks.with_turn_opened(analysis.template, prompt)
+        if effort is False:
+            prompt = reasoning_control.without_reasoning(analysis, prompt)
     prompt, outline = _begin_reply(analysis, prompt, prefill, is_reasoning_off=effort is False)
     outline = replace(
         outline,
@@ -80,10 +82,13 @@ def _begin_reply(
     analysis: TemplateAnalysis, prompt: str, prefill: Prefill, is_reasoning_off: bool
 ) -> tuple[str, Outline]:
     """Returns the prompt with the start of the reply, and the part of the outline that says where the model goes on."""
+    if prefill.answer is not None and not is_reasoning_off:
+        prompt = reasoning_control.with_finished_reasoning(analysis, prompt, prefill.thought or "")
+    has_lead = bool(analysis.text_lead) and prompt.endswith(analysis.text_lead)
     if prefill.answer is not None:
-        if not is_reasoning_off:
-            prompt = reasoning_control.with_finished_reasoning(analysis, prompt, prefill.thought or "")
-        return prompt + analysis.text_lead + prefill.answer, Outline()
+        return prompt + ("" if has_lead else analysis.text_lead) + prefill.answer, Outline()
+    if has_lead:
+        return prompt, Outline()
     reasoning = analysis.reasoning
     if not reasoning or reasoning.is_closed_after(prompt):
         return prompt, Outline(text_lead=analysis.text_lead)

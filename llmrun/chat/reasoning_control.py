@@ -1,55 +1,66 @@
 """Steers a model's reasoning through its prompt: by the template's variables, and by how the prompt ends."""
 
-import contextlib
 import functools
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from llmrun.chat.reasoning import ReasoningFormat
 from llmrun.chat.template_analysis import TemplateAnalysis
-from llmrun.errors import TemplateError
+from llmrun.config.template_options import EFFORTS
 
-# Sentinels, which no template prints by itself.
-_THOUGHT = "zqThought"
-_ANSWER = "zqAnswer"
-
+# Templates differ in the names of their variables.
+_SWITCHES = ("enable_thinking", "thinking")
+_EFFORT_NAMES = ("reasoning_effort", "reasoning_strength", "thinking_effort")
+# How Cohere's and Inkling's, MiniMax M3's, Muse Spark's and Seed-OSS's are told not to reason.
+_OTHER_OFF_SWITCHES = {
+    "reasoning_effort": "none",
+    "thinking_mode": "disabled",
+    "disable_reasoning": True,
+    "thinking_budget": 0,
+}
+_COMMON_EFFORTS = ("low", "medium", "high")
 _SWITCH_HAS_DEFAULT = re.compile(r"enable_thinking\s*(is\s+(not\s+)?(un)?defined|\|\s*default)")
+
+_THOUGHT = "zqThought"  # a sentinel, which no template prints by itself
 
 
 class _Layout(NamedTuple):
     """Holds the white space that a template puts around the markers of reasoning."""
 
+    before_open: str = ""
     after_open: str = ""
     before_close: str = ""
     after_close: str = ""
 
 
-def reasoning_variables(analysis: TemplateAnalysis, effort: bool | str | None) -> dict[str, object]:
-    """Returns the variables that ask a template for that effort. Templates differ in their names."""
-    source = analysis.template.source
-    if effort is None:
-        # llama.cpp has added a switch to some templates, such as QwQ's, that counts on llama-server to set it.
-        is_opt_out = "not enable_thinking" in source and not _SWITCH_HAS_DEFAULT.search(source)
-        return {"enable_thinking": True} if is_opt_out else {}
-    variables: dict[str, object] = dict.fromkeys(("enable_thinking", "thinking"), bool(effort))
-    if isinstance(effort, str):
-        variables |= dict.fromkeys(("reasoning_effort", "reasoning_strength"), _nearest_effort(effort, source))
-    return variables
+def template_variables(
+    analysis: TemplateAnalysis, effort: bool | str | None, keywords: Mapping[str, object]
+) -> dict[str, object]:
+    """Returns the variables that ask a template for that effort, and the user's keywords, which win over them."""
+    variables = dict(_effort_variables(analysis, effort))
+    preserves = keywords.get("preserve_reasoning")
+    if isinstance(preserves, bool):  # llama-server's one name for whether earlier turns keep their reasoning
+        variables["preserve_thinking"] = preserves
+        variables |= dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), not preserves)
+    return variables | dict(keywords)
 
 
 def without_reasoning(analysis: TemplateAnalysis, prompt: str) -> str:
     """Returns a prompt that was rendered with reasoning off. If the template has no switch, it gets empty reasoning."""
     reasoning = analysis.reasoning
-    if reasoning and "enable_thinking" in analysis.template.source and not reasoning.is_open_after(prompt):
+    if not reasoning or (_has_switch(analysis) and not reasoning.is_open_after(prompt)):
         return prompt
-    return with_finished_reasoning(analysis, prompt, "")
+    finished = with_finished_reasoning(analysis, prompt, "")
+    return prompt + finished.removeprefix(prompt).rstrip(" ")  # a space belongs to the token after it
 
 
 def with_begun_reasoning(analysis: TemplateAnalysis, reasoning: ReasoningFormat, prompt: str, thought: str) -> str:
     """Returns the prompt with that start of the reply's reasoning."""
     if reasoning.is_open_after(prompt):
         return prompt + thought
-    return prompt + reasoning.open + _layout(analysis, reasoning).after_open + thought
+    layout = _layout(analysis, reasoning)
+    return prompt.removesuffix(layout.before_open) + layout.before_open + reasoning.open + layout.after_open + thought
 
 
 def with_finished_reasoning(analysis: TemplateAnalysis, prompt: str, thought: str) -> str:
@@ -64,21 +75,65 @@ def with_finished_reasoning(analysis: TemplateAnalysis, prompt: str, thought: st
     return begun + layout.before_close + reasoning.close + layout.after_close
 
 
-def _nearest_effort(effort: str, template_source: str) -> str:
-    """Returns the effort if the template names it, and otherwise the nearest of low, medium and high."""
-    if f"'{effort}'" in template_source or f'"{effort}"' in template_source:
-        return effort
-    return {"minimal": "low", "xhigh": "high", "max": "high"}.get(effort, effort)
+@functools.lru_cache
+def _effort_variables(analysis: TemplateAnalysis, effort: bool | str | None) -> Mapping[str, object]:
+    source = analysis.template.source
+    if effort is None:
+        # llama.cpp has added a switch to some templates, such as QwQ's, that counts on llama-server to set it.
+        is_opt_out = "not enable_thinking" in source and not _SWITCH_HAS_DEFAULT.search(source)
+        return {"enable_thinking": True} if is_opt_out else {}
+    switches: dict[str, object] = dict.fromkeys(_SWITCHES, bool(effort))
+    if effort is False:
+        others = _OTHER_OFF_SWITCHES.items()
+        return switches | {name: value for name, value in others if _knows(analysis, name, value)}
+    if effort is True:
+        return _effort_variables(analysis, "medium") if _needs_an_effort(analysis) else switches
+    for level in _by_nearness(effort):
+        variables = switches | dict.fromkeys(_EFFORT_NAMES, level)
+        if (level in _COMMON_EFFORTS or _quotes(source, level)) and analysis.template.try_out(**variables):
+            return variables
+    return switches
+
+
+def _by_nearness(effort: str) -> list[str]:
+    """Returns all efforts, the nearest first. Of two that are as near, the higher comes first."""
+    wanted = EFFORTS.index(effort)
+    return [EFFORTS[at] for at in sorted(range(len(EFFORTS)), key=lambda at: (abs(at - wanted), -at))]
+
+
+def _needs_an_effort(analysis: TemplateAnalysis) -> bool:
+    """Returns whether the template leaves reasoning off until it is given an effort, as Hunyuan's does."""
+    switches = dict.fromkeys(_SWITCHES, True)
+    prompt = analysis.template.try_out(**switches)
+    if _knows(analysis, "reasoning_effort", "none"):
+        return prompt == analysis.template.try_out(**switches, reasoning_effort="none")
+    return bool(analysis.reasoning and analysis.reasoning.is_closed_after(prompt))
+
+
+def _knows(analysis: TemplateAnalysis, name: str, value: object) -> bool:
+    """Returns whether the template has that variable, and takes that value for it."""
+    source = analysis.template.source
+    is_named = name in source and (not isinstance(value, str) or _quotes(source, value))
+    return is_named and bool(analysis.template.try_out(**{name: value}))
+
+
+def _quotes(source: str, text: str) -> bool:
+    return f"'{text}'" in source or f'"{text}"' in source
+
+
+@functools.lru_cache
+def _has_switch(analysis: TemplateAnalysis) -> bool:
+    """Returns whether the template's own prompt depends on reasoning being on or off."""
+    on, off = (analysis.template.try_out(**_effort_variables(analysis, each)) for each in (True, False))
+    return on != off
 
 
 @functools.lru_cache
 def _layout(analysis: TemplateAnalysis, reasoning: ReasoningFormat) -> _Layout:
     """Learns the layout from how the template prints a reply with reasoning. There is no space if it prints none."""
-    reply = {"role": "assistant", "content": _ANSWER, analysis.reasoning_key or "reasoning_content": _THOUGHT}
-    variables = reasoning_variables(analysis, True) | {"add_generation_prompt": False}
-    pattern = rf"{re.escape(reasoning.open)}(\s*){_THOUGHT}(\s*){re.escape(reasoning.close)}(\s*)"
-    with contextlib.suppress(TemplateError):
-        printed = analysis.template.render([{"role": "user", "content": "Hi"}, reply], (), **variables)
-        if found := re.search(pattern, printed):
-            return _Layout(*found.groups())
-    return _Layout()
+    reply = {"content": "Hello", analysis.reasoning_key or "reasoning_content": _THOUGHT}
+    printed = analysis.template.try_out(reply, **_effort_variables(analysis, True))
+    opening = rf"(\s*){re.escape(reasoning.open)}(\s*)"
+    closing = rf"(\s*){re.escape(reasoning.close)}(\s*)"
+    found = re.search(opening + _THOUGHT + closing, printed)
+    return _Layout(*found.groups()) if found else _Layout()

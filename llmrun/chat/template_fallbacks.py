@@ -1,8 +1,13 @@
-"""Rewrites a conversation for a strict template: one call at a time, alternating roles, or no system role."""
+"""Makes up for a strict or faulty template: one call at a time, alternating roles, no system role, no new turn."""
 
+import functools
+import os
 from collections.abc import Iterator, Sequence
 
 from llmrun.chat.messages import Message
+from llmrun.chat.template import ChatTemplate
+
+_ANSWER = "zqAnswer"  # a sentinel, which no template prints by itself
 
 
 def with_one_call_at_a_time(messages: Sequence[Message]) -> list[Message]:
@@ -30,6 +35,26 @@ def simpler_forms(messages: Sequence[Message], drops_later_systems: bool) -> Ite
     yield _alternating(messages, leading_systems, joins_results=False)
     yield _alternating(messages, leading_systems, joins_results=True)  # Mistral takes no user message after a result
     yield _alternating(messages, kept_systems=0, joins_results=False)
+
+
+def with_turn_opened(template: ChatTemplate, prompt: str) -> str:
+    """Returns the prompt with the start of an assistant's turn added, if the template has ended one and begun none.
+
+    Gemma 4's does so after the result of a call that had text beside it.
+    """
+    start, end = _turn_markers(template)
+    return prompt + start if prompt.endswith(end) else prompt
+
+
+@functools.lru_cache
+def _turn_markers(template: ChatTemplate) -> tuple[str, str]:
+    """Returns what begins and what ends an assistant's turn. Both are empty unless the generation prompt begins one."""
+    question = template.try_out(add_generation_prompt=False)
+    prompt = template.try_out()
+    before_answer, _, end = template.try_out({"content": _ANSWER}).partition(_ANSWER)
+    if not end.strip() or prompt.endswith(end) or not before_answer.startswith(question):
+        return "", ""
+    return os.path.commonprefix([prompt, before_answer])[len(question) :], end  # noqa: RUF071 (they are no paths)
 
 
 def _alternating(messages: Sequence[Message], kept_systems: int, joins_results: bool) -> list[Message]:

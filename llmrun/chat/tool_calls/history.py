@@ -1,18 +1,25 @@
 """Checks the tool calls that a conversation already holds, and pairs each tool result with its call."""
 
-import hashlib
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llmrun.chat.schemas import plain_json
 from llmrun.config import checks
 from llmrun.errors import ArgumentError
 
-_ID_LENGTH = 9
+_Json = dict[str, Any]
+
+# A result belongs to a call by its id, or else by its name, or else in order.
+_MATCHES: tuple[Callable[[_Json, _Json], bool], ...] = (
+    lambda result, call: result.get("tool_call_id") == call["id"],
+    lambda result, call: result.get("name") == call["function"]["name"],
+    lambda result, call: True,
+)
 
 
-def checked_call(name: str, call: object) -> dict[str, Any]:
+def checked_call(name: str, call: object) -> _Json:
     """Returns a copy of a call in OpenAI's form, with its arguments parsed. `name` is for errors."""
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(call, Mapping) or not isinstance(function, Mapping):
@@ -32,27 +39,47 @@ def checked_call(name: str, call: object) -> dict[str, Any]:
     return {"id": checks.text(f"{name}.id", call.get("id") or ""), "type": "function", "function": checked}
 
 
-def pair_results_with_calls(messages: list[dict[str, Any]]) -> None:
-    """Gives each tool result its call's id and name, in place. It matches by id, else by name, else in order."""
-    unanswered: list[tuple[str, dict[str, Any]]] = []  # the id that the client knows, and the call
-    for index, message in enumerate(messages):
-        if calls := message.get("tool_calls"):
-            unanswered = [(call["id"], call) for call in calls]
-            for position, call in enumerate(calls):
-                call["id"] = _short_id(call["id"] or f"{index}.{position}")
-        elif message["role"] == "tool" and unanswered:
-            same_id = [(id, call) for id, call in unanswered if id == message.get("tool_call_id")]
-            same_name = [(id, call) for id, call in unanswered if call["function"]["name"] == message.get("name")]
-            id, call = (same_id or same_name or unanswered)[0]
-            unanswered.remove((id, call))
-            message["tool_call_id"] = call["id"]
-            message["name"] = call["function"]["name"]
-        elif message["role"] == "tool":  # its call has been trimmed from the history
-            messages[index] = {"role": "user", "content": f"A tool returned:\n{message['content']}"}
+def with_results_paired(messages: Sequence[_Json]) -> list[_Json]:
+    """Returns the messages with each tool result given its call's id and name, and in the order of the calls.
+
+    Many templates print no ids, so that only the order pairs them. A call gets an id if it has none of its own.
+    """
+    paired: list[_Json] = []
+    unanswered: list[_Json] = []
+    for are_results, run in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+        if are_results:
+            results, unanswered = _in_order_of_calls(list(run), unanswered)
+            paired += results
+            continue
+        for message in run:
+            if "tool_calls" in message:
+                unanswered = _with_distinct_ids(message["tool_calls"], len(paired))
+                message = message | {"tool_calls": unanswered}
+            paired.append(message)
+    return paired
 
 
-def _short_id(id: str) -> str:
-    """Returns an id of nine letters and digits, on which Mistral's templates insist."""
-    if len(id) == _ID_LENGTH and id.isalnum():
-        return id
-    return hashlib.sha256(id.encode()).hexdigest()[:_ID_LENGTH]
+def _with_distinct_ids(calls: Sequence[_Json], message_index: int) -> list[_Json]:
+    by_id: dict[str, _Json] = {}
+    for position, call in enumerate(calls):
+        id = call["id"]
+        while not id or id in by_id:
+            id = f"{id or 'call'}_{message_index}_{position}"
+        by_id[id] = call | {"id": id}
+    return list(by_id.values())
+
+
+def _in_order_of_calls(results: list[_Json], calls: Sequence[_Json]) -> tuple[list[_Json], list[_Json]]:
+    """Returns the results in the order of their calls, and the calls that are still unanswered.
+
+    A result whose call has been trimmed from the history becomes a user's message, after the others.
+    """
+    by_position: dict[int, _Json] = {}
+    for is_match in _MATCHES:
+        for position, call in enumerate(calls):
+            matches = (at for at, result in enumerate(results) if is_match(result, call))
+            if position not in by_position and (at := next(matches, None)) is not None:
+                by_position[position] = results.pop(at) | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+    ordered = [by_position[position] for position in sorted(by_position)]
+    orphans = [{"role": "user", "content": f"A tool returned:\n{each['content']}"} for each in results]
+    return ordered + orphans, [call for position, call in enumerate(calls) if position not in by_position]
