@@ -3,15 +3,20 @@
 import codecs
 import collections
 
+from llmrun.engine.reply_parts import ReplyParts
 from llmrun.engine.stop_strings import StopStrings
 from llmrun.outputs import Logprob
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
     """Decodes one choice's bytes as they come. A token's logprob is sent only with the start of the token's text."""
 
-    def __init__(self, stop_strings: StopStrings) -> None:
+    def __init__(self, stop_strings: StopStrings, parts: ReplyParts | None = None) -> None:
         self._stop_strings = stop_strings
+        self._parts = parts  # without these, all of the text is answer
+        self.is_inside_character = False  # whether valid text so far ends with only the first bytes of one
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._decoded_characters = 0
         self._sent_characters = 0
@@ -23,7 +28,11 @@ class Detokenizer:
             self._logprobs.append((self._decoded_characters, logprob))
         piece = self._decoder.decode(data)
         self._decoded_characters += len(piece)
-        text = self._stop_strings.feed(piece, last)
+        if self._parts:
+            self.is_inside_character = bool(self._decoder.getstate()[0]) and _REPLACEMENT not in piece
+            text = self._stop_in_answer(self._parts, piece, last)
+        else:
+            text = self._stop_strings.feed(piece, last)
         self._sent_characters += len(text)
 
         logprobs = []
@@ -31,3 +40,15 @@ class Detokenizer:
         while self._logprobs and (sends_all or self._logprobs[0][0] < self._sent_characters):
             logprobs.append(self._logprobs.popleft()[1])
         return text, tuple(logprobs)
+
+    def _stop_in_answer(self, parts: ReplyParts, piece: str, last: bool) -> str:
+        """Shows the stop strings only the answer. What they hold back of it is let go where it ends."""
+        text = ""
+        for stretch, is_answer in parts.feed(piece, last):
+            if is_answer:
+                text += self._stop_strings.feed(stretch, last=False)
+            else:
+                text += self._stop_strings.feed("", last=True) + stretch
+            if self._stop_strings.found:
+                return text
+        return text + self._stop_strings.feed("", last)

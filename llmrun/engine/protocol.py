@@ -59,6 +59,21 @@ class Infill:
 
 
 @dataclass(frozen=True)
+class ReplyOutline:
+    """Holds the markers between the parts of a chat's reply, as plain texts. An empty one is one that it lacks."""
+
+    reasoning_open: str = ""
+    reasoning_close: str = ""
+    is_reasoning: bool = False  # the reply starts inside its reasoning
+    reopens: bool = False  # reasoning may follow a part of the answer too
+    text_lead: str = ""  # stands before the answer
+    ignored_markers: tuple[str, ...] = ()  # these stand between the parts of an answer
+    call_starts: tuple[str, ...] = ()  # each begins a tool call
+    reasoning_call_starts: tuple[str, ...] = ()  # each begins one inside the reasoning
+    is_free: bool = True  # a call may begin in the middle of the reasoning or the answer
+
+
+@dataclass(frozen=True)
 class Generate:
     """Asks for a reply. Accepted comes first, and then Steps until every choice has finished, or Failed at any time."""
 
@@ -70,6 +85,8 @@ class Generate:
     constraint: Constraint | None = None
     markers: tuple[str, ...] = ()  # the control tokens in these count as text
     infill: Infill | None = None
+    outline: ReplyOutline | None = None  # None for a reply that is all answer
+    reasoning_budget: int | None = None  # in tokens
 
 
 @dataclass(frozen=True)

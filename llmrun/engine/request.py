@@ -1,7 +1,8 @@
 """Holds one choice of a request inside the engine, and turns rows of logits into its tokens and text.
 
-Draws depend only on the seed, the choice and the position, and the state of penalties, stop strings and grammars
-follows from the tokens. So a reply doesn't depend on how it was scheduled, and another engine can go on with it.
+Draws depend only on the seed, the choice and the position, and the state of penalties, stop strings, grammars and
+the reasoning budget follows from the tokens. So a reply doesn't depend on how it was scheduled, and another engine can
+go on with it.
 """
 
 import math
@@ -12,6 +13,8 @@ from llmrun.engine.detokenizer import Detokenizer
 from llmrun.engine.kv.keys import token_keys
 from llmrun.engine.line_limits import LineLimits
 from llmrun.engine.protocol import Failed, Finish, Generate, SlotReport, Step
+from llmrun.engine.reasoning_budget import ReasoningBudget
+from llmrun.engine.reply_parts import ReplyParts
 from llmrun.engine.sample.grammar_matcher import GrammarMatcher, is_marker
 from llmrun.engine.sample.infill_filter import InfillFilter
 from llmrun.engine.sample.logprobs import logprob_of
@@ -58,8 +61,15 @@ class Request:
         self._line_limits = LineLimits(infill.indent, infill.seconds) if infill else None
         last_filter = InfillFilter(vocabulary) if infill and infill.ends_when_unsure and may_end_anywhere else None
         self._sampler = Sampler(self._sampling, command.seed, choice, prompt, vocabulary, grammar, last_filter)
+
+        outline = command.outline
+        budget = command.reasoning_budget
+        parts = ReplyParts(outline) if outline and (self._sampling.stop or budget is not None) else None
+        self._budget: ReasoningBudget | None = None
+        if outline and parts and budget is not None:
+            self._budget = ReasoningBudget(budget, outline.reasoning_close, parts, vocabulary)
         self._stop_strings = StopStrings(self._sampling.stop)
-        self._detokenizer = Detokenizer(self._stop_strings)
+        self._detokenizer = Detokenizer(self._stop_strings, parts)
 
         self._prompt_logprobs: list[Logprob] = []
         if self._sampling.prompt_logprobs and choice == 0:
@@ -88,7 +98,9 @@ class Request:
 
     @property
     def forced_tokens(self) -> Sequence[int]:
-        """Returns the next tokens, as far as the grammar leaves no choice."""
+        """Returns the next tokens, as far as the reasoning budget or the grammar leaves no choice."""
+        if self._budget and self._budget.forced:
+            return self._budget.forced
         grammar = self._sampler.grammar
         return grammar.forced if grammar else ()
 
@@ -158,7 +170,7 @@ class Request:
         if len(self.tokens) >= self._max_length:  # max_tokens is 0
             return Step(self._choice, None, "", (), self._finish("length"))
         raw_logits = logits.copy() if self._sampling.logprobs else None
-        token = self._sampler.sample(logits, len(self.tokens))
+        token = self._sampler.sample(logits, len(self.tokens), self._budget)
         if token == drafted:
             self._accepted_draft_tokens += 1
         logprob = None if raw_logits is None else self._logprob(raw_logits, token)
@@ -173,18 +185,21 @@ class Request:
         self.tokens.append(token)
         self.keys.append(token)
         data, is_control = self._vocabulary.piece(token)
+        is_hidden = is_control and not is_marker(data, self._markers)
         is_end_token = token in self._vocabulary.end_tokens
-        if is_control and (self._ends_at_control or self._stop_strings.is_stop_token(data)):
+        if is_hidden and (self._ends_at_control or self._stop_strings.is_stop_token(data)):
             is_end_token = True
         if is_end_token:
             data = b""
             logprob = None
         else:
             self._sampler.accept(token)
-            if is_control and not is_marker(data, self._markers):
+            if is_hidden:
                 data = b""
         is_full = len(self.tokens) == self._max_length
         text, logprobs = self._detokenizer.feed(data, logprob, last=is_end_token or is_full)
+        if self._budget:
+            self._budget.accept(token, self._detokenizer.is_inside_character)
         if self._line_limits:
             text = self._line_limits.feed(text)
             is_full = is_full or self._line_limits.is_reached

@@ -1,6 +1,6 @@
 """Handles a request's stop strings: it ends the text before the first, and lets no part of one be sent.
 
-`Detokenizer` passes each piece of a reply's text through here. `Request` ends the reply once one has been found.
+`Detokenizer` passes each piece of a reply's answer through here. `Request` ends the reply once one has been found.
 """
 
 from collections.abc import Sequence

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from llmrun.chat.chat_request import FORMAT_OPTIONS, format_of
+from llmrun.chat.output_parser import Outline
 from llmrun.chat.prompt_builder import PreparedPrompt, build_completion_prompt
 from llmrun.config import checks
-from llmrun.config.sampling_params import SETTINGS
-from llmrun.engine.protocol import Command, Embed, Generate, Infill, Pooled
+from llmrun.config.sampling_params import SETTINGS, SamplingParams
+from llmrun.engine.protocol import Command, Embed, Generate, Infill, Pooled, ReplyOutline
 from llmrun.errors import ArgumentError
 from llmrun.outputs import Results
 from llmrun.runtime.lifecycle.messages import Rendering
@@ -48,14 +49,44 @@ def generate(
         sampling = replace(spec.defaults, **overrides)
         if prepared.constraint and sampling.ignore_eos:
             raise ArgumentError("ignore_eos would keep a schema, a grammar or a tool call from ending. Leave it out.")
-        markers = prepared.outline.markers
-        command = Generate(
-            prepared.prompt, sampling, seed, constraint=prepared.constraint, markers=markers, infill=infill
-        )
+        command = command_for(prepared, sampling, seed, infill)
         return Rendering(command, prepared.outline)
 
     output = OutputProcessor(checked.n, seed, options.get("schema"), checked.top_logprobs)
     return Stream(output, lambda sink: supervisor.submit(render, sink), model)
+
+
+def command_for(
+    prepared: PreparedPrompt, sampling: SamplingParams, seed: int, infill: Infill | None = None
+) -> Generate:
+    """Returns the engine's command for a rendered request."""
+    outline = prepared.outline
+    return Generate(
+        prepared.prompt,
+        sampling,
+        seed,
+        constraint=prepared.constraint,
+        markers=outline.markers,
+        infill=infill,
+        outline=_outline_for_engine(outline) if outline.markers else None,
+        reasoning_budget=prepared.reasoning_budget if outline.reasoning else None,
+    )
+
+
+def _outline_for_engine(outline: Outline) -> ReplyOutline:
+    reasoning = outline.reasoning
+    call_starts = tuple(text.lstrip() for text in outline.call_starts)
+    return ReplyOutline(
+        reasoning_open=reasoning.open if reasoning else "",
+        reasoning_close=reasoning.close if reasoning else "",
+        is_reasoning=outline.is_reasoning,
+        reopens=bool(reasoning and reasoning.reopens),
+        text_lead=outline.text_lead.lstrip(),
+        ignored_markers=outline.ignored_markers,
+        call_starts=call_starts,
+        reasoning_call_starts=call_starts,
+        is_free=outline.is_free,
+    )
 
 
 def complete(

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from llmrun.config.sampling_params import SamplingParams
+from llmrun.engine.reasoning_budget import Draw, ReasoningBudget
 from llmrun.engine.sample import gumbel
 from llmrun.engine.sample.candidates import Candidates
 from llmrun.engine.sample.dry_penalty import DryPenalty
@@ -52,13 +53,14 @@ class Sampler:
         self.filters = [stage for stage in (*filters, last_filter) if stage]
         self._takes_best = params.temperature == 0 and not any(stage.may_drop_best for stage in self.filters)
 
-    def sample(self, logits: Logits, position: int) -> int:
+    def sample(self, logits: Logits, position: int, budget: ReasoningBudget | None = None) -> int:
         """Returns the token for that position. It changes the logits, but not its own state."""
         for processor in self.processors:
             processor.apply(logits)
-        if self.grammar:
-            return self.grammar.choose(logits, lambda allowed: self.draw(allowed, position))
-        return self.draw(logits, position)
+        draw: Draw = lambda allowed: self.draw(allowed, position)  # noqa: E731
+        if budget and budget.is_spent:
+            draw = budget.steer(logits, draw)
+        return self.grammar.choose(logits, draw) if self.grammar else draw(logits)
 
     def draw(self, logits: Logits, position: int) -> int:
         """Runs only the filters and the draw, which keep no state and so serve for any position."""
