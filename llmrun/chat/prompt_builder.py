@@ -82,12 +82,11 @@ def _begin_reply(
     analysis: TemplateAnalysis, prompt: str, prefill: Prefill, is_reasoning_off: bool
 ) -> tuple[str, Outline]:
     """Returns the prompt with the start of the reply, and the part of the outline that says where the model goes on."""
-    if prefill.answer is not None and not is_reasoning_off:
-        prompt = reasoning_control.with_finished_reasoning(analysis, prompt, prefill.thought or "")
-    has_lead = bool(analysis.text_lead) and prompt.endswith(analysis.text_lead)
     if prefill.answer is not None:
-        return prompt + ("" if has_lead else analysis.text_lead) + prefill.answer, Outline()
-    if has_lead:
+        if not is_reasoning_off:
+            prompt = reasoning_control.with_finished_reasoning(analysis, prompt, prefill.thought or "")
+        return reasoning_control.with_begun_answer(analysis, prompt, prefill.answer), Outline()
+    if analysis.text_lead and prompt.endswith(analysis.text_lead):
         return prompt, Outline()
     reasoning = analysis.reasoning
     if not reasoning or reasoning.is_closed_after(prompt):

@@ -22,7 +22,9 @@ _OTHER_OFF_SWITCHES = {
 _COMMON_EFFORTS = ("low", "medium", "high")
 _SWITCH_HAS_DEFAULT = re.compile(r"enable_thinking\s*(is\s+(not\s+)?(un)?defined|\|\s*default)")
 
-_THOUGHT = "zqThought"  # a sentinel, which no template prints by itself
+# Sentinels, which no template prints by itself.
+_THOUGHT = "zqThought"
+_ANSWER = "zqAnswer"
 
 
 class _Layout(NamedTuple):
@@ -73,6 +75,15 @@ def with_finished_reasoning(analysis: TemplateAnalysis, prompt: str, thought: st
     layout = _layout(analysis, reasoning)
     begun = with_begun_reasoning(analysis, reasoning, prompt, thought)
     return begun + layout.before_close + reasoning.close + layout.after_close
+
+
+def with_begun_answer(analysis: TemplateAnalysis, prompt: str, answer: str) -> str:
+    """Returns the prompt with that start of the answer, after the marker that the model writes before one."""
+    lead = analysis.text_lead
+    if not lead:
+        return prompt + answer
+    space = re.search(rf"{re.escape(lead)}(\s*){_ANSWER}", analysis.template.try_out({"content": _ANSWER}))
+    return prompt.removesuffix(lead) + lead + (space[1] if space else "") + answer
 
 
 @functools.lru_cache
@@ -130,10 +141,12 @@ def _has_switch(analysis: TemplateAnalysis) -> bool:
 
 @functools.lru_cache
 def _layout(analysis: TemplateAnalysis, reasoning: ReasoningFormat) -> _Layout:
-    """Learns the layout from how the template prints a reply with reasoning. There is no space if it prints none."""
-    reply = {"content": "Hello", analysis.reasoning_key or "reasoning_content": _THOUGHT}
+    """Learns the layout from how the template prints a reply with reasoning, or from its source if it prints none."""
+    reply = {"content": _ANSWER, analysis.reasoning_key or "reasoning_content": _THOUGHT}
     printed = analysis.template.try_out(reply, **_effort_variables(analysis, True))
     opening = rf"(\s*){re.escape(reasoning.open)}(\s*)"
     closing = rf"(\s*){re.escape(reasoning.close)}(\s*)"
     found = re.search(opening + _THOUGHT + closing, printed)
-    return _Layout(*found.groups()) if found else _Layout()
+    if found:
+        return _Layout(*found.groups())
+    return _Layout(after_open="\n" if reasoning.open + r"\n" in analysis.template.source else "")

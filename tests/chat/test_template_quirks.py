@@ -162,3 +162,11 @@ def test_preserve_reasoning_sets_each_templates_own_variable():
     analysis = analysis_of("{{ preserve_thinking }},{{ clear_thinking }}")
     assert prepare(analysis).prompt == ","
     assert prepare(analysis, chat_template_kwargs={"preserve_reasoning": True}).prompt == "True,False"
+
+
+def test_a_continued_reply_has_the_templates_white_space():
+    lead = "{{ m.content if m.role == 'user' else '>all\n' + m.content }}"
+    thought = r"{{ '<|channel>thought\n<channel|>' if enable_thinking is false }}"
+    analysis = analysis_of(each_message(lead) + thought)
+    begun = [HI, {"role": "assistant", "content": "So", "reasoning_content": "Hm"}]
+    assert prepare(analysis, begun, continue_final_message=True).prompt == "Hi<|channel>thought\nHm<channel|>>all\nSo"
