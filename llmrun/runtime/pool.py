@@ -3,8 +3,9 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from llmrun.config import checks
@@ -12,14 +13,15 @@ from llmrun.config.load_options import LoadOptions, load_options
 from llmrun.config.model_params import ModelParams
 from llmrun.errors import ArgumentError, EngineError, Error, KilledError, ModelError, UnknownModelError, did_you_mean
 from llmrun.rpc.probe import probe
-from llmrun.runtime.info import Info, info_of
+from llmrun.runtime.info import Info, info_of, spec_of
 from llmrun.runtime.lifecycle.state import Phase
 from llmrun.runtime.loading.pool_admission import PoolAdmission
 from llmrun.runtime.model import Model
 from llmrun.runtime.model_spec import FileStamps, ModelSpec, changed_file, model_spec_of
 from llmrun.runtime.status import unloaded_status
 from llmrun.runtime.supervisor import Supervisor
-from llmrun.store.fetch import is_on_disk
+from llmrun.store.client_names import matching_name, source_of
+from llmrun.store.fetch import fetch_source, is_on_disk
 from llmrun.store.library import Library, PathName
 from llmrun.store.presets import Preset, index_by_name
 
@@ -83,12 +85,12 @@ class Pool:
     def get(self, name: str | None = None) -> Model:
         """Returns a model, and loads and downloads nothing.
 
-        With no name, it is the default, or else the only model that is loaded.
+        Names match as in Ollama. With no name, it is the default, or else the only model that is loaded.
         """
         if name is None:
             return self._unnamed()
         name = checks.text("The model's name", name)
-        preset = self._offers.get(name) or self._rescan().get(name) or self._offers.get(f"{name}:latest")
+        preset = self._offer_named(name)
         if not preset and self._default:
             preset = self._offers.get(self._default)
         if not preset:
@@ -115,7 +117,7 @@ class Pool:
         """Closes all its models."""
         with self._lock:
             self._is_closed = True
-        for model in self._models.values():
+        for model in list(self._models.values()):
             model.close()
 
     def __enter__(self) -> Self:
@@ -149,11 +151,19 @@ class Pool:
     def _choices(self) -> str:
         return f"There are: {', '.join(self._offers)}." if self._offers else "There is none yet; `llmrun pull` one."
 
+    def _offer_named(self, name: str) -> Preset | None:
+        offers = self._offers if name in self._offers else self._rescan()
+        return _preset_named(name, offers)
+
+    def _on_disk(self) -> dict[str, Preset]:
+        """Returns the models that `llmrun ls` shows, by name and alias."""
+        on_disk = [Preset(each.name, each.path, each.aliases) for each in self._library.on_disk()]
+        return {alias: each for each in on_disk for alias in each.aliases} | {each.name: each for each in on_disk}
+
     def _rescan(self) -> dict[str, Preset]:
         """Returns the offers, as models come and go on disk. A preset stays, and so does a model that has been used."""
         if self._offers_all:
-            on_disk = [Preset(each.name, each.path, each.aliases) for each in self._library.on_disk()]
-            listed = {alias: each for each in on_disk for alias in each.aliases} | {each.name: each for each in on_disk}
+            listed = self._on_disk()
             kept = {*self._models, *self._library.presets}
             with self._lock:
                 staying = {name: preset for name, preset in self._offers.items() if preset.name in kept}
@@ -174,22 +184,23 @@ class Pool:
         with contextlib.suppress(Error, OSError):
             reference = self._library.prefer_external(preset.model)
             if is_on_disk(reference):
-                spec = model_spec_of(reference, replace(self._options_of(preset), draft_model=None), {})
+                spec = model_spec_of(reference, replace(self._options_of(preset), draft_model=None), preset.sampling)
                 info = info_of(spec, None)
                 self._infos[preset.name] = (info, spec.stamps)
                 return info
         return None
 
     def _model_of(self, preset: Preset, may_fetch: bool) -> Model:
-        if preset.name not in self._models:
-            spec = self._spec_of(preset, may_fetch)
-            with self._lock:
-                if self._is_closed:
-                    raise EngineError("This pool has been closed. Make another.")
-                if preset.name not in self._models:  # another thread may have been quicker
-                    supervisor = Supervisor(preset.name, spec, self._admission, preset.pinned)
-                    self._models[preset.name] = Model(supervisor, self._library, preset.aliases)
-        return self._models[preset.name]
+        if model := self._models.get(preset.name):
+            return model
+        spec = self._spec_of(preset, may_fetch)
+        with self._lock:
+            if self._is_closed:
+                raise EngineError("This pool has been closed. Make another.")
+            if preset.name not in self._models:  # another thread may have been quicker
+                supervisor = Supervisor(preset.name, spec, self._admission, preset.pinned)
+                self._models[preset.name] = Model(supervisor, self._library, preset.aliases)
+            return self._models[preset.name]
 
     def _spec_of(self, preset: Preset, may_fetch: bool) -> ModelSpec:
         reference = self._library.prefer_external(preset.model)
@@ -198,3 +209,50 @@ class Pool:
             if needed and not (may_fetch or is_on_disk(needed)):
                 raise ModelError(f"{preset.name} is not on this machine yet. Fetch it with `llmrun pull {needed}`.")
         return model_spec_of(reference, options, preset.sampling)
+
+
+def pull_into(pool: Pool, name: str) -> None:
+    """Fetches the model that a server's client names, unless it is here, and has the pool offer it.
+
+    The name is never taken for a path. This is not part of the public API.
+    """
+    preset = pool._offer_named(name) or _preset_named(name, pool._on_disk())
+    if not preset or (isinstance(preset.model, Path) and not preset.model.exists()):
+        path = fetch_source(source_of(name))
+        preset = _preset_named(name, pool._on_disk()) or Preset(name, path)
+    pool._spec_of(preset, may_fetch=True)  # which fetches what a preset names, and refuses a file that is no model
+    with pool._lock:
+        pool._offers = index_by_name([preset]) | pool._offers
+
+
+@contextlib.contextmanager
+def withdrawing(pool: Pool, path: Path) -> Iterator[None]:
+    """Unloads the models that read a file, for the block to delete it, and then forgets them. A preset stays on offer.
+
+    Raises BusyError if one has a request open, and ArgumentError if the pool's readiness depends on one. This is not
+    part of the public API.
+    """
+    real_path = path.resolve()
+    readers = [
+        model for model in list(pool._models.values()) if real_path in map(Path.resolve, spec_of(model.info()).stamps)
+    ]
+    if needed := next((model for model in readers if model in pool._preloaded), None):
+        raise ArgumentError(f"The server was started with {needed.name}. Stop it, and then use `llmrun rm`.")
+    for model in readers:
+        model.unload()
+    yield
+    with pool._lock:
+        for model in readers:
+            pool._models.pop(model.name, None)
+        pool._offers = {
+            name: preset
+            for name, preset in pool._offers.items()
+            if preset.model != path or preset.name in pool._library.presets
+        }
+    for model in readers:
+        model.close()
+
+
+def _preset_named(name: str, presets: dict[str, Preset]) -> Preset | None:
+    match = matching_name(name, presets)
+    return None if match is None else presets[match]

@@ -38,8 +38,11 @@ _SMALL_FILES = (
 def fetch_model(reference: str | os.PathLike[str]) -> Path:
     """Returns the path of the model's GGUF. A model that is on disk needs no network, and is not updated."""
     source = parse(reference)
-    if isinstance(source, Path):
-        return source
+    return source if isinstance(source, Path) else fetch_source(source)
+
+
+def fetch_source(source: Source) -> Path:
+    """Does what `fetch_model` does, for a reference that has been parsed."""
     record = on_disk(source) or _fetch_under_lock(source)
     return Path(record.files[0])
 

@@ -183,7 +183,7 @@ def _download_checked(snapshot: Snapshot, name: str, partial: Path) -> None:
     file = snapshot.files[name]
     url = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
     partial.touch()
-    with progress(f"Downloading {name}", file.size_bytes) as show:
+    with progress(f"Downloading {name}", file.size_bytes, file.sha256) as show:
         for _ in range(2):  # The part from an earlier run may be what is damaged.
             _resume_until_whole(url, partial, file.size_bytes, show)
             with partial.open("rb") as data:

@@ -1,15 +1,48 @@
-"""This module shows the progress of downloads and conversions on standard error."""
+"""This module shows the progress of downloads and conversions on standard error, or tells it to a watcher."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
 
 from llmrun.system.terminal import printable
 
 
+class Progress(NamedTuple):
+    """Says how far the download of one file, or one conversion, has come. Only a download has a size and a hash."""
+
+    title: str
+    total_bytes: int | None
+    sha256: str | None
+    done: float  # from 0 to 1
+
+
+_watcher: ContextVar[Callable[[Progress], None] | None] = ContextVar("progress_watcher", default=None)
+
+
 @contextlib.contextmanager
-def progress(title: str, total_bytes: int | None = None) -> Iterator[Callable[[float], None]]:
+def watched_by(watcher: Callable[[Progress], None]) -> Iterator[None]:
+    """Has this thread's progress go to `watcher`, and not to standard error.
+
+    To stop the work, the watcher raises what is no Exception, as Ctrl-C does. A download is tried again after others.
+    """
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+@contextlib.contextmanager
+def progress(
+    title: str, total_bytes: int | None = None, sha256: str | None = None
+) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes the fraction done. A terminal gets a bar, and a log a line for every tenth."""
+    if watcher := _watcher.get():
+        yield lambda done: watcher(Progress(title, total_bytes, sha256, done))
+        return
+
     title = printable(title)
     if not sys.stderr.isatty():
         yield _line_printer(f"{title} ({total_bytes / 1e6:,.0f} MB)" if total_bytes else title)

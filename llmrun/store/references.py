@@ -29,6 +29,10 @@ class Source:
     quant: str | None  # None means the default one.
     is_folder: bool = False
 
+    @classmethod
+    def of(cls, record: Record) -> "Source":
+        return cls(record.source, record.quant, is_folder=Path(record.source).is_absolute())
+
     def stored(self) -> Record | None:
         """Returns the record of llmrun's copy, if it has made one. Its files may have gone since."""
         own = [record for record in records() if record.source == self.location]
@@ -60,11 +64,9 @@ def parse(reference: str | os.PathLike[str]) -> Path | Source:
     stored = records()
     for record in stored:
         if text == record.reference:  # A converted model outlives the folder that it was made from.
-            return Source(record.source, record.quant, is_folder=Path(record.source).is_absolute())
-    match = _REPO.fullmatch(text)
-    if match and not text.endswith(".gguf") and isinstance(reference, str):
-        tag = (match["quant"] or _DEFAULT_TAG).upper()
-        return Source(match["repo"], None if tag == _DEFAULT_TAG else tag)
+            return Source.of(record)
+    if isinstance(reference, str) and (source := in_repo(text)):
+        return source
     if "/" in text or os.sep in text or text.endswith(".gguf"):
         raise ModelError(f"There is no file or folder {text}. Check the path.")
     known = [*catalogue().entries, *(record.reference for record in stored)]
@@ -90,13 +92,23 @@ def short_name(reference: str | os.PathLike[str]) -> str:
     return Path(source.location).name if source.is_folder else os.fspath(reference)
 
 
-def _find_local(name: str, quant: str | None) -> Path | Source | None:
-    return _at_path(name, quant) or _in_catalogue(name, quant)
-
-
-def _in_catalogue(name: str, quant: str | None) -> Source | None:
+def in_catalogue(name: str, quant: str | None) -> Source | None:
+    """Returns the source of the catalogue's entry of that name, if there is one. `quant` replaces the entry's."""
     entry = catalogue().entries.get(name.lower())
     return Source(entry.repo, quant or entry.quant) if entry else None
+
+
+def in_repo(text: str) -> Source | None:
+    """Returns the source that OWNER/REPO[:QUANT] names, or None for a text of another form."""
+    match = _REPO.fullmatch(text)
+    if not match or text.endswith(".gguf"):
+        return None
+    tag = (match["quant"] or _DEFAULT_TAG).upper()
+    return Source(match["repo"], None if tag == _DEFAULT_TAG else tag)
+
+
+def _find_local(name: str, quant: str | None) -> Path | Source | None:
+    return _at_path(name, quant) or in_catalogue(name, quant)
 
 
 def _at_path(text: str, quant: str | None) -> Path | Source | None:

@@ -34,6 +34,13 @@ def removal(reference: str) -> Removal:
     source = parse(reference)
     if not isinstance(source, Source):
         raise ModelError(f"{reference} is a file, and rm takes the names that `llmrun ls` shows. Nothing was deleted.")
+    if found := removal_of(source):
+        return found
+    raise ModelError(f"{reference} is not among the models that `llmrun ls` shows. Nothing was deleted.")
+
+
+def removal_of(source: Source) -> Removal | None:
+    """Does what `removal` does for a reference that has been parsed, but returns None if nothing is stored."""
     record = source.stored()
     needed_by_others = {file for other in records() if other != record for file in other.inputs}
     deletable = {each.path: each for each in claimed(source.location) if each.path not in needed_by_others}
@@ -46,6 +53,4 @@ def removal(reference: str) -> Removal:
     if source.quant:
         quant = matching_tag(source.quant, {quant_of(each.name): each.name for each in unfinished})
         unfinished = [each for each in unfinished if not each.name.endswith(".gguf") or quant_of(each.name) == quant]
-    if not unfinished:
-        raise ModelError(f"{reference} is not among the models that `llmrun ls` shows. Nothing was deleted.")
-    return Removal(own_files=[], downloads=unfinished, foreign=[])
+    return Removal(own_files=[], downloads=unfinished, foreign=[]) if unfinished else None
