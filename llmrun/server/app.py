@@ -11,7 +11,7 @@ from llmrun import Error, Pool
 from llmrun.server import control, ignored_fields, page
 from llmrun.server.access import Access
 from llmrun.server.anthropic import routes as anthropic
-from llmrun.server.dialects import DEFAULT_DIALECT, OllamaDialect
+from llmrun.server.dialects import DEFAULT_DIALECT
 from llmrun.server.http import json_response, run_in_thread
 from llmrun.server.ignored_fields import IgnoredFieldsMiddleware
 from llmrun.server.llama_server import routes as llama_server
@@ -21,7 +21,8 @@ from llmrun.server.openai import embeddings
 from llmrun.server.openai import routes as openai
 from llmrun.server.routing import Router
 
-_API_MODULES = (openai, embeddings, anthropic, ollama, llama_server)  # each has `routes(pool)`: a Router, or a list
+# Each has `routes(pool)`, which returns a Router or a list of them.
+_API_MODULES = (openai, embeddings, anthropic, ollama, llama_server, control)
 
 # The worst state comes first. /health needs no key, so it leaves the reason, with its paths and addresses, to /status.
 _UNHEALTHY_MESSAGES = {
@@ -37,7 +38,6 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
     app = FastAPI(title="llmrun", version=version("llmrun"), docs_url=None, redoc_url=None)
 
     routers = [_health_routes(pool), _status_routes(pool), page.routes()]
-    routers.append(_declared(control.routes(pool, has_keys=bool(access.keys)), is_control=True))
     for module in _API_MODULES:
         made = module.routes(pool)
         routers += map(_declared, made if isinstance(made, list) else [made])
@@ -62,13 +62,11 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
     return app
 
 
-def _declared(routes: APIRouter, is_control: bool = False) -> Router:
+def _declared(routes: APIRouter) -> Router:
     """Returns the routes of a module that doesn't yet declare a `Router` in one."""
     if isinstance(routes, Router):
         return routes
-    router = Router(
-        routes.prefix, OllamaDialect() if routes.prefix == "/api" else DEFAULT_DIALECT, is_control=is_control
-    )
+    router = Router(routes.prefix, DEFAULT_DIALECT)
     router.routes += routes.routes
     return router
 

@@ -7,14 +7,16 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Literal, TypeVar
 
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi import Request, Response
 
 from llmrun import ArgumentError, BusyError, Error, Model, Pool, UnknownModelError
-from llmrun.config.checks import brief, known_names
+from llmrun.config.checks import brief
 from llmrun.server import openapi
 from llmrun.server.dialects import DEFAULT_DIALECT
 from llmrun.server.http import Body, Items, Json, json_response, parse_body, run_in_thread
-from llmrun.system.sockets import is_loopback
+from llmrun.server.request_fields import supported_fields
+from llmrun.server.routing import Router
+from llmrun.store.client_names import matching_name
 
 
 class Addressed(Body):
@@ -50,15 +52,8 @@ class UpdateRequest(Addressed):
 A = TypeVar("A", bound=Addressed)
 
 
-def routes(pool: Pool, has_keys: bool) -> APIRouter:
-    """Returns the control routes. A server without keys offers them only to this machine."""
-
-    async def check_client(request: Request) -> None:
-        is_local = request.client and is_loopback(request.client.host)
-        if not has_keys and not is_local:
-            raise HTTPException(403, "From another machine, this route needs a server with --api-key.")
-
-    router = APIRouter(dependencies=[Depends(check_client)])
+def routes(pool: Pool) -> Router:
+    router = Router(is_control=True)
 
     def control(path: str, body_type: type[A], refusal: type[Error] = BusyError) -> Callable[..., None]:
         """Returns a decorator that adds a control's route. An error of the type `refusal` has status 400."""
@@ -68,7 +63,7 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
             async def route(request: Request) -> Response:
                 try:
                     body = await _read_body(request, body_type)
-                    result = await run_in_thread(lambda: handler(_model_named(pool, body.model), body))
+                    result = await run_in_thread(lambda: handler(controlled_model(pool, body.model), body))
                 except Error as error:
                     return _failure_response(error, refusal)
                 return json_response({"success": True, **result})
@@ -109,10 +104,18 @@ def routes(pool: Pool, has_keys: bool) -> APIRouter:
     @router.get("/memory")
     async def memory(request: Request) -> Response:
         body = await _read_body(request, Addressed)
-        devices = await run_in_thread(lambda: _model_named(pool, body.model).memory())
+        devices = await run_in_thread(lambda: controlled_model(pool, body.model).memory())
         return json_response({"devices": [{"name": name, **asdict(each)} for name, each in devices.items()]})
 
     return router
+
+
+def controlled_model(pool: Pool, name: str | None) -> Model:
+    """Returns the model like `Pool.get`, but among several a misspelt name doesn't fall back to the default."""
+    model = pool.get(name)
+    if name is not None and not matching_name(name, (model.name, *model.aliases)) and len(pool.status()) > 1:
+        raise UnknownModelError(f"There is no model {brief(name)} here. There are: {', '.join(pool.names())}.")
+    return model
 
 
 def _failure_response(error: Error, refusal: type[Error]) -> Response:
@@ -123,20 +126,10 @@ def _failure_response(error: Error, refusal: type[Error]) -> Response:
     return json_response({"success": False, "message": str(error), **body}, status)
 
 
-def _model_named(pool: Pool, name: str | None) -> Model:
-    """Returns the model like `Pool.get`, but among several a misspelt name doesn't fall back to the default."""
-    model = pool.get(name)
-    own_names = (model.name, model.name.removesuffix(":latest"), *model.aliases)
-    if name is not None and name not in own_names and len(pool.status()) > 1:
-        raise UnknownModelError(f"There is no model {brief(name)} here. There are: {', '.join(pool.names())}.")
-    return model
-
-
 async def _read_body(request: Request, body_type: type[A]) -> A:
     """Returns a control's arguments. The body may be empty, and `model` and `timeout` may come in the query."""
-    query: Json = dict(request.query_params)
     allowed = [name for name in ("model", "timeout") if name in body_type.model_fields]
-    known_names("query parameter here", query, allowed)
+    query = supported_fields(request.query_params, allowed)
     if "timeout" in query:
         try:
             query["timeout"] = float(query["timeout"])

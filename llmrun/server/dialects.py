@@ -74,20 +74,4 @@ class AnthropicDialect(_NamedEventsDialect):
         )
 
 
-class OllamaDialect(Dialect):
-    """Speaks Ollama's API, which streams one JSON object to a line, and whose errors are bare messages."""
-
-    content_type = "application/x-ndjson"
-    stream_end = ""
-
-    def frame(self, event: Json) -> str:
-        return f"{encode_json(event)}\n"
-
-    def error_body(self, message: str, status: int, code: str | None = None) -> Json:
-        return {"error": message}
-
-    def overflow_message(self, error: ContextOverflowError) -> str:
-        return f"the input length exceeds the context length. {error}"
-
-
 DEFAULT_DIALECT = Dialect()

@@ -128,7 +128,6 @@ def test_ollama(llama):
     assert llama.chat("chat", messages, tools=[{"function": WEATHER}], options=options).prompt_eval_count > 150
     for wrong, words in (
         ({"messages": LONG}, "input length exceeds the context length"),
-        ({"options": {"num_ctx": 4096}}, "-c 4096"),
         ({"options": {"mirostat": 2}}, "mirostat"),
         ({"think": True}, "does not support thinking"),
         ({"keep_alive": "soon"}, "keep_alive"),

@@ -97,15 +97,18 @@ def test_weights_are_swapped_under_the_same_name_and_a_bad_file_is_refused(two, 
     [
         ("/flush_cache?timeout=soon", {}),
         ("/flush_cache?timeout=nan", {}),
-        ("/flush_cache?wait=1", {}),
         ("/flush_cache", {"timeout": -1}),
         ("/pause_generation", {"mode": "keep"}),
         ("/update_weights_from_disk", {"flush_cache": False}),
-        ("/update_weights_from_disk", {"weight_version": "2"}),
     ],
 )
 def test_what_is_not_honoured_is_refused(two, path, body):
     assert two.post(path, json={"model": "a", **body}).status_code == 400
+
+
+def test_what_is_unknown_is_ignored_and_named(two):
+    response = two.post("/continue_generation?wait=1", json={"model": "A:latest", "weight_version": "2"})
+    assert (response.status_code, response.headers["X-Ignored-Fields"]) == (200, "wait, weight_version")
 
 
 def test_ps_and_unload(two):

@@ -8,6 +8,7 @@ import select
 import socket
 import socketserver
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c0ffee" + "0" * 34
@@ -24,6 +25,8 @@ class Hub(ThreadingHTTPServer):
         self.ranges = True
         self.damage = False
         self.lists_sizes = True
+        self.is_slow = False  # until it is cleared, files come a few bytes at a time
+        self.hang_ups = 0  # by clients, in the middle of a file
 
 
 class SocksProxy(socketserver.ThreadingTCPServer):
@@ -100,7 +103,14 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.server.sent_bytes += len(body[:length])
-        self.wfile.write(body[:length])
+        rest = memoryview(body[:length])
+        try:
+            while rest and self.server.is_slow and status == 206:
+                rest = rest[self.wfile.write(rest[:64]) :]
+                time.sleep(0.01)
+            self.wfile.write(rest)
+        except ConnectionError:
+            self.server.hang_ups += 1
 
     def log_message(self, *_):
         pass

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from llmrun import Chunk, Reply
 from llmrun.outputs import Logprob
 from llmrun.server.http import Json
+from llmrun.server.ollama.messages import context_of
 from llmrun.server.reply_fields import MIN_LOGPROB, timestamp
 from llmrun.server.reply_format import ReplyFormat
 
@@ -26,11 +27,13 @@ class OllamaFormat(ReplyFormat):
     """Writes one reply. Its durations count from when this object is made.
 
     Ollama has no pieces of tool calls, so a call is sent whole, once the next begins or the reply ends.
+    Given the `conversation` that the reply answers, its last event has the `context` that continues it.
     """
 
-    def __init__(self, model_name: str, is_chat: bool) -> None:
+    def __init__(self, model_name: str, is_chat: bool, conversation: Sequence[Json] | None = None) -> None:
         self._model_name = model_name
         self._is_chat = is_chat
+        self._conversation = conversation
         self._started_at = time.monotonic()
         self._open_call: _Call | None = None
 
@@ -90,16 +93,20 @@ class OllamaFormat(ReplyFormat):
     def _totals(self, reply: Reply) -> Json:
         timings = reply.timings
         total_s = time.monotonic() - self._started_at
-        return {
+        totals: Json = {
             "done": True,
             "done_reason": "length" if reply.finish_reason == "length" else "stop",
             "prompt_eval_count": reply.usage.prompt_tokens,
+            "prompt_eval_cached_count": reply.usage.cached_tokens,
             "eval_count": reply.usage.completion_tokens,
             "total_duration": nanoseconds(total_s),
             "load_duration": nanoseconds(max(0, total_s - timings.prefill_s - timings.decode_s)),
             "prompt_eval_duration": nanoseconds(timings.prefill_s),
             "eval_duration": nanoseconds(timings.decode_s),
         }
+        if self._conversation:
+            totals["context"] = context_of([*self._conversation, {"role": "assistant", "content": reply.text}])
+        return totals
 
 
 def nanoseconds(seconds: float) -> int:

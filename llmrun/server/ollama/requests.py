@@ -1,34 +1,52 @@
-"""Translates Ollama's requests into the Python API's arguments."""
+"""Translates Ollama's requests into the Python API's arguments. Go's client writes an unset field as null or empty."""
 
 import re
 from typing import Any
 
-from llmrun import ArgumentError, Model
-from llmrun.config.checks import INT32_MAX, brief, integer
-from llmrun.config.sampling_params import SETTINGS
+from llmrun import ArgumentError, Model, Stream
+from llmrun.config.checks import brief
 from llmrun.server import openapi
 from llmrun.server.http import Body, Items, Json
+from llmrun.server.ignored_fields import note_ignored
+from llmrun.server.ollama.messages import chat_messages, chat_tools, messages_in
+from llmrun.server.ollama.options import TEMPLATE_FIELDS, duration_s, keywords_of
 from llmrun.server.request_fields import ANY_OBJECT, Unsupported, supported_fields
 
-_UNSUPPORTED_FIELDS: Unsupported = {"suffix": ("",), "template": ("",), "context": ([],), "shift": (False,)}
-_UNSUPPORTED_OPTIONS: Unsupported = {
-    **dict.fromkeys(("tfs_z", "typical_p", "n"), (1,)),
-    **dict.fromkeys(("numa", "low_vram", "logits_all", "vocab_only", "use_mlock", "embedding_only"), (False,)),
-    **dict.fromkeys(("mirostat", "num_thread", "main_gpu"), (0,)),
-    **dict.fromkeys(("use_mmap", "f16_kv", "penalize_newline"), (True,)),
-    **dict.fromkeys(("num_batch", "prompt_logprobs", "max_tokens"), ()),
-    "num_gpu": (-1,),
-}
-# These tune Mirostat and the truncation of a prompt, neither of which ever happens.
-_IGNORED_OPTIONS = ("mirostat_tau", "mirostat_eta", "num_keep")
-_UNLIMITED_PREDICTIONS = (-1, -2)  # Ollama's "infinite" and "fill the context"
-_RENAMED_MESSAGE_KEYS = {"thinking": "reasoning_content", "tool_name": "name"}
-_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)(ns|us|µs|ms|s|m|h)")
-_UNITS_S = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_UNSUPPORTED: Unsupported = {"_debug_render_only": (False,)}
+_PLAIN_TEMPLATE = re.compile(r"\{\{-? *\.Prompt *-?\}\}")  # with which clients asked for `raw` before there was one
 
 
-class _ModelRequest(Body, extra="allow"):
-    """Holds what every request that runs a model has. The undeclared fields are checked by `keywords`."""
+class NamingRequest(Body):
+    """Holds the body of /api/delete. Older clients, and Ollama's own CLI, say `name` for `model`."""
+
+    model: str | None = None
+    name: str | None = None
+
+    @property
+    def model_name(self) -> str | None:
+        return self.model or self.name or None
+
+
+class ShowRequest(NamingRequest):
+    """Holds the body of /api/show. Ollama's CLI sends what its user has set, to get it back in the description."""
+
+    system: str | None = None
+    template: str | None = None
+    options: dict[str, Any] | None = None
+    verbose: bool | None = None
+
+
+class PullRequest(NamingRequest):
+    """Holds the body of /api/pull. Ollama has stopped reading the last three fields, which its client still sends."""
+
+    stream: bool | None = None
+    insecure: bool | None = None
+    username: str | None = None
+    password: str | None = None
+
+
+class ModelRequest(Body):
+    """Holds what every request that runs a model has."""
 
     model: str | None = None
     options: dict[str, Any] | None = None
@@ -38,25 +56,29 @@ class _ModelRequest(Body, extra="allow"):
     def keep_alive_s(self) -> float | None:
         """Returns how long the model should stay loaded, which is negative for ever, or None if that is not said."""
         if isinstance(self.keep_alive, str):
-            return _duration_s(self.keep_alive)
+            return duration_s(self.keep_alive) if self.keep_alive else None
         return self.keep_alive
 
     def keywords(self, model: Model) -> Json:
         """Returns the keywords for the Python API. Raises ArgumentError for a field that llmrun doesn't support."""
-        supported_fields(self.model_extra, type(self).model_fields, unsupported=_UNSUPPORTED_FIELDS)
-        known_options = [*SETTINGS, "num_predict", "num_ctx"]
-        given = supported_fields(self.options, known_options, _IGNORED_OPTIONS, _UNSUPPORTED_OPTIONS)
-        num_ctx = integer("num_ctx", given.pop("num_ctx", 0), 0)
-        if num_ctx and num_ctx > model.context:  # a smaller one changes nothing
-            raise ArgumentError(
-                f"num_ctx is {num_ctx}, but this model's context is {model.context}, which all requests share. Lower "
-                f"num_ctx, or restart llmrun with -c {num_ctx} if the model was trained for that."
-            )
-        num_predict = given.pop("num_predict", None)
-        return given | {"max_tokens": INT32_MAX if num_predict in _UNLIMITED_PREDICTIONS else num_predict}
+        return keywords_of(self.options, model.info().context)
 
 
-class _GenerationRequest(_ModelRequest):
+class EmbedRequest(ModelRequest):
+    """Holds the body of /api/embed. A text that is too long is cut unless `truncate` is false."""
+
+    input: str | Items[str] | None = None
+    truncate: bool | None = None
+    dimensions: int | None = None
+
+
+class EmbeddingsRequest(ModelRequest):
+    """Holds the body of /api/embeddings, the older route for one text."""
+
+    prompt: str | None = None
+
+
+class _GenerationRequest(ModelRequest, extra="allow"):
     """Holds what /api/chat and /api/generate share. Both stream unless `stream` is false."""
 
     stream: bool | None = None
@@ -64,10 +86,17 @@ class _GenerationRequest(_ModelRequest):
     think: bool | str | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    truncate: bool | None = None
+    shift: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_budget: int | None = None
 
     def keywords(self, model: Model) -> Json:
-        own = {"schema": self._schema(), "logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
-        return own | super().keywords(model)
+        supported_fields(self.model_extra, (), unsupported=_UNSUPPORTED)
+        _note_if_set(truncate=self.truncate, shift=self.shift)  # llmrun drops nothing from a prompt or a reply
+        own = {name: getattr(self, name) for name in ("logprobs", "top_logprobs", *TEMPLATE_FIELDS)}
+        own |= {"schema": self._schema(), "reasoning": None if self.think == "" else self.think}
+        return super().keywords(model) | {name: value for name, value in own.items() if value is not None}
 
     def _schema(self) -> object:
         if self.format == "json":
@@ -87,56 +116,66 @@ class OllamaChatRequest(_GenerationRequest):
     messages: Items[dict[str, Any]] | None = None
     tools: list[Any] | None = None
 
-    def conversation(self) -> list[Json]:
-        """Returns the chat messages. There are none if the request only loads or unloads the model."""
-        return [_chat_message(each) for each in self.messages or ()]
+    @property
+    def is_empty(self) -> bool:
+        """Whether it only loads or unloads the model."""
+        return not self.messages
+
+    def start(self, model: Model) -> Stream:
+        """Starts the reply, which continues a last message of the assistant's unless that has calls or a format."""
+        keywords = self.keywords(model)
+        messages = chat_messages(self.messages or ())
+        *earlier, last = messages
+        if earlier and last.get("role") == "assistant" and not last.get("tool_calls") and "schema" not in keywords:
+            keywords["continue_final_message"] = True
+        return model.stream(messages, tools=chat_tools(self.tools), **keywords)
 
 
 class GenerateRequest(_GenerationRequest):
-    """Holds the body of /api/generate. Its prompt goes through the chat template unless it is `raw`."""
+    """Holds the body of /api/generate. Its prompt goes through the chat template unless it is raw or has a suffix."""
 
     prompt: str | None = None
+    suffix: str | None = None
     system: str | None = None
+    template: str | None = None
+    context: Items[int] | None = None
     images: list[Any] | None = None
     raw: bool | None = None
 
-    def conversation(self) -> list[Json]:
-        """Returns the prompt as chat messages. There are none if the request only loads or unloads the model."""
-        if not self.prompt and not self.images:
-            return []
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        return [*system, _chat_message({"role": "user", "content": self.prompt, "images": self.images})]
+    @property
+    def is_empty(self) -> bool:
+        """Whether it only loads or unloads the model."""
+        return not (self.prompt or self.suffix or self.images)
+
+    def conversation(self) -> list[Json] | None:
+        """Returns the messages of `context`, and then the prompt. It is None if the chat template is not used."""
+        if self.raw or self.suffix or self.template:
+            return None
+        messages = messages_in(self.context or ())
+        if self.system:
+            messages = [{"role": "system", "content": self.system}, *(m for m in messages if m["role"] != "system")]
+        return [*messages, *chat_messages([{"role": "user", "content": self.prompt, "images": self.images}])]
+
+    def start(self, model: Model) -> Stream:
+        """Starts the reply."""
+        keywords = self.keywords(model)
+        if messages := self.conversation():
+            return model.stream(messages, **keywords)
+        if self.template and not _PLAIN_TEMPLATE.fullmatch(self.template):
+            raise ArgumentError(
+                "template is in Go's language, which llmrun doesn't run. Leave it out, send the whole prompt with "
+                '"raw": true, or start llmrun with --chat-template-file.'
+            )
+        if self.context or self.images or (self.raw and self.system):
+            raise ArgumentError("A prompt that is raw or has a suffix can't have a system, a context or images.")
+        # As in Ollama, `raw` wins over a suffix, and what only a chat template would read has no effect.
+        for_template = {name: keywords.pop(name, None) for name in TEMPLATE_FIELDS}
+        think = keywords.pop("reasoning", None)
+        _note_if_set(think=think, system=self.system, suffix=self.raw and self.suffix, **for_template)
+        return model.stream_completion(self.prompt or "", suffix=None if self.raw else self.suffix or None, **keywords)
 
 
-class EmbedRequest(_ModelRequest):
-    """Holds the body of /api/embed. A text that is too long is cut unless `truncate` is false."""
-
-    input: str | Items[str] = ""
-    truncate: bool | None = None
-    dimensions: int | None = None
-
-
-class ShowRequest(Body):
-    """Holds the body of /api/show. Older clients say `name` for `model`."""
-
-    model: str | None = None
-    name: str | None = None
-    verbose: bool | None = None
-
-
-def _duration_s(text: str) -> float:
-    """Parses one of Go's durations, such as 1h30m, or a number of seconds."""
-    unsigned = text.removeprefix("-")
-    if unsigned[-1:].isdigit():
-        unsigned += "s"
-    if not unsigned or _DURATION_PART.sub("", unsigned):
-        raise ArgumentError(f"keep_alive must be seconds or a duration such as 10m, not {brief(text)}.")
-    seconds = sum(float(number) * _UNITS_S[unit] for number, unit in _DURATION_PART.findall(unsigned))
-    return -seconds if text.startswith("-") else seconds
-
-
-def _chat_message(message: Json) -> Json:
-    """Returns a message in OpenAI's form. Its images become one empty part, for the Python API to refuse or mark."""
-    renamed = {_RENAMED_MESSAGE_KEYS.get(key, key): value for key, value in message.items() if key != "images"}
-    images = [{"type": "image"}] if message.get("images") else []
-    return renamed | {"content": [*images, {"type": "text", "text": message.get("content") or ""}]}
+def _note_if_set(**fields: object) -> None:
+    for name, value in fields.items():
+        if value:
+            note_ignored(name)
