@@ -1,4 +1,5 @@
-"""This package has the routes that are particular to llama-server: /tokenize, /detokenize, /props and /metrics.
+"""This package has the routes that are particular to llama-server: /completion, /infill, /slots, /props and others.
 
-Its /v1/rerank is in `openai.embeddings`. It may use the server's shared modules, and no other dialect.
+Those with the bodies of OpenAI's API, such as /apply-template and /rerank, are in `openai`. It may use the server's
+shared modules, and no other dialect.
 """
