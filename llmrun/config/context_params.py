@@ -76,6 +76,11 @@ def context_params_of(
     outputs = min(_draft_outputs(options, parallel), batch_size, context)
     if model and model.pooling:
         outputs = batch_size  # pooling reads every token's row
+    if model and model.pooling == MEAN:
+        # llama.cpp rounds a trial batch up to a multiple of the sequences, but not its outputs, and then aborts.
+        tokens = min(context, batch_size, ubatch_size)
+        total_sequences = max(count for count in range(1, total_sequences + 1) if tokens % count == 0)
+        parallel = min(parallel, total_sequences)
 
     return ContextParams(
         context=context,

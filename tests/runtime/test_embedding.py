@@ -52,6 +52,11 @@ def test_limits_and_controls(embedder, model):
             wrong()
 
 
+def test_a_mean_is_pooled_with_slots_that_dont_divide_the_context(embedder, embedder_path):
+    with llmrun.load(embedder_path, local=True, context=300, parallel=2) as model:
+        assert (np.array(model.embed(TEXTS)) * embedder.embed(TEXTS)).sum(1) == pytest.approx(1, abs=1e-3)
+
+
 def test_an_encoder_on_a_worker(embedder, embedder_path, workers):
     with llmrun.load(llmrun.plan(embedder_path, rpc=workers[0].address, layers={"CPU": 2, "RPC0": 4})) as split:
         assert (np.array(split.embed(TEXTS)) * embedder.embed(TEXTS)).sum(1) == pytest.approx(1, abs=1e-3)
