@@ -17,7 +17,7 @@ class ReplyFormat(ABC):
     can_say_cancelled = False  # if the API has no such finish reason, an aborted reply becomes an error
 
     @abstractmethod
-    def whole(self, replies: Sequence[Reply]) -> Json:
+    def whole(self, replies: Sequence[Reply]) -> Json | list[Json]:
         """Returns the body of a response that is not streamed."""
 
     def opening(self) -> Iterable[Json]:

@@ -1,8 +1,10 @@
 """Applies llama-server's `samplers`, which lists the stages to run, to llmrun's chain, whose order is fixed."""
 
+import re
 from typing import NamedTuple
 
 from llmrun import ArgumentError
+from llmrun.config.checks import texts
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.server.http import Json
 from llmrun.server.ignored_fields import note_ignored
@@ -39,38 +41,37 @@ _BY_SPELLING = {name.replace("_", ""): name for name in _STAGES} | {
 DEFAULT_SAMPLERS = [name for name, stage in _STAGES.items() if stage.off]
 
 
-def sampler_names(samplers: str | list[str] | None) -> list[str]:
-    """Returns the stages that a request lists, once each. Like llama-server, it skips a name that it doesn't know."""
+def sampler_names(samplers: object, allow_infill: bool = False) -> list[str]:
+    """Returns the stages that a list of names or a string of letters gives, once each. An unknown one is ignored."""
     if samplers is None:
         return DEFAULT_SAMPLERS
-    names = []
-    for given in dict.fromkeys(samplers):
-        if isinstance(samplers, str):
-            name = _BY_LETTER.get(given)
-        else:
-            name = _BY_SPELLING.get(given.lower().replace("_", "").replace("-", ""))
+    if isinstance(samplers, str):
+        stages = {letter: _BY_LETTER.get(letter) for letter in dict.fromkeys(samplers)}
+    else:
+        stages = {name: _BY_SPELLING.get(re.sub("[_-]", "", name.lower())) for name in texts("samplers", samplers)}
+    for given, name in stages.items():
         if name is None:
             note_ignored(given, "samplers")
-        elif name not in names:
-            names.append(name)
+    names = list(dict.fromkeys(filter(None, stages.values())))
+    if "infill" in names and not allow_infill:
+        raise ArgumentError("llmrun has the infill sampler only on /infill. Take it out of samplers.")
     return names
 
 
-def settings_of_unlisted(names: list[str]) -> Json:
-    """Returns the settings that turn off every stage but these."""
-    unlisted = (stage for name, stage in _STAGES.items() if name not in names)
-    return {setting: values[0] for stage in unlisted for setting, values in stage.off.items()}
+def with_samplers(keywords: Json, names: list[str]) -> Json:
+    """Returns the keywords with every stage turned off but the named ones.
 
-
-def check_order(names: list[str], sampling: SamplingParams) -> None:
-    """Raises ArgumentError unless the stages that have an effect are listed in the order in which llmrun runs them."""
-    in_effect = [name for name in names if name == "infill" or _is_on(_STAGES[name], sampling)]
+    Raises ArgumentError unless those of them that have an effect are in the order in which llmrun runs them.
+    """
+    in_effect = [name for name in names if name == "infill" or _is_on(_STAGES[name], keywords)]
     ours = [name for name in _STAGES if name in in_effect]
     if in_effect != ours:
         raise ArgumentError(
             f"llmrun can't run the samplers in the order {', '.join(in_effect)}. List them as {', '.join(ours)}."
         )
+    unlisted = (stage for name, stage in _STAGES.items() if name not in names)
+    return keywords | {setting: values[0] for stage in unlisted for setting, values in stage.off.items()}
 
 
-def _is_on(stage: _Stage, sampling: SamplingParams) -> bool:
-    return any(getattr(sampling, setting) not in values for setting, values in stage.off.items())
+def _is_on(stage: _Stage, keywords: Json) -> bool:
+    return any(keywords.get(name, getattr(SamplingParams, name)) not in off for name, off in stage.off.items())

@@ -21,6 +21,7 @@ from llmrun.server.request_fields import (
     supported_fields,
     value_of_synonyms,
 )
+from llmrun.server.samplers import sampler_names, with_samplers
 
 
 class _Negative:
@@ -83,7 +84,7 @@ def sampling_keywords(
     fields = dict(given or {})
     fields |= optional_object("extra_params", fields.pop("extra_params", None))  # llama-server's
     lacking = {name: neutral for name, neutral in _LACKING.items() if name not in own}
-    known = {*SETTINGS, *_TOKEN_LIMITS, "n_cmpl", *own}
+    known = {*SETTINGS, *_TOKEN_LIMITS, "n_cmpl", "samplers", *own}
     fields = supported_fields(fields, known, metadata, {**lacking, **(unsupported or {})})
     keywords = {name: _whole_as_int(value) for name, value in fields.items()}
 
@@ -99,6 +100,9 @@ def sampling_keywords(
     if "stop" in keywords:
         stops = keywords["stop"] if isinstance(keywords["stop"], list) else [keywords["stop"]]
         keywords["stop"] = [each for each in stops if each != ""]
+    if "samplers" in keywords:
+        names = sampler_names(keywords.pop("samplers"))
+        keywords = with_samplers(keywords, names)
     return keywords
 
 

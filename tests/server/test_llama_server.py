@@ -183,13 +183,6 @@ def test_the_seed_that_was_drawn_repeats_the_reply(client):
     assert post(client, **body, seed=first["generation_settings"]["seed"])["content"] == first["content"]
 
 
-def test_another_backends_name_for_a_penalty_is_ignored(client):
-    body = {"prompt": "aaa", "n_predict": 1, "temperature": 0, "logit_bias": {"a": 100}, "id_slot": 0}
-    response = client.post("/completion", json=body | {"repetition_penalty": 1000})
-    assert (response.json()["content"], response.headers["x-ignored-fields"]) == ("a", "repetition_penalty")
-    assert post(client, **body, repeat_penalty=1000)["content"] != "a"
-
-
 @pytest.mark.parametrize("samplers", [["Top-K", "tfs_z", "xtc", "nucleus"], "kxp"])
 def test_a_sampler_that_is_not_listed_is_off(client, samplers):
     body = {"prompt": "aaa", "n_predict": 1, "logit_bias": {"a": 100}, "repeat_penalty": 1000}
@@ -197,6 +190,12 @@ def test_a_sampler_that_is_not_listed_is_off(client, samplers):
     settings = result["generation_settings"]
     assert (result["content"], settings["samplers"]) == ("a", ["top_k", "xtc", "top_p"])
     assert [settings[name] for name in ("top_k", "top_p", "min_p", "temperature")] == [40, 0.95, 0, 1]
+
+
+def test_openais_routes_take_samplers_too(client):
+    body = {"prompt": "aaa", "max_tokens": 1, "logit_bias": {"97": 100}, "repeat_penalty": 1000, "temperature": 0}
+    assert post(client, "/v1/completions", **body, samplers=["top_k"])["choices"][0]["text"] == "a"
+    assert post(client, "/v1/completions", **body, samplers=["penalties", "top_k"])["choices"][0]["text"] != "a"
 
 
 def test_response_fields_pick_paths_and_skip_missing_ones(client):
@@ -219,7 +218,7 @@ def test_response_fields_pick_paths_and_skip_missing_ones(client):
         ("/completion", {"mirostat": 2}, "mirostat"),
         ("/completion", {"n_indent": 2}, "n_indent"),
         ("/completion", {"n_probs": 1, "post_sampling_probs": True}, "post_sampling_probs"),
-        ("/completion", {"samplers": ["adaptive_p"], "adaptive_target": 0.5}, "adaptive-p"),
+        ("/completion", {"samplers": ["adaptive_p"], "adaptive_target": 0.5}, "adaptive_target"),
         ("/completion", {"samplers": ["temperature", "min_p"]}, "List them as min_p, temperature"),
         ("/completion", {"samplers": ["infill"]}, "only on /infill"),
         ("/completion", {"logit_bias": [["a", "b"]]}, "logit_bias"),

@@ -16,10 +16,10 @@ from llmrun.server.http import Json, encode_json, post_route
 from llmrun.server.llama_server.dialect import LlamaServerDialect
 from llmrun.server.llama_server.replies import CompletionFormat, ReplyOptions, generation_settings
 from llmrun.server.llama_server.requests import CompletionRequest, GenerationRequest, InfillRequest
-from llmrun.server.llama_server.samplers import check_order, sampler_names
 from llmrun.server.prompts import prompts_of
 from llmrun.server.reply_fields import reply_model_name
 from llmrun.server.routing import Router
+from llmrun.server.samplers import sampler_names
 
 
 def routes(pool: Pool) -> Router:
@@ -29,8 +29,6 @@ def routes(pool: Pool) -> Router:
     def completion(body: CompletionRequest) -> Response:
         model = pool.get(body.model or None)
         samplers = sampler_names(body.samplers)
-        if "infill" in samplers:
-            raise ArgumentError("llmrun has the infill sampler only on /infill. Take it out of samplers.")
         prompts = prompts_of(model, "prompt", body.prompt, MAX_CHOICES)
         texts = [model.detokenize(each) if isinstance(each, list) else checks.text("prompt", each) for each in prompts]
         keywords, options = _prepare(model, body, samplers, texts)
@@ -40,7 +38,7 @@ def routes(pool: Pool) -> Router:
     @post_route(router, "/infill", InfillRequest)
     def infill(body: InfillRequest) -> Response:
         model = pool.get(body.model or None)
-        samplers = sampler_names(body.samplers)
+        samplers = sampler_names(body.samplers, allow_infill=True)
         keywords, options = _prepare(model, body, samplers, ())
         keywords |= body.editor_arguments() | {"ends_when_unsure": "infill" in samplers}
         streams = [stream_infill(model, body.input_prefix, body.input_suffix, **keywords)]
@@ -55,7 +53,6 @@ def _prepare(
     """Returns the checked keywords for the Python API, and what the results say besides what the model writes."""
     settings = body.settings(model, samplers)
     sampling = spec_of(model.info()).defaults.updated(settings)
-    check_order(samplers, sampling)
     options = ReplyOptions(
         model_name=reply_model_name(model, body.model),
         choices_per_prompt=sampling.n,

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from llmrun import Chunk, Model, Reply, Stream
-from llmrun.config.sampling_params import SamplingParams
+from llmrun.config.sampling_params import DEFAULTABLE, SamplingParams
 from llmrun.outputs import Choice, Logprob
 from llmrun.server.http import Json
-from llmrun.server.llama_server.requests import SHARED_SETTINGS
 from llmrun.server.reply_fields import MIN_LOGPROB, timings_of
 from llmrun.server.reply_format import ReplyFormat
 
@@ -21,7 +20,7 @@ def generation_settings(sampling: SamplingParams, samplers: list[str]) -> Json:
     n_predict = -1 if sampling.max_tokens is None else sampling.max_tokens
     # JSON has no infinity, so a ban is null.
     biases = [{"token": token, "bias": None if bias == -math.inf else bias} for token, bias in sampling.logit_bias]
-    return {name: getattr(sampling, name) for name in SHARED_SETTINGS} | {
+    return {name: getattr(sampling, name) for name in DEFAULTABLE} | {
         "seed": -1 if sampling.seed is None else sampling.seed,
         "n_predict": n_predict,
         "max_tokens": n_predict,

@@ -1,32 +1,23 @@
-"""Translates the bodies of /completion and /infill into the Python API's arguments.
-
-Only llama-server's own names are read. Clients that serve many backends send one penalty under each backend's name, and
-it must apply once.
-"""
+"""Translates the bodies of /completion and /infill into the Python API's arguments."""
 
 from typing import Any, ClassVar
 
 import pydantic
 
-from llmrun import ArgumentError, Model
+from llmrun import Model
 from llmrun.config import checks
-from llmrun.config.sampling_params import MAX_BIASES, MAX_CHOICES, MAX_TOP_LOGPROBS, SETTINGS
+from llmrun.config.sampling_params import MAX_BIASES, MAX_TOP_LOGPROBS
 from llmrun.server import openapi
 from llmrun.server.http import Body, Items, Json
-from llmrun.server.llama_server.samplers import settings_of_unlisted
 from llmrun.server.prompts import check_size
-from llmrun.server.request_fields import ANY_OBJECT, Unsupported, supported_fields
-
-_OTHERS_SETTINGS = ("max_tokens", "n", "logprobs", "top_logprobs", "prompt_logprobs", "repetition_penalty")
-SHARED_SETTINGS = [name for name in SETTINGS if name not in _OTHERS_SETTINGS]  # those that llama-server names as we do
+from llmrun.server.request_fields import ANY_OBJECT, Unsupported
+from llmrun.server.samplers import with_samplers
+from llmrun.server.sampling_fields import sampling_keywords
 
 _UNSUPPORTED: Unsupported = {
-    "mirostat": (0,),
-    "dynatemp_range": (0,),
-    "min_keep": (0, 1),
     "grammar_lazy": (False,),
-    "lora": ([],),
     "image_data": ([],),
+    "prompt_logprobs": (False,),
     "n_indent": (0,),  # /infill declares these two
     "t_max_predict_ms": (0, -1),
 }
@@ -37,21 +28,17 @@ _MAX_RESPONSE_FIELDS = 256
 
 
 class GenerationRequest(Body, extra="allow"):
-    """Holds what /completion and /infill share. Of several names for one field, the first wins, as in llama-server."""
+    """Holds what /completion and /infill share. The undeclared fields are checked by `settings`."""
 
-    openapi_fields: ClassVar[Json] = openapi.sampling_fields(without=_OTHERS_SETTINGS)
+    openapi_fields: ClassVar[Json] = openapi.sampling_fields(without=["logprobs", "prompt_logprobs"]) | {
+        "n_predict": {"type": "integer", "minimum": -1}
+    }
 
     model: str | None = None
     stream: bool | None = None
-    n_predict: int | None = pydantic.Field(None, ge=-1, le=checks.INT32_MAX)
-    max_completion_tokens: int | None = pydantic.Field(None, ge=-1, le=checks.INT32_MAX)
-    max_tokens: int | None = pydantic.Field(None, ge=-1, le=checks.INT32_MAX)
-    n_cmpl: int | None = pydantic.Field(None, ge=1, le=MAX_CHOICES)
-    n: int | None = pydantic.Field(None, ge=1, le=MAX_CHOICES)
     n_probs: int | None = pydantic.Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    post_sampling_probs: bool | None = None
+    logprobs: int | None = pydantic.Field(None, ge=0, le=MAX_TOP_LOGPROBS)  # means `n_probs`
     samplers: str | Items[str] | None = None
-    adaptive_target: float | None = None
     grammar: str | None = None
     json_schema: Json | None = None
     return_tokens: bool | None = None
@@ -59,24 +46,19 @@ class GenerationRequest(Body, extra="allow"):
 
     def settings(self, model: Model, samplers: list[str]) -> Json:
         """Returns the sampling settings, with all stages off but the `samplers`. It may block."""
-        if self.post_sampling_probs and self.n_probs:
-            raise ArgumentError("llmrun gives probabilities only before sampling. Leave out post_sampling_probs.")
-        if "adaptive_p" in samplers and self.adaptive_target is not None and self.adaptive_target >= 0:
-            raise ArgumentError("llmrun doesn't support adaptive-p. Leave out adaptive_target.")
-        settings = supported_fields(self.model_extra, SHARED_SETTINGS, _NO_EFFECT, _UNSUPPORTED)
-        if "logit_bias" in settings:
-            settings["logit_bias"] = _biases_of(model, settings["logit_bias"])
-        if "stop" in settings:
-            settings["stop"] = _without_empty(settings["stop"])
+        settings = sampling_keywords(self.model_extra, metadata=_NO_EFFECT, unsupported=_UNSUPPORTED)
+        # As in llama-server, asking for no limit or for no stop string leaves the model's default in place.
+        if settings.get("max_tokens") == checks.INT32_MAX:
+            del settings["max_tokens"]
+        if settings.get("stop") == []:
+            del settings["stop"]
         if settings.get("seed") == _ANY_SEED:
             settings["seed"] = -1
-        if self.n_probs:
-            settings |= {"logprobs": True, "top_logprobs": self.n_probs}
-        token_limits = (self.n_predict, self.max_completion_tokens, self.max_tokens)
-        limit = next((each for each in token_limits if each is not None), -1)
-        settings["max_tokens"] = None if limit == -1 else limit  # -1 leaves it to the model's defaults
-        settings["n"] = self.n_cmpl or self.n
-        return settings | settings_of_unlisted(samplers)
+        if "logit_bias" in settings:
+            settings["logit_bias"] = _biases_of(model, settings["logit_bias"])
+        if count := self.n_probs or self.logprobs:
+            settings["top_logprobs"] = count
+        return with_samplers(settings, samplers)
 
     def constraint(self) -> Json:
         """Returns the keywords for structured output."""
@@ -119,12 +101,6 @@ class InfillRequest(GenerationRequest):
             "indent": max(0, self.n_indent or 0),
             "seconds": milliseconds / 1000 if milliseconds > 0 else None,
         }
-
-
-def _without_empty(stop: object) -> object:
-    """Returns the stop strings but for empty ones, and None if none is left, so that the model's defaults apply."""
-    strings = stop if isinstance(stop, list) else [stop]
-    return [each for each in strings if each != ""] or None
 
 
 def _biases_of(model: Model, logit_bias: object) -> object:

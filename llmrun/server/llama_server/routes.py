@@ -15,9 +15,9 @@ from llmrun.server.llama_server import completions
 from llmrun.server.llama_server.dialect import LlamaServerDialect
 from llmrun.server.llama_server.metrics import metrics_of
 from llmrun.server.llama_server.replies import generation_settings
-from llmrun.server.llama_server.samplers import DEFAULT_SAMPLERS
 from llmrun.server.prompts import prompts_of, tokens_of
 from llmrun.server.routing import Router
+from llmrun.server.samplers import DEFAULT_SAMPLERS
 
 
 class TokenizeRequest(Body):
