@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 from llmrun.engine.protocol import ReplyOutline
 
+_AMBIGUOUS_CHARACTERS = 2  # so short a start of the opening marker, such as "<t", begins calls and answers too
+
 
 class Part(enum.Enum):
     """Says where a reply is."""
@@ -58,6 +60,8 @@ class ReplyParts:
             return False
         outline = self._outline
         text = (self._held + piece).lstrip()
+        if len(text) <= _AMBIGUOUS_CHARACTERS:
+            return False
         others = (outline.reasoning_close, outline.text_lead, *outline.ignored_markers)
         begins_opening = text.startswith(outline.reasoning_open) or outline.reasoning_open.startswith(text)
         return begins_opening and not any(marker.startswith(text) for marker in others)

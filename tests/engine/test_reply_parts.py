@@ -202,6 +202,11 @@ def test_neither_bytes_that_never_make_a_character_nor_a_bias_get_round_the_budg
     assert reply.tokens == (0xE2, 0xE2, 0xE2, *closing, 0xE2)
 
 
+def test_an_answer_may_begin_like_the_opening_marker():
+    scripts = ("<think>abcdef", "<think>ab</think><table>")
+    assert reply_to(prepare(THINKS, reasoning_budget=2), *scripts, vocabulary=BYTES).text == "<table>"
+
+
 def test_spent_reasoning_cant_be_opened_again():
     scripts = ("<think>abcdef", "<think>ab</think>\n<think>cdef", "<think>ab</think>\n<b>Cut")
     reply = reply_to(prepare(THINKS, reasoning_budget=2), *scripts)
