@@ -38,7 +38,7 @@ def draft_header(path: Path, target: Header) -> Header:
 def suited(options: LoadOptions, header: Header) -> LoadOptions:
     """Returns the options as this model needs them.
 
-    An embedding or reranking model reads each text in one pass, so its ubatch is at least its context.
+    An embedding or reranking model reads each text in one pass, so its context is at most its ubatch.
     """
     if not header.pooling:
         return options
@@ -53,7 +53,8 @@ def suited(options: LoadOptions, header: Header) -> LoadOptions:
     else:
         context = min(trained, options.context)
     if step and step < context:
-        raise ArgumentError(f"This model reads a text in one pass, so -b and -ub can't be below -c ({context}).")
+        _log.warning("%s reads a text in one pass, so -b and -ub limit a text to %d tokens.", header.path.name, step)
+        context = step
     return replace(options, context=context, batch_size=step or context, ubatch_size=step or context, spec="off")
 
 

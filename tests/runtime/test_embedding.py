@@ -77,3 +77,12 @@ def test_the_status_counts_a_request_for_vectors_and_its_tokens(embedder):
     assert after["prompt_tokens"] == before["prompt_tokens"] + vectors.prompt_tokens
     assert after["prefill_s"] > before["prefill_s"]
     assert (after["completion_tokens"], busy_slots(embedder)) == (0, [])
+
+
+def test_a_ubatch_below_the_context_limits_a_texts_length(embedder_path, caplog):
+    with llmrun.Pool([embedder_path], context=512, batch_size=128, ubatch_size=128, local=True) as pool:
+        model = pool.get()
+        assert (model.context, len(model.embed("word " * 120))) == (128, 1)
+        with pytest.raises(llmrun.ContextOverflowError):
+            model.embed("word " * 130)
+    assert "limit a text to 128 tokens" in caplog.text
