@@ -4,6 +4,7 @@ First the processors change the logits. Then the filters narrow the candidates, 
 request's temperature. If a grammar forbids that token, the filters and the draw run again on what the grammar allows.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -57,7 +58,7 @@ class Sampler:
         """Returns the token for that position. It changes the logits, but not its own state."""
         for processor in self.processors:
             processor.apply(logits)
-        draw: Draw = lambda allowed: self.draw(allowed, position)  # noqa: E731
+        draw: Draw = functools.partial(self.draw, position=position)
         if budget and budget.is_spent:
             draw = budget.steer(logits, draw)
         return self.grammar.choose(logits, draw) if self.grammar else draw(logits)
