@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -11,7 +11,6 @@ from llmrun import Error, Pool
 from llmrun.server import control, ignored_fields, page
 from llmrun.server.access import Access
 from llmrun.server.anthropic import routes as anthropic
-from llmrun.server.dialects import DEFAULT_DIALECT
 from llmrun.server.http import json_response, run_in_thread
 from llmrun.server.ignored_fields import IgnoredFieldsMiddleware
 from llmrun.server.llama_server import routes as llama_server
@@ -40,7 +39,7 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
     routers = [_health_routes(pool), _status_routes(pool), page.routes()]
     for module in _API_MODULES:
         made = module.routes(pool)
-        routers += map(_declared, made if isinstance(made, list) else [made])
+        routers += made if isinstance(made, list) else [made]
     for router in routers:
         app.include_router(router)
 
@@ -50,9 +49,8 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=[each for each in access.origins if each != "*"],
-            allow_origin_regex=".*"
-            if "*" in access.origins
-            else None,  # names the origin in its answer, like llama-server
+            # Unlike "*", this names the page's origin in the answer, as llama-server does.
+            allow_origin_regex=".*" if "*" in access.origins else None,
             allow_methods=["GET", "POST", "DELETE", "OPTIONS"],
             allow_headers=["*"],
             expose_headers=[ignored_fields.HEADER],
@@ -60,15 +58,6 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
 
     _add_error_handlers(app)
     return app
-
-
-def _declared(routes: APIRouter) -> Router:
-    """Returns the routes of a module that doesn't yet declare a `Router` in one."""
-    if isinstance(routes, Router):
-        return routes
-    router = Router(routes.prefix, DEFAULT_DIALECT)
-    router.routes += routes.routes
-    return router
 
 
 def _health_routes(pool: Pool) -> Router:

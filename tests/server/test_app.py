@@ -30,6 +30,9 @@ def complete(server, **body):
         "POST /flush_cache",
         "POST /update_weights_from_disk",
         "GET /v1/models",
+        "GET /models",
+        "POST /chat/completions",
+        "POST /v2/rerank",
         "POST /tokenize",
         "POST /detokenize",
         "POST /v1/completions",
@@ -38,7 +41,8 @@ def complete(server, **body):
 def test_all_but_health_needs_the_key(server, route):
     method, path = route.split()
     assert httpx.request(method, server.url + path, headers={"Authorization": "Bearer é".encode()}).status_code == 401
-    assert httpx.get(f"{server.url}/health").json() == {"status": "ok"}
+    for health in ("/health", "/v1/health"):
+        assert httpx.get(server.url + health).json() == {"status": "ok"}
 
 
 def test_tokens_round_trip(server):

@@ -1,5 +1,6 @@
 """The three official clients on real models: whole, streamed, a round with a tool, structured output, errors."""
 
+import math
 from typing import Literal
 
 import anthropic
@@ -165,3 +166,52 @@ def test_the_context_is_published_and_tokens_are_counted(url, gpt, claude, llama
 
     before = written()
     assert llama.generate("chat", "Once upon a", raw=True, options={"num_predict": 2}).eval_count == written() - before
+
+
+def test_vectors_and_scores_in_the_forms_of_other_servers(url):
+    def post(path, **body):
+        return httpx.post(url + path, json=body, timeout=60)
+
+    asked = {"model": "scores", "query": FRANCE[0]["content"]}
+    texts = ["Bread is baked.", "Paris is the capital of France."]
+    for path in ("/rerank", "/reranking", "/v1/reranking", "/v2/rerank"):
+        results = post(path, documents=texts, max_tokens_per_doc=4096, **asked).json()["results"]
+        assert [each["index"] for each in results] == [1, 0]
+    (best,) = post("/rerank", texts=texts, top_n=1, return_text=True, **asked).json()
+    assert best == {"index": 1, "score": pytest.approx(results[0]["relevance_score"], abs=1e-3), "text": texts[1]}
+    assert post("/rerank", documents=[], **asked).status_code == 400
+
+    def embed(**fields):
+        return post("/v1/embeddings", model="vectors", **fields)
+
+    raw = embed(content="Hi", embd_normalize=-1).json()["data"][0]["embedding"]
+    assert math.hypot(*raw) > 2
+    long = LONG[0]["content"]
+    for cut in ({"truncate": "END"}, {"truncate_prompt_tokens": -1}, {"truncate_prompt_tokens": 512}):
+        assert embed(input=long, **cut).json()["usage"]["prompt_tokens"] == 512
+    assert embed(input=long, truncate="NONE").json()["error"]["code"] == "context_length_exceeded"
+    assert "-c 100" in embed(input="Hi", truncate_prompt_tokens=100).text
+
+
+def test_embedding_and_reranking_count_in_the_metrics(url):
+    def counts(model):
+        samples = [s for each in text_string_to_metric_families(httpx.get(f"{url}/metrics").text) for s in each.samples]
+        values = {each.name: each.value for each in samples if each.labels["model"] == model}
+        return values["llmrun_replies_total"], values["llamacpp:prompt_tokens_total"]
+
+    for path, body in (
+        ("/v1/embeddings", {"model": "vectors", "input": "Hi"}),
+        ("/v1/rerank", {"model": "scores", "query": "Hi", "documents": ["Bye"]}),
+    ):
+        replies, tokens = counts(body["model"])
+        usage = httpx.post(url + path, json=body, timeout=60).json()["usage"]
+        assert counts(body["model"]) == (replies + 1, tokens + usage["prompt_tokens"])
+
+
+def test_a_prompt_is_counted_as_it_is_used(url, gpt):
+    used = gpt.responses.create(model="chat", input=FRANCE, max_output_tokens=1).usage.input_tokens
+    assert gpt.responses.input_tokens.count(model="chat", input=FRANCE).input_tokens == used
+    counted = httpx.post(f"{url}/chat/completions/input_tokens", json={"model": "chat", "messages": FRANCE, "top_k": 1})
+    assert counted.json()["input_tokens"] == used
+    with pytest.raises(openai.BadRequestError, match="FIM"):
+        gpt.completions.create(model="chat", prompt="a", suffix="b")

@@ -1,58 +1,16 @@
 """Reasoning, text and two calls in one reply, through each client. No model here writes that, so a script does."""
 
-import socket
-import threading
-
 import anthropic
 import ollama
 import openai
 import pydantic
 import pytest
-import uvicorn
 
-import llmrun
-from llmrun.engine.protocol import Accepted, Failed, Finish, Step
-from llmrun.runtime.supervisor import Supervisor
-from llmrun.server.access import Access
-from llmrun.server.app import create_app
-from tests.support import templates, tiny
+from tests.support.scripted_server import SCRIPT
 
-SCRIPT = "<think>Both.</think>One moment.<call><fn=f><arg=a>\nOslo\n</arg></fn></call><call><fn=f></fn></call>"
 F = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
 HI = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 ARGUMENTS = ['{"a": "Oslo"}', "{}"]
-
-
-@pytest.fixture(scope="module")
-def prompts():
-    return []
-
-
-@pytest.fixture(scope="module")
-def url(tmp_path_factory, prompts):
-    def submit(supervisor, render, sink):
-        command, outline = render(supervisor.state.spec)
-        prompts.append(command.prompt)
-        sink(outline)
-        sink(Accepted(5))
-        for letter in SCRIPT:
-            sink(Step(0, 1, letter, (), None))
-        failure = Failed(llmrun.EngineError("It broke."))
-        sink(failure if "Fail" in prompts[-1] else Step(0, 2, "", (), Finish("stop", 0, 1, 1)))
-        return lambda: None
-
-    path = tiny.write("llama", tmp_path_factory.mktemp("scripted") / "m.gguf", templates.source("xml"))
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        llmrun.Pool(path) as pool,
-        socket.create_server(("127.0.0.1", 0)) as port,
-    ):
-        patch.setattr(Supervisor, "submit", submit)
-        server = uvicorn.Server(uvicorn.Config(create_app(pool, Access()), log_config=None, ws="none", loop="asyncio"))
-        (thread := threading.Thread(target=server.run, args=([port],))).start()
-        yield f"http://127.0.0.1:{port.getsockname()[1]}"
-        server.should_exit = True
-        thread.join()
 
 
 def assert_came_back_whole(prompt):
@@ -64,9 +22,9 @@ def conforms(value):
     return pydantic.TypeAdapter(type(value)).validate_python(value.to_dict(warnings=False))
 
 
-def test_chat_completions(url, prompts):
+def test_chat_completions(scripted):
     chat, tools = (
-        openai.OpenAI(base_url=f"{url}/v1", api_key="-").chat.completions,
+        openai.OpenAI(base_url=f"{scripted.url}/v1", api_key="-").chat.completions,
         [{"type": "function", "function": F}],
     )
     with chat.stream(tools=tools, **HI) as stream:
@@ -83,11 +41,11 @@ def test_chat_completions(url, prompts):
         assert [each.function.arguments for each in message.tool_calls] == ARGUMENTS
         results = [{"role": "tool", "tool_call_id": each.id, "content": "Rain"} for each in message.tool_calls]
         chat.create(model="m", messages=[*HI["messages"], message, *results])
-        assert_came_back_whole(prompts[-1])
+        assert_came_back_whole(scripted.commands[-1].prompt)
 
 
-def test_responses(url, prompts):
-    responses = openai.OpenAI(base_url=f"{url}/v1", api_key="-").responses
+def test_responses(scripted):
+    responses = openai.OpenAI(base_url=f"{scripted.url}/v1", api_key="-").responses
     asked = {"model": "m", "input": "Hi", "tools": [{"type": "function", **F}]}
     events = list(map(conforms, responses.create(stream=True, **asked)))
     assert [each.sequence_number for each in events] == list(range(len(events)))
@@ -104,12 +62,12 @@ def test_responses(url, prompts):
         assert [each.arguments for each in calls] == ARGUMENTS
         results = [{"type": "function_call_output", "call_id": each.call_id, "output": "Rain"} for each in calls]
         responses.create(model="m", input=[*HI["messages"], *response.output, *results])
-        assert_came_back_whole(prompts[-1])
+        assert_came_back_whole(scripted.commands[-1].prompt)
     assert list(responses.create(model="m", input="Fail", stream=True))[-1].response.error.message == "It broke."
 
 
-def test_messages(url, prompts):
-    messages = anthropic.Anthropic(base_url=url, api_key="-", max_retries=0).messages
+def test_messages(scripted):
+    messages = anthropic.Anthropic(base_url=scripted.url, api_key="-", max_retries=0).messages
     asked = HI | {"max_tokens": 99, "tools": [{"name": "f", "input_schema": F["parameters"]}]}
     asked |= {"thinking": {"type": "adaptive"}}
     with messages.stream(**asked) as stream:
@@ -125,13 +83,13 @@ def test_messages(url, prompts):
             {"role": "user", "content": results},
         ]
         messages.create(**asked | {"messages": turns})
-        assert_came_back_whole(prompts[-1])
+        assert_came_back_whole(scripted.commands[-1].prompt)
     with pytest.raises(anthropic.APIStatusError, match="It broke"):
         list(messages.create(stream=True, system="Fail", **asked))
 
 
-def test_ollama(url, prompts):
-    client, tools = ollama.Client(url), [{"function": F}]
+def test_ollama(scripted):
+    client, tools = ollama.Client(scripted.url), [{"function": F}]
     parts, whole = (
         [each.message for each in client.chat(tools=tools, stream=True, **HI)],
         client.chat(tools=tools, **HI).message,
@@ -139,6 +97,6 @@ def test_ollama(url, prompts):
     assert "".join(each.thinking or "" for each in parts) == whole.thinking == "Both."
     assert [call for each in parts for call in each.tool_calls or ()] == whole.tool_calls
     client.chat("m", [*HI["messages"], whole, *[{"role": "tool", "tool_name": "f", "content": "Rain"}] * 2])
-    assert_came_back_whole(prompts[-1])
+    assert_came_back_whole(scripted.commands[-1].prompt)
     with pytest.raises(ollama.ResponseError, match="It broke"):
         list(client.generate("m", "Fail", stream=True))

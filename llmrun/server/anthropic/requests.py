@@ -87,7 +87,7 @@ class MessagesRequest(ReasoningFields, extra="allow"):
 
     def options(self, model: Model) -> Json:
         """Returns the keywords for the Python API. Raises ArgumentError for a field that llmrun doesn't support."""
-        extra = {"stop": self.stop_sequences} | (self.model_extra or {})
+        extra = (self.model_extra or {}) | ({"stop": self.stop_sequences} if self.stop_sequences else {})
         keywords = sampling_keywords(extra, metadata=_METADATA, unsupported=_UNSUPPORTED)
         keywords |= self.reasoning_keywords(model)
         if keywords["reasoning"] is None and not self._is_reasoning_chosen(model):
