@@ -211,11 +211,15 @@ class Pool:
         return model_spec_of(reference, options, preset.sampling)
 
 
-def pull_into(pool: Pool, name: str) -> None:
-    """Fetches the model that a server's client names, unless it is here, and has the pool offer it.
+# The next three functions are for the server, and are not part of the public API.
 
-    The name is never taken for a path. This is not part of the public API.
-    """
+
+def is_closed(pool: Pool) -> bool:
+    return pool._is_closed
+
+
+def pull_into(pool: Pool, name: str) -> None:
+    """Fetches a model unless it is here, and has the pool offer it. The name is never taken for a path."""
     preset = pool._offer_named(name) or _preset_named(name, pool._on_disk())
     if not preset or (isinstance(preset.model, Path) and not preset.model.exists()):
         path = fetch_source(source_of(name))
@@ -229,8 +233,7 @@ def pull_into(pool: Pool, name: str) -> None:
 def withdrawing(pool: Pool, path: Path) -> Iterator[None]:
     """Unloads the models that read a file, for the block to delete it, and then forgets them. A preset stays on offer.
 
-    Raises BusyError if one has a request open, and ArgumentError if the pool's readiness depends on one. This is not
-    part of the public API.
+    Raises BusyError if one has a request open, and ArgumentError if the pool's readiness depends on one.
     """
     real_path = path.resolve()
     readers = [

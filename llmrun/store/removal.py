@@ -18,6 +18,7 @@ class Removal:
     own_files: list[Path]  # a converted GGUF, and then the record
     downloads: list[Download]
     foreign: list[Path]  # files of the model that stay, because another program downloaded them
+    model: Path | None = None  # the GGUF, unless its pull never finished
 
     def delete(self) -> int:
         """Deletes the files, and returns the bytes freed. The record goes last, so a failure can be retried."""
@@ -48,7 +49,7 @@ def removal_of(source: Source) -> Removal | None:
         own_files = [own_path(record.reference, suffix) for suffix in (".gguf", ".json")]
         foreign = [Path(file) for file in record.inputs if file not in needed_by_others and file not in deletable]
         downloads = [deletable[file] for file in record.inputs if file in deletable]
-        return Removal(own_files, downloads, foreign)
+        return Removal(own_files, downloads, foreign, Path(record.files[0]))
     unfinished = list(deletable.values())
     if source.quant:
         quant = matching_tag(source.quant, {quant_of(each.name): each.name for each in unfinished})

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import signal
 
 import httpx
 import ollama
@@ -41,7 +42,7 @@ def serving(hub, folder, *args):
             patch.setenv(name, str(value))
         with running_server(*args, "-c", 32768, "-t", 1, "--local") as server:
             patch.undo()
-            yield server.url
+            yield server
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +59,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(hub, folder):
-    with serving(hub, folder, "--models-dir", folder / "shelf") as url:
-        yield url
+    with serving(hub, folder, "--models-dir", folder / "shelf") as server:
+        yield server.url
 
 
 @pytest.fixture
@@ -147,9 +148,9 @@ def test_a_name_is_never_a_path(folder, client):
     assert private.exists() and (folder / "shelf/theirs.gguf").exists()
 
 
-def test_a_server_with_one_model_keeps_it_and_offers_what_is_pulled(hub, tmp_path):
-    with serving(hub, tmp_path, "me/first") as url:
-        client = ollama.Client(url)
+def test_a_server_with_one_model_offers_what_is_pulled_until_it_stops(hub, tmp_path, monkeypatch):
+    with serving(hub, tmp_path, "me/first") as server:
+        client = ollama.Client(server.url)
         assert client.pull("me/second:Q8_0").status == "success"
         assert sorted(listed(client)) == ["me/first", "me/second:Q8_0"]
         assert client.show("me/second:q8_0").details.quantization_level == "Q8_0"
@@ -158,6 +159,12 @@ def test_a_server_with_one_model_keeps_it_and_offers_what_is_pulled(hub, tmp_pat
         assert "started with me/first" in refusal(client.delete, "me/first")[1]
         assert client.delete("me/second:Q8_0").status == "success" and listed(client) == ["me/first"]
         assert client.generate("me/first", "Hi", options=ONE_TOKEN).response == "a"
+
+        monkeypatch.setattr(hub, "is_slow", True)
+        pulling = client.pull("me/second", stream=True)
+        next(pulling)
+        server.process.send_signal(signal.SIGINT)
+        assert "server is stopping" in refusal(list, pulling)[1]
 
 
 @pytest.mark.parametrize(("method", "path"), [("POST", "/api/pull"), ("DELETE", "/api/delete")])

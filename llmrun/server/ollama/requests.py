@@ -28,12 +28,15 @@ class NamingRequest(Body):
 
 
 class ShowRequest(NamingRequest):
-    """Holds the body of /api/show. Ollama's CLI sends what its user has set, to get it back in the description."""
+    """Holds the body of /api/show. Ollama's CLI sends what its user has set, of which only `system` is shown."""
 
     system: str | None = None
     template: str | None = None
     options: dict[str, Any] | None = None
     verbose: bool | None = None
+
+    def note_unused(self) -> None:
+        _note_if_set(template=self.template, options=self.options, verbose=self.verbose)
 
 
 class PullRequest(NamingRequest):

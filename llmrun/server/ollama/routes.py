@@ -111,6 +111,7 @@ def _add_embedding(router: Router, pool: Pool) -> None:
 def _add_descriptions(router: Router, pool: Pool) -> None:
     @post_route(router, "/show", ShowRequest)
     def show(body: ShowRequest) -> Response:
+        body.note_unused()
         name = body.model_name
         infos = pool.infos()
         try:

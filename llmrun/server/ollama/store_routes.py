@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from pathlib import Path
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
@@ -11,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from llmrun import ArgumentError, BusyError, Error, ModelError, Pool, UnknownModelError
 from llmrun.config.checks import brief
 from llmrun.config.units import size
-from llmrun.runtime.pool import pull_into, withdrawing
+from llmrun.runtime.pool import is_closed, pull_into, withdrawing
 from llmrun.server import openapi
 from llmrun.server.http import Json, json_response, parse_body, post_route, run_in_thread
 from llmrun.server.ollama.dialect import DIALECT
@@ -23,6 +22,7 @@ from llmrun.store.removal import removal_of
 from llmrun.system.terminal import printable
 
 _REPORT_INTERVAL_S = 0.2
+_STOPPING = "The server is stopping. Pull again once it is back; what has arrived is kept."
 
 _log = logging.getLogger("llmrun")
 
@@ -43,7 +43,7 @@ def routes(pool: Pool) -> Router:
     return router
 
 
-class _ClientLeft(BaseException):
+class _Abandoned(BaseException):
     """Stops a pull as Ctrl-C would, so that what has arrived is kept for the next."""
 
 
@@ -64,13 +64,14 @@ class _PullResponse(Response):
         pull = asyncio.create_task(run_in_thread(self._pull))
         leaving = asyncio.create_task(_until_client_leaves(receive))
         try:
-            while not (pull.done() or leaving.done()):
+            while not (pull.done() or leaving.done() or is_closed(self._pool)):
                 await asyncio.wait([pull, leaving], timeout=_REPORT_INTERVAL_S, return_when=asyncio.FIRST_COMPLETED)
                 if self._is_streamed and not pull.done():
                     await self._write(send)
             if leaving.done():
                 return
-            outcome, status = pull.result()
+            # Ollama's CLI takes a stream that is merely cut for a success.
+            outcome, status = pull.result() if pull.done() else (DIALECT.error_body(_STOPPING, 503), 503)
             if self._has_begun or (self._is_streamed and status == 200):
                 await self._write(send, outcome)
             else:
@@ -83,16 +84,21 @@ class _PullResponse(Response):
     def _pull(self) -> tuple[Json, int]:
         """Returns the last event, and the status for a response that has not begun."""
         try:
-            with watched_by(self._note), contextlib.suppress(_ClientLeft):
+            with watched_by(self._note):
                 pull_into(self._pool, self._name)
-                _log.info("Pulled %s.", brief(self._name))
+        except _Abandoned:
+            _log.info("The pull of %s was cut short.", brief(self._name))
+            return {}, 400  # nobody reads it
+        except ModelError as error:  # A 503 would have clients try the same name again.
+            return DIALECT.error_body(str(error), 400), 400
         except Error as error:
-            return DIALECT.describe(ArgumentError(str(error)) if isinstance(error, ModelError) else error)
+            return DIALECT.describe(error)
+        _log.info("Pulled %s.", brief(self._name))
         return {"status": "success"}, 200
 
     def _note(self, step: Progress) -> None:
         if self._has_ended:
-            raise _ClientLeft
+            raise _Abandoned
         self._steps[step.title] = step
 
     async def _write(self, send: Send, outcome: Json | None = None) -> None:
@@ -135,20 +141,18 @@ def _name_in(body: NamingRequest) -> str:
 
 def _delete(pool: Pool, name: str) -> None:
     """Deletes what `llmrun rm` would for that name, once the pool has let go of it."""
-    source = None
+    removal = None
     with contextlib.suppress(UnknownModelError):
-        source = source_of(name)
-    removal = removal_of(source) if source else None
-    if not source or not removal:
+        removal = removal_of(source_of(name))
+    if not removal:
         if offered := matching_name(name, pool.names()):
             raise ArgumentError(
                 f"{offered} is a preset, or a file that llmrun didn't fetch under that name, so nothing was deleted. "
                 "`llmrun ls` shows where it is."
             )
         raise UnknownModelError(f"{brief(name)} is not among the models that `llmrun ls` shows. Nothing was deleted.")
-    record = source.stored()
     try:
-        with withdrawing(pool, Path(record.files[0])) if record else contextlib.nullcontext():
+        with withdrawing(pool, removal.model) if removal.model else contextlib.nullcontext():
             freed_bytes = removal.delete()
     except BusyError:
         raise ArgumentError(f"{name} has requests open, so nothing was deleted. Try again when they end.") from None
