@@ -70,7 +70,7 @@ def response_format_of(schema: object, regex: object, grammar: object) -> Respon
     """Checks the options for structured output, and returns the one that is given, if any."""
     given = []
     if schema is not None:
-        given.append(ResponseFormat("schema", json.dumps(for_grammar(schema_of("schema", schema), strict=True))))
+        given.append(ResponseFormat("schema", json.dumps(for_grammar(schema_of("schema", schema)))))
     if regex is not None:
         given.append(ResponseFormat("regex", _checked_source("regex", regex)))
     if grammar is not None:

@@ -1,67 +1,138 @@
-"""Builds the grammar of a whole reply: its reasoning, and then its answer or its tool calls."""
+"""Builds the grammar of a whole reply: its reasoning, and then its answer and its tool calls."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
 
-from llmrun.chat.lark import ANY_TEXT, Lark, literal, per_character
+from llmrun.chat.lark import ANY_TEXT, NOTHING, Lark, literal, not_starting_with, without
 from llmrun.chat.output_parser import Outline
-from llmrun.chat.tool_calls.call_format import CallFormat
-from llmrun.chat.tool_calls.call_grammar import calls_after_lead
+from llmrun.chat.tool_calls.call_grammar import CallGrammar
+from llmrun.chat.tool_calls.formats.call_format import CallFormat, Opening, Place
+from llmrun.text.patterns import any_text_of
 from llmrun.types.constraints import Constraint, ResponseFormat
 
-_SPACE = '(" " | "\\n"){0,3}'  # bounded, or a model could write white space without end
+_FEW_SPACES = "/[ \\n]{0,3}/"  # bounded, or a model that would rather write text could write white space without end
+_ANY_SPACES = "/\\s*/"
+_MAX_MARKERS_BEFORE_CALL = 3
+_CACHED_GRAMMARS = 16  # an agent sends the same tools each time
 
 
+@functools.lru_cache(_CACHED_GRAMMARS)
 def constraint_for(outline: Outline, response_format: ResponseFormat | None) -> Constraint | None:
     """Returns the constraint that holds a reply to its outline, or None if any text will do."""
     if not (outline.tools or response_format):
         return None
+    constraint = _constraint(outline, response_format, is_usual=False)
+    if outline.tools and (usual := outline.formats[0].usual):
+        return replace(
+            constraint, usual=_constraint(replace(outline, formats=(usual,)), response_format, is_usual=True)
+        )
+    return constraint
+
+
+def without_calls(outline: Outline) -> Constraint:
+    """Returns a constraint that allows any text but the start of one of the outline's calls."""
     lark = Lark()
-    start = _free_text_or_calls(lark, outline) if outline.is_free else _answer_or_calls(lark, outline, response_format)
-    return Constraint(lark.with_start(start), response_format)
+    return Constraint(lark.with_start(_ReplyGrammar(lark, outline).text_without_calls(outline.is_reasoning)))
 
 
-def without_calls(formats: Sequence[CallFormat]) -> Constraint:
-    """Returns a constraint that allows any text but the start of a tool call, for `tool_choice="none"`."""
-    starts = ("/\\s*/" if each.is_anchored else ANY_TEXT for each in formats)
-    calls = " | ".join(f"{start} {literal(each.trigger)}" for start, each in zip(starts, formats, strict=True))
-    return Constraint(f"start: TEXT\nTEXT: {ANY_TEXT} & ~(({calls}) {ANY_TEXT})")
+def _constraint(outline: Outline, response_format: ResponseFormat | None, is_usual: bool) -> Constraint:
+    lark = Lark()
+    source = lark.with_start(_ReplyGrammar(lark, outline, is_usual).whole(response_format))
+    return Constraint(source, response_format, tuple(lark.fallbacks))
 
 
-def _free_text_or_calls(lark: Lark, outline: Outline) -> str:
-    """Returns a lazy grammar: any text is allowed until it holds a trigger, and only valid calls after that."""
-    options = [lark.rule(ANY_TEXT)]
-    reasoning = outline.reasoning
-    optional_reasoning = f"({ANY_TEXT} {literal(reasoning.close)})?" if reasoning else ""
-    for format in outline.formats:
-        calls = calls_after_lead(lark, format, outline.tools, outline.parallel)
-        before = f"{optional_reasoning} /\\s*/" if format.is_anchored else ANY_TEXT
-        if reasoning and not format.is_anchored and format.plain_lead != format.trigger:
-            # Reasoning may only mention the trigger, so there it takes the whole lead to begin a call.
-            opened = ANY_TEXT if outline.is_reasoning else f"/\\s*/ {literal(reasoning.open)} {ANY_TEXT}"
-            still_reasoning = f"(({opened}) & ~({ANY_TEXT} {literal(reasoning.close)} {ANY_TEXT}))"
-            before = f"({ANY_TEXT} & ~{still_reasoning})"
-            up_to_lead = lark.up_to(f"{still_reasoning} {literal(format.plain_lead)}")
-            options.append(f"{up_to_lead} {per_character(format.lead.removeprefix(format.plain_lead))} {calls}")
-        up_to_trigger = lark.up_to(f"{before} {literal(format.trigger)}")
-        options.append(f"{up_to_trigger} {per_character(format.lead.removeprefix(format.trigger))} {calls}")
-    return " | ".join(options)
+class _ReplyGrammar:
+    """Adds the rules for one outline to a grammar.
 
+    Free text is one lexeme that runs to the end of the reply. Beside it runs a lazy one for each way into a call, which
+    takes over as soon as it matches. So any text is allowed until it holds an opening, and then only a valid call.
+    """
 
-def _answer_or_calls(lark: Lark, outline: Outline, response_format: ResponseFormat | None) -> str:
-    """Returns a grammar in which only the reasoning is free. Calls or a formatted answer must follow it."""
-    options = []
-    for format in outline.formats:
-        calls = calls_after_lead(lark, format, outline.tools, outline.parallel)
-        options.append(f"{_SPACE} {per_character(format.lead)} {calls}")
-    if response_format and outline.text_lead:
-        options.append(f"{_SPACE} {per_character(outline.text_lead)} {_SPACE} @answer")
-    elif response_format:
-        options.append("@answer")
-    body = lark.rule(" | ".join(options))
-    reasoning = outline.reasoning
-    if not reasoning:
-        return body
-    rest_of_reasoning = f"{lark.up_to(f'{ANY_TEXT} {literal(reasoning.close)}')} {_SPACE}"
-    if outline.is_reasoning:
-        return f"{rest_of_reasoning} {body}"
-    return f"({_SPACE} {per_character(reasoning.open)} {rest_of_reasoning})? {body}"
+    def __init__(self, lark: Lark, outline: Outline, is_usual: bool = False) -> None:
+        self._lark = lark
+        self._outline = outline
+        self._calls = CallGrammar(lark, outline.tools, self._after_call, is_usual)
+        self._openings = outline.openings
+        self._after_calls: dict[str, str] = {}  # the names of their rules, by the formats' tails
+
+    def whole(self, response_format: ResponseFormat | None) -> str:
+        """Returns the grammar of the whole reply."""
+        outline = self._outline
+        if outline.is_free:
+            return " | ".join([ANY_TEXT, *self._text_and_calls(NOTHING, outline.is_reasoning)])
+        lark = self._lark
+        options = list(self._calls_at_once(_FEW_SPACES))
+        if response_format and outline.text_lead:
+            options.append(f"{lark.up_to(f'{_FEW_SPACES} {literal(outline.text_lead)}')} {_FEW_SPACES} @answer")
+        elif response_format:
+            options.append("@answer")
+        body = lark.rule(" | ".join(options))
+        if not (reasoning := outline.reasoning):
+            return body
+        rest = [f"{lark.up_to(f'{ANY_TEXT} {literal(reasoning.close)}')} {_FEW_SPACES} {body}"]
+        for opening in self._openings:
+            if opening.place is Place.REASONING:
+                rest += self._calls.from_opening(without(literal(reasoning.close)), opening)
+        if outline.is_reasoning:
+            return " | ".join(rest)
+        return f"{lark.up_to(f'{_FEW_SPACES} {literal(reasoning.open)}')} ({' | '.join(rest)}) | {body}"
+
+    def text_without_calls(self, is_reasoning: bool) -> str:
+        """Returns a terminal for any text that has no opening."""
+        names = any_text_of(each.name for each in self._outline.tools)
+        starts = (
+            f"{self._text_before(each.place, is_reasoning)} {self._lark.pattern(each.with_names(names))}"
+            for each in self._openings
+        )
+        return self._lark.terminal(not_starting_with(" | ".join(starts)))
+
+    def _text_and_calls(self, before: str, is_reasoning: bool) -> Iterator[str]:
+        """Yields the grammars of the terminal `before`, free text, and then calls."""
+        for opening in self._openings:
+            yield from self._calls.from_opening(f"{before} {self._text_before(opening.place, is_reasoning)}", opening)
+
+    def _calls_at_once(self, before: str) -> Iterator[str]:
+        """Yields the grammars of the terminal `before` and then calls, with only the answer's own markers between."""
+        outline = self._outline
+        if outline.ignored_markers:
+            marker = self._lark.pattern(any_text_of(filter(None, (outline.text_lead, *outline.ignored_markers))))
+            before += f" ({marker} {_FEW_SPACES}){{0,{_MAX_MARKERS_BEFORE_CALL}}}"
+        for opening in self._openings:
+            if opening.place is Place.START:
+                yield from self._calls.from_opening(before, opening)
+
+    def _text_before(self, place: Place, is_reasoning: bool) -> str:
+        """Returns a terminal for all the free text after which the reply is in that place."""
+        reasoning = self._outline.reasoning
+        if not reasoning:
+            return _ANY_SPACES if place is Place.START else ANY_TEXT
+        close = literal(reasoning.close)
+        if place is Place.START:
+            return self._lark.terminal(f"({ANY_TEXT} {close}){'' if is_reasoning else '?'} {_ANY_SPACES}")
+        still_reasoning = (
+            without(close) if is_reasoning else f"{_ANY_SPACES} {literal(reasoning.open)} {without(close)}"
+        )
+        return self._lark.terminal(
+            still_reasoning if place is Place.REASONING else f"{ANY_TEXT} & ~({still_reasoning})"
+        )
+
+    def _after_call(self, format: CallFormat) -> str:
+        """Returns the rule for the rest of the reply after a call in this format."""
+        if format.tail in self._after_calls:
+            return self._after_calls[format.tail]
+        lark = self._lark
+        outline = self._outline
+        name = self._after_calls[format.tail] = lark.new_name()
+        tail = lark.pattern(format.tail)
+        options = [lark.terminal(f"{lark.pattern(format.ending)} {_FEW_SPACES}")]
+        if outline.is_free:
+            options.append(lark.terminal(f"{tail} {ANY_TEXT if outline.parallel else self.text_without_calls(False)}"))
+        if outline.parallel:
+            is_free = outline.is_free
+            options += self._text_and_calls(tail, False) if is_free else self._calls_at_once(f"{tail} {_FEW_SPACES}")
+            for each in outline.formats:
+                if each.tail == format.tail and each.separator is not None:
+                    options += self._calls.from_opening(NOTHING, Opening(each, Place.START, each.separator))
+        lark.define(name, " | ".join(options))
+        return name

@@ -10,8 +10,8 @@ from llmrun.chat.messages import Message
 from llmrun.chat.output_parser import Outline
 from llmrun.chat.prefill import Prefill, split_prefill
 from llmrun.chat.template_analysis import TemplateAnalysis
-from llmrun.chat.tool_calls.call_format import CallFormat
 from llmrun.chat.tool_calls.definitions import Tool
+from llmrun.chat.tool_calls.formats.call_format import CallFormat
 from llmrun.chat.tool_prompt import call_formats, with_tools
 from llmrun.config.template_options import NO_BUDGET, TemplateOptions
 from llmrun.errors import ArgumentError, RunawayError, TemplateError
@@ -65,13 +65,13 @@ def build_chat_prompt(
     outline = replace(
         outline,
         ignored_markers=reasoning.ignored_markers if reasoning else (),
-        formats=formats if tools.callable else (),
+        formats=formats,
         tools=tools.callable,
         parallel=tools.parallel,
         is_free=not (request.response_format or tools.required),
     )
     if tools.shown and not tools.callable and not request.response_format:
-        constraint: Constraint | None = without_calls(formats)
+        constraint: Constraint | None = without_calls(replace(outline, tools=tools.shown))
     else:
         constraint = constraint_for(outline, None if tools.required else request.response_format)
     budget = None if options.reasoning_budget == NO_BUDGET else options.reasoning_budget
@@ -88,13 +88,15 @@ def _begin_reply(
         return reasoning_control.with_begun_answer(analysis, prompt, prefill.answer), Outline()
     if analysis.text_lead and prompt.endswith(analysis.text_lead):
         return prompt, Outline()
-    reasoning = analysis.reasoning
+    reasoning = analysis.reasoning and analysis.reasoning.for_prompt(prompt)
     if not reasoning or reasoning.is_closed_after(prompt):
         return prompt, Outline(text_lead=analysis.text_lead)
     if prefill.thought is not None:
         prompt = reasoning_control.with_begun_reasoning(analysis, reasoning, prompt, prefill.thought)
     is_reasoning = prefill.thought is not None or reasoning.is_open_after(prompt)
-    return prompt, Outline(reasoning=reasoning, is_reasoning=is_reasoning, text_lead=analysis.text_lead)
+    return prompt, Outline(
+        reasoning=reasoning, is_reasoning=is_reasoning, continues=bool(prefill.thought), text_lead=analysis.text_lead
+    )
 
 
 def _render(

@@ -1,7 +1,9 @@
 """Lists the markers around models' reasoning. Many templates never print them, so rendering can't find them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+_MAX_TAG_LENGTH = 64
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,11 @@ class ReasoningFormat:
     signature: str = ""  # a text by which a template of this family is known; by default `close`
     ignored_markers: tuple[str, ...] = ()  # markers between the parts of an answer
     reopens: bool = False  # a reply is several messages, and any of them may be reasoning
+
+    def for_prompt(self, prompt: str) -> "ReasoningFormat":
+        """Returns the format with the tags that the prompt has opened, where each effort has its own."""
+        opened = re.search(rf"<({re.escape(self.open.strip('<>'))}_\w+)>\s*$", prompt[-_MAX_TAG_LENGTH:])
+        return replace(self, open=f"<{opened[1]}>", close=f"</{opened[1]}>") if opened else self
 
     def is_open_after(self, prompt: str) -> bool:
         """Returns whether a reply to this prompt starts inside its reasoning."""
@@ -32,23 +39,45 @@ HARMONY = ReasoningFormat(
     "<|channel|>analysis<|message|>",
     _NEXT_MESSAGE,
     signature="<|channel|>analysis",
-    ignored_markers=(_NEXT_MESSAGE, "<|end|>", "<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+    ignored_markers=(
+        _NEXT_MESSAGE,
+        "<|end|>",
+        "<|channel|>commentary",  # gpt-oss-20b sometimes writes this before the real channel
+        "<|channel|>commentary<|message|>",
+        *(f"<|channel|>final{each}<|message|>" for each in ("", " json", "<|constrain|>json", " <|constrain|>json")),
+    ),
     reopens=True,
 )
 _KNOWN_FORMATS = (
     HARMONY,
     ReasoningFormat("[THINK]", "[/THINK]"),
-    ReasoningFormat("<|channel>thought", "<channel|>"),
+    # Gemma 4 sometimes ends an answer with an empty thought, or with the end of one.
+    ReasoningFormat("<|channel>thought", "<channel|>", ignored_markers=("<|channel>thought\n<channel|>", "<channel|>")),
     ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
-    ReasoningFormat("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+    ReasoningFormat(
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        ignored_markers=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+    ),
     ReasoningFormat("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
-    ReasoningFormat("to=self<|message|>", "<|eom|><|start|>assistant", signature="to=self"),
-    ReasoningFormat("<|think|>", "<|end|><|begin|>assistant", signature="<|begin|>assistant<|think|>"),
+    ReasoningFormat(
+        "to=self<|message|>",
+        "<|eom|><|start|>assistant",
+        signature="to=self",
+        ignored_markers=("<|eom|><|start|>assistant",),
+        reopens=True,
+    ),
+    ReasoningFormat("<|think|>", "<|end|><|begin|>assistant", signature="<|begin|>assistant<|think|>", reopens=True),
     ReasoningFormat(
         "<|content_thinking|>",
         "<|end_message|><|message_model|>",
         signature="<|content_thinking|>",
-        ignored_markers=("<|end_message|>",),
+        ignored_markers=(
+            "<|end_message|><|message_model|>",
+            "<|end_message|>",
+            "<|message_model|>",
+            "<|content_text|>",
+        ),
         reopens=True,
     ),
 )

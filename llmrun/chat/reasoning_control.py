@@ -67,7 +67,7 @@ def with_begun_reasoning(analysis: TemplateAnalysis, reasoning: ReasoningFormat,
 
 def with_finished_reasoning(analysis: TemplateAnalysis, prompt: str, thought: str) -> str:
     """Returns the prompt with that as all of the reply's reasoning, so that the answer comes next."""
-    reasoning = analysis.reasoning
+    reasoning = analysis.reasoning and analysis.reasoning.for_prompt(prompt)
     if not reasoning or reasoning.is_closed_after(prompt):
         return prompt
     if not (thought or analysis.reasoning_key or reasoning.is_open_after(prompt)):

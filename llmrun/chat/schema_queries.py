@@ -1,22 +1,64 @@
 """Answers what a node of a JSON Schema allows, through references and unions.
 
 A schema comes from a client and may be malformed, so a node may be any value. `root` is the whole schema, in which
-references are looked up.
+references are looked up. What makes no sense in a node restricts nothing.
 """
 
-from typing import Any
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from llmrun.chat.schemas import MAX_DEPTH, Schema
 
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-ALL_TYPES = frozenset((*_TYPES.values(), "null"))
+_ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
+# Tools that are described by hand often have Python's names for types.
+_TYPE_NAMES = {each: each for each in (*_ALL_TYPES, "integer")} | {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "tuple": "array",
+    "dict": "object",
+}
+
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+_NUMBER_LIMITS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf")
+# What `typed_alternatives` leaves in a node, and the other functions here take no account of.
+_UNENFORCED = ("$ref", "allOf", "anyOf", "oneOf", "not", "if")
+_UNENFORCED_BY_TYPE = {
+    "array": ("uniqueItems", "contains", "unevaluatedItems"),
+    "object": (
+        *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
+        *("dependencies", "dependentRequired", "dependentSchemas"),
+    ),
+}
 
 _FOLLOWED_LEVELS = 4  # of unions in unions, or of arrays in arrays; a schema may refer to itself
 
 
+class ObjectShape(NamedTuple):
+    """Holds the schemas of an object's members."""
+
+    required: Schema
+    optional: Schema
+    other: object  # of the members that aren't listed, or None if there can be none
+
+
+class ArrayShape(NamedTuple):
+    """Holds the schemas of an array's items, and how many there are."""
+
+    leading: list[object]  # of the first items, one each
+    other: object
+    least: int
+    most: int | None
+
+
 def resolved(root: Schema, node: object) -> Schema:
-    """Returns the node with its reference followed. One that leads nowhere stays, for llguidance to report."""
+    """Returns the node with its reference followed. One that leads nowhere stays."""
     for _ in range(MAX_DEPTH):
         if not isinstance(node, dict) or not str(node.get("$ref")).startswith("#"):
             break
@@ -31,43 +73,63 @@ def resolved(root: Schema, node: object) -> Schema:
     return node if isinstance(node, dict) else {}
 
 
-def alternatives(root: Schema, node: object, depth: int = _FOLLOWED_LEVELS) -> list[Schema]:
-    """Splits a node into the schemas that it is a union of. Each has one type, or none if the node doesn't say."""
-    node = resolved(root, node)
-    for key in ("anyOf", "oneOf", "allOf"):
-        branches = node.get(key)
-        if depth and isinstance(branches, list) and (key != "allOf" or len(branches) == 1):
-            shared = {name: value for name, value in node.items() if name != key}
-            merged = (_merged(shared, resolved(root, branch)) for branch in branches)
-            return [each for branch in merged for each in alternatives(root, branch, depth - 1)]
-    values = [node["const"]] if "const" in node else node.get("enum")
-    if isinstance(values, list):
-        present = dict.fromkeys(map(_type_of, values))
-        return [{"type": kind, "enum": [each for each in values if _type_of(each) == kind]} for kind in present]
-    kinds = node.get("type")
-    if not kinds and ("properties" in node or _joins_objects(root, node)):
-        kinds = "object"
-    if kinds and isinstance(kinds, str):
-        kinds = [each.strip() for each in kinds.split(",")]
-    if kinds and isinstance(kinds, list):
-        return [node | {"type": each} for each in kinds]
-    return [node]
+def typed_alternatives(root: Schema, node: object) -> list[Schema]:
+    """Splits a node into the schemas that it is a union of. There is at least one, and each has exactly one type."""
+    found = [typed for each in _branches(root, node, _FOLLOWED_LEVELS) for typed in _by_type(each)]
+    return found or list(_by_type({}))
 
 
 def may_be(root: Schema, node: object, value: object, depth: int = _FOLLOWED_LEVELS) -> bool:
     """Returns whether the node allows the value, going by types and enums alone."""
-    for each in alternatives(root, node):
-        if _type_of(value) in types_of(root, each) and value in (each.get("enum") or [value]):
+    for each in typed_alternatives(root, node):
+        if each["type"].replace("integer", "number") == _type_of(value) and value in each.get("enum", [value]):
             items = value if depth and isinstance(value, list) else ()
-            if all(may_be(root, each.get("items"), item, depth - 1) for item in items):
+            if all(may_be(root, item_of(each, index), item, depth - 1) for index, item in enumerate(items)):
                 return True
     return False
 
 
-def types_of(root: Schema, node: object) -> frozenset[str]:
-    """Returns the types that the node allows, with integers as numbers. If it doesn't say, it allows all."""
-    kinds = {str(each.get("type")).replace("integer", "number") for each in alternatives(root, node)}
-    return frozenset(kinds) if kinds <= ALL_TYPES else ALL_TYPES
+def members_of(node: Schema) -> ObjectShape:
+    """Returns what an object may hold. The patterns of keys are taken to allow any key."""
+    listed = properties_of(node)
+    patterns = node.get("patternProperties")
+    others = [*(patterns.values() if isinstance(patterns, dict) else ()), node.get("additionalProperties", {})]
+    others = [each for each in others if each is not False]
+    other = {"anyOf": others} if others else None
+    required = {key: listed.get(key, other) for key in _required_of(node)}
+    return ObjectShape(required, {k: v for k, v in listed.items() if k not in required and v is not False}, other)
+
+
+def items_of(node: Schema) -> ArrayShape:
+    """Returns what an array may hold."""
+    leading, other = node.get("prefixItems"), node.get("items")
+    if isinstance(other, list):  # as older drafts write a tuple
+        leading, other = other, node.get("additionalItems")
+    leading = leading if isinstance(leading, list) else []
+    least, most = _counts(node, "minItems", "maxItems")
+    if other is False:
+        most = len(leading) if most is None else min(most, len(leading))
+    return ArrayShape(leading[:most], other, least if most is None else min(least, most), most)
+
+
+def item_of(node: Schema, index: int) -> object:
+    """Returns the schema of an array's item."""
+    leading, other, _, _ = items_of(node)
+    return leading[index] if index < len(leading) else other
+
+
+def limits_of(node: Schema) -> Schema:
+    """Returns the keywords that restrict a string or a number, whichever the node is."""
+    if node.get("type", "string") != "string":
+        return {key: node[key] for key in _NUMBER_LIMITS if type(node.get(key)) in (int, float)}
+    least, most = _counts(node, "minLength", "maxLength")
+    limits: Schema = {key: node[key] for key in ("pattern", "format") if isinstance(node.get(key), str)}
+    return limits | ({"minLength": least} if least else {}) | ({} if most is None else {"maxLength": most})
+
+
+def unenforced_keywords(node: Schema) -> set[str]:
+    """Returns the keywords by which a node of one type is stricter than the other functions here say."""
+    return node.keys() & (*_UNENFORCED, *_UNENFORCED_BY_TYPE.get(node["type"], ()))
 
 
 def properties_of(node: Schema) -> Schema:
@@ -76,20 +138,100 @@ def properties_of(node: Schema) -> Schema:
     return listed if isinstance(listed, dict) else {}
 
 
+def keys_in(node: object) -> Iterator[str]:
+    """Yields the names of all the properties that are listed anywhere in the node."""
+    if isinstance(node, dict):
+        yield from properties_of(node)
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from keys_in(child)
+
+
+def _branches(root: Schema, node: object, depth: int) -> Iterator[Schema]:
+    """Yields the branches of a node's unions, each together with what the node asks of all of them."""
+    node = resolved(root, node)
+    key = next((each for each in ("allOf", "anyOf", "oneOf") if isinstance(node.get(each), list)), None)
+    if not (key and depth):
+        yield node
+        return
+    shared = {name: value for name, value in node.items() if name != key}
+    parts = [resolved(root, each) for each in node[key] if each is not False]
+    for each in [functools.reduce(_merged, parts, shared)] if key == "allOf" else (_merged(shared, p) for p in parts):
+        yield from _branches(root, each, depth - 1)
+
+
+def _by_type(node: Schema) -> Iterator[Schema]:
+    """Yields a node without unions once for each type that it allows."""
+    values = [node["const"]] if "const" in node else node.get("enum")
+    if values and isinstance(values, list):
+        for kind in dict.fromkeys(map(_type_of, values)):
+            of_kind = [each for each in values if _type_of(each) == kind]
+            yield from map(_only, of_kind) if kind in ("object", "array") else [{"type": kind, "enum": of_kind}]
+    else:
+        rest = {key: value for key, value in node.items() if key != "enum"}
+        kinds = _types_of(node) or (["object"] if "properties" in node else _ALL_TYPES)
+        yield from (rest | {"type": each} for each in kinds)
+    if node.get("nullable") is True:  # as OpenAPI writes it
+        yield {"type": "null"}
+
+
+def _only(value: dict[str, object] | list[object]) -> Schema:
+    """Returns a schema that allows just this object or array."""
+    if isinstance(value, list):
+        items = [{"const": each} for each in value]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(value)}
+    properties = {key: {"const": each} for key, each in value.items()}
+    return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
+
+
+def _types_of(node: Schema) -> list[str]:
+    """Returns the types that the node names, or none if one of them is unknown."""
+    given = node.get("type")
+    names = [str(each).strip().lower() for each in (given if isinstance(given, list) else str(given).split(","))]
+    return [_TYPE_NAMES[each] for each in names] if _TYPE_NAMES.keys() >= set(names) else []
+
+
 def _type_of(value: object) -> str:
     return _TYPES.get(type(value), "null")
 
 
+def _required_of(node: Schema) -> list[str]:
+    required = node.get("required")
+    return list(map(str, required)) if isinstance(required, list) else []
+
+
+def _counts(node: Schema, least_key: str, most_key: str) -> tuple[int, int | None]:
+    least, most = (
+        each if type(each) is int and 0 <= each < 2**31 else None for each in map(node.get, (least_key, most_key))
+    )
+    return (least or 0, most) if most is None or (least or 0) <= most else (0, None)
+
+
 def _merged(first: Schema, second: Schema) -> Schema:
-    """Returns a schema with the properties and required keys of both. In other keywords, the second wins."""
+    """Returns a schema that asks what both do, except that the properties of either are allowed."""
     both = first | second
-    if "properties" in both:
-        both["properties"] = properties_of(first) | properties_of(second)
-    if isinstance(first.get("required"), list) and isinstance(second.get("required"), list):
-        both["required"] = first["required"] + second["required"]
-    return both
+    unmerged = {}
+    for key in first.keys() & second.keys():
+        ours, theirs = first[key], second[key]
+        if ours == theirs:
+            continue
+        if key == "properties":
+            ours, theirs = properties_of(first), properties_of(second)
+            both[key] = ours | {k: {"allOf": [ours[k], v]} if k in ours else v for k, v in theirs.items()}
+        elif key == "items":
+            both[key] = {"allOf": [ours, theirs]}
+        elif key in ("required", "allOf") and isinstance(ours, list) and isinstance(theirs, list):
+            both[key] = ours + theirs
+        elif key == "enum" and isinstance(ours, list) and isinstance(theirs, list):
+            both[key] = [each for each in ours if each in theirs]
+        elif key == "type":
+            both[key] = _common_types(_types_of(first), _types_of(second)) or theirs
+        elif key in (*_LOWER_BOUNDS, *_UPPER_BOUNDS) and {type(ours), type(theirs)} <= {int, float}:
+            both[key] = max(ours, theirs) if key in _LOWER_BOUNDS else min(ours, theirs)
+        elif key in ("pattern", "multipleOf", "anyOf", "oneOf"):
+            unmerged[key] = ours
+    return _merged(both, {"allOf": [unmerged]}) if unmerged else both
 
 
-def _joins_objects(root: Schema, node: Schema) -> bool:
-    parts = node.get("allOf")
-    return isinstance(parts, list) and any("properties" in resolved(root, each) for each in parts)
+def _common_types(ours: list[str], theirs: list[str]) -> list[str]:
+    ours, theirs = ([*each, "integer"] if "number" in each else each for each in (ours, theirs))
+    return [each for each in ours if each in theirs]

@@ -5,11 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from llmrun.chat.schema_queries import ALL_TYPES, properties_of
+from llmrun.chat.schema_queries import properties_of
 from llmrun.chat.schemas import Schema
 
 _ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_BEYOND_GRAMMARS = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back references and word boundaries
 # An escape, a character class, or a brace that starts no repeat count.
 _JAVASCRIPT_SYNTAX = re.compile(r"\\[pPux]\{\w+\}|\\.|\[\^\]|\[(?:[^\]\\]|\\.)*\]|\{(?!\d+,?\d*\})")
 _NO_OPS: Schema = {"propertyNames": {"type": "string"}, "uniqueItems": False}  # with these values, all is valid
@@ -19,11 +18,16 @@ _MAX_EXACT_INTEGER = 2**53 - 1  # in a double
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 # With one of these, an object may have properties that it doesn't list.
-_WIDENING = frozenset(("additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "allOf", "$ref"))
+_WIDENING = frozenset(
+    (
+        *("additionalProperties", "patternProperties", "minProperties", "unevaluatedProperties"),
+        *("anyOf", "oneOf", "allOf", "$ref", "if", "dependencies", "dependentSchemas"),
+    )
+)
 
 
-def for_grammar(schema: Schema, *, strict: bool) -> Schema:
-    """Returns a copy that llguidance can compile. Unless it is `strict`, what no grammar can enforce is dropped.
+def for_grammar(schema: Schema) -> Schema:
+    """Returns a copy in the keywords that llguidance has.
 
     Objects get only the properties that they list, or small models would invent more without end. That is left out if
     any object extends another, since closing the base would forbid the added properties.
@@ -33,8 +37,6 @@ def for_grammar(schema: Schema, *, strict: bool) -> Schema:
     def tidy(node: Schema, _is_partial: bool) -> None:
         nonlocal has_inheritance
         _restate(node)
-        if not strict:
-            _loosen(node)
         if _extends_a_reference(node):
             has_inheritance = True
 
@@ -101,19 +103,6 @@ def _in_rust_syntax(match: re.Match[str]) -> str:
         return "(?s:.)"
     replacements = {"[": r"\[", r"\0": r"\x00"}
     return text[0] + re.sub(r"\\.|\[", lambda each: replacements.get(each[0], each[0]), text[1:])
-
-
-def _loosen(node: Schema) -> None:
-    """Drops what llguidance would refuse even when it is lenient."""
-    if _BEYOND_GRAMMARS.search(str(node.get("pattern"))):
-        del node["pattern"]
-    patterns = node.get("patternProperties")
-    if isinstance(patterns, dict) and len(patterns) > 1:  # they may overlap
-        del node["patternProperties"]
-        node["additionalProperties"] = True
-    kind = node.get("type")
-    if isinstance(kind, str) and kind not in (*ALL_TYPES, "integer"):
-        del node["type"]
 
 
 def _rewritten(node: Any, edit: Callable[[Schema, bool], None], is_partial: bool = False) -> Any:

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 
 from llmrun.chat.messages import Message
 from llmrun.chat.output_parser import Outline, OutputParser
-from llmrun.chat.reasoning import HARMONY, ReasoningFormat, find_reasoning
+from llmrun.chat.reasoning import ReasoningFormat, find_reasoning
 from llmrun.chat.template import ChatTemplate
-from llmrun.chat.tool_calls.call_format import CallFormat
 from llmrun.chat.tool_calls.definitions import Tool
-from llmrun.chat.tool_calls.format_detection import (
-    HARMONY_CALLS,
+from llmrun.chat.tool_calls.formats.call_format import CallFormat
+from llmrun.chat.tool_calls.formats.detection import (
     PROBE_KEY,
     PROBE_NUMBER_KEY,
     PROBE_TEXT,
@@ -22,7 +21,10 @@ from llmrun.chat.tool_calls.format_detection import (
     FormatDetector,
     probe_calls,
 )
+from llmrun.chat.tool_calls.formats.families import Family, family_of, trained_format
+from llmrun.chat.tool_calls.formats.printed_format import PYTHON_PAIRS, PrintedFormat
 from llmrun.errors import RunawayError, TemplateError
+from llmrun.text import patterns
 
 # Sentinels, which no template prints by itself.
 _QUESTION = "zqQuestion"
@@ -83,20 +85,26 @@ class TemplateAnalysis:
         return False
 
     @functools.cached_property
-    def formats(self) -> tuple[CallFormat, ...]:
-        """Returns the formats of the model's tool calls, with the one that the template prints last.
+    def prints_calls(self) -> bool:
+        """Returns whether the template prints the calls of an earlier reply."""
+        return PROBE_TEXT in self._printed({"content": "", "tool_calls": probe_calls([{PROBE_KEY: PROBE_TEXT}])})
 
-        A format is taken only if other calls than those it was learnt from parse back. The result is empty if the
-        template prints no such calls, and the tools are then described in the prompt instead.
+    @functools.cached_property
+    def printed_format(self) -> PrintedFormat | None:
+        """Returns how the model usually writes tool calls. Without that, its tools are described in the prompt.
+
+        A format is learnt from the template only if other calls than those it was learnt from parse back.
         """
-        format = FormatDetector(self._calls_text).detect()
-        if not format:
-            return ()
-        other_markers = (self.text_lead, self.reasoning.open if self.reasoning else "")
-        is_ambiguous = any(each.startswith(format.trigger) for each in other_markers)
-        if is_ambiguous or not self._parses_back(format):
-            return ()
-        return (*HARMONY_CALLS, format) if self.reasoning is HARMONY else (format,)
+        if self._family.printed:
+            return self._family.printed
+        answer_end = self.written({"content": _ANSWER}).partition(_ANSWER)[2]
+        printed = FormatDetector(self._calls_text, answer_end).detect()
+        return printed if printed and self._parses_back(printed) else trained_format(self.template.source)
+
+    @functools.cached_property
+    def formats(self) -> tuple[CallFormat, ...]:
+        """Returns all the formats in which the model may write tool calls, with its usual one first."""
+        return self._family.formats(self.printed_format) if self.printed_format else ()
 
     def written(self, reply: Message, tools: Sequence[Tool] = PROBE_TOOLS) -> str:
         """Returns what the model would write for that message after any reasoning, or "" if the template refuses it."""
@@ -114,12 +122,23 @@ class TemplateAnalysis:
         text = text[len(header) :].lstrip()
         return re.sub(rf"^{optional_open}{close}\s*", "", text) if reasoning else text
 
-    def _parses_back(self, format: CallFormat) -> bool:
+    @functools.cached_property
+    def _family(self) -> Family:
+        return family_of(self._calls_text([{PROBE_KEY: PROBE_TEXT}]) + self.template.source)
+
+    def _parses_back(self, printed: PrintedFormat) -> bool:
         """Returns whether calls with awkward values, as the template prints them, parse to the same values."""
-        calls: list[Arguments] = [{PROBE_KEY: 'Two\nlines, "é" & {}', PROBE_NUMBER_KEY: 12}]
-        if format.separator is not None:
+        formats = self._family.formats(printed)
+        other_markers = (self.text_lead, self.reasoning.open if self.reasoning else "")
+        if any(each.trigger and patterns.match(each.trigger, marker) for each in formats for marker in other_markers):
+            return False
+        # Some templates of Python's calls escape no quote.
+        text = "Two\nlines, é & {}" + ("" if printed.pairs is PYTHON_PAIRS else ' "q"')
+        calls: list[Arguments] = [{PROBE_KEY: text, PROBE_NUMBER_KEY: 12}]
+        if printed.separator is not None:
             calls.append({PROBE_KEY: "7"})
-        parser = OutputParser(Outline(formats=(format,), tools=PROBE_TOOLS))
+        ignored_markers = self.reasoning.ignored_markers if self.reasoning else ()
+        parser = OutputParser(Outline(ignored_markers=ignored_markers, formats=formats, tools=PROBE_TOOLS))
         parsed = parser.feed(self._calls_text(calls), "stop")
         texts = ["".join(each.arguments for each in parsed.calls if each.index == i) for i in range(len(calls))]
         try:

@@ -3,9 +3,9 @@
 import codecs
 import collections
 
-from llmrun.engine.reply_parts import ReplyParts
 from llmrun.engine.stop_strings import StopStrings
 from llmrun.outputs import Logprob
+from llmrun.text.reply_parts import Part, ReplyParts
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
@@ -44,8 +44,8 @@ class Detokenizer:
     def _stop_in_answer(self, parts: ReplyParts, piece: str, last: bool) -> str:
         """Shows the stop strings only the answer. What they hold back of it is let go where it ends."""
         text = ""
-        for stretch, is_answer in parts.feed(piece, last):
-            if is_answer:
+        for stretch, part in parts.feed(piece, last):
+            if part is Part.ANSWER:
                 text += self._stop_strings.feed(stretch, last=False)
             else:
                 text += self._stop_strings.feed("", last=True) + stretch

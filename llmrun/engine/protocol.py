@@ -12,6 +12,7 @@ from llmrun.config.sampling_params import SamplingParams
 from llmrun.errors import Error
 from llmrun.outputs import Logprob
 from llmrun.store.gguf_header import Header
+from llmrun.text.reply_parts import ReplyOutline
 from llmrun.types.constraints import Constraint
 from llmrun.types.plans import Plan
 from llmrun.types.workers import Worker
@@ -56,21 +57,6 @@ class Infill:
     @property
     def characters(self) -> int:
         return len(self.suffix) + len(self.line) + sum(len(name) + len(text) for name, text in self.files)
-
-
-@dataclass(frozen=True)
-class ReplyOutline:
-    """Holds the markers between the parts of a chat's reply, as plain texts. An empty one is one that it lacks."""
-
-    reasoning_open: str = ""
-    reasoning_close: str = ""
-    is_reasoning: bool = False  # the reply starts inside its reasoning
-    reopens: bool = False  # reasoning may follow a part of the answer too
-    text_lead: str = ""  # stands before the answer
-    ignored_markers: tuple[str, ...] = ()  # these stand between the parts of an answer
-    call_starts: tuple[str, ...] = ()  # each begins a tool call
-    reasoning_call_starts: tuple[str, ...] = ()  # each begins one inside the reasoning
-    is_free: bool = True  # a call may begin in the middle of the reasoning or the answer
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from llmrun.engine.reply_parts import Part, ReplyParts
 from llmrun.engine.tokenizer import Tokenizer
+from llmrun.text.reply_parts import Part, ReplyParts
 from llmrun.types.batch import Logits
 
 Draw = Callable[[Logits], int]

@@ -14,7 +14,6 @@ from llmrun.engine.kv.keys import token_keys
 from llmrun.engine.line_limits import LineLimits
 from llmrun.engine.protocol import Failed, Finish, Generate, SlotReport, Step
 from llmrun.engine.reasoning_budget import ReasoningBudget
-from llmrun.engine.reply_parts import ReplyParts
 from llmrun.engine.sample.grammar_matcher import GrammarMatcher, is_marker
 from llmrun.engine.sample.infill_filter import InfillFilter
 from llmrun.engine.sample.logprobs import logprob_of
@@ -23,6 +22,7 @@ from llmrun.engine.stop_strings import StopStrings
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import Error
 from llmrun.outputs import Logprob
+from llmrun.text.reply_parts import ReplyParts
 from llmrun.types.batch import Logits, Rows, Span
 
 
@@ -97,12 +97,12 @@ class Request:
         return len(self.tokens) > self.prompt_length + 1
 
     @property
-    def forced_tokens(self) -> Sequence[int]:
-        """Returns the next tokens, as far as the reasoning budget or the grammar leaves no choice."""
+    def expected_tokens(self) -> Sequence[int]:
+        """Returns the next tokens, as far as the reasoning budget or the grammar's usual spelling leaves no choice."""
         if self._budget and self._budget.forced:
             return self._budget.forced
         grammar = self._sampler.grammar
-        return grammar.forced if grammar else ()
+        return grammar.expected if grammar else ()
 
     @property
     def draft_room(self) -> int:

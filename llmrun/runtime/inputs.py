@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from llmrun.chat.chat_request import FORMAT_OPTIONS, format_of
-from llmrun.chat.output_parser import Outline
 from llmrun.chat.prompt_builder import PreparedPrompt, build_completion_prompt
 from llmrun.config import checks
 from llmrun.config.sampling_params import SETTINGS, SamplingParams
-from llmrun.engine.protocol import Command, Embed, Generate, Infill, Pooled, ReplyOutline
+from llmrun.engine.protocol import Command, Embed, Generate, Infill, Pooled
 from llmrun.errors import ArgumentError
 from llmrun.outputs import Results
 from llmrun.runtime.lifecycle.messages import Rendering
@@ -68,24 +67,8 @@ def command_for(
         constraint=prepared.constraint,
         markers=outline.markers,
         infill=infill,
-        outline=_outline_for_engine(outline) if outline.markers else None,
+        outline=outline.parts if outline.markers else None,
         reasoning_budget=prepared.reasoning_budget if outline.reasoning else None,
-    )
-
-
-def _outline_for_engine(outline: Outline) -> ReplyOutline:
-    reasoning = outline.reasoning
-    call_starts = tuple(text.lstrip() for text in outline.call_starts)
-    return ReplyOutline(
-        reasoning_open=reasoning.open if reasoning else "",
-        reasoning_close=reasoning.close if reasoning else "",
-        is_reasoning=outline.is_reasoning,
-        reopens=bool(reasoning and reasoning.reopens),
-        text_lead=outline.text_lead.lstrip(),
-        ignored_markers=outline.ignored_markers,
-        call_starts=call_starts,
-        reasoning_call_starts=call_starts,
-        is_free=outline.is_free,
     )
 
 

@@ -19,9 +19,21 @@ class ResponseFormat(NamedTuple):
     source: str  # the JSON schema, regular expression or grammar, as text
 
 
+class Fallback(NamedTuple):
+    """A rule of a grammar that a client's schema may have made invalid, and a looser one to take its place then."""
+
+    name: str
+    definition: str
+    replacement: str
+
+
 @dataclass(frozen=True)
 class Constraint:
     """The grammar of a whole reply, with its reasoning and tool calls, which the engine enforces."""
 
     lark: str  # in llguidance's dialect, where @answer refers to the format below
     answer: ResponseFormat | None = None
+    fallbacks: tuple[Fallback, ...] = ()
+    usual: "Constraint | None" = (
+        None  # a narrower grammar that the model mostly keeps to, whose fixed texts are drafted
+    )

@@ -11,7 +11,6 @@ import pytest
 
 from llmrun import ArgumentError
 from llmrun.chat.tool_calls.definitions import tool_set_of
-from llmrun.toolchain.steps import toolchain_folder
 from tests.support import templates
 from tests.support.grammars import allows, analysis_of, grammar_of, prepare, read
 
@@ -29,7 +28,6 @@ def book_all():
     pass
 
 
-SOURCES = toolchain_folder()  # before the tests get a home of their own
 TOOLS = [book, book_all]
 ARGUMENTS = {"place": {"city": "Oslo", "floor": 3}, "note": ' 1 <b>\n"é" \\', "guests": ["a", "b,}"], "unit": "c"}
 CALLS = [("book", ARGUMENTS), ("book_all", {})]
@@ -48,7 +46,7 @@ BOUNDED = {
 
 
 def written(analysis, calls, tools=TOOLS):
-    calls = calls[: 1 if analysis.formats[-1].separator is None else None]
+    calls = calls[: 1 if analysis.printed_format.separator is None else None]
     made = [
         {"id": f"12345678{i}", "type": "function", "function": {"name": n, "arguments": a}}
         for i, (n, a) in enumerate(calls)
@@ -95,7 +93,7 @@ def test_the_choice_of_tools(analysis):
     def allowed(**options):
         return [allows(prepare(analysis, tools=TOOLS, **options), each) for each in ("No <call.", one, both)]
 
-    several = analysis.formats[0].separator is not None
+    several = analysis.printed_format.separator is not None
     assert allowed() == [True, True, True]
     assert allowed(tool_choice="required", parallel_tool_calls=False) == [False, True, not several]
     assert allowed(tool_choice="none") == [True, False, False]
@@ -236,33 +234,3 @@ def test_keywords_beyond_a_grammar_are_refused_only_for_a_strict_tool(call):
 def test_bad_options_are_refused(options, problem):
     with pytest.raises(ArgumentError, match=problem):
         prepare(templates.analysis(), **options)
-
-
-@pytest.mark.slow
-def test_the_templates_in_llama_cpps_source():
-    """An outside check, of the families that must work and of the count in the docs."""
-    if not (paths := sorted(SOURCES.glob("*/vendor/llama.cpp/models/templates/*.jinja"))):
-        pytest.skip("llama.cpp's source is not in the cache")
-    tool = {"name": "f", "parameters": {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}}
-    passed = set()
-    for path in paths:
-        if (analysis := analysis_of(path.read_text(encoding="utf-8"))).formats:
-            text, calls = written(analysis, [("f", {"a": 'x "y"\nz', "b": 3}), ("f", {"a": "1"})], [tool])
-            prepared = prepare(analysis, tools=[tool], tool_choice="required")
-            text = prepared.outline.reasoning.close + text if prepared.outline.is_reasoning else text
-            assert allows(prepared, text) and read(prepared, text) == ("", "", calls), path.name
-            passed.add(path.stem)
-    families = (
-        "Qwen2.5",
-        "Qwen3-Coder",
-        "Llama-3.3",
-        "Nemo-",
-        "Ministral",
-        "V3.1",
-        "V3.2",
-        "GLM-4.7",
-        "gemma-4",
-        "gpt-oss",
-    )
-    assert all(any(family in name for name in passed) for family in families)
-    assert (len(passed), len(paths)) == (55, 82)

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 
 from llmrun.chat.reasoning import HARMONY
 from llmrun.config.sampling_params import SamplingParams
-from llmrun.engine.reply_parts import ReplyParts
 from llmrun.engine.request import Request
 from llmrun.engine.sample.grammar_compiler import GrammarCompiler
 from llmrun.engine.spec_decode.jump_forward import JumpForwardProposer
 from llmrun.runtime.inputs import command_for
 from llmrun.runtime.output_processor import OutputProcessor
+from llmrun.text.patterns import NEVER
+from llmrun.text.reply_parts import Part, ReplyParts
 from tests.support import templates
 from tests.support.fake_engine import Engine
 from tests.support.fakes import FakeVocabulary
@@ -154,7 +155,7 @@ def test_no_part_of_a_familys_call_counts_as_answer(family):
     prepared = prepare(analysis, tools=TOOLS)
     parts = ReplyParts(command_of(prepared).outline)
     assert read(prepared, text) == ("", "", [("say", {"text": "one"})])
-    assert not any(is_answer for character in text for _, is_answer in parts.feed(character, last=False))
+    assert not any(part is Part.ANSWER for character in text for _, part in parts.feed(character, last=False))
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -167,7 +168,7 @@ def test_the_engines_answer_is_the_parsers_however_the_text_is_cut(data, analysi
     stretches = [each for at in range(0, len(text), size) for each in parts.feed(text[at : at + size], last=False)]
     stretches += parts.feed("", last=True)
     assert "".join(stretch for stretch, _ in stretches) == text
-    answer = "".join(stretch for stretch, is_answer in stretches if is_answer)
+    answer = "".join(stretch for stretch, part in stretches if part is Part.ANSWER)
     assert "".join(answer.split()) == "".join(read(prepared, text)[1].split())
 
 
@@ -254,7 +255,7 @@ def test_a_call_that_begins_inside_the_reasoning_is_whole_wherever_the_budget_en
 
 def test_a_call_that_only_the_grammar_knows_of_gets_no_closing_marker():
     command = command_of(prepare(THINKS_AT_ONCE, tools=TOOLS, reasoning_budget=CALL.index("arguments")))
-    unaware = replace(command, outline=replace(command.outline, reasoning_call_starts=()))
+    unaware = replace(command, outline=replace(command.outline, call_in_reasoning=NEVER))
     steps = steps_of(request_of(unaware, MARKERS), scripted(MARKERS, CALL))
     assert "".join(step.text for step in steps) == CALL
 

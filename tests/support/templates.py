@@ -1,6 +1,13 @@
 """Builds small chat templates in the manner of each family of models. CALLS holds the part that prints a call."""
 
+import functools
+
+import pytest
+
+from llmrun.toolchain.steps import toolchain_folder
 from tests.support.grammars import analysis_of
+
+_SOURCES = toolchain_folder()  # before the tests get a home of their own
 
 _FRAME = (
     "{% if tools %}Tools: {{ tools | tojson }}{% endif %}{% for m in messages %}<|turn|>{{ m.role }}\n"
@@ -39,3 +46,11 @@ def source(call="json", start=""):
 
 def analysis(call="json", start=""):
     return analysis_of(source(call, start))
+
+
+@functools.cache
+def real_analyses():
+    """Returns the analysis of each template in llama.cpp's source, by name. It skips the test if that isn't there."""
+    if not (paths := sorted(_SOURCES.glob("*/vendor/llama.cpp/models/templates/*.jinja"))):
+        pytest.skip("llama.cpp's source is not in the cache")
+    return {path.stem: analysis_of(path.read_text(encoding="utf-8")) for path in paths}

@@ -2,12 +2,13 @@
 
 import collections
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from llmrun.chat.schema_queries import resolved
+from llmrun.chat.schema_queries import may_be, resolved
 from llmrun.chat.schemas import Schema, schema_of
 from llmrun.config import checks
 from llmrun.errors import ArgumentError, did_you_mean
@@ -26,8 +27,12 @@ class Tool:
 
     name: str
     description: str
-    parameters: Schema
+    parameters: Schema = field(compare=False)
     strict: bool = False  # a keyword that no grammar can enforce is an error
+    _parameters_json: str = field(init=False, repr=False)  # by which tools are compared and hashed
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_parameters_json", json.dumps(self.parameters))
 
     def for_template(self) -> dict[str, Any]:
         """Returns the tool in OpenAI's form, which chat templates expect."""
@@ -84,13 +89,14 @@ def _tool(where: str, given: object) -> Tool:
     if not _NAME.fullmatch(name):
         raise ArgumentError(f"{where} is named {checks.brief(name)}. Use up to 128 letters, digits and _-.:/")
     schema = schema_of(f"{where}.parameters", function.get("parameters") or {})
-    parameters = {"type": "object"} | resolved(schema, schema)
-    if parameters["type"] != "object":
+    parameters = resolved(schema, schema)
+    if not may_be(parameters, {"type": parameters.get("type")}, {}):
         raise ArgumentError(f"{where}.parameters must have the type 'object', not {checks.brief(parameters['type'])}.")
     return Tool(
         name,
         checks.text(f"{where}.description", function.get("description") or ""),
-        parameters | {"properties": parameters.get("properties") or {}},  # which many templates count on
+        parameters
+        | {"type": "object", "properties": parameters.get("properties") or {}},  # which many templates count on
         checks.flag(f"{where}.strict", function.get("strict") or False),
     )
 

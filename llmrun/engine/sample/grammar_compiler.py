@@ -34,17 +34,31 @@ class GrammarCompiler:
     def _compile(self, constraint: Constraint, markers: tuple[str, ...]) -> GrammarMatcher:
         if not self._vocabulary.end_tokens:
             raise ArgumentError("This model has no end token, so it can't follow a schema, a grammar or tools.")
-        answer = constraint.answer
-        grammars: list[dict[str, object]] = [{"lark_grammar": constraint.lark}]
-        if answer:
-            grammars.append({"name": "answer", **_grammar_of(answer)})
-        matcher = llguidance.LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
+        matcher = self._loosened_matcher(constraint)
         if matcher.is_error():
-            what = f"The {answer.kind}" if answer else "A tool's schema"
+            what = f"The {constraint.answer.kind}" if constraint.answer else "A tool's schema"
             reason = brief_error(matcher.get_error())
             raise ArgumentError(f"{what} can't be enforced: {reason}. Correct or remove that.")
+        usual = self._loosened_matcher(constraint.usual) if constraint.usual else None
         hidden = frozenset(token for token, data in self._control_tokens if not is_marker(data, markers))
-        return GrammarMatcher(matcher, hidden - self._vocabulary.end_tokens)
+        return GrammarMatcher(matcher, hidden - self._vocabulary.end_tokens, usual)
+
+    def _loosened_matcher(self, constraint: Constraint) -> llguidance.LLMatcher:
+        """Returns the constraint's matcher, with a fallback in place of each rule that doesn't compile."""
+        lark = constraint.lark
+        matcher = self._matcher(lark, constraint.answer)
+        if not (matcher.is_error() and constraint.fallbacks):
+            return matcher
+        for name, definition, replacement in constraint.fallbacks:
+            if self._matcher(f"start: {name}\n{definition}").is_error():
+                lark = lark.replace(f"\n{definition}", f"\n{replacement}")
+        return self._matcher(lark, constraint.answer)
+
+    def _matcher(self, lark: str, answer: ResponseFormat | None = None) -> llguidance.LLMatcher:
+        grammars: list[dict[str, object]] = [{"lark_grammar": lark}]
+        if answer:
+            grammars.append({"name": "answer", **_grammar_of(answer)})
+        return llguidance.LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
 
     @functools.cached_property
     def _control_tokens(self) -> list[tuple[int, bytes]]:

@@ -19,26 +19,36 @@ _MOST_ERROR_CHARACTERS = 400
 
 
 class GrammarMatcher:
-    """One choice's place in its grammar. It sees the same text that the parent will see."""
+    """One choice's place in its grammar. It sees the same text that the parent will see.
 
-    def __init__(self, matcher: llguidance.LLMatcher, hidden_tokens: frozenset[int]) -> None:
+    `usual` is a narrower grammar, which only serves to guess the next tokens for as long as the reply keeps to it.
+    """
+
+    def __init__(
+        self, matcher: llguidance.LLMatcher, hidden_tokens: frozenset[int], usual: llguidance.LLMatcher | None = None
+    ) -> None:
         self._matcher = matcher
         self._hidden_tokens = hidden_tokens
+        self._usual = usual if usual and not usual.is_error() else None
         self._forced: list[int] | None = None  # None until it has been worked out for this place
         self._last_was_hidden = False
 
     def copy(self) -> "GrammarMatcher":
         """Returns an independent matcher. It is meant for one that has accepted no token yet."""
-        return GrammarMatcher(self._matcher.deep_copy(), self._hidden_tokens)
+        return GrammarMatcher(self._matcher.deep_copy(), self._hidden_tokens, self._usual and self._usual.deep_copy())
 
     @property
     def forced(self) -> Sequence[int]:
         """Returns the next tokens, as far as the grammar leaves no choice."""
         if self._forced is None:
-            # A text may spell a control token that would be hidden. It must then be written in smaller ones.
-            tokens = self._matcher.compute_ff_tokens()
-            self._forced = list(itertools.takewhile(lambda token: token not in self._hidden_tokens, tokens))
+            self._forced = self._forced_by(self._matcher)
         return self._forced
+
+    @property
+    def expected(self) -> Sequence[int]:
+        """Returns the next tokens, as far as they are forced or the usual spelling leaves no choice."""
+        usual = self._forced_by(self._usual) if self._usual else []
+        return usual if len(usual) > len(self.forced) and usual[: len(self.forced)] == self.forced else self.forced
 
     def choose(self, logits: Logits, draw: Callable[[Logits], int]) -> int:
         """Returns a token that the grammar allows. It may change the logits.
@@ -62,8 +72,14 @@ class GrammarMatcher:
         self._forced = None
         self._matcher.consume_token(token)
         self._check()
+        if self._usual and not self._usual.try_consume_tokens([token]):
+            self._usual = None
         if forced and len(forced) > 1 and forced[0] == token:
             self._forced = forced[1:]
+
+    def _forced_by(self, matcher: llguidance.LLMatcher) -> list[int]:
+        # A text may spell a control token that would be hidden. It must then be written in smaller ones.
+        return list(itertools.takewhile(lambda token: token not in self._hidden_tokens, matcher.compute_ff_tokens()))
 
     def _allows(self, token: int) -> bool:
         if token in self._hidden_tokens:  # one may pass, such as Llama's before a call, but no run of them

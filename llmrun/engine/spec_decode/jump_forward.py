@@ -7,10 +7,13 @@ from llmrun.engine.spec_decode.proposer import Proposer
 
 
 class JumpForwardProposer(Proposer):
-    """A proposer without state, whose drafts are sure to be accepted."""
+    """A proposer without state, whose drafts are sure to be accepted, or nearly so.
+
+    A model that spells a tool call in another way than the usual costs one wrong draft, and then gets only forced ones.
+    """
 
     def chances(self, request: Request, most: int) -> list[float]:
-        return [1.0] * min(most, len(request.forced_tokens))
+        return [1.0] * min(most, len(request.expected_tokens))
 
     def draft(self, counts: Mapping[Request, int]) -> Mapping[Request, Sequence[int]]:
-        return {request: request.forced_tokens[:count] for request, count in counts.items()}
+        return {request: request.expected_tokens[:count] for request, count in counts.items()}

@@ -2,10 +2,20 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from llmrun.chat.tool_calls.call_format import ANY_ID, ANY_NUMBER, CallFormat, Pairs, pieces
 from llmrun.chat.tool_calls.definitions import Tool
+from llmrun.chat.tool_calls.formats.call_format import PYTHON, Literals
+from llmrun.chat.tool_calls.formats.printed_format import (
+    ANY_ID,
+    ANY_NUMBER,
+    MARKER,
+    PYTHON_PAIRS,
+    PrintedFormat,
+    PrintedPairs,
+    pieces,
+)
 
 Arguments = Mapping[str, object]
 
@@ -20,78 +30,78 @@ PROBE_TOOLS = tuple(
     Tool(name, "A tool", {"type": "object", "properties": _FIELDS, "required": []}) for name in ("zqFirst", "zqSecond")
 )
 
-_MIN_TEXT_END_LENGTH = 3  # a shorter end of a string would turn up inside strings
-
-# The template of gpt-oss puts the recipient before the channel, and the model mostly puts it after.
-HARMONY_CALLS = tuple(
-    CallFormat(
-        lead,
-        head=" <|constrain|>json<|message|>",
-        separator=None,
-        tail="",
-        fixed_trigger=lead.removesuffix("functions."),
-    )
-    for lead in ("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions.")
+_ARGUMENTS = re.compile(
+    rf'\{{\s*"{PROBE_KEY}":\s*"{PROBE_TEXT}"\s*\}}'
+    rf"|\{{{PROBE_KEY}:(?P<quote>{MARKER}){PROBE_TEXT}(?P=quote)\}}"
+    rf"|\({PROBE_KEY}=(?P<python_quote>['\"]){PROBE_TEXT}(?P=python_quote)\)"
 )
+_MIN_TEXT_END_LENGTH = 3  # a shorter end of a string would turn up inside strings
 
 
 class FormatDetector:
     """Compares what one template prints for different calls, and keeps no state.
 
     `print_calls` returns what the model would write for a reply with those calls, or "" if the template refuses it.
+    `answer_end` is what the template prints after a plain answer.
     """
 
-    def __init__(self, print_calls: Callable[[Sequence[Arguments]], str]) -> None:
+    def __init__(self, print_calls: Callable[[Sequence[Arguments]], str], answer_end: str) -> None:
         self._print_calls = print_calls
+        self._answer_end = answer_end.strip()
 
-    def detect(self) -> CallFormat | None:
+    def detect(self) -> PrintedFormat | None:
         """Returns the format that the template seems to have, or None. The caller must check that it parses back."""
         try:
-            return self._json_format() or self._pairs_format()
+            format = self._format_with_quotes() or self._format_with_tags()
         except ValueError:  # something that was put in didn't come out
             return None
+        at = self._turn_end_index(format.tail)
+        return replace(format, tail=format.tail[:at].rstrip(), turn_end=format.tail[at:])
 
-    def _json_format(self) -> CallFormat | None:
-        """Returns the format if the template prints arguments as JSON, and otherwise None."""
+    def _format_with_quotes(self) -> PrintedFormat | None:
+        """Returns the format if the template prints arguments as JSON, as Gemma's like of it, or as a Python call."""
         arguments = {PROBE_KEY: PROBE_TEXT}
-        spelling = re.search(rf'\{{\s*"{PROBE_KEY}":\s*"{PROBE_TEXT}"\s*\}}', self._print_calls([arguments]))
+        spelling = _ARGUMENTS.search(self._print_calls([arguments]))
         if not spelling:
             return None
         lead, head, tail = self._between([arguments], PROBE_TOOLS[0].name, spelling[0])
-        return CallFormat(lead, head, self._separator(arguments, spelling[0]), tail)
+        format = PrintedFormat(lead, head, self._separator(arguments, spelling[0]), tail)
+        if spelling["python_quote"]:
+            return replace(format, head=f"{head}(", literals=PYTHON, pairs=PYTHON_PAIRS, close=")")
+        return replace(format, literals=Literals(True, spelling["quote"])) if spelling["quote"] else format
 
-    def _pairs_format(self) -> CallFormat:
+    def _format_with_tags(self) -> PrintedFormat:
         """Returns the format of a template that prints keys and values, as in XML. Raises ValueError if it doesn't."""
         name = PROBE_TOOLS[0].name
         number = str(_NUMBER)
         lead, before_key, assign, after_number = self._between(
             [{PROBE_NUMBER_KEY: _NUMBER}], name, PROBE_NUMBER_KEY, number
         )
-        # What follows a string, and doesn't follow a number, is its quote.
-        _, assign_text, after_text = self._between([{PROBE_KEY: PROBE_TEXT}], PROBE_KEY, PROBE_TEXT)
-        quote = after_text.removesuffix(after_number)
-        # What follows a value whether or not another follows it closes the pair.
-        _, between_pairs, _ = self._between(
-            [{PROBE_KEY: PROBE_TEXT, PROBE_NUMBER_KEY: _NUMBER}], PROBE_TEXT, PROBE_NUMBER_KEY
+        _, assign_text, between_pairs, _ = self._between(
+            [{PROBE_KEY: PROBE_TEXT, PROBE_NUMBER_KEY: _NUMBER}], PROBE_KEY, PROBE_TEXT, PROBE_NUMBER_KEY
         )
-        between_pairs = between_pairs.removeprefix(quote)
-        close = _common_start(between_pairs, after_number)
+        # What follows a value whether or not another follows it closes the pair.
+        close = _common_start(between_pairs, after_number).rstrip()
         tail = after_number.removeprefix(close)
+        if len(close.lstrip()) < _MIN_TEXT_END_LENGTH or not tail.strip():
+            raise ValueError("The end of a string or of a call can't be told from its content.")
         separator = self._separator({PROBE_NUMBER_KEY: _NUMBER}, number)
         # What follows the name whether or not there are arguments is the head.
         _, after_lone_name = self._between([{}], name)
-        head = _common_start(before_key, after_lone_name.removesuffix(tail))
-        pairs = Pairs(
-            first=before_key.removeprefix(head),
-            next=between_pairs.removeprefix(close),
-            assign=assign,
-            assign_text=assign_text.removesuffix(quote),
-            quote=quote,
-            close=close,
-        )
-        if len(pairs.text_end) < _MIN_TEXT_END_LENGTH:
-            raise ValueError("The end of a string can't be told from its content.")
-        return CallFormat(lead, head, separator and separator.removeprefix(close), tail, pairs)
+        head = _common_start(before_key, after_lone_name.removesuffix(tail)).rstrip()
+        first = before_key.removeprefix(head)
+        pairs = PrintedPairs(first, between_pairs.removeprefix(close), (assign,), assign_text, close)
+        return PrintedFormat(lead, head, separator and separator.removeprefix(close), tail, "", PYTHON, pairs)
+
+    def _turn_end_index(self, tail: str) -> int:
+        """Returns the index in the tail at which the calls are over, and the end of the turn begins."""
+        ends = filter(None, (self._answer_end, *re.findall(MARKER, self._answer_end)))
+        if found := [tail.index(each) for each in ends if each in tail]:
+            return min(found)
+        markers = list(re.finditer(MARKER, tail))
+        # A turn with calls may have an end token of its own.
+        has_end = len(markers) > 1 and (self._answer_end or "eos" in markers[-1][0])
+        return markers[-1].start() if has_end else len(tail)
 
     def _separator(self, arguments: Arguments, end: str) -> str | None:
         """Returns the text from one call's `end` to the next one's name, or None if the template prints only one."""

@@ -1,0 +1,105 @@
+"""Parses arguments that are written as keys and values, and gives them as a JSON object."""
+
+import contextlib
+
+from llmrun.chat.schema_queries import item_of, may_be, members_of, typed_alternatives
+from llmrun.chat.schemas import Schema
+from llmrun.chat.tool_calls.formats.call_format import FREE_KEY, BareStrings, Literals, Pairs
+from llmrun.chat.tool_calls.value_parser import Emit, Parsing, Scanner, ValueParser, as_json, parsed
+from llmrun.text.patterns import NEVER, any_text_of, escape, one_of, optional
+
+_MAX_LEVELS = 100  # of nested pairs, each of which takes a few of Python's frames
+
+
+class PairsParser:
+    """Reads one call's pairs from a scanner. Where the format doesn't tell a value's type, the schema `root` does."""
+
+    def __init__(self, scanner: Scanner, emit: Emit, pairs: Pairs, literals: Literals, root: Schema) -> None:
+        self._scanner = scanner
+        self._emit = emit
+        self._pairs = pairs
+        self._literals = literals
+        self._root = root
+        self._values = ValueParser(scanner, emit, literals)
+
+    def members(self, node: object, level: int = 0) -> Parsing[None]:
+        """Reads pairs for as long as there are any, and emits them as an object's members, without its braces."""
+        listed: dict[str, list[object]] = {}
+        others = []
+        for each in typed_alternatives(self._root, node):
+            if each["type"] == "object":
+                required, optional, other = members_of(each)
+                for key, value in (required | optional).items():
+                    listed.setdefault(key, []).append(value)
+                others += [] if other is None else [other]
+        keys = one_of((any_text_of(listed), FREE_KEY))
+        before_key = self._pairs.first
+        comma = ""
+        while match := (yield from self._scanner.accept(self._start_of_pair(before_key, keys))):
+            self._emit(f"{comma}{as_json(match['key'])}: ")
+            yield from self._value({"anyOf": listed.get(match["key"], others)}, match["text"] is not None, level)
+            before_key = self._pairs.next
+            comma = ", "
+
+    def _start_of_pair(self, before_key: str, keys: str) -> str:
+        strings = self._pairs.bare_strings
+        return f"{before_key}(?P<key>{keys})(?:(?P<text>{strings.assign if strings else NEVER})|{self._pairs.assign})"
+
+    def _value(self, node: object, may_be_bare: bool, level: int) -> Parsing[None]:
+        """Reads a pair's value and its closing text."""
+        pairs = self._pairs
+        strings = pairs.bare_strings
+        types = {each["type"] for each in typed_alternatives(self._root, node)}
+        if pairs.item_key and level < _MAX_LEVELS and (yield from self._scanner.peek(pairs.first + FREE_KEY)):
+            yield from self._nested(node, types, level + 1)
+        elif strings and may_be_bare and ("string" in types or pairs.item_key):
+            is_certain = types == {"string"} or pairs.marks_strings
+            yield from self._bare(strings, None if is_certain else node)
+            return
+        else:
+            yield from self._values.value()
+        yield from self._scanner.expect(pairs.close)
+
+    def _nested(self, node: object, types: set[str], level: int) -> Parsing[None]:
+        pairs = self._pairs
+        item = escape(pairs.item_key)
+        if "array" not in types or not (yield from self._scanner.peek(self._start_of_pair(pairs.first, item))):
+            self._emit("{")
+            yield from self.members(node, level)
+            self._emit("}")
+            return
+        arrays = [each for each in typed_alternatives(self._root, node) if each["type"] == "array"]
+        self._emit("[")
+        index = 0
+        while (yield from self._scanner.accept(self._start_of_pair(pairs.next, item))):
+            self._emit(", " if index else "")
+            yield from self._value({"anyOf": [item_of(each, index) for each in arrays]}, True, level)
+            index += 1
+        self._emit("]")
+
+    def _bare(self, strings: BareStrings, node: object) -> Parsing[None]:
+        """Reads a value without quotes. It is a string, unless it spells another value that `node` allows."""
+        if strings.wrapper and (yield from self._scanner.accept(escape(strings.wrapper[0]))):
+            yield from self._values.bare_string(escape(strings.wrapper[1]) + strings.end)
+            return
+        before, after = (optional(escape(each)) for each in strings.padding)
+        yield from self._scanner.accept(before)
+        if node is None:
+            yield from self._values.bare_string(after + strings.end)
+            return
+        parts: list[str] = []
+        yield from self._scanner.up_to(after + strings.end, parts.append)
+        self._emit(self._typed("".join(parts), node))
+
+    def _typed(self, text: str, node: object) -> str:
+        if self._pairs.item_key and not text.strip():  # where values nest, all that is empty looks the same
+            empty: object
+            for empty in (text, [], {}, None):
+                if may_be(self._root, node, empty):
+                    return as_json(empty)
+        with contextlib.suppress(ValueError, RecursionError):
+            value = parsed(text, self._literals)
+            is_string = may_be(self._root, node, text)
+            if not isinstance(value, str) and (may_be(self._root, node, value) or not is_string):
+                return as_json(value)
+        return as_json(text)
