@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from llmrun import ArgumentError, Chunk, EngineError, Error, Reply, Stream
 from llmrun.server import limits
 from llmrun.server.dialects import Dialect
-from llmrun.server.http import Json, json_response, run_in_thread
+from llmrun.server.http import Json, json_response, run_in_thread, until_client_leaves
 from llmrun.server.reply_format import ReplyFormat
 
 _KEEP_ALIVE_S = 2.5
@@ -70,8 +70,7 @@ class GenerationResponse(Response):
 
     async def _cancel_when_client_leaves(self, receive: Receive) -> None:
         """Watches for a disconnection. A failed write would tell too late for a request that is still queued."""
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await until_client_leaves(receive)
         self._cancel_streams()
 
     async def _cancel_when_too_large(self, writer: "_EventWriter") -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import anyio
 import pydantic
 from fastapi import APIRouter, Request, Response
+from starlette.types import Receive
 
 from llmrun import ArgumentError
 from llmrun.config.checks import brief
@@ -98,6 +99,12 @@ async def run_in_thread(function: Callable[[], T]) -> T:
     of its own, and gets a thread at once.
     """
     return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+
+
+async def until_client_leaves(receive: Receive) -> None:
+    """Returns when the client has disconnected. Call it only after the request's body has been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def json_response(content: Json | list[Json], status: int = 200) -> Response:

@@ -14,20 +14,34 @@ Budget = Annotated[int, pydantic.Field(ge=NO_BUDGET)]
 
 
 class Reasoning(Body):
-    """Holds the `reasoning` object of OpenAI's Responses API, and that of OpenRouter. No reasoning is summarised."""
+    """Holds the `reasoning` object of the Responses API, and OpenRouter's. A bare flag or effort stands for one."""
 
     effort: str | None = None
     enabled: bool | None = None
     max_tokens: Budget | None = None
     exclude: bool | None = None
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_short_form(cls, value: object) -> object:
+        if isinstance(value, bool):
+            return {"enabled": value}
+        return {"effort": value} if isinstance(value, str) else value
+
 
 class Thinking(Body):
-    """Holds Anthropic's `thinking` object, which DeepSeek and Z.ai take in chat completions too."""
+    """Holds Anthropic's `thinking` object, which DeepSeek and Z.ai take in chat completions too, or a bare flag."""
 
     type: Literal["enabled", "disabled", "adaptive", "between_tools"] | None = None
     budget_tokens: Budget | None = None
     display: str | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_short_form(cls, value: object) -> object:
+        if isinstance(value, bool):
+            return {"type": "enabled" if value else "disabled"}
+        return value
 
 
 class ReasoningFields(Body):

@@ -1,7 +1,7 @@
 """Sorts a request's fields into the known, the ignored and the refused, and checks those that dialects share."""
 
 from collections.abc import Collection, Container, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from llmrun import ArgumentError
 from llmrun.config.checks import brief, one_of
@@ -82,9 +82,6 @@ def value_of_synonyms(what: str, values: Mapping[str, T | None]) -> T | None:
     return first
 
 
-def as_batch(name: str, value: object, max_texts: int) -> list[Any]:
-    """Returns a list of inputs, from a text, a list of token ids, or a list of either."""
-    texts = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
-    if len(texts) > max_texts:
-        raise ArgumentError(f"{name} lists {len(texts)} texts. Send {max_texts} at most in one request.")
-    return texts
+def whole_as_int(value: object) -> object:
+    """Returns 40 for 40.0, which is the same number in JSON, and is what a client's slider may give for a count."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

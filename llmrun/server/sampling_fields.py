@@ -20,6 +20,7 @@ from llmrun.server.request_fields import (
     schema_of_format,
     supported_fields,
     value_of_synonyms,
+    whole_as_int,
 )
 from llmrun.server.samplers import sampler_names, with_samplers
 
@@ -86,7 +87,7 @@ def sampling_keywords(
     lacking = {name: neutral for name, neutral in _LACKING.items() if name not in own}
     known = {*SETTINGS, *_TOKEN_LIMITS, "n_cmpl", "samplers", *own}
     fields = supported_fields(fields, known, metadata, {**lacking, **(unsupported or {})})
-    keywords = {name: _whole_as_int(value) for name, value in fields.items()}
+    keywords = {name: whole_as_int(value) for name, value in fields.items()}
 
     limits = [integer(name, keywords.pop(name), _NO_LIMIT, 2**63) for name in _TOKEN_LIMITS if name in keywords]
     if limits:
@@ -136,11 +137,6 @@ def pop_format_keywords(fields: Json) -> Json:
         "regex": value_of_synonyms("regexes", regexes),
         "grammar": value_of_synonyms("grammars", grammars),
     }
-
-
-def _whole_as_int(value: object) -> object:
-    """Returns 40 for 40.0, which is the same number in JSON, and is what a client's slider may give for a count."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _decoded(value: object, kind: type) -> object:

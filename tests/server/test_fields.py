@@ -136,6 +136,9 @@ def test_each_spelling_of_a_budget_reaches_the_engine(scripted, route, fields, b
     [
         (CHAT, {}, "[]"),
         (CHAT, {"reasoning": {"effort": "low"}}, "[low]"),
+        (CHAT, {"reasoning": "low", "thinking": True}, "[low]"),
+        (CHAT, {"reasoning": False}, "[off]"),
+        (CHAT, {"thinking": False}, "[off]"),
         (CHAT, {"enable_thinking": False}, "[off]"),
         (CHAT, {"reasoning_effort": "high", "thinking": {"type": "disabled"}}, "[off]"),
         (CHAT, {"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": False}}, "[off]"),
@@ -211,3 +214,4 @@ def test_an_unknown_route_is_refused_in_the_dialect_of_its_neighbours(scripted):
 def test_a_models_card_says_whether_it_is_loaded(scripted):
     cards = scripted.client.get("/models").json()["data"]
     assert (cards[0]["id"], cards[0]["aliases"], cards[0]["status"]) == ("m", ["m"], {"value": "unloaded"})
+    assert scripted.client.get("/v1/models/M:latest").json() == cards[0]

@@ -51,21 +51,23 @@ def scripted_server(folder):
         "default = 'm'\n[presets.m]\nmodel = 'm.gguf'\n[presets.plain]\nmodel = 'plain.gguf'\n"
         "[presets.keen]\nmodel = 'm.gguf'\nload = { reasoning = 'high', reasoning_budget = 500 }\n"
     )
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        llmrun.Pool("m", presets=folder / "presets.toml") as pool,
-        socket.create_server(("127.0.0.1", 0)) as listener,
-    ):
+    with pytest.MonkeyPatch.context() as patch, llmrun.Pool("m", presets=folder / "presets.toml") as pool:
         patch.setattr(Supervisor, "submit", submit)
+        with client_of_server(pool, Access(origins=[ORIGIN])) as client:
+            yield ScriptedServer(str(client.base_url), client, commands)
+
+
+@contextlib.contextmanager
+def client_of_server(pool, access):
+    """Serves the pool on a thread, and yields a client that has its address."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(pool, Access(origins=[ORIGIN]))
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", loop="asyncio"))
+        server = uvicorn.Server(uvicorn.Config(create_app(pool, access), log_config=None, ws="none", loop="asyncio"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         try:
-            with httpx.Client(base_url=url, timeout=60) as client:
-                yield ScriptedServer(url, client, commands)
+            with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as client:
+                yield client
         finally:
             server.should_exit = True
             thread.join()

@@ -8,7 +8,7 @@ from llmrun.config.checks import INT32_MAX, brief, integer
 from llmrun.config.sampling_params import SETTINGS
 from llmrun.server.http import Json
 from llmrun.server.ignored_fields import note_ignored
-from llmrun.server.request_fields import Unsupported, supported_fields
+from llmrun.server.request_fields import Unsupported, supported_fields, whole_as_int
 
 # Ollama has neither. They are taken among the options too, since most of its clients let a user add nothing else.
 TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_budget")
@@ -26,7 +26,7 @@ def keywords_of(options: Mapping[str, object] | None, context: int) -> Json:
     """
     known = [*SETTINGS, *TEMPLATE_FIELDS, "num_predict", "num_ctx"]
     given = supported_fields(options, known, unsupported=_UNSUPPORTED, where="options")
-    keywords: Json = {name: _whole(value) for name, value in given.items()}
+    keywords: Json = {name: whole_as_int(value) for name, value in given.items()}
     if integer("options.num_ctx", keywords.pop("num_ctx", 0), -1) > context:
         note_ignored("num_ctx", "options")
     if "num_predict" in keywords:
@@ -46,8 +46,3 @@ def duration_s(text: str) -> float:
         raise ArgumentError(f"keep_alive must be seconds or a duration such as 10m, not {brief(text)}.")
     seconds = sum(float(number) * _UNITS_S[unit] for number, unit in _DURATION_PART.findall(unsigned))
     return -seconds if text.startswith("-") else seconds
-
-
-def _whole(value: object) -> object:
-    """Returns a number such as 40.0 as an integer. Go reads every number as a float, so clients needn't care."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value

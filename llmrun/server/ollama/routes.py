@@ -23,8 +23,8 @@ from llmrun.server.ollama.requests import (
     OllamaChatRequest,
     ShowRequest,
 )
+from llmrun.server.prompts import prompts_of
 from llmrun.server.reply_fields import with_dimensions
-from llmrun.server.request_fields import as_batch
 from llmrun.server.routing import Router
 from llmrun.store.client_names import matching_name
 
@@ -89,7 +89,7 @@ def _add_embedding(router: Router, pool: Pool) -> None:
     def embed(body: EmbedRequest) -> Response:
         started_at = time.monotonic()
         model = pool.get(body.model or None)
-        texts = as_batch("input", body.input, limits.TEXTS) if body.input else []
+        texts = prompts_of(model, "input", body.input, limits.TEXTS) if body.input else []
         vectors, load_s = vectors_of(model, body, texts, truncate=body.truncate is not False)
         return json_response(
             {

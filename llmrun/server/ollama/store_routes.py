@@ -12,7 +12,7 @@ from llmrun.config.checks import brief
 from llmrun.config.units import size
 from llmrun.runtime.pool import is_closed, pull_into, withdrawing
 from llmrun.server import openapi
-from llmrun.server.http import Json, json_response, parse_body, post_route, run_in_thread
+from llmrun.server.http import Json, json_response, parse_body, post_route, run_in_thread, until_client_leaves
 from llmrun.server.ollama.dialect import DIALECT
 from llmrun.server.ollama.requests import NamingRequest, PullRequest
 from llmrun.server.routing import Router
@@ -62,7 +62,7 @@ class _PullResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         pull = asyncio.create_task(run_in_thread(self._pull))
-        leaving = asyncio.create_task(_until_client_leaves(receive))
+        leaving = asyncio.create_task(until_client_leaves(receive))
         try:
             while not (pull.done() or leaving.done() or is_closed(self._pool)):
                 await asyncio.wait([pull, leaving], timeout=_REPORT_INTERVAL_S, return_when=asyncio.FIRST_COMPLETED)
@@ -114,11 +114,6 @@ class _PullResponse(Response):
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         text = "".join(map(DIALECT.frame, [*events, outcome] if outcome else events))
         await send({"type": "http.response.body", "body": text.encode(), "more_body": not outcome})
-
-
-async def _until_client_leaves(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 def _progress_event(step: Progress) -> Json:

@@ -17,6 +17,7 @@ from llmrun.server.openai.responses_replies import ResponsesFormat
 from llmrun.server.openai.responses_requests import ResponsesRequest
 from llmrun.server.reply_fields import reply_model_name, timestamp
 from llmrun.server.routing import Router
+from llmrun.store.client_names import matching_name
 
 _LLAMA_SERVER_STATES = {"ready": "loaded", "unloaded": "unloaded", "stopped": "unloaded"}
 
@@ -77,9 +78,10 @@ def routes(pool: Pool) -> list[Router]:
     @router.get("/v1/models/{name:path}")
     def show_model(name: str) -> Response:
         cards = _model_cards(pool, started_at)
-        if name not in cards:
+        match = matching_name(name, cards)
+        if match is None:
             raise HTTPException(404, f"There is no model {name!r} here. There is: {', '.join(cards)}.")
-        return json_response(cards[name])
+        return json_response(cards[match])
 
     return [router, responses_router]
 
