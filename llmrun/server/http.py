@@ -18,8 +18,6 @@ Json = dict[str, Any]
 B = TypeVar("B", bound=pydantic.BaseModel)
 T = TypeVar("T")
 
-_MAX_LISTED_ERRORS = 1000  # pydantic lists all or none, and takes seconds for very many
-
 Items = Annotated[list[T], pydantic.Field(fail_fast=True)]
 """A list whose validation ends at its first error. A million errors would take seconds."""
 
@@ -69,8 +67,6 @@ def parse_body(data: bytes, body_type: type[B]) -> B:
     try:
         body = body_type.model_validate_json(data, extra="allow")
     except pydantic.ValidationError as error:
-        if error.error_count() > _MAX_LISTED_ERRORS:
-            raise ArgumentError(f"The request has {error.error_count():,} wrong fields. Check it.") from None
         first = error.errors(include_url=False)[0]
         field = ".".join(map(str, first["loc"])) or "The request's body"
         shown = "" if first["type"] in ("missing", "json_invalid") else f" (got {brief(first['input'])})"

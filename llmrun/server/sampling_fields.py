@@ -107,8 +107,11 @@ def sampling_keywords(
     return keywords
 
 
-def pop_format_keywords(fields: Json) -> Json:
-    """Takes the FORMAT_FIELDS out of `fields`, and returns the keywords `schema`, `regex` and `grammar` for them."""
+def pop_format_keywords(fields: Json, own_formats: Mapping[str, object] | None = None) -> Json:
+    """Takes the FORMAT_FIELDS out of `fields`, and returns the keywords `schema`, `regex` and `grammar` for them.
+
+    `own_formats` holds, by name, the fields that are the route's own `response_format`.
+    """
     where = "structured_outputs"
     newer = supported_fields(
         optional_object(where, fields.pop(where, None)),
@@ -120,8 +123,9 @@ def pop_format_keywords(fields: Json) -> Json:
     for kind in _VLLM_FORMATS:
         spellings = {f"guided_{kind}": fields.pop(f"guided_{kind}", None), f"{where}.{kind}": newer.get(kind)}
         vllm[kind] = value_of_synonyms("formats", spellings)
+    formats = {**(own_formats or {}), "response_format": fields.pop("response_format", None)}
     schemas = {
-        "response_format": schema_of_format("response_format", fields.pop("response_format", None)),
+        **{name: schema_of_format(name, format) for name, format in formats.items()},
         "json_schema": fields.pop("json_schema", None),
         f"{where}.json": _decoded(vllm["json"], dict),
         f"{where}.json_object": ANY_OBJECT if newer.get("json_object") else None,

@@ -45,7 +45,7 @@ def test_the_newer_samplers_pass_through(scripted, route):
     ],
 )
 def test_another_servers_spelling_means_the_same(scripted, sent, meant):
-    for route in (CHAT, COMPLETE):
+    for route in BASES:
         assert command(scripted, route, sent) == command(scripted, route, meant)
 
 

@@ -16,8 +16,8 @@ from llmrun.server.anthropic.content import chat_messages, text_of_blocks
 from llmrun.server.chat_fields import function_tools
 from llmrun.server.http import Body, Items, Json
 from llmrun.server.reasoning_fields import ReasoningFields, level_of_effort
-from llmrun.server.request_fields import Unsupported, schema_of_format, supported_fields
-from llmrun.server.sampling_fields import sampling_keywords
+from llmrun.server.request_fields import Unsupported, supported_fields
+from llmrun.server.sampling_fields import FORMAT_FIELDS, pop_format_keywords, sampling_keywords
 
 _METADATA = ("metadata", "cache_control", "service_tier", "speed", "inference_geo", "user_profile_id", "workspace_id")
 _UNSUPPORTED: Unsupported = {
@@ -88,17 +88,17 @@ class MessagesRequest(ReasoningFields, extra="allow"):
     def options(self, model: Model) -> Json:
         """Returns the keywords for the Python API. Raises ArgumentError for a field that llmrun doesn't support."""
         extra = (self.model_extra or {}) | ({"stop": self.stop_sequences} if self.stop_sequences else {})
-        keywords = sampling_keywords(extra, metadata=_METADATA, unsupported=_UNSUPPORTED)
+        keywords = sampling_keywords(extra, FORMAT_FIELDS, _METADATA, _UNSUPPORTED)
+        format = self.output_config and self.output_config.format
+        keywords |= pop_format_keywords(keywords, {"output_config.format": format, "output_format": self.output_format})
         keywords |= self.reasoning_keywords(model)
         if keywords["reasoning"] is None and not self._is_reasoning_chosen(model):
             keywords["reasoning"] = False
         choice = self.tool_choice or ToolChoice()
-        format = self.output_config and self.output_config.format
         return keywords | {
             "tools": [_function_tool(each) for each in function_tools(self.tools or (), "custom")],
             "tool_choice": {"name": choice.name} if choice.type == "tool" else _TOOL_CHOICE_MODES[choice.type],
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "schema": schema_of_format("output_config.format", format or self.output_format),
             "continue_final_message": bool(self.messages) and self.messages[-1].role == "assistant",
         }
 

@@ -58,8 +58,8 @@ class GenerationRequest(Body, extra="allow"):
     def _keywords(self) -> Json:
         """Returns the undeclared fields as keywords. Raises ArgumentError for one that llmrun doesn't support."""
         keywords = sampling_keywords(self.model_extra, [*FORMAT_FIELDS, *self.own_fields], METADATA, self.unsupported)
-        formats = pop_format_keywords(keywords)
-        return keywords | formats
+        keywords |= pop_format_keywords(keywords)
+        return keywords
 
 
 class ChatCompletionRequest(ReasoningFields, GenerationRequest, extra="allow"):
@@ -84,9 +84,9 @@ class ChatCompletionRequest(ReasoningFields, GenerationRequest, extra="allow"):
 
     messages: list[Any]
 
-    def conversation(self) -> list[Any]:
+    def conversation(self) -> Any:
         """Returns the messages without their unknown fields."""
-        return list(known_messages(self.messages))
+        return known_messages(self.messages)
 
     def options(self, model: Model) -> Json:
         """Returns the keywords for `Model.stream`."""

@@ -15,8 +15,8 @@ from llmrun.server.ignored_fields import note_ignored
 from llmrun.server.openai.requests import METADATA, StreamOptions
 from llmrun.server.openai.responses_replies import NAMESPACE_SEPARATOR
 from llmrun.server.reasoning_fields import ReasoningFields
-from llmrun.server.request_fields import Unsupported, schema_of_format, supported_fields
-from llmrun.server.sampling_fields import sampling_keywords
+from llmrun.server.request_fields import Unsupported, supported_fields
+from llmrun.server.sampling_fields import FORMAT_FIELDS, pop_format_keywords, sampling_keywords
 
 _UNSUPPORTED: Unsupported = {
     "background": (False,),
@@ -86,7 +86,8 @@ class ResponsesRequest(ReasoningFields, extra="allow"):
         if "message.output_text.logprobs" in (self.include or ()):
             raise ArgumentError("This route gives no logprobs. Use /v1/chat/completions for them.")
         metadata = (*METADATA, *_STATEFUL_FIELDS, "client_metadata")
-        keywords = sampling_keywords(extra, metadata=metadata, unsupported=_UNSUPPORTED)
+        keywords = sampling_keywords(extra, FORMAT_FIELDS, metadata, _UNSUPPORTED)
+        keywords |= pop_format_keywords(keywords, {"text.format": self.text and self.text.format})
         if self.max_output_tokens is not None:
             keywords["max_tokens"] = self.max_output_tokens
         keywords |= self.reasoning_keywords(model)
@@ -96,7 +97,6 @@ class ResponsesRequest(ReasoningFields, extra="allow"):
             "parallel_tool_calls": self.parallel_tool_calls,
             "continue_final_message": self.continue_final_message,
             "add_generation_prompt": self.add_generation_prompt,
-            "schema": schema_of_format("text.format", self.text and self.text.format),
         }
 
     def echoed_fields(self) -> Json:
