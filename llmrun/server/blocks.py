@@ -1,12 +1,13 @@
 """Groups a reply into content blocks, as Anthropic's Messages API and OpenAI's Responses API give it."""
 
+import itertools
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from llmrun import Chunk
-from llmrun.outputs import Choice
+from llmrun.outputs import Choice, ToolCallPiece
 from llmrun.server.http import Json
 from llmrun.server.reply_format import ReplyFormat
 
@@ -65,17 +66,23 @@ class BlockFormat(ReplyFormat):
         """Yields the events that close a block. `is_cut` says that the reply was cut off in it."""
 
     def events(self, prompt_index: int, chunk: Chunk) -> Iterator[Json]:
+        # Only a call's first piece has a name. Those before any name end the open call, and so come before the text.
+        continuing = list(itertools.takewhile(lambda piece: not piece.name, chunk.tool_calls))
+        yield from self._call_events(continuing)
         if chunk.reasoning:
             yield from self._append("reasoning", chunk.reasoning)
         if chunk.text:
             yield from self._append("text", chunk.text)
-        for piece in chunk.tool_calls:
-            if piece.name:  # only a call's first piece has one
+        yield from self._call_events(chunk.tool_calls[len(continuing) :])
+        if chunk.finish_reason and self._blocks:
+            yield from self._end_events(self._blocks[-1], is_cut_off(chunk.finish_reason))
+
+    def _call_events(self, pieces: Iterable[ToolCallPiece]) -> Iterator[Json]:
+        for piece in pieces:
+            if piece.name:
                 yield from self._start_block("call", piece.id or "", piece.name)
             if piece.arguments:
                 yield from self._append("call", piece.arguments)
-        if chunk.finish_reason and self._blocks:
-            yield from self._end_events(self._blocks[-1], is_cut_off(chunk.finish_reason))
 
     def _append(self, kind: BlockKind, piece: str) -> Iterator[Json]:
         """Adds a piece to the open block, or to a new one if that is of another kind."""

@@ -1,11 +1,16 @@
 """Reasoning, text and two calls in one reply, through each client. No model here writes that, so a script does."""
 
+import json
+
 import anthropic
 import ollama
 import openai
 import pydantic
 import pytest
 
+from llmrun.outputs import Chunk, ToolCallPiece
+from llmrun.server.anthropic.replies import MessageFormat
+from llmrun.server.openai.responses_replies import ResponsesFormat
 from tests.support.scripted_server import SCRIPT
 
 F = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
@@ -100,3 +105,33 @@ def test_ollama(scripted):
     assert_came_back_whole(scripted.commands[-1].prompt)
     with pytest.raises(ollama.ResponseError, match="It broke"):
         list(client.generate("m", "Fail", stream=True))
+
+
+# One chunk ends a call, has the text after it, and begins the next call.
+CALL_TEXT_CALL = [
+    Chunk(0, "", tool_calls=(ToolCallPiece(0, "", "1", "f"), ToolCallPiece(0, '{"a": 1'))),
+    Chunk(0, "And", tool_calls=(ToolCallPiece(0, "}"), ToolCallPiece(1, "", "2", "g"))),
+    Chunk(0, "", tool_calls=(ToolCallPiece(1, "{}"),), finish_reason="tool_calls"),
+]
+
+
+def test_text_between_two_calls_is_a_block_between_theirs_in_messages():
+    format = MessageFormat("m", stream=None)
+    events = [event for chunk in CALL_TEXT_CALL for event in format.events(0, chunk)]
+    kinds = [each["content_block"]["type"] for each in events if "content_block" in each]
+    texts = [""] * len(kinds)
+    for each in events:
+        if delta := each.get("delta"):
+            texts[each["index"]] += delta.get("text") or delta["partial_json"]
+    assert (kinds, texts) == (["tool_use", "text", "tool_use"], ['{"a": 1}', "And", "{}"])
+
+
+def test_text_between_two_calls_is_an_item_between_theirs_and_comes_back_in_one_turn(scripted):
+    format = ResponsesFormat({})
+    events = [event for chunk in CALL_TEXT_CALL for event in format.events(0, chunk)]
+    first, text, second = items = [each["item"] for each in events if each["type"] == "response.output_item.done"]
+    assert (json.loads(first["arguments"]), text["content"][0]["text"], second["name"]) == ({"a": 1}, "And", "g")
+    results = [{"type": "function_call_output", "call_id": id, "output": f"Result {id}"} for id in "21"]
+    scripted.client.post("/v1/responses", json={"input": [*HI["messages"], *items, *results]}).raise_for_status()
+    turn = "assistant\nAnd<call><fn=f><arg=a>\n1\n</arg></fn></call><call><fn=g></fn></call><|done|>"
+    assert f"{turn}<|turn|>tool\nResult 1<|done|><|turn|>tool\nResult 2" in scripted.commands[-1].prompt

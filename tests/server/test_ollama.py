@@ -3,21 +3,17 @@
 import datetime
 import json
 import math
-import socket
-import threading
 
-import httpx
 import ollama
 import pytest
-import uvicorn
 
 import llmrun
 from llmrun.runtime.supervisor import Supervisor
 from llmrun.server.access import Access
-from llmrun.server.app import create_app
 from llmrun.server.ollama.model_cards import ps_entry
 from llmrun.server.ollama.options import duration_s
 from tests.support import templates, tiny
+from tests.support.scripted_server import client_of_server
 
 pytestmark = pytest.mark.slow
 
@@ -65,14 +61,9 @@ def http(pool, asked):
         asked.append(render(supervisor.state.spec).command)
         return submit(supervisor, render, sink)
 
-    with pytest.MonkeyPatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as port:
+    with pytest.MonkeyPatch.context() as patch, client_of_server(pool, Access()) as client:
         patch.setattr(Supervisor, "submit", recording)
-        server = uvicorn.Server(uvicorn.Config(create_app(pool, Access()), log_config=None, ws="none", loop="asyncio"))
-        (thread := threading.Thread(target=server.run, args=([port],))).start()
-        with httpx.Client(base_url=f"http://127.0.0.1:{port.getsockname()[1]}", timeout=120) as client:
-            yield client
-        server.should_exit = True
-        thread.join()
+        yield client
 
 
 @pytest.fixture(scope="module")

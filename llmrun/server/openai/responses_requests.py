@@ -137,7 +137,7 @@ def _full_name(namespace: object, function: Json) -> object:
 def _add_item(messages: list[Json], name: str, item: Json) -> None:
     """Adds an input item to the messages. `name` is for errors.
 
-    An assistant's reasoning, text and calls are separate items in that order, and become one message.
+    An assistant's reasoning, text and calls are separate items, and become one message.
     """
     kind = text(f"{name}.type", item.get("type") or "message")
     if kind == "item_reference":
@@ -152,12 +152,12 @@ def _add_item(messages: list[Json], name: str, item: Json) -> None:
         case "message":
             content = known_parts(item.get("content"), "input[].content[]")
             if item.get("role") == "assistant":
-                _assistant_message(messages, is_for_call=False)["content"] = content
+                _add_text(messages, "content", text_of(f"{name}.content", content or "", is_newest=False))
             else:
                 messages.append({"role": item.get("role"), "content": content})
         case "reasoning":
             if reasoning := _reasoning_text(name, item):  # OpenAI's own is encrypted
-                _assistant_message(messages, is_for_call=False)["reasoning_content"] = reasoning
+                _add_text(messages, "reasoning_content", reasoning)
         case "function_call" | "custom_tool_call":
             arguments = {"input": item["input"]} if "input" in item else item.get("arguments")
             function = {"name": _full_name(item.get("namespace"), item), "arguments": arguments}
@@ -168,14 +168,20 @@ def _add_item(messages: list[Json], name: str, item: Json) -> None:
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
 
 
+def _add_text(messages: list[Json], key: str, addition: str) -> None:
+    message = _assistant_message(messages, is_for_call=False)
+    message[key] = "\n".join(filter(None, [message.get(key), addition]))
+
+
 def _assistant_message(messages: list[Json], is_for_call: bool) -> Json:
     """Returns the message that an assistant's item belongs to, and appends a new one if need be.
 
-    A call joins any assistant's message before it. Reasoning and text join only one that has no text or calls yet.
+    A call joins any assistant's message before it. Reasoning and text join one that has no text yet, or that has
+    calls, since nothing may come between those and their results.
     """
     if messages and messages[-1]["role"] == "assistant":
         last = messages[-1]
-        if is_for_call or not (last["content"] or last["tool_calls"]):
+        if is_for_call or last["tool_calls"] or not last["content"]:
             return last
     messages.append({"role": "assistant", "content": None, "tool_calls": []})
     return messages[-1]
