@@ -24,7 +24,6 @@ _REFUSED: dict[str, tuple[str, Callable[[], Body]]] = {
     "A prompt of 30 MiB": (_COMPLETE, lambda: {"prompt": "word " * 6 * MIB}),
     "2 million token ids": (_COMPLETE, lambda: {"prompt": [1] * 2_000_000}),
     "8 million empty lists": (_COMPLETE, lambda: {"prompt": "a", "metadata": [[]] * 8_000_000}),
-    "500,000 unknown fields": ("/tokenize", lambda: {str(each): 0 for each in range(500_000)}),
     "100,000 messages": ("/v1/chat/completions", lambda: {"messages": [_MESSAGE] * 100_000}),
     "A million stop strings": (_COMPLETE, lambda: {"prompt": "a", "stop": ["a"] * 10**6}),
     "A schema of 30 MiB": (_COMPLETE, lambda: {"prompt": "a", "json_schema": {"enum": ["a" * 30] * 900_000}}),
@@ -33,6 +32,10 @@ _REFUSED: dict[str, tuple[str, Callable[[], Body]]] = {
 _ANSWERED: dict[str, tuple[str, Callable[[int], Body]]] = {
     "100 kB to tokenise": ("/tokenize", lambda times: {"content": "Some words in a text. " * 4500 * times}),
     "5,000 special tokens": ("/tokenize", lambda times: {"content": "<|im_start|>a" * 5000 * times}),
+    "50,000 unknown fields": (
+        _COUNT,
+        lambda times: {"messages": [_MESSAGE]} | dict.fromkeys(map(str, range(50_000 * times)), 0),
+    ),
     "500 messages to count": (_COUNT, lambda times: {"messages": [_MESSAGE] * 500 * times}),
     "50 tools to count": (
         _COUNT,
