@@ -24,11 +24,9 @@ _TOOL_UNSUPPORTED: Unsupported = {"async": (False,)}
 _FUNCTION_FIELDS = ("type", "name", "description", "parameters", "strict")
 
 
-def known_messages(messages: object, where: str = "messages[]") -> Any:
+def known_messages(messages: Sequence[object]) -> list[Any]:
     """Returns chat messages without their unknown fields, or those of their parts and calls, and notes these."""
-    if not isinstance(messages, list):
-        return messages
-    return [_known_message(each, where) for each in messages]
+    return [_known_message(each, "messages[]") for each in messages]
 
 
 def known_parts(content: object, where: str) -> Any:
@@ -38,11 +36,11 @@ def known_parts(content: object, where: str) -> Any:
     return [_known_part(each, where) if isinstance(each, dict) else each for each in content]
 
 
-def known_tools(tools: object, where: str = "tools[]") -> Any:
+def known_tools(tools: object) -> Any:
     """Returns the function tools without their unknown fields, and notes these. A tool's schema is kept whole."""
     if not isinstance(tools, list) or not all(isinstance(each, dict) for each in tools):
         return tools
-    return [_known_tool(each, where) for each in function_tools(tools, "function")]
+    return [_known_tool(each, "tools[]") for each in function_tools(tools, "function")]
 
 
 def function_tools(tools: Sequence[Json], function_type: str) -> list[Json]:

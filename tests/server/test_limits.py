@@ -17,6 +17,7 @@ from llmrun.server.app import create_app
 from llmrun.server.transport.connection import Connection
 from llmrun.system.sockets import split_endpoint
 from tests.support.processes import wait_until
+from tests.support.scripted_server import client_of_server
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 ENDLESS = {"prompt": "a", "stream": True, "ignore_eos": True, "n": 8, "logprobs": 100}
@@ -66,6 +67,13 @@ def test_an_allowed_site_gets_what_a_browser_asks_for(tiny_server):
     assert "access-control-allow-origin" not in preflight("https://evil.example")
     with pytest.raises(llmrun.ArgumentError, match="with no path"):
         Access(origins=["https://friend.example/"])
+
+
+def test_a_server_that_allows_every_site_names_the_one_that_asks(tiny_path):
+    headers = {"Origin": "https://any.example", "Access-Control-Request-Method": "DELETE"}
+    with llmrun.Pool(tiny_path) as pool, client_of_server(pool, Access(origins=["*"])) as client:
+        response = client.options("/api/delete", headers=headers)
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, "https://any.example")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ _BYTES_PER_NUMBER = 3  # of a `context`, so that each fits the 32 bits in which 
 
 def chat_messages(messages: Sequence[Json]) -> list[Json]:
     """Returns the messages without their unknown fields, and notes these."""
-    return list(known_messages([_chat_message(each) for each in messages]))
+    return known_messages([_chat_message(each) for each in messages])
 
 
 def chat_tools(tools: list[Any] | None) -> Any:

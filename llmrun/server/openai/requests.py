@@ -84,7 +84,7 @@ class ChatCompletionRequest(ReasoningFields, GenerationRequest, extra="allow"):
 
     messages: list[Any]
 
-    def conversation(self) -> Any:
+    def conversation(self) -> list[Any]:
         """Returns the messages without their unknown fields."""
         return known_messages(self.messages)
 
