@@ -75,6 +75,8 @@ def build_chat_prompt(
     else:
         constraint = constraint_for(outline, None if tools.required else request.response_format)
     budget = None if options.reasoning_budget == NO_BUDGET else options.reasoning_budget
+    if effort is False and reasoning and reasoning.reopens:
+        budget = 0  # no prompt can keep such a model from reasoning in its next message
     return PreparedPrompt(prompt, outline, constraint, budget)
 
 

@@ -28,7 +28,7 @@ _ANSWER = "zqAnswer"
 
 
 class _Layout(NamedTuple):
-    """Holds the white space that a template puts around the markers of reasoning."""
+    """Holds what a template puts around the markers of reasoning, which is mostly white space."""
 
     before_open: str = ""
     after_open: str = ""
@@ -83,7 +83,8 @@ def with_begun_answer(analysis: TemplateAnalysis, prompt: str, answer: str) -> s
     if not lead:
         return prompt + answer
     space = re.search(rf"{re.escape(lead)}(\s*){_ANSWER}", analysis.template.try_out({"content": _ANSWER}))
-    return prompt.removesuffix(lead) + lead + (space[1] if space else "") + answer
+    first_marker = lead[: lead.find(">") + 1] if lead.startswith("<") else ""  # in Inkling, it ends the reasoning too
+    return prompt.removesuffix(lead).removesuffix(first_marker) + lead + (space[1] if space else "") + answer
 
 
 @functools.lru_cache
@@ -99,11 +100,9 @@ def _effort_variables(analysis: TemplateAnalysis, effort: bool | str | None) -> 
         return switches | {name: value for name, value in others if _knows(analysis, name, value)}
     if effort is True:
         return _effort_variables(analysis, "medium") if _needs_an_effort(analysis) else switches
-    for level in _by_nearness(effort):
-        variables = switches | dict.fromkeys(_EFFORT_NAMES, level)
-        if (level in _COMMON_EFFORTS or _quotes(source, level)) and analysis.template.try_out(**variables):
-            return variables
-    return switches
+    levels = [each for each in _by_nearness(effort) if each in _COMMON_EFFORTS or _quotes(source, each)]
+    choices = [switches | dict.fromkeys(_EFFORT_NAMES, level) for level in levels]
+    return next((each for each in choices if analysis.template.try_out(**each)), choices[0])
 
 
 def _by_nearness(effort: str) -> list[str]:
@@ -143,8 +142,12 @@ def _has_switch(analysis: TemplateAnalysis) -> bool:
 def _layout(analysis: TemplateAnalysis, reasoning: ReasoningFormat) -> _Layout:
     """Learns the layout from how the template prints a reply with reasoning, or from its source if it prints none."""
     reply = {"content": _ANSWER, analysis.reasoning_key or "reasoning_content": _THOUGHT}
-    printed = analysis.template.try_out(reply, **_effort_variables(analysis, True))
-    opening = rf"(\s*){re.escape(reasoning.open)}(\s*)"
+    variables = _effort_variables(analysis, True)
+    printed = analysis.template.try_out(reply, **variables)
+    generation_prompt = analysis.template.try_out(**variables)
+    if not reasoning.is_open_after(generation_prompt):
+        printed = printed.removeprefix(generation_prompt.rstrip())
+    opening = rf"(^<[^<>]*>|\s*){re.escape(reasoning.open)}(\s*)"  # Inkling 2 begins its own message, with a marker
     closing = rf"(\s*){re.escape(reasoning.close)}(\s*)"
     found = re.search(opening + _THOUGHT + closing, printed)
     if found:

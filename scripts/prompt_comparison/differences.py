@@ -114,6 +114,15 @@ def _rewrite_ids(comparison: Comparison) -> Comparison:
     return comparison.with_fields(messages=json.loads(text))
 
 
+def _without_list_arguments(message: Body) -> Body:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = json.loads(call["function"]["arguments"])
+        kept = {name: value for name, value in arguments.items() if not isinstance(value, list)}
+        calls.append(call | {"function": call["function"] | {"arguments": json.dumps(kept)}})
+    return message | {"tool_calls": calls} if calls else message
+
+
 def _add_blank_line(comparison: Comparison) -> Comparison:
     first, *rest = comparison.for_llama_server["messages"]
     if first["role"] != "system":
@@ -152,14 +161,13 @@ DIFFERENCES = (
         "The template can't turn reasoning off, so llmrun ends the prompt with empty reasoning.",
         _allow_empty_reasoning,
         "Apriel-1.6 K2-Horizon K2-Thinking LFM2.5-8B LFM2.5-VL MiniMax-M2 Nano-v2 StepFun Distill-Llama "
-        "llama-cpp-deepseek-r1 llm-jp Ministral muse-glimmer gpt-oss",
+        "llama-cpp-deepseek-r1 llm-jp Ministral muse-glimmer gpt-oss Solar",
     ),
     Difference(
         "tools in the system prompt",
         "The template doesn't print the tools or the calls. llmrun writes them into the messages.",
         _rewrite_tool_round,
-        "SmolLM3 Kimi-K3 LFM2-8B LFM2.5 MiniMax-M3 ASR R1-Distill DeepSeek-V3.1 gemma-2 translategemma granite-3.3 "
-        "rwkv functionary-medium-v3.2 Phi-3.5 muse MiniCPM5 Inkling",
+        "SmolLM3 LFM2-8B LFM2.5-Instruct ASR R1-Distill DeepSeek-V3.1 gemma-2 translategemma granite-3.3 rwkv Phi-3.5",
     ),
     Difference(
         "one call at a time",
@@ -190,6 +198,12 @@ DIFFERENCES = (
         "Given a message with reasoning, llama-server loses the reasoning (Solar) or the answer (Devstral).",
         partial(_change_messages, lambda message: message | {"reasoning_content": ""}),
         "Solar Devstral",
+    ),
+    Difference(
+        "lists",
+        "llama-server runs the items of a list argument together. llmrun prints it as Python does, like transformers.",
+        partial(_change_messages, _without_list_arguments),
+        "MiniCPM5",
     ),
     Difference(
         "white space",

@@ -97,6 +97,13 @@ def test_reasoning_is_left_open_unless_the_template_defaults_to_off(switch, is_o
     assert prepare(analysis_of(switch)).outline.is_reasoning == is_open
 
 
+def test_a_model_that_can_reason_again_after_its_prompt_has_no_budget_when_off():
+    channels = analysis_of("{# <|channel|>analysis #}<|start|>assistant")
+    assert prepare(channels, reasoning=False, reasoning_budget=9).reasoning_budget == 0
+    assert prepare(channels, reasoning_budget=9).reasoning_budget == 9
+    assert prepare(channels, reasoning_budget=-1).reasoning_budget is None
+
+
 def test_without_a_generation_prompt_nothing_follows_the_last_message():
     assert prepare(PLAIN, [HI], add_generation_prompt=False).prompt == "[user]Hi"
     assert prepare(THINKER, [HI], add_generation_prompt=False, reasoning=False).prompt == "[user]Hi"
@@ -119,6 +126,11 @@ def test_a_final_message_is_continued_where_it_ends(final, options, end, goes_on
     prepared = prepare(THINKER, [HI, {"role": "assistant", **final}], continue_final_message=True, **options)
     assert prepared.prompt == "[user]Hi[assistant]" + end
     assert read(prepared, "a</think>b") == (("a", "b", []) if goes_on_reasoning else ("", "a</think>b", []))
+
+
+def test_continued_reasoning_keeps_the_space_that_it_starts_with():
+    prepared = prepare(THINKER, [HI, {"role": "assistant", "reasoning_content": "One,"}], continue_final_message=True)
+    assert read(prepared, " two</think>b") == (" two", "b", [])
 
 
 def test_a_schema_can_follow_continued_reasoning_but_not_a_begun_answer():

@@ -170,3 +170,11 @@ def test_a_continued_reply_has_the_templates_white_space():
     analysis = analysis_of(each_message(lead) + thought)
     begun = [HI, {"role": "assistant", "content": "So", "reasoning_content": "Hm"}]
     assert prepare(analysis, begun, continue_final_message=True).prompt == "Hi<|channel>thought\nHm<channel|>>all\nSo"
+
+
+def test_a_continued_reply_has_each_marker_once_where_the_model_begins_its_own_messages():
+    thought = "<|message_model|><|content_thinking|>{{ m.reasoning_content }}<|end_message|>"
+    reply = "{% if m.reasoning_content %}" + thought + "{% endif %}<|message_model|><|content_text|>"
+    analysis = analysis_of(each_message("{% if m.role != 'user' %}" + reply + "{% endif %}{{ m.content }}"))
+    begun = [HI, {"role": "assistant", "content": "So", "reasoning_content": "Hm"}]
+    assert prepare(analysis, begun, continue_final_message=True).prompt == analysis.template.render(begun)
