@@ -6,5 +6,8 @@ process (`output_parser`) follow from that one outline, so the parser meets only
 text: the engine passes on the control tokens that the outline names, and hides the others from both. All that is
 particular to tools is in `tool_calls`.
 
+`template` renders, once `template_quirks` has adapted the messages to it. `reasoning_control` turns reasoning on or
+off, and `prefill` finds the start of a reply that is to be continued.
+
 The package runs in the user's process, and loads no native code. It may use `config`, `types`, `outputs` and `errors`.
 """
