@@ -22,11 +22,9 @@ def constraint_for(outline: Outline, response_format: ResponseFormat | None) -> 
     """Returns the constraint that holds a reply to its outline, or None if any text will do."""
     if not (outline.tools or response_format):
         return None
-    constraint = _constraint(outline, response_format, is_usual=False)
+    constraint = _constraint(outline, response_format)
     if outline.tools and (usual := outline.formats[0].usual):
-        return replace(
-            constraint, usual=_constraint(replace(outline, formats=(usual,)), response_format, is_usual=True)
-        )
+        return replace(constraint, usual=_constraint(replace(outline, formats=(usual,)), response_format))
     return constraint
 
 
@@ -36,9 +34,9 @@ def without_calls(outline: Outline) -> Constraint:
     return Constraint(lark.with_start(_ReplyGrammar(lark, outline).text_without_calls(outline.is_reasoning)))
 
 
-def _constraint(outline: Outline, response_format: ResponseFormat | None, is_usual: bool) -> Constraint:
+def _constraint(outline: Outline, response_format: ResponseFormat | None) -> Constraint:
     lark = Lark()
-    source = lark.with_start(_ReplyGrammar(lark, outline, is_usual).whole(response_format))
+    source = lark.with_start(_ReplyGrammar(lark, outline).whole(response_format))
     return Constraint(source, response_format, tuple(lark.fallbacks))
 
 
@@ -49,10 +47,10 @@ class _ReplyGrammar:
     takes over as soon as it matches. So any text is allowed until it holds an opening, and then only a valid call.
     """
 
-    def __init__(self, lark: Lark, outline: Outline, is_usual: bool = False) -> None:
+    def __init__(self, lark: Lark, outline: Outline) -> None:
         self._lark = lark
         self._outline = outline
-        self._calls = CallGrammar(lark, outline.tools, self._after_call, is_usual)
+        self._calls = CallGrammar(lark, outline.tools, self._after_call)
         self._openings = outline.openings
         self._after_calls: dict[str, str] = {}  # the names of their rules, by the formats' tails
 
@@ -80,12 +78,11 @@ class _ReplyGrammar:
 
     def text_without_calls(self, is_reasoning: bool) -> str:
         """Returns a terminal for any text that has no opening."""
-        names = any_text_of(each.name for each in self._outline.tools)
-        starts = (
-            f"{self._text_before(each.place, is_reasoning)} {self._lark.pattern(each.with_names(names))}"
-            for each in self._openings
-        )
+        starts = (f"{self._text_before(each.place, is_reasoning)} {self._with_names(each)}" for each in self._openings)
         return self._lark.terminal(not_starting_with(" | ".join(starts)))
+
+    def _with_names(self, opening: Opening) -> str:
+        return self._lark.pattern(opening.with_names(any_text_of(each.name for each in self._outline.tools)))
 
     def _text_and_calls(self, before: str, is_reasoning: bool) -> Iterator[str]:
         """Yields the grammars of the terminal `before`, free text, and then calls."""
@@ -126,13 +123,17 @@ class _ReplyGrammar:
         name = self._after_calls[format.tail] = lark.new_name()
         tail = lark.pattern(format.tail)
         options = [lark.terminal(f"{lark.pattern(format.ending)} {_FEW_SPACES}")]
-        if outline.is_free:
-            options.append(lark.terminal(f"{tail} {ANY_TEXT if outline.parallel else self.text_without_calls(False)}"))
+        separated = [each for each in outline.formats if each.tail == format.tail and each.separator is not None]
+        separators = [Opening(each, Place.START, each.separator or "") for each in separated]
         if outline.parallel:
-            is_free = outline.is_free
-            options += self._text_and_calls(tail, False) if is_free else self._calls_at_once(f"{tail} {_FEW_SPACES}")
-            for each in outline.formats:
-                if each.tail == format.tail and each.separator is not None:
-                    options += self._calls.from_opening(NOTHING, Opening(each, Place.START, each.separator))
+            options += (each for opening in separators for each in self._calls.from_opening(NOTHING, opening))
+        if outline.parallel and outline.is_free:
+            options += (lark.terminal(f"{tail} {ANY_TEXT}"), *self._text_and_calls(tail, is_reasoning=False))
+        elif outline.parallel:
+            options += self._calls_at_once(f"{tail} {_FEW_SPACES}")
+        elif outline.is_free:
+            text = f"({tail} {self.text_without_calls(is_reasoning=False)})"
+            others = (not_starting_with(lark.pattern(each.pattern)) for each in separators if each.pattern)
+            options.append(lark.terminal(" & ".join((text, *others))))
         lark.define(name, " | ".join(options))
         return name

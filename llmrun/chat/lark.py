@@ -8,7 +8,6 @@ import json
 import re
 
 from llmrun.chat.schemas import Schema
-from llmrun.text.patterns import SPACE
 from llmrun.types.constraints import ON_ONE_LINE, Fallback
 
 ANY_TEXT = "/(?s:.*)/"
@@ -27,7 +26,6 @@ class Lark:
         self._definitions: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self.fallbacks: list[Fallback] = []
-        self.space = self.pattern(SPACE)
 
     def rule(self, body: str, attributes: str = "", fallback: str = "") -> str:
         """Returns the name of a rule with this body, and defines it unless an equal one exists.

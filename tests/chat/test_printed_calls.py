@@ -5,11 +5,9 @@ import os
 import jsonschema
 import pytest
 
-from llmrun.chat.tool_calls.calls_as_text import calls_as_text
-from llmrun.chat.tool_calls.definitions import tool_set_of
 from tests.support.grammars import allows, prepare, read
 from tests.support.random_tools import RandomTools
-from tests.support.templates import real_analyses
+from tests.support.templates import printed_calls, real_analyses
 
 pytestmark = pytest.mark.slow
 
@@ -40,21 +38,6 @@ def test_every_template_with_a_format_gets_its_own():
     assert len(analyses) == 82  # as the docs say
 
 
-def printed(analysis, tools, calls):
-    made = [
-        {"id": f"abcdefgh{index}", "type": "function", "function": {"name": name, "arguments": arguments}}
-        for index, (name, arguments) in enumerate(calls)
-    ]
-    shown = tool_set_of(tools, None, None).shown
-    written = analysis.written({"content": "", "tool_calls": made}, shown) if analysis.prints_calls else ""
-    # Some templates can't list every schema, and then print the calls alone.
-    written = written or (analysis.prints_calls and analysis.written({"content": "", "tool_calls": made}))
-    format = analysis.printed_format
-    if format.turn_end and format.lead.startswith(format.turn_end):  # GigaChat's end token, which is never text
-        written = written.removesuffix(format.turn_end)
-    return written.rstrip() if written else calls_as_text(made, format)
-
-
 def is_lost_in_tags(value):
     """Returns whether MiniMax M3's tags lose something. They drop nulls, and all that is empty looks alike."""
     children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
@@ -72,10 +55,8 @@ def test_random_calls_in_every_template():
             for tool, arguments in made:
                 jsonschema.validate(arguments, tool["parameters"], jsonschema.Draft202012Validator)
             tools = [tool for tool, _ in made]
-            calls = [(tool["name"], arguments) for tool, arguments in made]
-            calls = calls if analysis.printed_format.separator is not None else calls[:1]
             prepared = prepare(analysis, tools=tools, tool_choice=("auto", "required")[round % 2])
-            text = printed(analysis, tools, calls)
+            text, calls = printed_calls(analysis, made)
             text = prepared.outline.reasoning.close + text if prepared.outline.is_reasoning else text
             if not allows(prepared, text):
                 failures.append((name, "is forbidden", text, tools))

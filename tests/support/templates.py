@@ -4,6 +4,8 @@ import functools
 
 import pytest
 
+from llmrun.chat.tool_calls.calls_as_text import calls_as_text
+from llmrun.chat.tool_calls.definitions import tool_set_of
 from llmrun.toolchain.steps import toolchain_folder
 from tests.support.grammars import analysis_of
 
@@ -54,3 +56,20 @@ def real_analyses():
     if not (paths := sorted(_SOURCES.glob("*/vendor/llama.cpp/models/templates/*.jinja"))):
         pytest.skip("llama.cpp's source is not in the cache")
     return {path.stem: analysis_of(path.read_text(encoding="utf-8")) for path in paths}
+
+
+def printed_calls(analysis, made):
+    """Returns what a model writes for these pairs of a tool and its arguments, and as many calls as that holds."""
+    format = analysis.printed_format
+    calls = [(tool["name"], arguments) for tool, arguments in made][: 1 if format.separator is None else None]
+    tool_calls = [
+        {"id": f"abcdefgh{index}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for index, (name, arguments) in enumerate(calls)
+    ]
+    reply = {"content": "", "tool_calls": tool_calls}
+    shown = tool_set_of([tool for tool, _ in made], None, None).shown
+    # Some templates can't list every schema, and then print the calls beside other tools.
+    written = (analysis.written(reply, shown) or analysis.written(reply)) if analysis.prints_calls else ""
+    if format.turn_end and format.lead.startswith(format.turn_end):  # GigaChat's end token, which is never text
+        written = written.removesuffix(format.turn_end)
+    return written.rstrip() or calls_as_text(tool_calls, format), calls

@@ -1,6 +1,7 @@
 """Builds the grammar that holds a model, once it has begun a tool call, to a tool's name and parameters."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from llmrun.chat.lark import NOTHING, Lark, literal
 from llmrun.chat.schema_queries import members_of, typed_alternatives
@@ -27,17 +28,13 @@ _ARGUMENT_KEYWORDS = (
 class CallGrammar:
     """Adds the rules for one request's calls to a grammar.
 
-    `after_call` gives the grammar of all that may follow a call in a format. With `is_usual`, JSON has only its usual
-    spelling: on one line, with its keys in the schema's order.
+    `after_call` gives the grammar of all that may follow a call in a format.
     """
 
-    def __init__(
-        self, lark: Lark, tools: Sequence[Tool], after_call: Callable[[CallFormat], str], is_usual: bool
-    ) -> None:
+    def __init__(self, lark: Lark, tools: Sequence[Tool], after_call: Callable[[CallFormat], str]) -> None:
         self._lark = lark
         self._tools = tools
         self._after_call = after_call
-        self._is_usual = is_usual
         self._schemas = {tool.name: _schema_of(tool) for tool in tools}
         self._arguments: dict[tuple[str, Literals, Pairs | None], str] = {}
         self._calls: dict[CallFormat, str | None] = {}
@@ -93,12 +90,12 @@ class CallGrammar:
         lark = self._lark
         if format.pairs:
             return PairsGrammar(lark, format.pairs, format.literals, schema, strict).arguments(_objects(schema))
-        if self._is_usual and format.literals == JSON:
+        if format.literals == replace(JSON, is_usual=True):
             return lark.json(schema, strict=False, fallback=lark.json({"type": "object"}, strict=True))
         values = ValueGrammar(lark, format.literals, schema, strict)
         objects = " | ".join(map(values.typed, _objects(schema)))
         values.finish()
-        return lark.rule(f"{lark.space} ({objects})")
+        return lark.rule(f"{values.space} ({objects})")
 
 
 def _schema_of(tool: Tool) -> Schema:

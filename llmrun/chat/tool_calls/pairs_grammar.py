@@ -86,4 +86,4 @@ class PairsGrammar:
             return lark.up_to(regex(f"(?:{SPACE}{word}){'?' if is_optional else ''}{pairs.close}"))
         if pairs.item_key and node["type"] in ("object", "array"):
             return f"{self._values.container(node, self._container)} {lark.pattern(pairs.close)}"
-        return f"{lark.space} {self._values.typed(node)} {lark.pattern(pairs.close)}"
+        return f"{self._values.space} {self._values.typed(node)} {lark.pattern(pairs.close)}"

@@ -66,7 +66,8 @@ def string(lark: Lark, node: Schema, literals: Literals, strict: bool) -> str:
             plain = bare_string(lark, limits, regex("'"), strict, forbidden=regex(r"['\\]"))
             options.append(f"{literal(chr(39))} {plain}")
     if literals.quote:
-        options.append(f"{literal(literals.quote)} {bare_string(lark, limits, literal(literals.quote), strict)}")
+        marked = f"{literal(literals.quote)} {bare_string(lark, limits, literal(literals.quote), strict)}"
+        options = [marked] if literals.has_only_marker else [*options, marked]
     return lark.rule(" | ".join(options))
 
 
@@ -81,7 +82,7 @@ def string_pattern(literals: Literals, limits: Schema | None = None) -> str:
 
 def quoted_pattern(text: str, literals: Literals) -> str:
     """Returns the pattern of this string in any of the format's quotes."""
-    quotes = "\"'" if literals.is_python else '"'
+    quotes = "" if literals.has_only_marker else "\"'" if literals.is_python else '"'
     options = [quote + "".join(_character(each, quote, literals) for each in text) + quote for quote in quotes]
     return one_of([*options, escape(literals.quote + text + literals.quote)] if literals.quote else options)
 

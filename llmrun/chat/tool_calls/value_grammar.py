@@ -39,12 +39,13 @@ class ValueGrammar:
         self._literals = literals
         self._root = root
         self._strict = strict
+        self.space = lark.pattern(literals.space)
         self._containers: dict[str, str] = {}  # the names of their rules, by their schemas
         self._undefined: list[tuple[str, Callable[[], str]]] = []
 
     def value(self, node: object) -> str:
         """Returns the rule for any value that the node allows, with white space before it."""
-        return self._lark.rule(f"{self._lark.space} ({' | '.join(map(self.typed, self.alternatives(node)))})")
+        return self._lark.rule(f"{self.space} ({' | '.join(map(self.typed, self.alternatives(node)))})")
 
     def alternatives(self, node: object) -> list[Schema]:
         """Splits a node into schemas of one type each. In a schema that has grown too large, they allow any value."""
@@ -81,10 +82,10 @@ class ValueGrammar:
         lark = self._lark
         required, optional, other = members_of(node)
         keys = {key: self._key_pattern(key) for key in (*required, *optional)}
-        colon = lark.terminal(f'{lark.space} ":"')
+        colon = lark.terminal(f'{self.space} ":"')
 
         def member(key: str, value: object) -> str:
-            return f"{lark.terminal(f'{lark.space} {key} {colon}')} {self.value(value)}"
+            return f"{lark.terminal(f'{self.space} {key} {colon}')} {self.value(value)}"
 
         members = Members(
             [member(regex(keys[key]), value) for key, value in required.items()],
@@ -97,9 +98,11 @@ class ValueGrammar:
         return f'"[" {in_order(node, self.value, NOTHING, self._sign(","))} {self._sign("]")}'
 
     def _sign(self, sign: str) -> str:
-        return self._lark.terminal(f"{self._lark.space} {literal(sign)}")
+        return self._lark.terminal(f"{self.space} {literal(sign)}")
 
     def _key_pattern(self, key: str) -> str:
+        if self._literals.has_only_marker and key:
+            return escape(key)
         quoted = scalar_grammar.quoted_pattern(key, self._literals)
         return one_of((quoted, escape(key))) if self._literals.quote and key else quoted
 
@@ -109,7 +112,7 @@ class ValueGrammar:
         if self._literals.quote:
             quote = literal(self._literals.quote)
             key = f"({key} | {regex(_BARE_KEY)} | {quote} {without(quote)} {quote})"
-        return f"({key} & ~({regex(one_of(listed))} {self._lark.space}))" if listed else key
+        return f"({key} & ~({regex(one_of(listed))} {self.space}))" if listed else key
 
 
 def in_any_order(lark: Lark, members: Members, first: str, next: str) -> str:

@@ -41,7 +41,9 @@ class GrammarCompiler:
             raise ArgumentError(f"{what} can't be enforced: {reason}. Correct or remove that.")
         usual = self._loosened_matcher(constraint.usual) if constraint.usual else None
         hidden = frozenset(token for token, data in self._control_tokens if not is_marker(data, markers))
-        return GrammarMatcher(matcher, hidden - self._vocabulary.end_tokens, usual)
+        return GrammarMatcher(
+            matcher, hidden - self._vocabulary.end_tokens, usual, self._space_tokens if usual else None
+        )
 
     def _loosened_matcher(self, constraint: Constraint) -> llguidance.LLMatcher:
         """Returns the constraint's matcher, with a fallback in place of each rule that doesn't compile."""
@@ -66,8 +68,16 @@ class GrammarCompiler:
         return [(token, data) for token, (data, is_control) in enumerate(pieces) if is_control]
 
     @functools.cached_property
+    def _space_tokens(self) -> list[int]:
+        return [token for token, data in enumerate(self._adapter.tokens) if data.isspace()]
+
+    @functools.cached_property
+    def _adapter(self) -> "_TokenizerAdapter":
+        return _TokenizerAdapter(self._vocabulary)
+
+    @functools.cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:
-        wrapper = llguidance.TokenizerWrapper(_TokenizerAdapter(self._vocabulary))
+        wrapper = llguidance.TokenizerWrapper(self._adapter)
         # Slices speed up masks, which are rare here, and take the interpreter's lock for most of the set-up.
         return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._vocabulary.end_tokens), slices=[])
 

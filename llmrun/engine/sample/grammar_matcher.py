@@ -21,21 +21,29 @@ _MOST_ERROR_CHARACTERS = 400
 class GrammarMatcher:
     """One choice's place in its grammar. It sees the same text that the parent will see.
 
-    `usual` is a narrower grammar, which only serves to guess the next tokens for as long as the reply keeps to it.
+    A tool call's grammar leaves much to the model, and `usual` is a narrower one. While the reply keeps to that, it
+    gives the tokens to draft, and the tokens that may replace a forbidden draw. Once the reply has left it, any token
+    but the `space_tokens` may.
     """
 
     def __init__(
-        self, matcher: llguidance.LLMatcher, hidden_tokens: frozenset[int], usual: llguidance.LLMatcher | None = None
+        self,
+        matcher: llguidance.LLMatcher,
+        hidden_tokens: frozenset[int],
+        usual: llguidance.LLMatcher | None = None,
+        space_tokens: list[int] | None = None,
     ) -> None:
         self._matcher = matcher
         self._hidden_tokens = hidden_tokens
         self._usual = usual if usual and not usual.is_error() else None
+        self._space_tokens = space_tokens
         self._forced: list[int] | None = None  # None until it has been worked out for this place
         self._last_was_hidden = False
 
     def copy(self) -> "GrammarMatcher":
         """Returns an independent matcher. It is meant for one that has accepted no token yet."""
-        return GrammarMatcher(self._matcher.deep_copy(), self._hidden_tokens, self._usual and self._usual.deep_copy())
+        usual = self._usual.deep_copy() if self._usual else None
+        return GrammarMatcher(self._matcher.deep_copy(), self._hidden_tokens, usual, self._space_tokens)
 
     @property
     def forced(self) -> Sequence[int]:
@@ -61,6 +69,7 @@ class GrammarMatcher:
         if self._allows(token):
             return token
         np.putmask(logits, self._banned(len(logits)), -np.inf)
+        self._ban_detours(logits)
         return draw(logits)
 
     def accept(self, token: int) -> None:
@@ -86,10 +95,21 @@ class GrammarMatcher:
             return not self._last_was_hidden
         return bool(self._matcher.validate_tokens([token]))
 
+    def _ban_detours(self, logits: Logits) -> None:
+        """Keeps a model that can't have its choice from filling a call with all that is optional, if it has another."""
+        if self._usual:
+            detours = _banned_by(self._usual, len(logits))
+        elif self._space_tokens:
+            detours = np.zeros(len(logits), bool)
+            detours[self._space_tokens] = True
+        else:
+            return
+        if np.any((logits > -np.inf) & ~detours):
+            np.putmask(logits, detours, -np.inf)
+
     def _banned(self, vocabulary_size: int) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        banned = _banned_by(self._matcher, vocabulary_size)
         self._check()
-        banned = ~np.unpackbits(bits, count=vocabulary_size, bitorder="little").view(bool)
         banned[list(self._hidden_tokens)] = True
         if banned.all():  # llguidance's mask has nothing but a hidden token that it would force
             banned = np.array([not self._matcher.validate_tokens([token]) for token in range(vocabulary_size)])
@@ -100,6 +120,11 @@ class GrammarMatcher:
         if self._matcher.is_error():
             reason = brief_error(self._matcher.get_error())
             raise ArgumentError(f"The grammar failed in mid-reply: {reason}. Simplify it.")
+
+
+def _banned_by(matcher: llguidance.LLMatcher, vocabulary_size: int) -> NDArray[np.bool_]:
+    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    return ~np.unpackbits(bits, count=vocabulary_size, bitorder="little").view(bool)
 
 
 def is_marker(data: bytes, markers: Sequence[str]) -> bool:

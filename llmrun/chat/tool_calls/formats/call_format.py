@@ -20,10 +20,21 @@ FREE_KEY = r'[^\s<>"=(),/](?:[^\n<>"=(),]{0,126}[^\s<>"=(),])?'  # of a pair tha
 
 @dataclass(frozen=True)
 class Literals:
-    """Says how values are written. JSON is always allowed."""
+    """Says how values are written. JSON is allowed in any case."""
 
     is_python: bool = False  # so are True, False, None, and strings as Python writes them
     quote: str = ""  # so are strings between two of this marker, and keys without quotes, as Gemma writes them
+    is_usual: bool = False  # narrows all that to the usual spelling, which is drafted
+
+    @property
+    def space(self) -> str:
+        """Returns the pattern of the white space that may stand before a value or a sign."""
+        return ("" if self.quote else " ?") if self.is_usual else SPACE
+
+    @property
+    def has_only_marker(self) -> bool:
+        """Returns whether strings have no other quotes than the marker, and keys have none."""
+        return self.is_usual and bool(self.quote)
 
 
 JSON = Literals()

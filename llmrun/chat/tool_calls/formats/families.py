@@ -96,7 +96,7 @@ def _mistral(printed: PrintedFormat) -> Formats:
     marker = "[TOOL_CALLS]"
     (named,) = spellings_of(PrintedFormat(marker, "", marker, "", printed.turn_end))
     named = replace(named, head=optional(exact(f"[CALL_ID]{ANY_ID}")) + optional(exact("[ARGS]")))
-    listed = spellings_of(replace(_json_list(marker), turn_end=printed.turn_end))
+    listed = spellings_of(replace(_json_list(marker), tail=f', "id": "{ANY_ID}"}}]', turn_end=printed.turn_end))
     return (*listed, named) if printed.lead.endswith('"') else (named, *listed)
 
 
@@ -205,7 +205,9 @@ _MINIMAX_M3 = PrintedFormat(
 
 def _minimax_m3(printed: PrintedFormat) -> Formats:
     """Nests objects and arrays as tags too."""
-    return _with_pairs(spellings_of(printed, trigger=f"{_M3}<tool_call>"), item_key="item")
+    before_key = SPACE + escape(f"{_M3}<")
+    formats = spellings_of(printed, trigger=f"{_M3}<tool_call>")
+    return _with_pairs(formats, first=before_key, next=before_key, item_key="item")
 
 
 _FAMILIES = (

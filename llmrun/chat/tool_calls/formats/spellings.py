@@ -12,14 +12,17 @@ from llmrun.text.patterns import SPACE, escape, one_of, optional
 _NAME_KEY = re.compile(r'\{(?:\s*"\w+": ?"[^"]*",)?\s*"(\w*name)": ?"$')
 _ARGUMENTS_KEY = re.compile(r'",\s*"(\w+)": ?')
 _OBJECT_END = re.compile(r'(?:,\s*"\w+": ?"[^"]*")?\s*\}')
-_OTHER_MEMBER = rf'{SPACE}"(?:type|id|call_id|tool_call_id)"{SPACE}:{SPACE}(?:"[^"\\\n]{{0,128}}"|[0-9]{{1,9}})'
+_TYPE_MEMBER = f'{SPACE}"type"{SPACE}:{SPACE}"function"'
+_ID_MEMBER = rf'{SPACE}"(?:id|tool_call_id)"{SPACE}:{SPACE}(?:"[^"\\\n]{{0,64}}"|[0-9]{{1,9}})'
 
 _MAX_ENDING_PARTS = 24  # each takes a nested group
 
 
 def usual_format(printed: PrintedFormat) -> CallFormat:
     """Returns a format that allows only what the template prints."""
-    return _format(printed, exact)
+    literals = replace(printed.literals, is_usual=True)
+    format = _format(printed, exact)
+    return replace(format, ending=format.tail, literals=literals, is_anchored=printed.lead.startswith("{"))
 
 
 def spellings_of(printed: PrintedFormat, trigger: str = "") -> tuple[CallFormat, ...]:
@@ -60,18 +63,19 @@ def _after(start: str, text: str, spell: Callable[[str], str]) -> str:
 
 
 def _pairs(printed: PrintedPairs, spell: Callable[[str], str]) -> Pairs:
+    is_loose = spell is loose
+    end = printed.close.lstrip()
     bare_strings = None
     if (assign := printed.assign_text) is not None:
-        end = printed.close.lstrip()
-        padding = (assign.removeprefix(assign.rstrip()), printed.close.removesuffix(end))
-        bare_strings = BareStrings(spell(assign.rstrip()), exact(end), padding)
-    assigns = [spell(each.rstrip()) for each in printed.assign]
-    before_key = SPACE if spell is loose and not printed.next.endswith(('"', "=", "<")) else ""
+        before = assign.removeprefix(assign.rstrip()) if is_loose else ""
+        bare_strings = BareStrings(spell(assign), exact(end), (before, printed.close.removesuffix(end)))
+    before_key = SPACE if is_loose and not printed.next.endswith(('"', "=", "<")) else ""
+    assigns = list(map(spell, printed.assign))
     return Pairs(
         first=spell(printed.first) + before_key,
         next=spell(printed.next) + before_key,
         assign=one_of(assigns) if len(assigns) > 1 else assigns[0],
-        close=spell(printed.close),
+        close=SPACE + exact(end) if is_loose and end else exact(printed.close),
         bare_strings=bare_strings,
     )
 
@@ -87,10 +91,11 @@ def _object_formats(printed: PrintedFormat, trigger: str) -> Iterator[CallFormat
     separator = printed.separator and around_objects(printed.separator)
     outer = replace(printed, lead=around_objects(printed.lead), separator=separator, tail=around_objects(printed.tail))
     format = _format(outer, loose, trigger)
-    others_before = f"(?:{_OTHER_MEMBER}{SPACE},){{0,2}}{SPACE}"
+    others_before = optional(f"{_ID_MEMBER}{SPACE}," if 'id"' in printed.lead + printed.tail else "")
+    others_before += optional(f"{_TYPE_MEMBER}{SPACE},") + SPACE
     before_name = f'{others_before}"{one_of((name_key, "name"))}"{SPACE}:{SPACE}"'
     before_arguments = f'{others_before}"{one_of((arguments_key, "arguments", "parameters"))}"{SPACE}:'
-    close = f"(?:{SPACE},{_OTHER_MEMBER}){{0,2}}{SPACE}{escape('}')}"
+    close = optional(f"{SPACE},{one_of((_ID_MEMBER, _TYPE_MEMBER))}") + SPACE + escape("}")
 
     def starting_with(member: str) -> CallFormat:
         return replace(

@@ -1,0 +1,172 @@
+"""A tool's schema keeps a call valid, and is loosened rather than lose an argument or refuse a request."""
+
+import itertools
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from llmrun import ArgumentError
+from llmrun.chat.output_parser import OutputParser
+from tests.support import templates
+from tests.support.grammars import allows, grammar_of, prepare, read
+from tests.support.random_tools import RandomTools
+
+INTEGER = {"type": "integer"}
+AB = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}}
+
+three_formats = pytest.mark.parametrize("call", ["json", "xml", "quoted"])
+
+
+def reply(call, schema, arguments, **tool):
+    """Returns a request for one tool with that schema, and the text of a call with those arguments."""
+    analysis = templates.analysis(call)
+    made = [{"id": "123456789", "function": {"name": "f", "arguments": arguments}}]
+    prepared = prepare(analysis, tools=[{"name": "f", "parameters": schema, **tool}])
+    return prepared, analysis.written({"content": "", "tool_calls": made})
+
+
+@three_formats
+@pytest.mark.parametrize("strict", [False, True])
+def test_keys_come_in_any_order_at_any_depth_and_once_each(call, strict):
+    schema = {"properties": {"offset": INTEGER, "limit": INTEGER, "rows": {"type": "array", "items": AB}}}
+    values = {"offset": 1, "limit": 2, "rows": [{"b": 3, "a": 4}]}
+    for keys in itertools.permutations(values):
+        prepared, text = reply(call, schema, {key: values[key] for key in keys}, strict=strict)
+        assert allows(prepared, text) and read(prepared, text)[2] == [("f", values)]
+        assert not allows(prepared, text.replace("limit", "offset"))
+
+
+@three_formats
+def test_more_keys_than_a_rule_can_count(call):
+    keys = [f"k{index}" for index in range(70)]
+    schema = {"properties": dict.fromkeys(keys, INTEGER), "required": keys}
+    assert allows(*reply(call, schema, dict.fromkeys(reversed(keys), 1)))
+    assert not allows(*reply(call, schema, dict.fromkeys(keys[1:], 1)))
+
+
+@three_formats
+@pytest.mark.parametrize(
+    ("node", "good", "bad"),
+    [
+        ({"allOf": [AB, {"properties": {"a": {"minimum": 2}, "c": INTEGER}}]}, {"c": 1, "b": 1, "a": 2}, {"a": 1}),
+        (AB | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"b": 1, "a": 2}, {}),
+        (AB | {"if": {"required": ["a"]}, "then": {"properties": {"c": INTEGER}}}, {"c": 1, "a": 2}, {"a": []}),
+        (AB | {"patternProperties": {"^x": INTEGER}, "additionalProperties": False}, {"x1": 1, "a": 2}, {"x1": []}),
+        ({"const": {"a": 1, "b": [True]}}, {"b": [True], "a": 1}, {"a": 1}),
+        ({"type": "array", "items": [INTEGER, {"type": "boolean"}], "additionalItems": False}, [1, True], [1, True, 2]),
+        ({"type": "INTEGER", "nullable": True}, None, 0.5),
+        ({"type": "str"}, "12", None),
+        ({"type": "number", "minimum": 0, "maximum": 1}, 1e-05, 1e16),
+        ({"type": "string", "format": "uri"}, "https://example.com/größe", None),
+    ],
+)
+def test_what_a_schema_allows_is_allowed(call, node, good, bad):
+    schema = {"properties": {"v": node}}
+    prepared, text = reply(call, schema, {"v": good})
+    assert allows(prepared, text) and read(prepared, text)[2] == [("f", {"v": good})]
+    assert bad is None or not allows(*reply(call, schema, {"v": bad}))
+
+
+@three_formats
+@pytest.mark.parametrize(
+    ("node", "value"),
+    [
+        ({"$ref": "#/$defs/absent"}, {"any": [1]}),
+        ({"$ref": "https://example.com/schema"}, 7),
+        ({"type": "string", "pattern": "(unclosed"}, "x"),
+        ({"type": "string", "pattern": r"^(a)\1$"}, "aa"),
+        ({"type": "integer", "minimum": 5, "maximum": 1}, 3),
+        ({"type": "array", "contains": INTEGER}, [1]),
+    ],
+)
+def test_a_part_that_cant_be_enforced_is_left_to_the_model_unless_the_tool_is_strict(call, node, value):
+    schema = {"properties": {"v": node, "n": INTEGER}, "required": ["v"]}
+    prepared, text = reply(call, schema, {"n": 1, "v": value})
+    assert allows(prepared, text) and read(prepared, text)[2] == [("f", {"n": 1, "v": value})]
+    assert not allows(*reply(call, schema, {"n": 0.5, "v": value}))
+    with pytest.raises(ArgumentError, match="can't be enforced"):
+        grammar_of(reply(call, schema, {}, strict=True)[0])
+
+
+def test_the_usual_spelling_is_drafted_until_the_model_leaves_it():
+    prepared, text = reply("json", AB | {"required": ["a"]}, {"a": 1})
+
+    def expected_after(start):
+        grammar = grammar_of(prepared)
+        for token in start.encode():
+            grammar.accept(token)
+        return bytes(grammar.forced).decode(), bytes(grammar.expected).decode()
+
+    assert expected_after("<call>") == ("", text.removeprefix("<call>").partition(" {")[0] + ' {"a":')
+    assert expected_after('<call>{"n') == ('ame"', 'ame"')
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        ("", '<call>\n{"name": "f", "arguments": {"a": 1}}</call>'),
+        ("<call>{", '<call>{"name":"f","arguments":{"a":1}}'),
+    ],
+)
+def test_a_model_that_is_forced_to_call_takes_no_detours(start, expected):
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"const": 1}}, "required": ["a"]}}]
+    grammar = grammar_of(prepare(templates.analysis(), tools=tools, tool_choice="f", reasoning=False))
+    written = list(start.encode())
+    for token in written:
+        grammar.accept(token)
+    wishes = np.zeros(257, np.float32)
+    wishes[[*b"~ \n}n", 256]] = 9, 8, 8, 3, 2, 1  # it wants to write text, or else white space
+    while 256 not in written:
+        written.append(grammar.choose(wishes.copy(), lambda each: int(each.argmax())))
+        grammar.accept(written[-1])
+    text = bytes(written[:-1]).decode()
+    assert text.strip() == expected
+
+
+@three_formats
+def test_a_call_that_is_cut_off_is_complete_only_with_all_its_arguments(call):
+    prepared, text = reply(call, AB, {"a": 1, "b": 2})
+    for end in range(len(text) + 1):
+        parser = OutputParser(prepared.outline)
+        arguments = "".join(each.arguments for each in parser.feed(text[:end], "length").calls)
+        assert not parser.has_called or json.loads(arguments) == {"a": 1, "b": 2}
+    assert parser.has_called
+
+
+@pytest.mark.slow
+def test_a_model_that_strays_from_a_real_format_still_makes_valid_calls():
+    for name, analysis in templates.real_analyses().items():
+        rng = random.Random(name)
+        made = [RandomTools(rng.random()).call(each) for each in ("get", "get_all")]
+        if not analysis.formats:
+            continue
+        schemas = {tool["name"]: tool["parameters"] for tool, _ in made}
+        parallel = rng.random() < 0.7
+        prepared = prepare(analysis, tools=[tool for tool, _ in made], parallel_tool_calls=parallel)
+        calls = templates.printed_calls(analysis, made)[0]
+        start = prepared.outline.reasoning.close if prepared.outline.is_reasoning else ""
+        text = strayed(grammar_of(prepared), f"{start}{calls} So {calls}".encode(), rng)
+        found = read(prepared, text, rng.randint(1, 6))[2]
+        assert parallel or len(found) <= 1, text
+        for tool, arguments in found:
+            jsonschema.validate(arguments, schemas[tool], jsonschema.Draft202012Validator)
+
+
+def strayed(grammar, script, rng):
+    """Returns the reply of a model that tries to write the script, and now and then writes noise or skips ahead."""
+    noise = np.random.default_rng(rng.getrandbits(32))
+    written = []
+    at = 0
+    while 256 not in written:
+        logits = noise.normal(size=257).astype(np.float32)
+        wanted = script[at] if at < len(script) else 256
+        logits[wanted] = 99 if rng.random() > 0.01 else -99
+        # Whatever is open gets closed in the end.
+        at = at if at < len(script) + 50 else len(script) // 2
+        written.append(grammar.choose(logits, lambda each: int(each.argmax())))
+        grammar.accept(written[-1])
+        at += written[-1] == wanted or rng.random() < 0.3
+    return bytes(written[:-1]).decode()
