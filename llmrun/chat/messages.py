@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llmrun.chat.tool_calls.history import checked_call, with_results_paired
+from llmrun.chat.tool_calls.history import MAX_CALLS, checked_call, with_results_paired
 from llmrun.config import checks
 from llmrun.errors import ArgumentError
 
@@ -13,7 +13,6 @@ Conversation = str | Iterable[Mapping[str, Any]]
 IMAGE_PLACEHOLDER = "[An image was here. This model can't see images.]"
 
 MAX_MESSAGES = 2**14
-MAX_CALLS = 512  # in one message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_KEYS = ("name", "reasoning_content", "tool_call_id")

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ Adaptation = Callable[[list[Message], Mapping[str, Any]], None]
 
 _SHORT_ID_LENGTH = 9
 _KIMI_SIGNATURE = "<|tool_call_argument_begin|>"
+_STEPFUN_SIGNATURE = "You have access to the following functions in JSONSchema format"
+_CHANNEL_HEADER = re.compile(r"<\|channel\|>(analysis|final)<\|message\|>")
+_TEXT_KEYS = ("content", "reasoning_content", "thinking")
 _LANGUAGE_KEYS = ("source_lang_code", "target_lang_code")
 _DEFAULT_LANGUAGE = "en-GB"  # as in llama-server
 
@@ -23,7 +27,7 @@ def find_adaptations(
     source: str, render: Callable[[Sequence[Message], Sequence[Adaptation]], str]
 ) -> tuple[Adaptation, ...]:
     """Returns the fewest adaptations with which the template prints each kind of message. Most need none."""
-    found: tuple[Adaptation, ...] = ()
+    found: tuple[Adaptation, ...] = (_trimmed,) if _STEPFUN_SIGNATURE in source else ()
     for trial in (*_TRIALS, _KIMI_TRIAL) if _KIMI_SIGNATURE in source else _TRIALS:
         for remedy in ((), *trial.remedies):
             try:
@@ -36,6 +40,21 @@ def find_adaptations(
                 found += remedy
                 break
     return found
+
+
+def _trimmed(messages: list[Message], _: object) -> None:
+    """For StepFun's models, whose reasoning goes in circles after a line break too many. llama-server trims too."""
+    _change_texts(messages, str.strip)
+
+
+def _without_channel_headers(messages: list[Message], _: object) -> None:
+    """For gpt-oss, whose template would refuse the rest of a conversation once a reply has had one in its text."""
+    _change_texts([each for each in messages if each["role"] == "assistant"], partial(_CHANNEL_HEADER.sub, " "))
+
+
+def _change_texts(messages: list[Message], change: Callable[[str], str]) -> None:
+    for message in messages:
+        message.update({key: change(message[key]) for key in _TEXT_KEYS if isinstance(message.get(key), str)})
 
 
 def _content_as_parts(role: str, messages: list[Message], variables: Mapping[str, Any]) -> None:
@@ -152,6 +171,11 @@ _TRIALS = (
         [(partial(_content_as_parts, "assistant"),), (_reasoning_in_every_reply,)],
     ),
     _Trial([_QUESTION, _REPLY | {"reasoning_content": _TEXT, "thinking": _TEXT}], _has_text, [(_reasoning_as_part,)]),
+    _Trial(
+        [_QUESTION, _REPLY | {"content": f"<|channel|>final<|message|>{_TEXT}"}],
+        _has_text,
+        [(_without_channel_headers,)],
+    ),
     _Trial([_QUESTION, *_round("call_with_a_long_id")], _has_arguments, [(_short_ids,), (_arguments_as_text,)]),
 )
 _KIMI_TRIAL = _Trial(

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from llmrun import ArgumentError
 from llmrun.chat.messages import normalise
 from llmrun.chat.tool_calls.definitions import tool_set_of
 from tests.support import templates
@@ -178,3 +179,63 @@ def test_a_continued_reply_has_each_marker_once_where_the_model_begins_its_own_m
     analysis = analysis_of(each_message("{% if m.role != 'user' %}" + reply + "{% endif %}{{ m.content }}"))
     begun = [HI, {"role": "assistant", "content": "So", "reasoning_content": "Hm"}]
     assert prepare(analysis, begun, continue_final_message=True).prompt == analysis.template.render(begun)
+
+
+SPLIT = [calling(("1", "f"), content="One."), calling(("2", "g"), content="Two.") | {"reasoning_content": "Hm"}]
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        [result("A", "1"), result("B", "2")],
+        [result("B", "2"), result("A", "1")],
+        [result("B", name="g"), result("A", name="f")],
+        [result("A"), result("B")],
+    ],
+)
+def test_calls_that_are_split_over_messages_keep_their_results(results):
+    _, called, *answers = normalise([HI, *SPLIT, *results])
+    assert (called["content"], called["reasoning_content"]) == ("One.\n\nTwo.", "Hm")
+    assert [each["id"] for each in called["tool_calls"]] == ["1", "2"]
+    assert [(each["content"], each["tool_call_id"], each["name"]) for each in answers] == [
+        ("A", "1", "f"),
+        ("B", "2", "g"),
+    ]
+
+
+def test_a_result_finds_its_call_behind_a_later_message():
+    for later in (SPLIT[1], {"role": "assistant", "content": "Two."}):
+        _, called, answer = normalise([HI, SPLIT[0], later, result("A", "1")])
+        assert (called["content"], answer["tool_call_id"]) == ("One.\n\nTwo.", "1")
+
+
+@pytest.mark.parametrize("after", [[], [HI], [result("B", "2")], [result("B")]])
+def test_messages_stay_apart_where_no_result_needs_the_earlier_call(after):
+    assert [each["content"] for each in normalise([HI, *SPLIT, *after])[1:3]] == ["One.", "Two."]
+
+
+def test_joined_messages_have_no_more_calls_than_one_may():
+    many = calling(*[("", "f")] * 300)
+    with pytest.raises(ArgumentError, match="600 tool calls"):
+        normalise([HI, many, many, *[result("A")] * 301])
+
+
+def test_stepfuns_messages_are_trimmed():
+    body = each_message("({{ m.reasoning_content }}|{{ m.content }})")
+    messages = [HI | {"content": " Hi\n"}, {"role": "assistant", "content": "\nSo ", "reasoning_content": "Hm\n"}]
+    signature = "{# You have access to the following functions in JSONSchema format #}"
+    assert render(signature + body, messages) == "(|Hi)(Hm|So)"
+    assert render(body, messages) == "(| Hi\n)(Hm\n|\nSo )"
+
+
+@pytest.mark.parametrize("key", ["content", "reasoning_content"])
+def test_a_past_reply_with_a_channels_header_doesnt_end_a_chat_with_gpt_oss(key):
+    analysis = templates.real_analyses()["openai-gpt-oss-120b"]
+    reply = {"role": "assistant", "content": "So", key: "One<|channel|>final<|message|>Two"}
+    prompt = prepare(analysis, [HI, reply, HI]).prompt
+    assert f"<|channel|>final<|message|>{'One Two' if key == 'content' else 'So'}<|end|>" in prompt
+
+
+@pytest.mark.parametrize("name", ["Qwen-QwQ-32B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"])
+def test_a_model_that_always_reasons_is_left_to(name):
+    assert prepare(templates.real_analyses()[name]).prompt.endswith("<think>\n")

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from llmrun.chat.schemas import plain_json
@@ -10,6 +10,8 @@ from llmrun.config import checks
 from llmrun.errors import ArgumentError
 
 _Json = dict[str, Any]
+
+MAX_CALLS = 512  # in one message
 
 # A result belongs to a call by its id, or else by its name, or else in order.
 _MATCHES: tuple[Callable[[_Json, _Json], bool], ...] = (
@@ -46,7 +48,7 @@ def with_results_paired(messages: Sequence[_Json]) -> list[_Json]:
     """
     paired: list[_Json] = []
     unanswered: list[_Json] = []
-    for are_results, run in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+    for are_results, run in itertools.groupby(_with_split_calls_joined(messages), lambda each: each["role"] == "tool"):
         if are_results:
             results, unanswered = _in_order_of_calls(list(run), unanswered)
             paired += results
@@ -57,6 +59,46 @@ def with_results_paired(messages: Sequence[_Json]) -> list[_Json]:
                 message = message | {"tool_calls": unanswered}
             paired.append(message)
     return paired
+
+
+def _with_split_calls_joined(messages: Sequence[_Json]) -> Iterator[_Json]:
+    """Yields the messages, with those of the assistant joined whose calls the same run of results answers.
+
+    Some clients give each parallel call a message of its own, and templates look for a result's call only in the last.
+    """
+    runs = [list(run) for _, run in itertools.groupby(messages, lambda each: each["role"])]
+    for run, following in zip(runs, [*runs[1:], []], strict=True):
+        first = _first_answered(run, [each for each in following if each["role"] == "tool"])
+        yield from run[:first]
+        yield _joined(run[first:])
+
+
+def _first_answered(messages: Sequence[_Json], results: Sequence[_Json]) -> int:
+    """Returns the latest index from which the messages have the calls for these results, by their ids and number."""
+    ids = {each["tool_call_id"] for each in results if "tool_call_id" in each}
+    first = len(messages) - 1
+    later_calls = 0
+    for index in reversed(range(len(messages))):
+        calls = messages[index].get("tool_calls", ())
+        own_ids = {call["id"] for call in calls}
+        if calls and (later_calls < len(results) or ids & own_ids):
+            first = index
+        later_calls += len(calls)
+        ids -= own_ids
+    return first
+
+
+def _joined(messages: Sequence[_Json]) -> _Json:
+    if len(messages) == 1:
+        return messages[0]
+    calls = [call for each in messages for call in each.get("tool_calls", ())]
+    if len(calls) > MAX_CALLS:
+        raise ArgumentError(f"The assistant makes {len(calls):,} tool calls at once. Give {MAX_CALLS} at most.")
+    joined = messages[0] | {"tool_calls": calls}
+    for key in ("reasoning_content", "content"):
+        if texts := [each[key] for each in messages if each.get(key)]:
+            joined[key] = "\n\n".join(texts)
+    return joined
 
 
 def _with_distinct_ids(calls: Sequence[_Json], message_index: int) -> list[_Json]:
