@@ -1,6 +1,6 @@
 """Turns a request into a prompt and a grammar for the engine, and an outline by which its reply is parsed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from llmrun.chat import reasoning_control, template_fallbacks
@@ -13,6 +13,7 @@ from llmrun.chat.template_analysis import TemplateAnalysis
 from llmrun.chat.tool_calls.definitions import Tool
 from llmrun.chat.tool_calls.formats.call_format import CallFormat
 from llmrun.chat.tool_prompt import call_formats, with_tools
+from llmrun.config import checks
 from llmrun.config.template_options import NO_BUDGET, TemplateOptions
 from llmrun.errors import ArgumentError, RunawayError, TemplateError
 from llmrun.types.constraints import Constraint, ResponseFormat
@@ -51,12 +52,15 @@ def build_chat_prompt(
         prefill = replace(prefill, thought=None)
     elif effort is None and prefill.thought is not None:
         effort = True
-    variables = reasoning_control.template_variables(analysis, effort, options.keywords)
-    variables["add_generation_prompt"] = request.add_generation_prompt
-
     tools = request.tools
     formats = call_formats(analysis, request)
-    prompt = _render(analysis, messages, tools.shown, formats, variables)
+
+    def render(keywords: Mapping[str, object]) -> str:
+        variables = reasoning_control.template_variables(analysis, effort, keywords)
+        variables["add_generation_prompt"] = request.add_generation_prompt
+        return _render(analysis, messages, tools.shown, formats, variables)
+
+    prompt = _render_with_keywords(render, options.keywords)
     if request.add_generation_prompt:
         prompt = template_fallbacks.with_turn_opened(analysis.template, prompt)
         if effort is False:
@@ -99,6 +103,19 @@ def _begin_reply(
     return prompt, Outline(
         reasoning=reasoning, is_reasoning=is_reasoning, continues=bool(prefill.thought), text_lead=analysis.text_lead
     )
+
+
+def _render_with_keywords(render: Callable[[Mapping[str, object]], str], keywords: Mapping[str, object]) -> str:
+    """Renders with the user's keywords. If only they make the template fail, the error says so."""
+    try:
+        return render(keywords)
+    except TemplateError as error:
+        if not keywords:
+            raise
+        cause = error.__cause__ or error
+    render({})
+    names = checks.brief(", ".join(keywords))
+    raise ArgumentError(f"The chat template fails only with chat_template_kwargs ({names}): {cause}. Check the values.")
 
 
 def _render(

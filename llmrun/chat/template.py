@@ -90,12 +90,12 @@ class ChatTemplate:
                 adapt(given["messages"], given)
             text = sandbox.render(self._compiled, given, limit_s)
         except RunawayError as error:
-            raise RunawayError(f"{self._origin} was stopped: {error}. {_REPLACE_IT}") from None
+            raise RunawayError(f"{self._origin} was stopped: {error}. {_REPLACE_IT}") from error
         except TemplateError:
             raise
         except Exception as error:
             line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            raise TemplateError(f"{self._origin} is broken{line}: {error}. {_REPLACE_IT}") from None
+            raise TemplateError(f"{self._origin} is broken{line}: {error}. {_REPLACE_IT}") from error
         return checks.text("The rendered prompt", text)
 
     def _usual_variables(self, tools: Sequence[Tool]) -> dict[str, Any]:

@@ -140,3 +140,21 @@ def test_a_schema_can_follow_continued_reasoning_but_not_a_begun_answer():
     assert not allows(prepared, ", well.</think>maybe")
     with pytest.raises(ArgumentError, match="no schema"):
         prepare(THINKER, [HI, {"role": "assistant", "content": "tr"}], **options)
+
+
+@pytest.mark.parametrize(
+    ("source", "value"),
+    [("{{ 'Today is ' + a | default('now') }}", 5), ("{{ ' ' * a | default(1) }}", 10**9)],
+    ids=["a wrong type", "a runaway"],
+)
+def test_a_keyword_that_breaks_the_template_is_blamed_and_spoils_no_later_request(source, value):
+    analysis = analysis_of(source)
+    with pytest.raises(ArgumentError, match=r"only with chat_template_kwargs \('a'\)") as refused:
+        prepare(analysis, **keywords(a=value))
+    assert "--chat-template-file" not in str(refused.value)
+    assert prepare(analysis).prompt in ("Today is now", " ")
+
+
+def test_a_broken_template_is_not_blamed_on_the_keywords():
+    with pytest.raises(ArgumentError, match=r"is broken.*--chat-template-file"):
+        prepare(analysis_of("{{ 1 + 'a' }}"), **keywords(a=1))
