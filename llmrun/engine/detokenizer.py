@@ -42,13 +42,15 @@ class Detokenizer:
         return text, tuple(logprobs)
 
     def _stop_in_answer(self, parts: ReplyParts, piece: str, last: bool) -> str:
-        """Shows the stop strings only the answer. What they hold back of it is let go where it ends."""
+        """Shows the stop strings only the answer and markers. What they hold of the answer is let go at its end."""
         text = ""
         for stretch, part in parts.feed(piece, last):
             if part is Part.ANSWER:
                 text += self._stop_strings.feed(stretch, last=False)
             else:
-                text += self._stop_strings.feed("", last=True) + stretch
+                text += self._stop_strings.feed("", last=True)
+                is_marker = part is Part.BETWEEN and not stretch.isspace()
+                text += self._stop_strings.feed_marker(stretch) if is_marker else stretch
             if self._stop_strings.found:
                 return text
         return text + self._stop_strings.feed("", last)

@@ -83,8 +83,15 @@ class InfillPrompts:
         return self._text(text[len(text) - length :])
 
     def _text(self, text: str) -> list[int]:
-        """Code may well mention a control token, so none is read in it."""
-        return self._vocabulary.tokenize(text, parse_special=False)
+        """Code may well mention a control token or a FIM token, so none is read in it."""
+        tokens = self._vocabulary.tokenize(text, parse_special=False)
+        # llama.cpp still reads those that a GGUF types as user-defined.
+        spelt = {token: self._spelt_out(token) for token in self._vocabulary.fim if token in tokens}
+        return [each for token in tokens for each in spelt.get(token, (token,))] if spelt else tokens
+
+    def _spelt_out(self, token: int) -> list[int]:
+        text = self._vocabulary.piece(token)[0].decode(errors="replace")
+        return [each for part in (text[:1], text[1:]) for each in self._vocabulary.tokenize(part, parse_special=False)]
 
 
 def _cut(before: list[int], after: list[int], room: int) -> tuple[list[int], list[int]]:

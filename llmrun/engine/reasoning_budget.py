@@ -14,6 +14,8 @@ from llmrun.types.batch import Logits
 
 Draw = Callable[[Logits], int]
 
+_MOST_BANS = 32  # for one position. Each takes a whole draw, while all other requests wait.
+
 
 class ReasoningBudget:
     """Counts one choice's tokens of reasoning, without the opening marker. Its state follows from the tokens alone."""
@@ -65,8 +67,10 @@ class ReasoningBudget:
         return self._closing
 
     def _draw_no_reasoning(self, logits: Logits, draw: Draw) -> int:
-        while True:
+        """Bans each token that would open the reasoning. If too many would, it opens and is closed again at once."""
+        for _ in range(_MOST_BANS):
             token = draw(logits)
             if not self._parts.would_reason(self._vocabulary.piece(token)[0].decode(errors="replace")):
-                return token
+                break
             logits[token] = -np.inf
+        return token

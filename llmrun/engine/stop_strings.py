@@ -36,6 +36,13 @@ class StopStrings:
         self._held = text[end:]
         return text[:end]
 
+    def feed_marker(self, marker: str) -> str:
+        """Takes a marker between the parts of a reply, and returns it. Only a stop string that is all of it counts."""
+        if marker not in self._stops:
+            return marker
+        self.found = marker
+        return ""
+
     def _safe_length(self, text: str) -> int:
         """Returns the first place from which the text could still become a stop string, or else its length."""
         end = len(text)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from llmrun.chat.reasoning import HARMONY
 from llmrun.config.sampling_params import SamplingParams
+from llmrun.engine.reasoning_budget import ReasoningBudget
 from llmrun.engine.request import Request
 from llmrun.engine.sample.grammar_compiler import GrammarCompiler
 from llmrun.engine.spec_decode.jump_forward import JumpForwardProposer
@@ -110,13 +111,20 @@ def reply_to(prepared, *scripts, vocabulary=MARKERS, **sampling):
     ],
     ids=["think", "opened by the prompt", "harmony"],
 )
-@pytest.mark.parametrize("stop", ["STOP", "\n", "<", "a", "<|end|>", "</think>"])
+@pytest.mark.parametrize("stop", ["STOP", "\n", "<", "a", "<|end|>", "think>"])
 def test_a_stop_string_applies_to_the_answer_alone(vocabulary, analysis, opening, closing, stop):
     answer = "Yes. <b>STOP</b> a\nmore"
     script = f"{opening}\na <i>STOP\nb\n{closing}\n\n{answer}"
     reply = reply_to(prepare(analysis), script, vocabulary=vocabulary, stop=stop)
     assert (reply.reasoning, reply.text) == ("a <i>STOP\nb", answer.partition(stop)[0])
     assert reply.choices[0].stop == (stop if stop in answer else None)
+
+
+@either_vocabulary
+@pytest.mark.parametrize(("analysis", "opening"), [(THINKS, "<think>"), (THINKS_AT_ONCE, "")])
+def test_a_stop_string_that_is_a_whole_marker_ends_the_reply_there(vocabulary, analysis, opening):
+    reply = reply_to(prepare(analysis), f"{opening}one</think>two", vocabulary=vocabulary, stop="</think>")
+    assert (reply.reasoning, reply.text, reply.choices[0].stop) == ("one", "", "</think>")
 
 
 def test_a_model_that_might_have_reasoned_but_answers_at_once_is_stopped():
@@ -222,6 +230,21 @@ def test_harmony_goes_on_to_another_channel(vocabulary, budget, thoughts):
     prepared = replace(prepare(HARMONIC), reasoning_budget=budget)
     reply = reply_to(prepared, *scripts, vocabulary=vocabulary)
     assert (reply.reasoning, reply.text) == ("".join(thoughts), "Cut")
+
+
+def test_the_ban_on_reopening_takes_few_draws_where_it_would_ban_nearly_every_token():
+    parts = ReplyParts(replace(prepare(THINKS).outline.parts, ignored_markers=("<think>\n</think>",)))
+    list(parts.feed("<think>\n", last=False))
+    draws = []
+
+    def draw(logits):
+        draws.append(int(logits.argmax()))
+        return draws[-1]
+
+    logits = np.arange(MARKERS.size, dtype=np.float32)
+    logits[END:] = -np.inf
+    ReasoningBudget(0, "</think>", parts, MARKERS).steer(logits, draw)(logits)
+    assert 1 < len(draws) < 50
 
 
 def test_the_budget_is_for_all_of_a_replys_reasoning():

@@ -70,6 +70,18 @@ def test_without_tokens_for_a_repository_files_are_parted_by_text(tiny_path):
     assert tokens == [*b"\n\n--- snippet ---\n\none", tiny.BOS, PREFIX, *b"a", SUFFIX, *b"b", MIDDLE]
 
 
+def test_code_stays_text_where_the_fim_tokens_are_not_control_tokens(tmp_path, monkeypatch):
+    add_token_types = gguf.GGUFWriter.add_token_types
+    user_defined = gguf.TokenType.USER_DEFINED
+    monkeypatch.setattr(
+        gguf.GGUFWriter, "add_token_types", lambda self, types: add_token_types(self, [*types[:-1], user_defined])
+    )
+    metadata = fim_keys("pre", "suf") | {"tokenizer.ggml.fim_mid_token_id": 258}
+    native = native_model(tiny.write("llama", tmp_path / "m.gguf", metadata=metadata))
+    tokens = InfillPrompts(native.vocabulary, CONTEXT).tokens("aqqqb", Infill("qq"), None)
+    assert tokens == [tiny.BOS, PREFIX, *b"aqqqb", SUFFIX, *b"qq", 258]
+
+
 def test_the_next_keystroke_finds_all_before_the_cursor_in_the_cache(coder):
     def type_in(line, **options):
         files = [("a.h", "int one();\n")]
