@@ -12,6 +12,8 @@ from llmrun.errors import ArgumentError
 
 # These say what one call is to do, not how llmrun is set up.
 _NOT_SETTINGS = ("--prompt", "--json", "--all", "--retime", "--timeout", "--address", "--print-unit", "--backend")
+# Someone who exports this for their own chats doesn't mean it for all the clients of a server.
+_FOR_CHAT_ALONE = ("--system",)
 
 
 def add_variables(group: Any) -> None:
@@ -20,7 +22,7 @@ def add_variables(group: Any) -> None:
         prefix = "LLMRUN_WORKER_" if name == "worker" else "LLMRUN_"
         for option in command.params:
             flag = next((each for each in option.opts if each.startswith("--")), None)
-            if flag and flag not in _NOT_SETTINGS:
+            if flag and flag not in _NOT_SETTINGS and (name == "chat" or flag not in _FOR_CHAT_ALONE):
                 option.envvar = prefix + flag.removeprefix("--").upper().replace("-", "_")
                 option.show_envvar = True
                 if option.multiple:

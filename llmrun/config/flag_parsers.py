@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from llmrun.config import checks
 from llmrun.errors import ArgumentError
 
-_FLASH_ATTENTION_SPELLINGS = {
+_SWITCH_SPELLINGS = {
     "1": "on",
     "true": "on",
     "enabled": "on",
@@ -48,7 +48,7 @@ def parallel(count: int) -> int | None:
 
 
 def flash_attention(text: str) -> str:
-    return _FLASH_ATTENTION_SPELLINGS.get(text, text)
+    return _SWITCH_SPELLINGS.get(text, text)
 
 
 def devices(values: list[str]) -> list[str]:
@@ -95,8 +95,9 @@ def _assignments(flag: str, values: list[str], example: str) -> list[tuple[str, 
 
 
 def reasoning(text: str) -> str | None:
-    """Returns None for `auto`, which leaves the choice to the template."""
-    return None if text == "auto" else text
+    """Returns None for `auto`, which is the same as leaving the flag out."""
+    value = _SWITCH_SPELLINGS.get(text, text)
+    return None if value == "auto" else value
 
 
 def chat_template_kwargs(text: str) -> object:

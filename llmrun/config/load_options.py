@@ -186,7 +186,11 @@ class LoadOptions(RopeOptions, TemplateOptions):
         is_path=True,
     )
     system: str | None = option(
-        Flag("--system", metavar="TEXT", help="The system prompt of a conversation that has none."),
+        Flag(
+            "--system",
+            metavar="TEXT",
+            help="The system prompt of a conversation that has none. Only `chat` reads its variable.",
+        ),
         check=checks.text,
         group=Group.CHAT,
     )

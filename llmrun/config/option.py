@@ -69,14 +69,22 @@ class Option(NamedTuple):
 
 
 def option(
-    *flags: Flag, default: object = None, check: Check, group: Group, is_path: bool = False, help: str = ""
+    *flags: Flag,
+    default: object = None,
+    check: Check,
+    group: Group,
+    is_path: bool = False,
+    is_hashable: bool = True,
+    help: str = "",
 ) -> Any:
     """Returns the dataclass field that declares a load option.
 
     If several of its flags are given, the first one declared wins. An option with no flag needs `help` for its row in
     the reference. `is_path` says that a value may be a path, which in a preset starts from the presets file's folder.
+    A value that isn't hashable is left out of the hash of its options, and so of a Plan's.
     """
-    return dataclasses.field(default=default, metadata={"option": Option(flags, default, check, group, is_path, help)})
+    declared = Option(flags, default, check, group, is_path, help)
+    return dataclasses.field(default=default, hash=is_hashable, metadata={"option": declared})
 
 
 def options_of(dataclass: type) -> dict[str, Option]:

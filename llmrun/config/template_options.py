@@ -81,6 +81,7 @@ class TemplateOptions:
         ),
         check=_check_keywords,
         group=Group.CHAT,
+        is_hashable=False,
     )
 
     @property

@@ -23,6 +23,8 @@ from llmrun.types.plans import Plan
 
 # The sampling settings that a publisher can recommend, with their keys under `general.sampling` in the header.
 _RECOMMENDED = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+# The template for tools of the first Command R models has them call this in place of answering.
+_ANSWERS_BY_A_CALL = "directly-answer"
 
 
 class FileStamp(NamedTuple):
@@ -54,6 +56,7 @@ class ModelSpec:
     header: Header
     draft: Header | None
     analysis: TemplateAnalysis
+    tool_analysis: TemplateAnalysis | None  # of the GGUF's separate template for requests with tools
     defaults: SamplingParams
     most_sequences: Sequences | None = None  # those of the load that a reload replaces
 
@@ -61,7 +64,10 @@ class ModelSpec:
         """Renders a chat request with this model's defaults. Raises ArgumentError or TemplateError if it can't."""
         if self.header.pooling:
             raise ArgumentError(WRITES_NO_TEXT)
-        return build_chat_prompt(self.analysis, request.with_default_system(self.options.system), self.options)
+        analysis = self.analysis
+        if request.tools.shown and self.tool_analysis and self.tool_analysis.lists_tools:  # a broken one lists none
+            analysis = self.tool_analysis
+        return build_chat_prompt(analysis, request.with_default_system(self.options.system), self.options)
 
     def has_tokens_of(self, other: "ModelSpec") -> bool:
         """Says whether a token id means the same in both."""
@@ -123,13 +129,20 @@ def _read_spec(
     header = checked_header(path, options)
     draft = draft_header(draft_path, header) if draft_path else None
     load_options = suited(options, header)
-    if options.chat_template_file:
-        template = ChatTemplate.from_file(options.chat_template_file, header.special_tokens)
-    else:
-        template = ChatTemplate(header.metadata.get("tokenizer.chat_template"), header.special_tokens)
-    analysis = TemplateAnalysis(template)
+    analyses = _analyses_of(header, options.chat_template_file)
     defaults = _recommended_sampling(header).updated(settings)
-    return ModelSpec(reference, options, load_options, settings, given_plan, stamps, header, draft, analysis, defaults)
+    return ModelSpec(reference, options, load_options, settings, given_plan, stamps, header, draft, *analyses, defaults)
+
+
+def _analyses_of(header: Header, template_file: Path | None) -> tuple[TemplateAnalysis, TemplateAnalysis | None]:
+    """Returns those of the usual template and of any for tools. As in llama-server, a file replaces both."""
+    if template_file:
+        return TemplateAnalysis(ChatTemplate.from_file(template_file, header.special_tokens)), None
+    for_tools = ChatTemplate(header.metadata.get("tokenizer.chat_template.tool_use"), header.special_tokens)
+    usual = ChatTemplate(header.metadata.get("tokenizer.chat_template") or for_tools.source, header.special_tokens)
+    if not for_tools.source or _ANSWERS_BY_A_CALL in for_tools.source:
+        return TemplateAnalysis(usual), None
+    return TemplateAnalysis(usual), TemplateAnalysis(for_tools)
 
 
 def _stamp_of(path: Path) -> FileStamp | None:

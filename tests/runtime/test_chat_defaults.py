@@ -7,9 +7,10 @@ import pytest
 import llmrun
 from llmrun.cli.load_flags import load_keywords
 from llmrun.cli.main import commands
+from llmrun.config.load_options import load_options
 from llmrun.runtime.model import Model, render_chat
 from llmrun.store.presets import read_presets
-from tests.support import tiny
+from tests.support import templates, tiny
 
 ECHO = "{% for m in messages %}{{ m.content }}|{% endfor %}{{ a }},{{ b }},{{ reasoning_effort }}"
 THINKER = ECHO + "<think>{{ '</think>' if enable_thinking is false }}"
@@ -87,3 +88,44 @@ def test_a_mistake_in_a_preset_is_refused(tmp_path, line, problem):
     (path := tmp_path / "presets.toml").write_text(f"[presets.a]\nmodel = 'm'\n{line}\n")
     with pytest.raises(llmrun.ArgumentError, match=problem):
         read_presets(path).presets["a"].options(None, {})
+
+
+def test_the_variable_of_chats_system_prompt_reaches_no_server():
+    variables = {
+        name: next(each.envvar for each in commands().commands[name].params if each.name == "system")
+        for name in ("chat", "serve")
+    }
+    assert variables == {"chat": "LLMRUN_SYSTEM", "serve": None}
+
+
+@pytest.mark.parametrize(("text", "value"), [("true", "on"), ("0", "off"), ("auto", None), ("low", "low")])
+def test_the_reasoning_flag_has_llama_servers_spellings(text, value):
+    assert load_keywords(reasoning=text)["reasoning"] == value
+
+
+def test_options_with_keywords_can_be_hashed_as_a_plan_needs():
+    options = [load_options(None, {"chat_template_kwargs": {"a": [value]}}) for value in (1, 1, 2)]
+    assert len(set(options)) == 2
+
+
+FOR_TOOLS = "Own: " + templates.source()
+
+
+@pytest.mark.parametrize(
+    ("named", "is_used"),
+    [
+        ({"default": ECHO, "tool_use": FOR_TOOLS}, True),
+        ({"tool_use": FOR_TOOLS}, True),
+        ({"default": ECHO, "tool_use": FOR_TOOLS + "{% if %}"}, False),
+        ({"default": ECHO, "tool_use": FOR_TOOLS + "{# directly-answer #}"}, False),
+    ],
+    ids=["both", "no default", "broken", "never answers"],
+)
+def test_a_request_with_tools_gets_the_ggufs_template_for_them(tmp_path, named, is_used):
+    path = tiny.write("llama", tmp_path / "m.gguf", [{"name": key, "template": value} for key, value in named.items()])
+    (file := tmp_path / "own.jinja").write_text(ECHO)
+    with llmrun.Pool([path]) as pool, llmrun.Pool([path], chat_template_file=file) as overridden:
+        prompt = render_chat(pool.get(), "Hi", tools=[{"name": "zq"}])
+        assert "zq" in prompt and prompt.startswith("Own: Tools: ") == is_used
+        assert render_chat(pool.get(), "Hi").startswith("Hi|" if "default" in named else "Own: <|turn|>")
+        assert render_chat(overridden.get(), "Hi", tools=[{"name": "zq"}]).endswith("|Hi|,,")
