@@ -12,8 +12,15 @@ from llmrun.store.fim_tokens import has_fim_tokens
 from llmrun.store.gguf_header import shard_paths
 
 
+class _WithSpec:
+    """Gives an Info a place for its spec outside its fields, so that `asdict` and `vars` give plain values."""
+
+    __slots__ = ("_spec",)
+    _spec: ModelSpec
+
+
 @dataclass(frozen=True)
-class Info:
+class Info(_WithSpec):
     """Describes a model as its files were when llmrun read them."""
 
     path: Path
@@ -49,14 +56,13 @@ def info_of(spec: ModelSpec, ready: Ready | None) -> Info:
         chat_template=spec.analysis.template.source,
         parallel=ready.plan.parallel if ready else most_sequences(spec.load_options).parallel,
     )
-    vars(info)["_spec"] = spec  # it is no field, so that `asdict` gives plain values
+    object.__setattr__(info, "_spec", spec)
     return info
 
 
 def spec_of(info: Info) -> ModelSpec:
     """Returns the spec that an Info describes. It is for the server, and is not part of the public API."""
-    spec: ModelSpec = vars(info)["_spec"]
-    return spec
+    return info._spec
 
 
 def _longest_context(asked: int | None, trained: int) -> int:

@@ -1,5 +1,7 @@
 """Checks that a model's defaults for chats come from presets, keywords and flags, and last."""
 
+import dataclasses
+import pickle
 import sys
 
 import pytest
@@ -129,3 +131,9 @@ def test_a_request_with_tools_gets_the_ggufs_template_for_them(tmp_path, named, 
         assert "zq" in prompt and prompt.startswith("Own: Tools: ") == is_used
         assert render_chat(pool.get(), "Hi").startswith("Hi|" if "default" in named else "Own: <|turn|>")
         assert render_chat(overridden.get(), "Hi", tools=[{"name": "zq"}]).endswith("|Hi|,,")
+
+
+def test_an_info_holds_only_plain_values(presets):
+    with llmrun.Pool(presets=presets) as pool:
+        info = pool.get("thinker").info()
+    assert vars(info) == dataclasses.asdict(info) and pickle.loads(pickle.dumps(info)) == info
