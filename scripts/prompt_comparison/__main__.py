@@ -18,7 +18,7 @@ from llmrun.store.fetch import fetch_model
 from llmrun.store.gguf_header import read_header
 from llmrun.toolchain.source import VERSION
 from llmrun.toolchain.steps import toolchain_folder
-from prompt_comparison.chats import CHATS, Body
+from prompt_comparison.chats import CHATS, THOUGHT, Body, lost_parts
 from prompt_comparison.differences import DIFFERENCES, Comparison, Difference
 from prompt_comparison.renderers import Renderers
 
@@ -68,15 +68,21 @@ def main() -> int:
 def _judge(renderers: Renderers, body: Body, listed: Sequence[Difference]) -> tuple[str, Sequence[Difference]]:
     """Returns the verdict on one chat, and the fewest of the listed differences that explain it."""
     llmruns = renderers.llmrun(body)
-    if llmruns == renderers.llama_server(body):
+    llama_servers = renderers.llama_server(body)
+    if llmruns == llama_servers:
         return (_REFUSED if llmruns is None else _EQUAL), ()
+    if llmruns is None:
+        return _UNEXPLAINED, ()
+    lost = lost_parts(body, llmruns)
+    if not (lost <= {THOUGHT} and lost < lost_parts(body, llama_servers or "")):  # templates drop reasoning on purpose
+        listed = [each for each in listed if not each.mends_a_loss]
     for count in range(1, len(listed) + 1):
         for differences in itertools.combinations(listed, count):
             comparison = Comparison(renderers.template.stem, renderers.analysis, body, body)
             for difference in differences:
                 comparison = difference.undo(comparison)
             prompts = renderers.llmrun(comparison.for_llmrun), renderers.llama_server(comparison.for_llama_server)
-            if llmruns is not None and comparison.holds(*prompts):
+            if comparison.holds(*prompts):
                 return _DELIBERATE, differences
     return _UNEXPLAINED, ()
 

@@ -51,7 +51,7 @@ _QUESTION = {"role": "user", "content": "How is the weather in Tromsø?"}
 _ANSWER = {"role": "assistant", "content": "It rains."}
 _FOLLOW_UP = {"role": "user", "content": "And tomorrow?"}
 CALLS = [
-    _call("call_0123456789abcdef", "get_weather", city="Tromsø", days=2),
+    _call("call_0123456789abcdef", "get_weather", city="Kvaløya", days=2),
     _call("call_fedcba9876543210", "add_note", tags=["rain", "<north>"], pinned=True),
 ]
 _RESULTS = [
@@ -81,3 +81,21 @@ CHATS = {
     for name, conversation in _CONVERSATIONS.items()
     for reasoning, keywords in _REASONING.items()
 }
+
+THOUGHT = _THOUGHT["reasoning_content"]
+# A text from each part of the chats, which no template prints by itself or escapes.
+_SAMPLES = (
+    *(each["content"] for each in (_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP, _RESULTS[0])),
+    THOUGHT,
+    "s weather.",  # the two tools
+    "Keeps a note.",
+    "Kval",  # the two calls
+    "north",
+    "saved",  # the second result
+)
+
+
+def lost_parts(body: Body, prompt: str) -> set[str]:
+    """Returns a sample of each part of a chat that is missing from its prompt."""
+    asked = json.dumps(body, ensure_ascii=False)
+    return {each for each in _SAMPLES if each in asked and each not in prompt}

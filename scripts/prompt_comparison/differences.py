@@ -58,6 +58,9 @@ class Difference(NamedTuple):
     reason: str
     undo: Callable[[Comparison], Comparison]
     templates: str  # a part of the name of each that has it, with spaces between
+    # Such a difference is undone with llmrun's own code, or not at all. So it counts only where llama-server's prompt
+    # lacks a part of the chat, and llmrun's has them all.
+    mends_a_loss: bool = False
 
 
 def _leave_switch_unset(comparison: Comparison) -> Comparison:
@@ -168,18 +171,21 @@ DIFFERENCES = (
         "The template doesn't print the tools or the calls. llmrun writes them into the messages.",
         _rewrite_tool_round,
         "SmolLM3 LFM2-8B LFM2.5-Instruct ASR R1-Distill DeepSeek-V3.1 gemma-2 translategemma granite-3.3 rwkv Phi-3.5",
+        mends_a_loss=True,
     ),
     Difference(
         "one call at a time",
         "The template refuses parallel calls, or prints only the first. llmrun gives each a turn of its own.",
         _rewrite_tool_round,
         "GigaChat meta-llama gpt-oss",
+        mends_a_loss=True,
     ),
     Difference(
         "tools as functions",
         "The template reads its tools from the variable `functions`, which llama-server leaves empty.",
         _give_functions,
         "firefunction",
+        mends_a_loss=True,
     ),
     Difference(
         "call ids",
@@ -198,6 +204,7 @@ DIFFERENCES = (
         "Given a message with reasoning, llama-server loses the reasoning (Solar) or the answer (Devstral).",
         partial(_change_messages, lambda message: message | {"reasoning_content": ""}),
         "Solar Devstral",
+        mends_a_loss=True,
     ),
     Difference(
         "lists",
@@ -206,15 +213,10 @@ DIFFERENCES = (
         "MiniCPM5",
     ),
     Difference(
-        "white space",
-        "llama-server trims the messages for this template. llmrun leaves them as they are, as transformers does.",
-        partial(_change_messages, lambda message: message | {"content": message["content"].strip()}),
-        "StepFun",
-    ),
-    Difference(
         "llama-server fails",
         "llama-server can't render the template with tools.",
         lambda comparison: replace(comparison, is_refused="tools" in comparison.for_llmrun),
         "command-r-plus",
+        mends_a_loss=True,
     ),
 )
