@@ -43,10 +43,10 @@ def build_chat_prompt(
     Only the request's own `reasoning` insists on a model that reasons. Keywords and defaults go to every model.
     """
     reasoning = analysis.reasoning
-    if request.reasoning and not reasoning:
+    messages, prefill = split_prefill(request, reasoning)
+    if request.reasoning and not reasoning and not prefill.answer:  # an answer that has begun is past its reasoning
         raise ArgumentError("This model does not support thinking: its template has no reasoning. Don't ask for any.")
     options = request.over(defaults or TemplateOptions())
-    messages, prefill = split_prefill(request, reasoning)
     effort = False if options.reasoning_budget == 0 else options.effort
     if effort is False:
         prefill = replace(prefill, thought=None)

@@ -158,3 +158,9 @@ def test_a_keyword_that_breaks_the_template_is_blamed_and_spoils_no_later_reques
 def test_a_broken_template_is_not_blamed_on_the_keywords():
     with pytest.raises(ArgumentError, match=r"is broken.*--chat-template-file"):
         prepare(analysis_of("{{ 1 + 'a' }}"), **keywords(a=1))
+
+
+def test_an_answer_is_continued_with_reasoning_on_though_the_model_has_none():
+    plain = analysis_of("{% for m in messages %}{{ m.content }}|{% endfor %}")
+    messages = [HI, {"role": "assistant", "content": "One,"}]
+    assert prepare(plain, messages, continue_final_message=True, reasoning=True).prompt == f"{HI['content']}|One,"
