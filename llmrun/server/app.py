@@ -51,7 +51,7 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
             allow_origins=[each for each in access.origins if each != "*"],
             # Unlike "*", this names the page's origin in the answer, as llama-server does.
             allow_origin_regex=".*" if "*" in access.origins else None,
-            allow_methods=["GET", "POST", "DELETE", "OPTIONS"],
+            allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=[ignored_fields.HEADER],
         )

@@ -15,13 +15,14 @@ from llmrun.server.request_fields import Unsupported, supported_fields
 
 _MESSAGE_FIELDS = ("role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id")
 _MESSAGE_METADATA = ("annotations", "refusal", "parsed", "provider_specific_fields", "cache_control")
-_MESSAGE_UNSUPPORTED: Unsupported = {"function_call": ({},), "audio": ({},)}
+_MESSAGE_UNSUPPORTED: Unsupported = dict.fromkeys(("function_call", "audio"), ({}, [], "", False))
 # For each type of part that is only text, the field that holds it.
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _PART_METADATA = ("annotations", "logprobs", "parsed", "citations", "cache_control")
 _TOOL_METADATA = ("cache_control", "defer_loading", "output_schema")  # all tools are in the prompt from the start
-_TOOL_UNSUPPORTED: Unsupported = {"async": (False,)}
 _FUNCTION_FIELDS = ("type", "name", "description", "parameters", "strict")
+
+TOOL_UNSUPPORTED: Unsupported = {"allowed_callers": (["direct"],), "async": (False,)}
 
 
 def known_messages(messages: Sequence[object]) -> list[Any]:
@@ -51,7 +52,7 @@ def function_tools(tools: Sequence[Json], function_type: str) -> list[Json]:
     """
     functions = []
     for tool in tools:
-        if tool.get("type") in (function_type, "", None):
+        if not tool.get("type") or tool["type"] == function_type:
             functions.append(tool)
         else:
             note_ignored(f"tools[{tool['type']}]")
@@ -107,7 +108,7 @@ def _known_call(call: object, where: str) -> object:
 
 def _known_tool(tool: Json, where: str) -> object:
     if "function" not in tool:
-        return supported_fields(tool, _FUNCTION_FIELDS, _TOOL_METADATA, _TOOL_UNSUPPORTED, where)
+        return supported_fields(tool, _FUNCTION_FIELDS, _TOOL_METADATA, TOOL_UNSUPPORTED, where)
     known = supported_fields(tool, ("type", "function"), _TOOL_METADATA, where=where)
     return known | {"function": _known(tool["function"], f"{where}.function", _FUNCTION_FIELDS, _TOOL_METADATA)}
 

@@ -23,6 +23,11 @@ class Dialect:
     content_type = "text/event-stream; charset=utf-8"  # of a stream
     stream_end = "data: [DONE]\n\n"
 
+    def stream_start(self) -> Json:
+        """Returns the ASGI message that sends a stream's status line and headers."""
+        headers = [(b"content-type", self.content_type.encode()), (b"cache-control", b"no-cache")]
+        return {"type": "http.response.start", "status": 200, "headers": headers}
+
     def frame(self, event: Json) -> str:
         """Returns one event as it is written to a stream."""
         return f"data: {encode_json(event)}\n\n"
@@ -43,6 +48,27 @@ class Dialect:
             return self.error_body(self.overflow_message(error), 400, "context_length_exceeded"), 400
         status = 400 if isinstance(error, ArgumentError) else 503
         return self.error_body(str(error), status), status
+
+
+class LlamaServerChatDialect(Dialect):
+    """Speaks OpenAI's dialect as llama-server does, which has a type of its own for a prompt that doesn't fit."""
+
+    def overflow_message(self, error: ContextOverflowError) -> str:
+        return f"The request exceeds the available context size. {error}"
+
+    def describe(self, error: Error) -> tuple[Json, int]:
+        body, status = super().describe(error)
+        if isinstance(error, ContextOverflowError):
+            sizes = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
+            body["error"] |= {"type": "exceed_context_size_error", **sizes}
+        return body, status
+
+
+class EmbeddingsDialect(Dialect):
+    """Speaks OpenAI's dialect, with the words at which llama-server's clients split a text and send it again."""
+
+    def overflow_message(self, error: ContextOverflowError) -> str:
+        return f"{error} As it is, the input is too large to process."
 
 
 class _NamedEventsDialect(Dialect):

@@ -172,8 +172,7 @@ class _EventWriter:
         async with self._lock:
             if not self.has_begun:
                 self.has_begun = True
-                headers = [(b"content-type", self._dialect.content_type.encode()), (b"cache-control", b"no-cache")]
-                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+                await self._send(self._dialect.stream_start())
             if (text or is_last) and not self._has_ended:
                 self._has_written_lately = True
                 self._has_ended = is_last

@@ -47,6 +47,12 @@ def check_size(name: str, texts: list[str]) -> None:
         )
 
 
+def check_choices(count: int) -> None:
+    """Bounds the choices of all of a request's prompts together."""
+    if count > limits.CHOICES:
+        raise ArgumentError(f"That asks for {count} choices in all. Ask for {limits.CHOICES} at most.")
+
+
 def _unwrapped(name: str, prompt: dict[str, Any]) -> Any:
     """Returns the `prompt_string` of an object, or the joined text parts of its `content`."""
     fields = supported_fields(prompt, ("prompt_string", "content"), unsupported={"multimodal_data": ([],)}, where=name)
@@ -55,4 +61,5 @@ def _unwrapped(name: str, prompt: dict[str, Any]) -> Any:
     parts = fields.get("content")
     if not isinstance(parts, list) or not all(isinstance(each, dict) and each.get("type") == "text" for each in parts):
         raise ArgumentError(f"An object in {name} needs a `prompt_string`, or a `content` that lists parts of text.")
-    return "".join(checks.text(f"A part's text in {name}", each.get("text")) for each in parts)
+    known = (supported_fields(each, ("type", "text"), where=f"{name}.content[]") for each in parts)
+    return "".join(checks.text(f"A part's text in {name}", each.get("text")) for each in known)

@@ -16,7 +16,7 @@ Budget = Annotated[int, pydantic.Field(ge=NO_BUDGET)]
 class Reasoning(Body):
     """Holds the `reasoning` object of the Responses API, and OpenRouter's. A bare flag or effort stands for one."""
 
-    effort: str | None = None
+    effort: str | bool | None = None
     enabled: bool | None = None
     max_tokens: Budget | None = None
     exclude: bool | None = None
@@ -47,7 +47,7 @@ class Thinking(Body):
 class ReasoningFields(Body):
     """Is a base of each body that has a conversation."""
 
-    reasoning_effort: str | None = None
+    reasoning_effort: str | bool | None = None
     reasoning: Reasoning | None = None
     thinking: Thinking | None = None
     enable_thinking: bool | None = None  # Qwen's
@@ -115,7 +115,9 @@ class ReasoningFields(Body):
 
 
 def level_of_effort(name: str, effort: object) -> bool | str | None:
-    """Checks an effort, and returns it with "none" as False. None and the words for a default give None."""
+    """Checks an effort or a flag, and returns it with "none" as False. None and the words for a default give None."""
+    if isinstance(effort, bool):
+        return effort
     if effort in (None, "", "default", "auto"):
         return None
     level = one_of(name, effort, ("none", "off", "on", *EFFORTS))

@@ -13,6 +13,15 @@ Unsupported = Mapping[str, Container[object]]
 
 T = TypeVar("T")
 
+ONE_PLAIN_CHOICE: Unsupported = {
+    "n": (1,),
+    "n_cmpl": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "prompt_logprobs": (False,),
+}
+"""What a route refuses if its reply has no place for further choices or for log probabilities."""
+
 ANY_OBJECT = {"type": "object"}  # the schema of JSON mode
 
 _FORMAT_METADATA = ("name", "description", "strict")  # a schema is always enforced
@@ -82,6 +91,13 @@ def value_of_synonyms(what: str, values: Mapping[str, T | None]) -> T | None:
     return first
 
 
-def whole_as_int(value: object) -> object:
-    """Returns 40 for 40.0, which is the same number in JSON, and is what a client's slider may give for a count."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def without_form_artifacts(settings: Mapping[str, object]) -> Json:
+    """Returns settings as a client's form meant them. A slider may give 40.0 for 40, and a blank field a stop of ""."""
+    meant: Json = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in settings.items()
+    }
+    if "stop" in meant:
+        stops = meant["stop"] if isinstance(meant["stop"], list) else [meant["stop"]]
+        meant["stop"] = [each for each in stops if each != ""]
+    return meant

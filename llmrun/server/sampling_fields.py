@@ -20,7 +20,7 @@ from llmrun.server.request_fields import (
     schema_of_format,
     supported_fields,
     value_of_synonyms,
-    whole_as_int,
+    without_form_artifacts,
 )
 from llmrun.server.samplers import sampler_names, with_samplers
 
@@ -40,6 +40,8 @@ _LACKING: Unsupported = {
     "adaptive_target": _Negative(),
     "min_keep": (0, 1),
     "lora": ([],),
+    "grammar_lazy": (False,),
+    "image_data": ([],),
     "post_sampling_probs": (False,),
     "reasoning_budget_message": ("",),
     # vLLM's
@@ -84,23 +86,18 @@ def sampling_keywords(
     """
     fields = dict(given or {})
     fields |= optional_object("extra_params", fields.pop("extra_params", None))  # llama-server's
-    lacking = {name: neutral for name, neutral in _LACKING.items() if name not in own}
     known = {*SETTINGS, *_TOKEN_LIMITS, "n_cmpl", "samplers", *own}
-    fields = supported_fields(fields, known, metadata, {**lacking, **(unsupported or {})})
-    keywords = {name: whole_as_int(value) for name, value in fields.items()}
+    if "rep_pen" in fields and fields.get("repeat_penalty") == fields.get("repetition_penalty"):
+        fields.pop("repetition_penalty", None)  # SillyTavern sends one penalty under each server's name for it
+    keywords = without_form_artifacts(supported_fields(fields, known, metadata, {**_LACKING, **(unsupported or {})}))
 
     limits = [integer(name, keywords.pop(name), _NO_LIMIT, 2**63) for name in _TOKEN_LIMITS if name in keywords]
     if limits:
         keywords["max_tokens"] = min(INT32_MAX if each == _NO_LIMIT else each for each in limits)
     if "n_cmpl" in keywords:
         keywords["n"] = value_of_synonyms("counts", {"n": keywords.get("n"), "n_cmpl": keywords.pop("n_cmpl")})
-    if "repeat_penalty" in keywords and keywords["repeat_penalty"] == keywords.get("repetition_penalty"):
-        del keywords["repetition_penalty"]  # SillyTavern sends one penalty under each server's name for it
     if "dry_sequence_breakers" in keywords:
         keywords["dry_sequence_breakers"] = _decoded(keywords["dry_sequence_breakers"], list)
-    if "stop" in keywords:
-        stops = keywords["stop"] if isinstance(keywords["stop"], list) else [keywords["stop"]]
-        keywords["stop"] = [each for each in stops if each != ""]
     if "samplers" in keywords:
         names = sampler_names(keywords.pop("samplers"))
         keywords = with_samplers(keywords, names)

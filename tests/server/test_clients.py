@@ -180,6 +180,7 @@ def test_vectors_and_scores_in_the_forms_of_other_servers(url):
     (best,) = post("/rerank", texts=texts, top_n=1, return_text=True, **asked).json()
     assert best == {"index": 1, "score": pytest.approx(results[0]["relevance_score"], abs=1e-3), "text": texts[1]}
     assert post("/rerank", documents=[], **asked).status_code == 400
+    assert post("/v1/rerank", documents=[], **asked).json()["results"] == []
 
     def embed(**fields):
         return post("/v1/embeddings", model="vectors", **fields)
@@ -189,7 +190,8 @@ def test_vectors_and_scores_in_the_forms_of_other_servers(url):
     long = LONG[0]["content"]
     for cut in ({"truncate": "END"}, {"truncate_prompt_tokens": -1}, {"truncate_prompt_tokens": 512}):
         assert embed(input=long, **cut).json()["usage"]["prompt_tokens"] == 512
-    assert embed(input=long, truncate="NONE").json()["error"]["code"] == "context_length_exceeded"
+    error = embed(input=long, truncate="NONE").json()["error"]
+    assert error["code"] == "context_length_exceeded" and "too large to process" in error["message"]
     assert "-c 100" in embed(input="Hi", truncate_prompt_tokens=100).text
 
 

@@ -9,6 +9,7 @@ HI = [{"role": "user", "content": "Hi"}]
 BASES = {CHAT: {"messages": HI}, COMPLETE: {"prompt": "Hi"}, RESPOND: {"input": HI}, MESSAGE: {"messages": HI}}
 CONVERSATIONS = [CHAT, RESPOND, MESSAGE]
 F = {"name": "f"}
+DOCUMENT = {"type": "document", "title": "Title", "source": {"type": "text", "data": "Body"}}
 
 
 def post(scripted, route, fields):
@@ -35,7 +36,7 @@ def test_the_newer_samplers_pass_through(scripted, route):
         ({"top_k": 20.0, "stop": ["", "END"]}, {"top_k": 20, "stop": "END"}),
         ({"stop": "", "grammar": "", "logit_bias": []}, {}),
         ({"extra_params": {"min_p": 0.5}}, {"min_p": 0.5}),
-        ({"repeat_penalty": 1.1, "repetition_penalty": 1.1}, {"repeat_penalty": 1.1}),
+        ({"rep_pen": 1.1, "repeat_penalty": 1.1, "repetition_penalty": 1.1}, {"repeat_penalty": 1.1}),
         ({"dry_sequence_breakers": '["a", "b"]'}, {"dry_sequence_breakers": ["a", "b"]}),
         ({"mirostat": 0, "dynatemp_range": 0.0, "adaptive_target": -0.01, "min_keep": 0, "min_tokens": 0}, {}),
         ({"guided_json": '{"const": 1}'}, {"json_schema": {"const": 1}}),
@@ -49,10 +50,41 @@ def test_another_servers_spelling_means_the_same(scripted, sent, meant):
         assert command(scripted, route, sent) == command(scripted, route, meant)
 
 
+def test_both_penalties_apply_where_both_are_asked_for(scripted):
+    sampling = command(scripted, CHAT, {"repeat_penalty": 1.5, "repetition_penalty": 1.5}).sampling
+    assert (sampling.repeat_penalty, sampling.repetition_penalty) == (1.5, 1.5)
+
+
+@pytest.mark.parametrize(
+    ("route", "sent", "meant"),
+    [
+        (CHAT, {"messages": [HI[0] | {"audio": "", "function_call": []}]}, {}),
+        (RESPOND, {"tools": [F | {"type": False}]}, {"tools": [F]}),
+        (MESSAGE, {"stop": "a", "stop_sequences": ["b"]}, {"stop": "a"}),
+        (MESSAGE, {"tool_choice": {"disable_parallel_tool_use": 0}}, {}),
+    ],
+)
+def test_a_loose_value_keeps_the_meaning_that_it_was_released_with(scripted, route, sent, meant):
+    assert command(scripted, route, sent) == command(scripted, route, meant)
+
+
+def test_a_response_repeats_the_requests_hints(scripted):
+    sent = {
+        "reasoning": {"effort": None, "summary": "auto"},
+        "text": {"format": {"type": "text"}, "verbosity": "medium"},
+        "client_metadata": {"a": "b"},
+        "truncation": "disabled",
+        "background": False,
+    }
+    response = post(scripted, RESPOND, sent | {"odd": 1}).json()
+    assert {name: response.get(name) for name in sent} == sent and "odd" not in response
+
+
 @pytest.mark.parametrize(
     ("route", "fields", "named"),
     [
         (CHAT, {"mirostat": 2}, "mirostat"),
+        (CHAT, {"grammar": 'root ::= "a"', "grammar_lazy": True}, "grammar_lazy"),
         (CHAT, {"functions": [F]}, "functions"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
         (CHAT, {"reasoning_format": "none"}, "reasoning_format"),
@@ -71,6 +103,9 @@ def test_another_servers_spelling_means_the_same(scripted, sent, meant):
         (RESPOND, {"input": [{"type": "compaction"}]}, "compaction"),
         (MESSAGE, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search"),
         (MESSAGE, {"mcp_servers": [{}]}, "mcp_servers"),
+        (MESSAGE, {"tools": [F | {"allowed_callers": ["code_execution"]}]}, "allowed_callers"),
+        (RESPOND, {"tools": [F | {"allowed_callers": ["programmatic"]}]}, "allowed_callers"),
+        (MESSAGE, {"system": [DOCUMENT | {"citations": {"enabled": True}}]}, "citations"),
         (MESSAGE, {"n": 2}, "support n"),
     ],
 )
@@ -88,6 +123,7 @@ def test_a_bad_value_or_what_cannot_be_honoured_is_refused(scripted, route, fiel
         (RESPOND, {"tools": [F]}, {"tools": [{"type": "web_search"}, F]}, "tools[web_search]"),
         (RESPOND, {}, {"input": [{"type": "web_search_call"}, *HI]}, "input[web_search_call]"),
         (MESSAGE, {}, {"context_management": {"edits": [{"type": "clear_tool_uses"}]}}, "context_management"),
+        (MESSAGE, {}, {"output_config": {"effort": "utmost"}}, "output_config.effort"),
         (MESSAGE, {"tools": [F]}, {"tools": [F, {"type": "advisor_1", "name": "a"}]}, "tools[advisor_1]"),
     ],
 )
@@ -138,6 +174,8 @@ def test_each_spelling_of_a_budget_reaches_the_engine(scripted, route, fields, b
         (CHAT, {"reasoning": {"effort": "low"}}, "[low]"),
         (CHAT, {"reasoning": "low", "thinking": True}, "[low]"),
         (CHAT, {"reasoning": False}, "[off]"),
+        (CHAT, {"reasoning_effort": False}, "[off]"),
+        (RESPOND, {"reasoning": {"effort": False}}, "[off]"),
         (CHAT, {"thinking": False}, "[off]"),
         (CHAT, {"enable_thinking": False}, "[off]"),
         (CHAT, {"reasoning_effort": "high", "thinking": {"type": "disabled"}}, "[off]"),
@@ -185,9 +223,8 @@ def test_what_other_vendors_left_in_a_history_is_read_as_far_as_it_is_text(scrip
     ]
     prompt = command(scripted, RESPOND, {"input": items}).prompt
     assert "<fn=patch><arg=input>\n+line\n</arg>" in prompt and "tool\nDone" in prompt
-    document = {"type": "document", "title": "Title", "source": {"type": "text", "data": "Body"}}
     searched = [{"type": "server_tool_use"}, {"type": "web_search_tool_result"}, {"type": "text", "text": "Found"}]
-    messages = [*HI, {"role": "assistant", "content": searched}, {"role": "user", "content": [document]}]
+    messages = [*HI, {"role": "assistant", "content": searched}, {"role": "user", "content": [DOCUMENT]}]
     prompt = command(scripted, MESSAGE, {"messages": messages, "tools": [F | {"input_examples": [{"b": 77}]}]}).prompt
     assert all(each in prompt for each in ("assistant\nFound<|done|>", "user\nTitle\nBody<|done|>", "77"))
 

@@ -40,6 +40,16 @@ BODIES = {
         "max_tokens": 500,
     },
     "/v1/completions": {"prompt": {"prompt_string": "Hi"}, "structured_outputs": {"choice": ["a"]}},
+    "/completion": {"prompt": {"content": [TEXT]}},
+    "/api/chat": {
+        "messages": [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]},
+            {"role": "tool", "tool_name": "f", "content": "Rain"},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "options": {"seed": 1},
+    },
     "/v1/responses": {
         "input": [
             {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
@@ -58,6 +68,7 @@ BODIES = {
         "system": [TEXT],
         "messages": [
             {"role": "user", "content": [{"type": "search_result", "title": "T", "source": "S", "content": [TEXT]}]},
+            {"role": "user", "content": [{"type": "document", "source": {"type": "text", "data": "Body"}}]},
             {
                 "role": "assistant",
                 "content": [
@@ -96,7 +107,7 @@ def with_value(body, path, value):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("route", BODIES)
 def test_an_unknown_field_at_any_depth_changes_nothing_and_is_named(scripted, route, stream):
-    body = BODIES[route] | {"seed": 1, "stream": stream}
+    body = BODIES[route] | {"stream": stream} | ({} if route == "/api/chat" else {"seed": 1})
     plain = scripted.client.post(route, json=body)
     assert (plain.status_code, plain.headers.get(HEADER)) == (200, None), plain.text
     paths = [path for path, node in places(body) if isinstance(node, dict)]

@@ -70,9 +70,9 @@ def test_an_allowed_site_gets_what_a_browser_asks_for(tiny_server):
 
 
 def test_a_server_that_allows_every_site_names_the_one_that_asks(tiny_path):
-    headers = {"Origin": "https://any.example", "Access-Control-Request-Method": "DELETE"}
+    headers = {"Origin": "https://any.example", "Access-Control-Request-Method": "HEAD"}
     with llmrun.Pool(tiny_path) as pool, client_of_server(pool, Access(origins=["*"])) as client:
-        response = client.options("/api/delete", headers=headers)
+        response = client.options("/api/version", headers=headers)
     assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, "https://any.example")
 
 

@@ -244,6 +244,10 @@ def test_an_overflow_gives_both_sizes(client, stream):
     error = response.json()["error"]
     assert (response.status_code, error["type"]) == (400, "exceed_context_size_error")
     assert (error["n_prompt_tokens"], error["n_ctx"]) == (601, CONTEXT)
+    chat = {"messages": [{"role": "user", "content": "a" * 600}], "stream": stream}
+    error = client.post("/chat/completions", json=chat).json()["error"]
+    assert (error["type"], error["code"]) == ("exceed_context_size_error", "context_length_exceeded")
+    assert error["n_prompt_tokens"] > error["n_ctx"] == CONTEXT
 
 
 def test_llama_vims_warm_up_caches_the_other_files_for_its_suggestion(client):

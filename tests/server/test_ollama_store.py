@@ -107,6 +107,7 @@ def test_a_pull_stops_when_its_client_leaves_and_the_next_resumes(hub, client):
     hub.is_slow = True
     pulling = client.pull("me/slow", stream=True)
     arrived_bytes = next(each.completed for each in pulling if each.completed)
+    assert "a pull is running" in refusal(client.delete, "me/slow")[1]
     pulling.close()
     wait_until(lambda: hub.hang_ups)
     hub.is_slow = False
@@ -179,4 +180,5 @@ def test_another_machine_needs_the_key(method, path):
     with llmrun.Pool() as pool:
         assert asyncio.run(status(pool)) == 403
         assert asyncio.run(status(pool, ["key"])) == 401
+        assert asyncio.run(status(pool, ["key"], {"X-Api-Key": "key", "Origin": "https://other.example"})) == 403
         assert asyncio.run(status(pool, ["key"], {"Authorization": "Bearer key"})) == 404

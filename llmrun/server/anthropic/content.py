@@ -7,10 +7,11 @@ from llmrun.chat.messages import text_of
 from llmrun.server.chat_fields import known_parts
 from llmrun.server.http import Json
 from llmrun.server.ignored_fields import note_ignored
-from llmrun.server.request_fields import optional_object, supported_fields
+from llmrun.server.request_fields import Unsupported, optional_object, supported_fields
 
 _BLOCKS = "messages[].content[]"
-_METADATA = ("type", "cache_control", "signature", "data", "caller", "citations")
+_METADATA = ("type", "cache_control", "signature", "data", "caller")
+_UNSUPPORTED: Unsupported = {"citations": ({}, {"enabled": False})}
 
 
 def chat_messages(name: str, role: str, content: str | list[Json], is_newest: bool) -> Iterator[Json]:
@@ -50,7 +51,7 @@ def text_of_blocks(name: str, content: object, where: str, is_newest: bool) -> s
 
 def _tool_message(name: str, block: Json, is_newest: bool) -> Json:
     result = _fields(block, "tool_use_id", "content", "is_error")
-    text = text_of_blocks(f"A tool_result in {name}", result.get("content", ""), f"{_BLOCKS}.content[]", is_newest)
+    text = text_of_blocks(f"A tool_result in {name}", result.get("content") or "", f"{_BLOCKS}.content[]", is_newest)
     if result.get("is_error"):
         text = f"Error: {text}"
     return {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": text}
@@ -70,8 +71,10 @@ def _parts(block: object) -> list[Any]:
 
 def _captions(block: Any, *names: str) -> list[Json]:
     fields = _fields(block, "source", "content", *names)
+    if isinstance(source := fields.get("source"), dict):
+        supported_fields(source, ("type", "data", "content"), ("media_type",), where=f"{_BLOCKS}.source")
     return [{"type": "text", "text": fields[name]} for name in names if name in fields]
 
 
 def _fields(block: Json, *known: str) -> Json:
-    return supported_fields(block, known, _METADATA, where=_BLOCKS)
+    return supported_fields(block, known, _METADATA, _UNSUPPORTED, _BLOCKS)

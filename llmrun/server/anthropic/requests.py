@@ -13,21 +13,15 @@ from llmrun.config.template_options import NO_BUDGET, TemplateOptions
 from llmrun.runtime.info import spec_of
 from llmrun.server import openapi
 from llmrun.server.anthropic.content import chat_messages, text_of_blocks
-from llmrun.server.chat_fields import function_tools
+from llmrun.server.chat_fields import TOOL_UNSUPPORTED, function_tools
 from llmrun.server.http import Body, Items, Json
+from llmrun.server.ignored_fields import note_ignored
 from llmrun.server.reasoning_fields import ReasoningFields, level_of_effort
-from llmrun.server.request_fields import Unsupported, supported_fields
+from llmrun.server.request_fields import ONE_PLAIN_CHOICE, Unsupported, supported_fields
 from llmrun.server.sampling_fields import FORMAT_FIELDS, pop_format_keywords, sampling_keywords
 
 _METADATA = ("metadata", "cache_control", "service_tier", "speed", "inference_geo", "user_profile_id", "workspace_id")
-_UNSUPPORTED: Unsupported = {
-    "mcp_servers": ([],),
-    "n": (1,),
-    "n_cmpl": (1,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "prompt_logprobs": (False,),
-}
+_UNSUPPORTED: Unsupported = {**ONE_PLAIN_CHOICE, "mcp_servers": ([],)}
 _TOOL_FIELDS = ("name", "description", "input_schema", "strict", "input_examples")
 _TOOL_METADATA = ("type", "cache_control", "eager_input_streaming", "defer_loading")
 _TOOL_CHOICE_MODES = {"auto": "auto", "any": "required", "none": "none"}
@@ -50,13 +44,13 @@ class ToolChoice(Body):
 
     type: Literal["auto", "any", "none", "tool"] = "auto"
     name: str | None = None
-    disable_parallel_tool_use: bool | None = None
+    disable_parallel_tool_use: bool | int | None = None
 
 
 class OutputConfig(Body):
     """Says how hard the model thinks, and what form its text has."""
 
-    effort: str | None = None
+    effort: str | bool | None = None
     format: dict[str, Any] | None = None
 
 
@@ -87,7 +81,11 @@ class MessagesRequest(ReasoningFields, extra="allow"):
 
     def options(self, model: Model) -> Json:
         """Returns the keywords for the Python API. Raises ArgumentError for a field that llmrun doesn't support."""
-        extra = (self.model_extra or {}) | ({"stop": self.stop_sequences} if self.stop_sequences else {})
+        extra = dict(self.model_extra or {})
+        if extra.get("stop") is None:
+            extra["stop"] = self.stop_sequences
+        elif self.stop_sequences:
+            note_ignored("stop_sequences")
         keywords = sampling_keywords(extra, FORMAT_FIELDS, _METADATA, _UNSUPPORTED)
         format = self.output_config and self.output_config.format
         keywords |= pop_format_keywords(keywords, {"output_config.format": format, "output_format": self.output_format})
@@ -105,9 +103,12 @@ class MessagesRequest(ReasoningFields, extra="allow"):
     def _levels(self) -> dict[str, bool | str | None]:
         """Adds the effort, which counts only beside `thinking`."""
         levels = super()._levels()
-        effort = level_of_effort("output_config.effort", self.output_config and self.output_config.effort)
+        given = self.output_config and self.output_config.effort
         if self.thinking and levels["thinking"]:
+            effort = level_of_effort("output_config.effort", given)
             levels["thinking"] = _effort_for_budget(self.thinking.budget_tokens) if effort is None else effort
+        elif given:
+            note_ignored("effort", "output_config")
         return levels
 
     def _is_reasoning_chosen(self, model: Model) -> bool:
@@ -128,7 +129,7 @@ def _effort_for_budget(budget_tokens: int | None) -> bool | str:
 
 def _function_tool(tool: Json) -> Json:
     """Returns a tool in OpenAI's form, with its examples at the end of its description."""
-    fields = supported_fields(tool, _TOOL_FIELDS, _TOOL_METADATA, where="tools[]")
+    fields = supported_fields(tool, _TOOL_FIELDS, _TOOL_METADATA, TOOL_UNSUPPORTED, "tools[]")
     if examples := fields.pop("input_examples", None):
         description = text("A tool's description", fields.get("description", ""))
         fields["description"] = f"{description}\nExamples of input: {json.dumps(examples, ensure_ascii=False)}".lstrip()

@@ -16,7 +16,7 @@ from llmrun.server.http import Json, encode_json, post_route
 from llmrun.server.llama_server.dialect import LlamaServerDialect
 from llmrun.server.llama_server.replies import CompletionFormat, ReplyOptions, generation_settings
 from llmrun.server.llama_server.requests import CompletionRequest, GenerationRequest, InfillRequest
-from llmrun.server.prompts import prompts_of
+from llmrun.server.prompts import check_choices, prompts_of
 from llmrun.server.reply_fields import reply_model_name
 from llmrun.server.routing import Router
 from llmrun.server.samplers import sampler_names
@@ -68,8 +68,7 @@ def _prepare(
 def _check_size(options: ReplyOptions) -> None:
     """Bounds the number of results, and what they repeat of the request."""
     results = options.choices_per_prompt * max(1, len(options.prompts))
-    if results > limits.CHOICES:
-        raise ArgumentError(f"That asks for {results} choices in all. Ask for {limits.CHOICES} at most.")
+    check_choices(results)
     repeated = results * len(encode_json(options.settings))
     repeated += options.choices_per_prompt * sum(map(len, options.prompts))
     if repeated > limits.BODY_BYTES:

@@ -15,8 +15,6 @@ from llmrun.server.samplers import with_samplers
 from llmrun.server.sampling_fields import sampling_keywords
 
 _UNSUPPORTED: Unsupported = {
-    "grammar_lazy": (False,),
-    "image_data": ([],),
     "prompt_logprobs": (False,),
     "n_indent": (0,),  # /infill declares these two
     "t_max_predict_ms": (0, -1),

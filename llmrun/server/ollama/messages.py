@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from llmrun import ArgumentError
+from llmrun.config import checks
 from llmrun.server.chat_fields import known_messages, known_tools
 from llmrun.server.http import Json
 
@@ -14,7 +15,7 @@ _BYTES_PER_NUMBER = 3  # of a `context`, so that each fits the 32 bits in which 
 
 def chat_messages(messages: Sequence[Json]) -> list[Json]:
     """Returns the messages without their unknown fields, and notes these."""
-    return known_messages([_chat_message(each) for each in messages])
+    return known_messages(_with_thinking_joined([_chat_message(each) for each in messages]))
 
 
 def chat_tools(tools: list[Any] | None) -> Any:
@@ -54,11 +55,29 @@ def _chat_message(message: Json) -> Json:
     result = {_RENAMED_KEYS.get(key, key): value for key, value in message.items() if key != "images"}
     if isinstance(role := result.get("role"), str):
         result["role"] = role.lower()
-    if result.get("content") is None:
+    if not result.get("content"):
         result["content"] = ""
     if message.get("images"):
         result["content"] = [{"type": "image"}, {"type": "text", "text": result["content"]}]
     return result
+
+
+def _with_thinking_joined(messages: Sequence[Json]) -> list[Json]:
+    """Makes a message of the role `thinking`, as Continue sends it, the reasoning of the assistant's message after it.
+
+    With no such message, it is of a reply that was stopped, and is left out.
+    """
+    joined = []
+    thinking = ""
+    for index, message in enumerate(messages):
+        if message.get("role") == "thinking":
+            thinking += checks.text(f"messages[{index}].content", message["content"])
+            continue
+        if thinking and message.get("role") == "assistant" and not message.get("reasoning_content"):
+            message = message | {"reasoning_content": thinking}
+        joined.append(message)
+        thinking = ""
+    return joined
 
 
 def _without_zero_values(schema: object) -> object:

@@ -125,11 +125,11 @@ class OllamaChatRequest(_GenerationRequest):
         return not self.messages
 
     def start(self, model: Model) -> Stream:
-        """Starts the reply, which continues a last message of the assistant's unless that has calls or a format."""
+        """Starts the reply. Without a format, it continues a last message of the assistant's that has no calls."""
         keywords = self.keywords(model)
         messages = chat_messages(self.messages or ())
-        *earlier, last = messages
-        if earlier and last.get("role") == "assistant" and not last.get("tool_calls") and "schema" not in keywords:
+        last = messages[-1] if len(messages) > 1 else {}
+        if last.get("role") == "assistant" and not last.get("tool_calls") and "schema" not in keywords:
             keywords["continue_final_message"] = True
         return model.stream(messages, tools=chat_tools(self.tools), **keywords)
 

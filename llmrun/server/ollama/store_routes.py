@@ -29,15 +29,16 @@ _log = logging.getLogger("llmrun")
 
 def routes(pool: Pool) -> Router:
     router = Router("/api", DIALECT, is_control=True)
+    open_pulls: set[_PullResponse] = set()
 
     @post_route(router, "/pull", PullRequest)
     def pull(body: PullRequest) -> Response:
-        return _PullResponse(pool, _name_in(body), is_streamed=body.stream is not False)
+        return _PullResponse(pool, _name_in(body), body.stream is not False, open_pulls)
 
     @router.delete("/delete", openapi_extra=openapi.operation(NamingRequest))
     async def delete(request: Request) -> Response:
         data = await request.body()
-        await run_in_thread(lambda: _delete(pool, _name_in(parse_body(data, NamingRequest))))
+        await run_in_thread(lambda: _delete(pool, _name_in(parse_body(data, NamingRequest)), bool(open_pulls)))
         return Response()
 
     return router
@@ -48,10 +49,14 @@ class _Abandoned(BaseException):
 
 
 class _PullResponse(Response):
-    """Runs one pull on a thread, and reports it from the event loop. However the response ends, the pull stops."""
+    """Runs one pull on a thread, and reports it from the event loop. However the response ends, the pull stops.
 
-    def __init__(self, pool: Pool, name: str, is_streamed: bool) -> None:
+    It is in `open_pulls` for as long as its thread runs.
+    """
+
+    def __init__(self, pool: Pool, name: str, is_streamed: bool, open_pulls: set["_PullResponse"]) -> None:
         super().__init__()
+        self._open_pulls = open_pulls
         self._pool = pool
         self._name = name
         self._is_streamed = is_streamed
@@ -83,6 +88,7 @@ class _PullResponse(Response):
 
     def _pull(self) -> tuple[Json, int]:
         """Returns the last event, and the status for a response that has not begun."""
+        self._open_pulls.add(self)
         try:
             with watched_by(self._note):
                 pull_into(self._pool, self._name)
@@ -93,6 +99,8 @@ class _PullResponse(Response):
             return DIALECT.error_body(str(error), 400), 400
         except Error as error:
             return DIALECT.describe(error)
+        finally:
+            self._open_pulls.discard(self)
         _log.info("Pulled %s.", brief(self._name))
         return {"status": "success"}, 200
 
@@ -110,8 +118,7 @@ class _PullResponse(Response):
         events += map(_progress_event, moved or list(steps.values())[-1:])
         if not self._has_begun:
             self._has_begun = True
-            headers = [(b"content-type", DIALECT.content_type.encode()), (b"cache-control", b"no-cache")]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send(DIALECT.stream_start())
         text = "".join(map(DIALECT.frame, [*events, outcome] if outcome else events))
         await send({"type": "http.response.body", "body": text.encode(), "more_body": not outcome})
 
@@ -134,7 +141,7 @@ def _name_in(body: NamingRequest) -> str:
     return body.model_name
 
 
-def _delete(pool: Pool, name: str) -> None:
+def _delete(pool: Pool, name: str, is_pulling: bool) -> None:
     """Deletes what `llmrun rm` would for that name, once the pool has let go of it."""
     removal = None
     with contextlib.suppress(UnknownModelError):
@@ -146,6 +153,8 @@ def _delete(pool: Pool, name: str) -> None:
                 "`llmrun ls` shows where it is."
             )
         raise UnknownModelError(f"{brief(name)} is not among the models that `llmrun ls` shows. Nothing was deleted.")
+    if is_pulling and not removal.model:
+        raise ArgumentError(f"{name} is not whole, and a pull is running, so nothing was deleted. Stop that first.")
     try:
         with withdrawing(pool, removal.model) if removal.model else contextlib.nullcontext():
             freed_bytes = removal.delete()

@@ -10,6 +10,7 @@ from fastapi import Response
 from llmrun import ArgumentError, Model, Pool
 from llmrun.outputs import Results
 from llmrun.server import limits
+from llmrun.server.dialects import EmbeddingsDialect
 from llmrun.server.http import Body, Items, Json, json_response, post_route
 from llmrun.server.prompts import prompts_of
 from llmrun.server.reply_fields import reply_model_name, with_dimensions
@@ -63,16 +64,22 @@ class RerankRequest(_PoolingRequest):
     def candidates(self) -> list[Any]:
         """Returns the texts to score."""
         documents = value_of_synonyms("lists", {"documents": self.documents, "texts": self.texts})
-        if not documents:
-            raise ArgumentError("documents must list at least one text.")
+        if documents is None:
+            raise ArgumentError("The request has nothing to score. Send `documents`.")
         return [
             supported_fields(each, ("text",), where="documents[]").get("text") if isinstance(each, dict) else each
             for each in documents
         ]
 
 
+class LlamaServerRerankRequest(RerankRequest):
+    """Holds the body of /rerank, where llama-server refuses an empty list."""
+
+    documents: Items[str | dict[str, Any]] | None = pydantic.Field(None, min_length=1, max_length=limits.TEXTS)
+
+
 def routes(pool: Pool) -> Router:
-    router = Router()
+    router = Router(dialect=EmbeddingsDialect())
 
     @post_route(router, "/v1/embeddings", EmbeddingsRequest)
     def embed(body: EmbeddingsRequest) -> Response:
@@ -88,7 +95,6 @@ def routes(pool: Pool) -> Router:
             data.append({"object": "embedding", "index": index, "embedding": embedding})
         return json_response(_head(reply_model_name(model, body.model), vectors) | {"data": data})
 
-    @post_route(router, "/v1/rerank", RerankRequest, ["/rerank", "/reranking", "/v1/reranking", "/v2/rerank"])
     def rerank(body: RerankRequest) -> Response:
         model = pool.get(body.model or None)
         texts = body.candidates()
@@ -96,16 +102,18 @@ def routes(pool: Pool) -> Router:
         scores = model.rerank(body.query, texts, truncate=body.truncates(model))
         results = []
         for index in sorted(range(len(scores)), key=lambda index: -scores[index])[:top_n]:
-            result: Json = {"index": index, "score" if body.texts else "relevance_score": scores[index]}
+            result: Json = {"index": index, "score" if body.texts is not None else "relevance_score": scores[index]}
             if body.return_documents:
                 result["document"] = {"text": texts[index]}
             if body.return_text:
                 result["text"] = texts[index]
             results.append(result)
-        if body.texts:
+        if body.texts is not None:
             return json_response(results)
         return json_response(_head(reply_model_name(model, body.model), scores) | {"results": results})
 
+    post_route(router, "/v1/rerank", RerankRequest, ["/v2/rerank"])(rerank)
+    post_route(router, "/rerank", LlamaServerRerankRequest, ["/reranking", "/v1/reranking"])(rerank)
     return router
 
 

@@ -10,7 +10,7 @@ from llmrun.server import limits, openapi
 from llmrun.server.chat_fields import known_messages, known_tool_choice, known_tools
 from llmrun.server.http import Body, Json
 from llmrun.server.openapi import FLAG, OBJECT, TEXT
-from llmrun.server.prompts import prompts_of
+from llmrun.server.prompts import check_choices, prompts_of
 from llmrun.server.reasoning_fields import ReasoningFields
 from llmrun.server.request_fields import Unsupported
 from llmrun.server.sampling_fields import FORMAT_FIELDS, pop_format_keywords, sampling_keywords
@@ -115,8 +115,8 @@ class CompletionRequest(GenerationRequest):
         """Returns the prompts, and checks the limits that count all of them together."""
         prompts = prompts_of(model, "prompt", self.prompt, MAX_CHOICES)
         n = options.get("n")
-        if isinstance(n, int) and n <= MAX_CHOICES and n * len(prompts) > limits.CHOICES:
-            raise ArgumentError(f"That asks for {n * len(prompts)} choices in all. Ask for {limits.CHOICES} at most.")
+        if isinstance(n, int) and n <= MAX_CHOICES:
+            check_choices(n * len(prompts))
         biases = options.get("logit_bias")
         if isinstance(biases, dict | list) and len(biases) * len(prompts) > limits.BIASES:
             raise ArgumentError(f"logit_bias counts for each prompt, and may have {limits.BIASES:,} entries in all.")

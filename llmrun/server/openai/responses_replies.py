@@ -34,6 +34,8 @@ class ResponsesFormat(BlockFormat):
             "object": "response",
             "created_at": int(time.time()),
             "store": False,
+            "background": False,
+            "truncation": "disabled",
             "status": "in_progress",
             "output": [],
             "error": None,

@@ -15,24 +15,21 @@ from llmrun.server.ignored_fields import note_ignored
 from llmrun.server.openai.requests import METADATA, StreamOptions
 from llmrun.server.openai.responses_replies import NAMESPACE_SEPARATOR
 from llmrun.server.reasoning_fields import ReasoningFields
-from llmrun.server.request_fields import Unsupported, supported_fields
+from llmrun.server.request_fields import ONE_PLAIN_CHOICE, Unsupported, supported_fields
 from llmrun.server.sampling_fields import FORMAT_FIELDS, pop_format_keywords, sampling_keywords
 
 _UNSUPPORTED: Unsupported = {
+    **ONE_PLAIN_CHOICE,
     "background": (False,),
     "prompt": (),  # a template that OpenAI stores
-    "n": (1,),
-    "n_cmpl": (1,),
-    "top_logprobs": (0,),
-    "logprobs": (False,),
-    "prompt_logprobs": (False,),
 }
 _STATEFUL_FIELDS = ("previous_response_id", "conversation")
 _NOT_STORED = "llmrun stores no responses. Send the whole conversation as input, with store set to false."
+_METADATA = (*METADATA, "client_metadata")
 _ECHOED_FIELDS = {
-    *("instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens", "reasoning", "text"),
+    *("instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"),
     *SETTINGS,
-    *METADATA,
+    *_METADATA,
 }
 # The fields of each type of input item that llmrun reads.
 _ITEM_FIELDS = {
@@ -85,8 +82,7 @@ class ResponsesRequest(ReasoningFields, extra="allow"):
                 raise ArgumentError(f"{name} can't be used: {_NOT_STORED}")
         if "message.output_text.logprobs" in (self.include or ()):
             raise ArgumentError("This route gives no logprobs. Use /v1/chat/completions for them.")
-        metadata = (*METADATA, *_STATEFUL_FIELDS, "client_metadata")
-        keywords = sampling_keywords(extra, FORMAT_FIELDS, metadata, _UNSUPPORTED)
+        keywords = sampling_keywords(extra, FORMAT_FIELDS, (*_METADATA, *_STATEFUL_FIELDS), _UNSUPPORTED)
         keywords |= pop_format_keywords(keywords, {"text.format": self.text and self.text.format})
         if self.max_output_tokens is not None:
             keywords["max_tokens"] = self.max_output_tokens
@@ -100,8 +96,12 @@ class ResponsesRequest(ReasoningFields, extra="allow"):
         }
 
     def echoed_fields(self) -> Json:
-        """Returns the fields that the response object repeats."""
-        return self.model_dump(include=_ECHOED_FIELDS, exclude_none=True)
+        """Returns the fields that the response object repeats. `reasoning` and `text` have their hints too."""
+        echoed = self.model_dump(include=_ECHOED_FIELDS, exclude_none=True)
+        for name, given in {"reasoning": self.reasoning, "text": self.text}.items():
+            if given is not None:
+                echoed[name] = given.model_dump(exclude_unset=True) | (given.model_extra or {})
+        return echoed
 
     def _items(self) -> list[Json]:
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input

@@ -8,7 +8,7 @@ from llmrun import Model, Pool
 from llmrun.runtime.info import Info
 from llmrun.runtime.model import render_chat
 from llmrun.server.chat_fields import chat_options_of
-from llmrun.server.dialects import ResponsesDialect
+from llmrun.server.dialects import LlamaServerChatDialect, ResponsesDialect
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import Json, json_response, post_route
 from llmrun.server.openai.replies import ChatFormat, CompletionFormat, ReplyOptions
@@ -25,15 +25,18 @@ _LLAMA_SERVER_STATES = {"ready": "loaded", "unloaded": "unloaded", "stopped": "u
 def routes(pool: Pool) -> list[Router]:
     router = Router()
     responses_router = Router(dialect=ResponsesDialect())
+    llama_server_router = Router(dialect=LlamaServerChatDialect())
     started_at = int(time.time())
 
-    @post_route(router, "/v1/chat/completions", ChatCompletionRequest, ["/chat/completions"])
     def chat(body: ChatCompletionRequest) -> Response:
         model = pool.get(body.model or None)
         options = body.options(model)
         stream = model.stream(body.conversation(), **options)
         format = ChatFormat(_reply_options(model, body, options))
         return GenerationResponse([stream], format, bool(body.stream), body.omits_reasoning)
+
+    post_route(router, "/v1/chat/completions", ChatCompletionRequest)(chat)
+    post_route(llama_server_router, "/chat/completions", ChatCompletionRequest)(chat)
 
     @post_route(router, "/v1/chat/completions/input_tokens", ChatCompletionRequest, ["/chat/completions/input_tokens"])
     def count_chat(body: ChatCompletionRequest) -> Response:
@@ -83,7 +86,7 @@ def routes(pool: Pool) -> list[Router]:
             raise HTTPException(404, f"There is no model {name!r} here. There is: {', '.join(cards)}.")
         return json_response(cards[match])
 
-    return [router, responses_router]
+    return [router, responses_router, llama_server_router]
 
 
 def _count_tokens(pool: Pool, body: ChatCompletionRequest | ResponsesRequest) -> Response:
