@@ -140,7 +140,7 @@ def test_show_describes_a_model_without_loading_it(http, client):
     assert (shown.details.parameter_size, shown.details.quantization_level) == ("242.9K", "Q4_K_M")
     assert (shown.modelinfo["llama.context_length"], shown.modelinfo["llama.block_count"]) == (1024, 6)
     assert "llama.odd" not in shown.modelinfo  # JSON has no NaN, and Go would refuse the whole reply
-    parameters = [tuple(line.split(maxsplit=1)) for line in shown.parameters.splitlines()]
+    parameters = [tuple(line.split(" ", 1)) for line in shown.parameters.splitlines()]
     expected = [("num_ctx", "1024"), ("temperature", "0.25"), ("num_predict", "9"), ("stop", '"a b"'), ("stop", '"c"')]
     assert set(expected) <= set(parameters)
     assert post(http, "show", model="coder:1b").json()["system"] == "Be brief."

@@ -55,7 +55,7 @@ def show_card(info: Info, system: str | None) -> Json:
     return {
         "modelfile": "",
         "license": str(spec.header.metadata.get("general.license", "")),
-        "parameters": "\n".join(f"{name:30} {json.dumps(value)}" for name, value in _parameters(info)),
+        "parameters": "\n".join(f"{name} {json.dumps(value)}" for name, value in _parameters(info)),
         "template": info.chat_template,
         "system": system or spec.options.system or "",
         "model_info": model_info,
