@@ -1,31 +1,11 @@
-"""Answers what a node of a JSON Schema allows, through references and unions.
+"""Answers what a node of a JSON Schema allows. As in `schema_alternatives`, what makes no sense restricts nothing."""
 
-A schema comes from a client and may be malformed, so a node may be any value. `root` is the whole schema, in which
-references are looked up. What makes no sense in a node restricts nothing.
-"""
-
-import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import NamedTuple
 
-from llmrun.chat.schemas import MAX_DEPTH, Schema
+from llmrun.chat.schema_alternatives import properties_of, type_of, typed_alternatives
+from llmrun.chat.schemas import Schema
 
-_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-_ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
-# Tools that are described by hand often have Python's names for types.
-_TYPE_NAMES = {each: each for each in (*_ALL_TYPES, "integer")} | {
-    "str": "string",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
-    "list": "array",
-    "tuple": "array",
-    "dict": "object",
-}
-
-_LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
-_UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _NUMBER_LIMITS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf")
 # What `typed_alternatives` leaves in a node, and the other functions here take no account of.
 _UNENFORCED = ("$ref", "allOf", "anyOf", "oneOf", "not", "if")
@@ -37,7 +17,7 @@ _UNENFORCED_BY_TYPE = {
     ),
 }
 
-_FOLLOWED_LEVELS = 4  # of unions in unions, or of arrays in arrays; a schema may refer to itself
+_CHECKED_LEVELS = 4  # of a value, in `may_be`
 
 
 class ObjectShape(NamedTuple):
@@ -57,32 +37,10 @@ class ArrayShape(NamedTuple):
     most: int | None
 
 
-def resolved(root: Schema, node: object) -> Schema:
-    """Returns the node with its reference followed. One that leads nowhere stays."""
-    for _ in range(MAX_DEPTH):
-        if not isinstance(node, dict) or not str(node.get("$ref")).startswith("#"):
-            break
-        target: Any = root
-        try:
-            for step in node["$ref"].split("/")[1:]:
-                key = unquote(step).replace("~1", "/").replace("~0", "~")  # JSON Pointer's escapes
-                target = target[int(key) if isinstance(target, list) else key]
-            node = _merged(target, {key: value for key, value in node.items() if key != "$ref"})
-        except (LookupError, TypeError, ValueError):
-            break
-    return node if isinstance(node, dict) else {}
-
-
-def typed_alternatives(root: Schema, node: object) -> list[Schema]:
-    """Splits a node into the schemas that it is a union of. There is at least one, and each has exactly one type."""
-    found = [typed for each in _branches(root, node, _FOLLOWED_LEVELS) for typed in _by_type(each)]
-    return found or list(_by_type({}))
-
-
-def may_be(root: Schema, node: object, value: object, depth: int = _FOLLOWED_LEVELS) -> bool:
+def may_be(root: Schema, node: object, value: object, depth: int = _CHECKED_LEVELS) -> bool:
     """Returns whether the node allows the value, going by types and enums alone."""
     for each in typed_alternatives(root, node):
-        if each["type"].replace("integer", "number") == _type_of(value) and value in each.get("enum", [value]):
+        if each["type"].replace("integer", "number") == type_of(value) and value in each.get("enum", [value]):
             items = value if depth and isinstance(value, list) else ()
             if all(may_be(root, item_of(each, index), item, depth - 1) for index, item in enumerate(items)):
                 return True
@@ -132,66 +90,12 @@ def unenforced_keywords(node: Schema) -> set[str]:
     return node.keys() & (*_UNENFORCED, *_UNENFORCED_BY_TYPE.get(node["type"], ()))
 
 
-def properties_of(node: Schema) -> Schema:
-    """Returns the properties that the node itself lists."""
-    listed = node.get("properties")
-    return listed if isinstance(listed, dict) else {}
-
-
 def keys_in(node: object) -> Iterator[str]:
     """Yields the names of all the properties that are listed anywhere in the node."""
     if isinstance(node, dict):
         yield from properties_of(node)
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
         yield from keys_in(child)
-
-
-def _branches(root: Schema, node: object, depth: int) -> Iterator[Schema]:
-    """Yields the branches of a node's unions, each together with what the node asks of all of them."""
-    node = resolved(root, node)
-    key = next((each for each in ("allOf", "anyOf", "oneOf") if isinstance(node.get(each), list)), None)
-    if not (key and depth):
-        yield node
-        return
-    shared = {name: value for name, value in node.items() if name != key}
-    parts = [resolved(root, each) for each in node[key] if each is not False]
-    for each in [functools.reduce(_merged, parts, shared)] if key == "allOf" else (_merged(shared, p) for p in parts):
-        yield from _branches(root, each, depth - 1)
-
-
-def _by_type(node: Schema) -> Iterator[Schema]:
-    """Yields a node without unions once for each type that it allows."""
-    values = [node["const"]] if "const" in node else node.get("enum")
-    if values and isinstance(values, list):
-        for kind in dict.fromkeys(map(_type_of, values)):
-            of_kind = [each for each in values if _type_of(each) == kind]
-            yield from map(_only, of_kind) if kind in ("object", "array") else [{"type": kind, "enum": of_kind}]
-    else:
-        rest = {key: value for key, value in node.items() if key != "enum"}
-        kinds = _types_of(node) or (["object"] if "properties" in node else _ALL_TYPES)
-        yield from (rest | {"type": each} for each in kinds)
-    if node.get("nullable") is True:  # as OpenAPI writes it
-        yield {"type": "null"}
-
-
-def _only(value: dict[str, object] | list[object]) -> Schema:
-    """Returns a schema that allows just this object or array."""
-    if isinstance(value, list):
-        items = [{"const": each} for each in value]
-        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(value)}
-    properties = {key: {"const": each} for key, each in value.items()}
-    return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
-
-
-def _types_of(node: Schema) -> list[str]:
-    """Returns the types that the node names, or none if one of them is unknown."""
-    given = node.get("type")
-    names = [str(each).strip().lower() for each in (given if isinstance(given, list) else str(given).split(","))]
-    return [_TYPE_NAMES[each] for each in names] if _TYPE_NAMES.keys() >= set(names) else []
-
-
-def _type_of(value: object) -> str:
-    return _TYPES.get(type(value), "null")
 
 
 def _required_of(node: Schema) -> list[str]:
@@ -204,34 +108,3 @@ def _counts(node: Schema, least_key: str, most_key: str) -> tuple[int, int | Non
         each if type(each) is int and 0 <= each < 2**31 else None for each in map(node.get, (least_key, most_key))
     )
     return (least or 0, most) if most is None or (least or 0) <= most else (0, None)
-
-
-def _merged(first: Schema, second: Schema) -> Schema:
-    """Returns a schema that asks what both do, except that the properties of either are allowed."""
-    both = first | second
-    unmerged = {}
-    for key in first.keys() & second.keys():
-        ours, theirs = first[key], second[key]
-        if ours == theirs:
-            continue
-        if key == "properties":
-            ours, theirs = properties_of(first), properties_of(second)
-            both[key] = ours | {k: {"allOf": [ours[k], v]} if k in ours else v for k, v in theirs.items()}
-        elif key == "items":
-            both[key] = {"allOf": [ours, theirs]}
-        elif key in ("required", "allOf") and isinstance(ours, list) and isinstance(theirs, list):
-            both[key] = ours + theirs
-        elif key == "enum" and isinstance(ours, list) and isinstance(theirs, list):
-            both[key] = [each for each in ours if each in theirs]
-        elif key == "type":
-            both[key] = _common_types(_types_of(first), _types_of(second)) or theirs
-        elif key in (*_LOWER_BOUNDS, *_UPPER_BOUNDS) and {type(ours), type(theirs)} <= {int, float}:
-            both[key] = max(ours, theirs) if key in _LOWER_BOUNDS else min(ours, theirs)
-        elif key in ("pattern", "multipleOf", "anyOf", "oneOf"):
-            unmerged[key] = ours
-    return _merged(both, {"allOf": [unmerged]}) if unmerged else both
-
-
-def _common_types(ours: list[str], theirs: list[str]) -> list[str]:
-    ours, theirs = ([*each, "integer"] if "number" in each else each for each in (ours, theirs))
-    return [each for each in ours if each in theirs]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from llmrun.chat.schema_queries import properties_of
+from llmrun.chat.schema_alternatives import properties_of
 from llmrun.chat.schemas import Schema
 
 _ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")

@@ -21,7 +21,8 @@ from llmrun.chat.tool_calls.formats.detection import (
     FormatDetector,
     probe_calls,
 )
-from llmrun.chat.tool_calls.formats.families import Family, family_of, trained_format
+from llmrun.chat.tool_calls.formats.families import Family, family_of
+from llmrun.chat.tool_calls.formats.known_formats import trained_format
 from llmrun.chat.tool_calls.formats.printed_format import PYTHON_PAIRS, PrintedFormat
 from llmrun.errors import RunawayError, TemplateError
 from llmrun.text import patterns

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from llmrun.chat.lark import NOTHING, Lark, literal
-from llmrun.chat.schema_queries import members_of, typed_alternatives
+from llmrun.chat.schema_alternatives import typed_alternatives
+from llmrun.chat.schema_queries import members_of
 from llmrun.chat.schema_rewriting import for_grammar
 from llmrun.chat.schemas import Schema
 from llmrun.chat.tool_calls.definitions import Tool

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmrun.chat.schema_queries import may_be, resolved
+from llmrun.chat.schema_alternatives import resolved
+from llmrun.chat.schema_queries import may_be
 from llmrun.chat.schemas import Schema, schema_of
 from llmrun.config import checks
 from llmrun.errors import ArgumentError, did_you_mean

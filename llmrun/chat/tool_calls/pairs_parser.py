@@ -2,7 +2,8 @@
 
 import contextlib
 
-from llmrun.chat.schema_queries import item_of, may_be, members_of, typed_alternatives
+from llmrun.chat.schema_alternatives import typed_alternatives
+from llmrun.chat.schema_queries import item_of, may_be, members_of
 from llmrun.chat.schemas import Schema
 from llmrun.chat.tool_calls.formats.call_format import FREE_KEY, BareStrings, Literals, Pairs
 from llmrun.chat.tool_calls.value_parser import Emit, Parsing, Scanner, ValueParser, as_json, parsed

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from llmrun.chat.lark import NOTHING, Lark, literal, regex, without
-from llmrun.chat.schema_queries import items_of, members_of, typed_alternatives, unenforced_keywords
+from llmrun.chat.schema_alternatives import typed_alternatives
+from llmrun.chat.schema_queries import items_of, members_of, unenforced_keywords
 from llmrun.chat.schema_rewriting import part_of
 from llmrun.chat.schemas import Schema
 from llmrun.chat.tool_calls import scalar_grammar

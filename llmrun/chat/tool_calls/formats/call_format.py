@@ -9,7 +9,7 @@ A model has several formats. Those with the same tail may follow each other's ca
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -107,6 +107,13 @@ class CallFormat:
             patterns += [pairs.first, pairs.next, pairs.assign, pairs.close]
             patterns += [pairs.bare_strings.assign] if pairs.bare_strings else []
         return *(unescaped(each.replace(SPACE, "")) for each in patterns), self.literals.quote
+
+    def without_trigger(self) -> "CallFormat":
+        """Returns the format for a marker that prose may hold too, so that only a tool's name after it makes a call."""
+        return replace(self, trigger="", lead=self.whole_lead)
+
+
+Formats = tuple[CallFormat, ...]
 
 
 class Opening(NamedTuple):
