@@ -2,7 +2,9 @@
 
 import functools
 import json
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -12,7 +14,11 @@ from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import ArgumentError
 from llmrun.types.constraints import ON_ONE_LINE, Constraint, ResponseFormat
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+# Each key of an object that may come next takes an item or two in a row.
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False, precompute_large_lexemes=False)
+# llguidance follows references by recursion, and a chain of a thousand overflows a usual stack, which ends the process.
+# This is the most that Windows allows. Only the pages that are used take memory.
+_STACK_BYTES = 255 * 2**20
 _CACHED_GRAMMARS = 16  # an agent sends the same tools each time
 _SPECIAL_PREFIX = b"\xff"  # llguidance takes a token that starts with this byte for one that is no text
 _LONGEST_PIECE_BYTES = 64
@@ -29,7 +35,16 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Tokenizer) -> None:
         self._vocabulary = vocabulary
-        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_on_deep_stack)
+
+    def _compile_on_deep_stack(self, constraint: Constraint, markers: tuple[str, ...]) -> GrammarMatcher:
+        with ThreadPoolExecutor(1, "llmrun_llguidance") as thread:
+            usual_bytes = threading.stack_size(_STACK_BYTES)  # which holds for all threads that start from now on
+            try:
+                compiling = thread.submit(self._compile, constraint, markers)
+            finally:
+                threading.stack_size(usual_bytes)
+            return compiling.result()
 
     def _compile(self, constraint: Constraint, markers: tuple[str, ...]) -> GrammarMatcher:
         if not self._vocabulary.end_tokens:
