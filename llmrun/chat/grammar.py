@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from llmrun.chat.lark import ANY_TEXT, NOTHING, Lark, literal, not_starting_with, without
 from llmrun.chat.output_parser import Outline
+from llmrun.chat.reasoning import ReasoningFormat
 from llmrun.chat.tool_calls.call_grammar import CallGrammar
 from llmrun.chat.tool_calls.formats.call_format import CallFormat, Opening, Place
 from llmrun.text.patterns import any_text_of
@@ -59,27 +60,37 @@ class _ReplyGrammar:
         outline = self._outline
         if outline.is_free:
             return " | ".join([ANY_TEXT, *self._text_and_calls(NOTHING, outline.is_reasoning)])
-        lark = self._lark
         options = list(self._calls_at_once(_FEW_SPACES))
-        if response_format and outline.text_lead:
-            options.append(f"{lark.up_to(f'{_FEW_SPACES} {literal(outline.text_lead)}')} {_FEW_SPACES} @answer")
-        elif response_format:
-            options.append("@answer")
-        body = lark.rule(" | ".join(options))
-        if not (reasoning := outline.reasoning):
-            return body
-        rest = [f"{lark.up_to(f'{ANY_TEXT} {literal(reasoning.close)}')} {_FEW_SPACES} {body}"]
-        for opening in self._openings:
-            if opening.place is Place.REASONING:
-                rest += self._calls.from_opening(without(literal(reasoning.close)), opening)
-        if outline.is_reasoning:
-            return " | ".join(rest)
-        return f"{lark.up_to(f'{_FEW_SPACES} {literal(reasoning.open)}')} ({' | '.join(rest)}) | {body}"
+        if response_format:
+            options.append(self._formatted_answer())
+        body = self._lark.rule(" | ".join(options))
+        return self._with_reasoning(outline.reasoning, body) if outline.reasoning else body
 
     def text_without_calls(self, is_reasoning: bool) -> str:
         """Returns a terminal for any text that has no opening."""
         starts = (f"{self._text_before(each.place, is_reasoning)} {self._with_names(each)}" for each in self._openings)
         return self._lark.terminal(not_starting_with(" | ".join(starts)))
+
+    def _formatted_answer(self) -> str:
+        """Returns the grammar of an answer in the request's format, after the marker that may stand before answers."""
+        if not self._outline.text_lead:
+            return "@answer"
+        text_lead = self._lark.up_to(f"{_FEW_SPACES} {literal(self._outline.text_lead)}")
+        return f"{text_lead} {_FEW_SPACES} @answer"
+
+    def _with_reasoning(self, reasoning: ReasoningFormat, body: str) -> str:
+        """Returns the grammar of free reasoning that ends in a call or is followed by `body`, or of `body` alone."""
+        close = literal(reasoning.close)
+        up_to_close = self._lark.up_to(f"{ANY_TEXT} {close}")
+        options = [f"{up_to_close} {_FEW_SPACES} {body}"]
+        for opening in self._openings:
+            if opening.place is Place.REASONING:
+                options += self._calls.from_opening(without(close), opening)
+        inside = " | ".join(options)
+        if self._outline.is_reasoning:
+            return inside
+        up_to_open = self._lark.up_to(f"{_FEW_SPACES} {literal(reasoning.open)}")
+        return f"{up_to_open} ({inside}) | {body}"
 
     def _with_names(self, opening: Opening) -> str:
         return self._lark.pattern(opening.with_names(any_text_of(each.name for each in self._outline.tools)))
@@ -106,34 +117,51 @@ class _ReplyGrammar:
             return _ANY_SPACES if place is Place.START else ANY_TEXT
         close = literal(reasoning.close)
         if place is Place.START:
-            return self._lark.terminal(f"({ANY_TEXT} {close}){'' if is_reasoning else '?'} {_ANY_SPACES}")
-        still_reasoning = (
-            without(close) if is_reasoning else f"{_ANY_SPACES} {literal(reasoning.open)} {without(close)}"
-        )
-        return self._lark.terminal(
-            still_reasoning if place is Place.REASONING else f"{ANY_TEXT} & ~({still_reasoning})"
-        )
+            thought = f"({ANY_TEXT} {close})" if is_reasoning else f"({ANY_TEXT} {close})?"
+            return self._lark.terminal(f"{thought} {_ANY_SPACES}")
+        unclosed = without(close)
+        if not is_reasoning:
+            unclosed = f"{_ANY_SPACES} {literal(reasoning.open)} {unclosed}"
+        if place is Place.REASONING:
+            return self._lark.terminal(unclosed)
+        return self._lark.terminal(f"{ANY_TEXT} & ~({unclosed})")
 
     def _after_call(self, format: CallFormat) -> str:
         """Returns the rule for the rest of the reply after a call in this format."""
         if format.tail in self._after_calls:
             return self._after_calls[format.tail]
         lark = self._lark
-        outline = self._outline
-        name = self._after_calls[format.tail] = lark.new_name()
-        tail = lark.pattern(format.tail)
-        options = [lark.terminal(f"{lark.pattern(format.ending)} {_FEW_SPACES}")]
-        separated = [each for each in outline.formats if each.tail == format.tail and each.separator is not None]
-        separators = [Opening(each, Place.START, each.separator or "") for each in separated]
-        if outline.parallel:
-            options += (each for opening in separators for each in self._calls.from_opening(NOTHING, opening))
-        if outline.parallel and outline.is_free:
-            options += (lark.terminal(f"{tail} {ANY_TEXT}"), *self._text_and_calls(tail, is_reasoning=False))
-        elif outline.parallel:
-            options += self._calls_at_once(f"{tail} {_FEW_SPACES}")
-        elif outline.is_free:
-            text = f"({tail} {self.text_without_calls(is_reasoning=False)})"
-            others = (not_starting_with(lark.pattern(each.pattern)) for each in separators if each.pattern)
-            options.append(lark.terminal(" & ".join((text, *others))))
-        lark.define(name, " | ".join(options))
+        name = lark.new_name()
+        self._after_calls[format.tail] = name  # before its body, in which more calls lead back to it
+        end = lark.terminal(f"{lark.pattern(format.ending)} {_FEW_SPACES}")
+        others = self._with_more_calls(format) if self._outline.parallel else self._without_more_calls(format)
+        lark.define(name, " | ".join((end, *others)))
         return name
+
+    def _with_more_calls(self, format: CallFormat) -> Iterator[str]:
+        """Yields the grammars of what may follow a call, if the reply may have several."""
+        for separator in self._separators(format):
+            yield from self._calls.from_opening(NOTHING, separator)
+        tail = self._lark.pattern(format.tail)
+        if self._outline.is_free:
+            yield self._lark.terminal(f"{tail} {ANY_TEXT}")
+            yield from self._text_and_calls(tail, is_reasoning=False)
+        else:
+            yield from self._calls_at_once(f"{tail} {_FEW_SPACES}")
+
+    def _without_more_calls(self, format: CallFormat) -> Iterator[str]:
+        """Yields the grammar of the text that may follow the reply's only call, if any may."""
+        if not self._outline.is_free:
+            return
+        lark = self._lark
+        text = f"({lark.pattern(format.tail)} {self.text_without_calls(is_reasoning=False)})"
+        separators = (lark.pattern(each.pattern) for each in self._separators(format) if each.pattern)
+        yield lark.terminal(" & ".join((text, *map(not_starting_with, separators))))
+
+    def _separators(self, format: CallFormat) -> list[Opening]:
+        """Returns the ways into a call that come in place of the tail of a call in this format."""
+        return [
+            Opening(each, Place.START, each.separator)
+            for each in self._outline.formats
+            if each.tail == format.tail and each.separator is not None
+        ]

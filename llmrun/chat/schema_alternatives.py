@@ -5,6 +5,7 @@ references are looked up. What makes no sense in a node restricts nothing.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -28,12 +29,13 @@ _LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minPro
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 
 _FOLLOWED_LEVELS = 4  # of unions in unions; a schema may refer to itself
+_MAX_ALTERNATIVES = 1000  # of one node. Unions in unions multiply.
 
 
 def resolved(root: Schema, node: object) -> Schema:
     """Returns the node with its reference followed. One that leads nowhere stays."""
     for _ in range(MAX_DEPTH):
-        if not isinstance(node, dict) or not str(node.get("$ref")).startswith("#"):
+        if not isinstance(node, dict) or not is_pointer(node.get("$ref")):
             break
         target: Any = root
         try:
@@ -46,9 +48,20 @@ def resolved(root: Schema, node: object) -> Schema:
     return node if isinstance(node, dict) else {}
 
 
+def is_pointer(reference: object) -> bool:
+    """Returns whether a `$ref` is a path in its own schema, and not an anchor's name or another schema's address."""
+    return isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
+
+
 def typed_alternatives(root: Schema, node: object) -> list[Schema]:
-    """Splits a node into the schemas that it is a union of. There is at least one, and each has exactly one type."""
-    found = [typed for each in _branches(root, node, _FOLLOWED_LEVELS) for typed in _by_type(each)]
+    """Splits a node into the schemas that it is a union of. There is at least one, and each has exactly one type.
+
+    What is too deep or too wide to split stays in them as a union.
+    """
+    typed = (each for branch in _branches(root, node) for each in _by_type(branch))
+    found = list(itertools.islice(typed, _MAX_ALTERNATIVES + 1))
+    if len(found) > _MAX_ALTERNATIVES:
+        return list(_by_type({"allOf": [node]}))
     return found or list(_by_type({}))
 
 
@@ -63,17 +76,29 @@ def type_of(value: object) -> str:
     return _TYPES.get(type(value), "null")
 
 
-def _branches(root: Schema, node: object, depth: int) -> Iterator[Schema]:
-    """Yields the branches of a node's unions, each together with what the node asks of all of them."""
-    node = resolved(root, node)
+def _branches(root: Schema, node: object) -> list[Schema]:
+    """Returns the branches of a node's unions, or as many as show that they are too many."""
+    branches = [resolved(root, node)]
+    for _ in range(_FOLLOWED_LEVELS):
+        split = (each for branch in branches for each in _split_once(root, branch))
+        branches = list(itertools.islice(split, _MAX_ALTERNATIVES + 1))
+        if len(branches) > _MAX_ALTERNATIVES:
+            break
+    return branches
+
+
+def _split_once(root: Schema, node: Schema) -> Iterator[Schema]:
+    """Yields the branches of the node's first union, each together with what the node asks of all of them."""
     key = next((each for each in ("allOf", "anyOf", "oneOf") if isinstance(node.get(each), list)), None)
-    if not (key and depth):
+    if key is None or (key == "allOf" and len(node[key]) > _MAX_ALTERNATIVES):
         yield node
         return
     shared = {name: value for name, value in node.items() if name != key}
-    parts = [resolved(root, each) for each in node[key] if each is not False]
-    for each in [functools.reduce(_merged, parts, shared)] if key == "allOf" else (_merged(shared, p) for p in parts):
-        yield from _branches(root, each, depth - 1)
+    parts = (resolved(root, each) for each in node[key] if each is not False)
+    if key == "allOf":
+        yield functools.reduce(_merged, parts, shared)
+    else:
+        yield from (_merged(shared, each) for each in parts)
 
 
 def _by_type(node: Schema) -> Iterator[Schema]:
@@ -82,7 +107,10 @@ def _by_type(node: Schema) -> Iterator[Schema]:
     if values and isinstance(values, list):
         for kind in dict.fromkeys(map(type_of, values)):
             of_kind = [each for each in values if type_of(each) == kind]
-            yield from map(_only, of_kind) if kind in ("object", "array") else [{"type": kind, "enum": of_kind}]
+            if kind in ("object", "array"):
+                yield from map(_only, of_kind)
+            else:
+                yield {"type": kind, "enum": of_kind}
     else:
         rest = {key: value for key, value in node.items() if key != "enum"}
         kinds = _types_of(node) or (["object"] if "properties" in node else _ALL_TYPES)
@@ -110,14 +138,14 @@ def _types_of(node: Schema) -> list[str]:
 def _merged(first: Schema, second: Schema) -> Schema:
     """Returns a schema that asks what both do, except that the properties of either are allowed."""
     both = first | second
-    unmerged = {}
+    unmerged = {}  # keywords of the first that can't be joined with the second's
     for key in first.keys() & second.keys():
-        ours, theirs = first[key], second[key]
+        ours = first[key]
+        theirs = second[key]
         if ours == theirs:
             continue
         if key == "properties":
-            ours, theirs = properties_of(first), properties_of(second)
-            both[key] = ours | {k: {"allOf": [ours[k], v]} if k in ours else v for k, v in theirs.items()}
+            both[key] = _merged_properties(properties_of(first), properties_of(second))
         elif key == "items":
             both[key] = {"allOf": [ours, theirs]}
         elif key in ("required", "allOf") and isinstance(ours, list) and isinstance(theirs, list):
@@ -133,6 +161,14 @@ def _merged(first: Schema, second: Schema) -> Schema:
     return _merged(both, {"allOf": [unmerged]}) if unmerged else both
 
 
+def _merged_properties(ours: Schema, theirs: Schema) -> Schema:
+    shared = {key: {"allOf": [ours[key], theirs[key]]} for key in ours.keys() & theirs.keys()}
+    return ours | theirs | shared
+
+
 def _common_types(ours: list[str], theirs: list[str]) -> list[str]:
-    ours, theirs = ([*each, "integer"] if "number" in each else each for each in (ours, theirs))
-    return [each for each in ours if each in theirs]
+    return [each for each in _with_integer(ours) if each in _with_integer(theirs)]
+
+
+def _with_integer(types: list[str]) -> list[str]:
+    return [*types, "integer"] if "number" in types else types

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from llmrun.chat.schema_alternatives import properties_of
+from llmrun.chat.schema_alternatives import is_pointer, properties_of
 from llmrun.chat.schemas import Schema
 
 _ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-# An escape, a character class, or a brace that starts no repeat count.
-_JAVASCRIPT_SYNTAX = re.compile(r"\\[pPux]\{\w+\}|\\.|\[\^\]|\[(?:[^\]\\]|\\.)*\]|\{(?!\d+,?\d*\})")
+# An escape, a character class (which may be unclosed), or a brace that starts no repeat count.
+_JAVASCRIPT_SYNTAX = re.compile(r"\\[pPux]\{\w+\}|\\.|\[\^\]|\[(?:[^\]\\]|\\.)*\]?|\{(?!\d+,?\d*\})")
 _NO_OPS: Schema = {"propertyNames": {"type": "string"}, "uniqueItems": False}  # with these values, all is valid
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _MAX_EXACT_INTEGER = 2**53 - 1  # in a double
@@ -48,7 +48,7 @@ def part_of(root: Schema, node: Schema) -> Schema:
     """Returns a node of `root` as a schema of its own, whose references still hold."""
 
     def redirect(each: Schema, _is_partial: bool) -> None:
-        if str(each.get("$ref")).startswith("#"):
+        if is_pointer(each.get("$ref")):
             each["$ref"] = f"#/$defs/whole{each['$ref'][1:]}"
 
     if '"$ref"' not in json.dumps(node):

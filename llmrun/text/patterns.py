@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import regex
 
 # Bounded, or a model that dislikes the next token could write white space without end.
-SPACE = r"[ \t]{0,8}(?:(?:\r?\n){1,4}[ \t]{0,64})?"
+SPACE = r"[ \t]{0,8}(?:\r?\n[ \t]{0,64}){0,4}"
 NEVER = "(?!)"  # for Python alone
 
 Match = regex.Match[str]

@@ -47,6 +47,69 @@ def test_more_keys_than_a_rule_can_count(call):
     assert not allows(*reply(call, schema, dict.fromkeys(keys[1:], 1)))
 
 
+def test_a_strict_tool_gets_every_one_of_many_required_keys():
+    keys = [f"k{index}" for index in range(70)]
+    schema = {"properties": dict.fromkeys(keys, INTEGER), "required": keys}
+    assert allows(*reply("json", schema, dict.fromkeys(keys, 1), strict=True))
+    assert not allows(*reply("json", schema, dict.fromkeys(keys[:-1], 1), strict=True))
+
+
+@pytest.mark.parametrize(
+    "node", [{"type": "string", "not": {"const": "x"}}, {"type": "boolean", "not": {"const": True}}]
+)
+def test_a_strict_tool_is_refused_where_a_value_without_quotes_cant_be_enforced(node):
+    with pytest.raises(ArgumentError, match="'not' can't be enforced"):
+        reply("xml", {"properties": {"v": node}}, {}, strict=True)
+
+
+@three_formats
+@pytest.mark.parametrize(
+    ("schema", "is_open"),
+    [
+        ({"type": "object"}, True),
+        ({"type": "object", "properties": {}, "additionalProperties": {}}, True),
+        ({"type": "object", "properties": {}}, False),
+        ({"type": "object", "additionalProperties": False}, False),
+        ({}, False),
+    ],
+)
+def test_a_tool_that_lists_no_keys_takes_any_only_if_its_schema_says_so(call, schema, is_open):
+    assert allows(*reply(call, schema, {}))
+    assert allows(*reply(call, schema, {"a": 1})) == is_open
+
+
+@pytest.mark.parametrize(
+    ("other", "text"),
+    [
+        (INTEGER, "1.5"),
+        (INTEGER | {"minimum": 0}, "-1"),
+        (AB, '{"c": 1}'),
+        (AB | {"required": ["a"]}, '{"b": 1}'),
+        ({"type": "array"}, r'["\ud800"]'),
+    ],
+)
+def test_a_string_without_quotes_stays_one_if_it_spells_no_valid_value(other, text):
+    prepared, written = reply("xml", {"properties": {"v": {"anyOf": [{"type": "string"}, other]}}}, {"v": text})
+    assert allows(prepared, written) and read(prepared, written)[2] == [("f", {"v": text})]
+
+
+@pytest.mark.parametrize("call", ["json", "xml"])
+def test_unions_that_multiply_are_left_to_the_model(call):
+    union = {"anyOf": [{"$ref": "#/properties/v"}] * 200 + [INTEGER]}
+    prepared, text = reply(call, {"properties": {"v": union}}, {"v": 1})
+    assert allows(prepared, text) and read(prepared, text)[2] == [("f", {"v": 1})]
+
+
+def test_a_long_chain_of_references_doesnt_end_the_process():
+    links = {str(index): {"type": "array", "items": {"$ref": f"#/$defs/{index + 1}"}} for index in range(1500)}
+    schema = {"properties": {"v": {"$ref": "#/$defs/0"}}, "$defs": links | {"1500": INTEGER}}
+    for prepared, text in (
+        reply("json", schema, {"v": [[]]}),
+        (prepare(templates.analysis(), schema=schema), '{"v": [[]]}'),
+    ):
+        assert allows(prepared, text) and not allows(prepared, text.replace("[]", "1"))
+
+
 @three_formats
 @pytest.mark.parametrize(
     ("node", "good", "bad"),
@@ -57,6 +120,9 @@ def test_more_keys_than_a_rule_can_count(call):
         (AB | {"patternProperties": {"^x": INTEGER}, "additionalProperties": False}, {"x1": 1, "a": 2}, {"x1": []}),
         ({"const": {"a": 1, "b": [True]}}, {"b": [True], "a": 1}, {"a": 1}),
         ({"type": "array", "items": [INTEGER, {"type": "boolean"}], "additionalItems": False}, [1, True], [1, True, 2]),
+        ({"type": "array", "prefixItems": [INTEGER] * 40, "minItems": 40}, [1] * 40, [1] * 39),
+        ({"type": "string", "pattern": r"^[0-9]\$"}, "5$ each", "five"),
+        ({"oneOf": [{"const": index} for index in range(2100)]}, 2099, None),
         ({"type": "INTEGER", "nullable": True}, None, 0.5),
         ({"type": "str"}, "12", None),
         ({"type": "number", "minimum": 0, "maximum": 1}, 1e-05, 1e16),
@@ -75,6 +141,7 @@ def test_what_a_schema_allows_is_allowed(call, node, good, bad):
     ("node", "value"),
     [
         ({"$ref": "#/$defs/absent"}, {"any": [1]}),
+        ({"$ref": "#anchor"}, 7),
         ({"$ref": "https://example.com/schema"}, 7),
         ({"type": "string", "pattern": "(unclosed"}, "x"),
         ({"type": "string", "pattern": r"^(a)\1$"}, "aa"),

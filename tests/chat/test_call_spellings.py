@@ -124,6 +124,40 @@ ONLY_CALLS = [
     ),
     ("IFM-K2-Horizon", f"<ifm|tool_calls>\n<ifm|tool_call>{HERMES}</ifm|tool_call>\n</ifm|tool_calls>", ONE),
     ("thinkingmachines-Inkling", INKLING, ONE),
+    (QWEN, f"<tool_call>\n  \n  {HERMES}\n  \n</tool_call>", ONE),
+    (LLAMA, f"{HERMES} ; {HERMES}", ONE * 2),
+    (OSS, f" to=functions.read<|message|>{A}<|call|><|start|>assistant to=functions.read_all<|message|>{{}}", TWO),
+    (
+        "Kimi-K2-Instruct",
+        f"<|tool_call_section_begin|><|tool_call_begin|>read:0<|tool_call_argument_begin|>{A}<|tool_call_end|>"
+        "<|tool_call_section_end|>",
+        ONE,
+    ),
+    (
+        "Kimi-K3",
+        f'<|open|>tools<|sep|><|open|>call tool="read" index="1"<|sep|><|open|>json type="object"<|sep|>{A}'
+        "<|close|>json<|sep|><|close|>call<|sep|><|close|>tools<|sep|>",
+        ONE,
+    ),
+    (
+        "deepseek-ai-DeepSeek-V3.2",
+        f'<｜DSML｜function_calls>\n<｜DSML｜invoke name="read">\n  {A}\n</｜DSML｜invoke>\n'
+        '<｜DSML｜invoke name="read_all">\n</｜DSML｜invoke>\n</｜DSML｜function_calls>',
+        TWO,
+    ),
+    (
+        "MiniMax-M2",
+        "<minimax:tool_call><invoke name='read'><parameter name=path>a</parameter></invoke>"
+        "<invoke name=read_all></invoke></minimax:tool_call>",
+        TWO,
+    ),
+    ("LFM2.5-Instruct", f"<|tool_call_start|>[\n  {HERMES}]<|tool_call_end|>", ONE),
+    ("LFM2.5-8B-A1B", '<|tool_call_start|>read(path="a")<|tool_call_end|>', ONE),
+    (
+        "LFM2.5-8B-A1B",
+        '<|tool_call_start|>[\n  read(path = """a ""b"\n""", tags=[""],\n)]<|tool_call_end|>',
+        [("read", {"path": 'a ""b"\n', "tags": [""]})],
+    ),
     (
         "CohereForAI-c4ai-command-r-plus-tool_use",
         f"Action:\n```json\n{json.dumps([{'tool_name': 'read', 'parameters': {'path': 'a'}}], indent=4)}\n```",

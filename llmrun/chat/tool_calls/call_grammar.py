@@ -13,10 +13,9 @@ from llmrun.chat.tool_calls.formats.call_format import JSON, CallFormat, Literal
 from llmrun.chat.tool_calls.pairs_grammar import PairsGrammar
 from llmrun.chat.tool_calls.value_grammar import ValueGrammar
 
-# A tool whose schema has none of these takes no arguments.
+# A tool that is not open, and whose schema has none of these, takes no arguments.
 _ARGUMENT_KEYWORDS = (
     "properties",
-    "additionalProperties",
     "patternProperties",
     "required",
     "$ref",
@@ -76,7 +75,7 @@ class CallGrammar:
 
     def _after_head(self, format: CallFormat, tool: Tool) -> str:
         arguments = self._arguments_of(format, tool) if format.has_arguments else ""
-        return f"{arguments} {self._lark.pattern(format.close)}"
+        return f"{self._lark.pattern(format.open)} {arguments} {self._lark.pattern(format.close)}"
 
     def _needs_arguments(self, tool: Tool) -> bool:
         return all(members_of(each).required for each in _objects(self._schemas[tool.name]))
@@ -101,7 +100,7 @@ class CallGrammar:
 
 def _schema_of(tool: Tool) -> Schema:
     schema = for_grammar(tool.parameters)
-    if not any(schema.get(key) for key in _ARGUMENT_KEYWORDS):
+    if not (tool.is_open or any(schema.get(key) for key in _ARGUMENT_KEYWORDS)):
         schema["additionalProperties"] = False
     return schema
 

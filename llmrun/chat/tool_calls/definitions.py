@@ -30,6 +30,7 @@ class Tool:
     description: str
     parameters: Schema = field(compare=False)
     strict: bool = False  # a keyword that no grammar can enforce is an error
+    is_open: bool = False  # its schema allows keys that it doesn't list, even if it lists none
     _parameters_json: str = field(init=False, repr=False)  # by which tools are compared and hashed
 
     def __post_init__(self) -> None:
@@ -93,13 +94,22 @@ def _tool(where: str, given: object) -> Tool:
     parameters = resolved(schema, schema)
     if not may_be(parameters, {"type": parameters.get("type")}, {}):
         raise ArgumentError(f"{where}.parameters must have the type 'object', not {checks.brief(parameters['type'])}.")
+    # Many templates count on both of these.
+    completed = parameters | {"type": "object", "properties": parameters.get("properties") or {}}
     return Tool(
         name,
         checks.text(f"{where}.description", function.get("description") or ""),
-        parameters
-        | {"type": "object", "properties": parameters.get("properties") or {}},  # which many templates count on
-        checks.flag(f"{where}.strict", function.get("strict") or False),
+        completed,
+        strict=checks.flag(f"{where}.strict", function.get("strict") or False),
+        is_open=_is_open(parameters),
     )
+
+
+def _is_open(parameters: Schema) -> bool:
+    """Returns whether a schema asks for other keys, or is that of any object. No schema at all means no arguments."""
+    if (other := parameters.get("additionalProperties")) is not None:
+        return other is not False
+    return "type" in parameters and "properties" not in parameters
 
 
 def _describe_function(where: str, function: Any) -> dict[str, Any]:

@@ -31,11 +31,10 @@ class PairsGrammar:
 
     def _container(self, node: Schema) -> str:
         """Returns the grammar of an object as pairs, or of an array where the format nests them."""
-        if self._strict:
-            scalar_grammar.refuse_keywords(unenforced_keywords(node))
+        self._check_enforced(node)
         if node["type"] == "array":
             key = literal(self._pairs.item_key)
-            return in_order(node, lambda each: self._pair(key, each), self._first, self._next)
+            return in_order(self._lark, node, lambda each: self._pair(key, each), self._first, self._next)
         required, optional, other = members_of(node)
         other_key = regex(FREE_KEY)
         if required or optional:
@@ -67,6 +66,7 @@ class PairsGrammar:
     def _bare_strings(self, strings: BareStrings, node: Schema) -> Iterator[str]:
         """Yields the grammars of a string together with the text that ends it."""
         lark = self._lark
+        self._check_enforced(node)
         end = regex(strings.end)
         forbidden = regex(one_of((self._pairs.first, strings.end))) if self._pairs.item_key else ""
         if strings.wrapper:
@@ -81,9 +81,15 @@ class PairsGrammar:
         lark = self._lark
         pairs = self._pairs
         if word := scalar_grammar.word_pattern(node, self._literals):
+            self._check_enforced(node)
             is_optional = pairs.item_key and node["type"] == "null"
             # As one lexeme, since a string that starts like it would otherwise hide it.
             return lark.up_to(regex(f"(?:{SPACE}{word}){'?' if is_optional else ''}{pairs.close}"))
         if pairs.item_key and node["type"] in ("object", "array"):
             return f"{self._values.container(node, self._container)} {lark.pattern(pairs.close)}"
         return f"{self._values.space} {self._values.typed(node)} {lark.pattern(pairs.close)}"
+
+    def _check_enforced(self, node: Schema) -> None:
+        """Raises ArgumentError if the tool is strict, and the node has a keyword that only JSON could enforce."""
+        if self._strict:
+            scalar_grammar.refuse_keywords(unenforced_keywords(node))

@@ -25,26 +25,37 @@ class PairsParser:
 
     def members(self, node: object, level: int = 0) -> Parsing[None]:
         """Reads pairs for as long as there are any, and emits them as an object's members, without its braces."""
-        listed: dict[str, list[object]] = {}
-        others = []
-        for each in typed_alternatives(self._root, node):
-            if each["type"] == "object":
-                required, optional, other = members_of(each)
-                for key, value in (required | optional).items():
-                    listed.setdefault(key, []).append(value)
-                others += [] if other is None else [other]
+        listed, others = self._member_schemas(node)
         keys = one_of((any_text_of(listed), FREE_KEY))
         before_key = self._pairs.first
         comma = ""
         while match := (yield from self._scanner.accept(self._start_of_pair(before_key, keys))):
             self._emit(f"{comma}{as_json(match['key'])}: ")
-            yield from self._value({"anyOf": listed.get(match["key"], others)}, match["text"] is not None, level)
+            schema = {"anyOf": listed.get(match["key"], others)}
+            yield from self._value(schema, may_be_bare=match["bare"] is not None, level=level)
             before_key = self._pairs.next
             comma = ", "
 
+    def _member_schemas(self, node: object) -> tuple[dict[str, list[object]], list[object]]:
+        """Returns the schemas that the node's objects give to each key that they list, and those for other keys."""
+        listed: dict[str, list[object]] = {}
+        others = []
+        for each in self._alternatives(node, "object"):
+            required, optional, other = members_of(each)
+            for key, value in (required | optional).items():
+                listed.setdefault(key, []).append(value)
+            if other is not None:
+                others.append(other)
+        return listed, others
+
+    def _alternatives(self, node: object, kind: str) -> list[Schema]:
+        return [each for each in typed_alternatives(self._root, node) if each["type"] == kind]
+
     def _start_of_pair(self, before_key: str, keys: str) -> str:
+        """Returns the pattern of all before a value. Its group `bare` matches if a string without quotes may follow."""
         strings = self._pairs.bare_strings
-        return f"{before_key}(?P<key>{keys})(?:(?P<text>{strings.assign if strings else NEVER})|{self._pairs.assign})"
+        assign_bare = strings.assign if strings else NEVER
+        return f"{before_key}(?P<key>{keys})(?:(?P<bare>{assign_bare})|{self._pairs.assign})"
 
     def _value(self, node: object, may_be_bare: bool, level: int) -> Parsing[None]:
         """Reads a pair's value and its closing text."""
@@ -52,40 +63,45 @@ class PairsParser:
         strings = pairs.bare_strings
         types = {each["type"] for each in typed_alternatives(self._root, node)}
         if pairs.item_key and level < _MAX_LEVELS and (yield from self._scanner.peek(pairs.first + FREE_KEY)):
-            yield from self._nested(node, types, level + 1)
+            yield from self._nested(node, level + 1)
         elif strings and may_be_bare and ("string" in types or pairs.item_key):
-            is_certain = types == {"string"} or pairs.marks_strings
-            yield from self._bare(strings, None if is_certain else node)
+            yield from self._bare(strings, node, is_string=types == {"string"} or pairs.marks_strings)
             return
         else:
             yield from self._values.value()
         yield from self._scanner.expect(pairs.close)
 
-    def _nested(self, node: object, types: set[str], level: int) -> Parsing[None]:
+    def _nested(self, node: object, level: int) -> Parsing[None]:
+        """Reads an object or an array that is written as pairs itself."""
         pairs = self._pairs
-        item = escape(pairs.item_key)
-        if "array" not in types or not (yield from self._scanner.peek(self._start_of_pair(pairs.first, item))):
+        arrays = self._alternatives(node, "array")
+        if arrays and (yield from self._scanner.peek(self._start_of_pair(pairs.first, escape(pairs.item_key)))):
+            self._emit("[")
+            yield from self._items(arrays, level)
+            self._emit("]")
+        else:
             self._emit("{")
             yield from self.members(node, level)
             self._emit("}")
-            return
-        arrays = [each for each in typed_alternatives(self._root, node) if each["type"] == "array"]
-        self._emit("[")
-        index = 0
-        while (yield from self._scanner.accept(self._start_of_pair(pairs.next, item))):
-            self._emit(", " if index else "")
-            yield from self._value({"anyOf": [item_of(each, index) for each in arrays]}, True, level)
-            index += 1
-        self._emit("]")
 
-    def _bare(self, strings: BareStrings, node: object) -> Parsing[None]:
-        """Reads a value without quotes. It is a string, unless it spells another value that `node` allows."""
+    def _items(self, arrays: list[Schema], level: int) -> Parsing[None]:
+        """Reads the items of an array that has one of these schemas."""
+        start_of_item = self._start_of_pair(self._pairs.next, escape(self._pairs.item_key))
+        index = 0
+        while (yield from self._scanner.accept(start_of_item)):
+            self._emit(", " if index else "")
+            schema = {"anyOf": [item_of(each, index) for each in arrays]}
+            yield from self._value(schema, may_be_bare=True, level=level)
+            index += 1
+
+    def _bare(self, strings: BareStrings, node: object, is_string: bool) -> Parsing[None]:
+        """Reads a value without quotes, and its closing text. It streams only if it `is_string` for certain."""
         if strings.wrapper and (yield from self._scanner.accept(escape(strings.wrapper[0]))):
             yield from self._values.bare_string(escape(strings.wrapper[1]) + strings.end)
             return
         before, after = (optional(escape(each)) for each in strings.padding)
         yield from self._scanner.accept(before)
-        if node is None:
+        if is_string:
             yield from self._values.bare_string(after + strings.end)
             return
         parts: list[str] = []
@@ -93,6 +109,7 @@ class PairsParser:
         self._emit(self._typed("".join(parts), node))
 
     def _typed(self, text: str, node: object) -> str:
+        """Returns a text as a JSON string, unless it spells another value that the node allows."""
         if self._pairs.item_key and not text.strip():  # where values nest, all that is empty looks the same
             empty: object
             for empty in (text, [], {}, None):
@@ -100,7 +117,7 @@ class PairsParser:
                     return as_json(empty)
         with contextlib.suppress(ValueError, RecursionError):
             value = parsed(text, self._literals)
-            is_string = may_be(self._root, node, text)
-            if not isinstance(value, str) and (may_be(self._root, node, value) or not is_string):
+            may_be_string = may_be(self._root, node, text)
+            if not isinstance(value, str) and (not may_be_string or may_be(self._root, node, value)):
                 return as_json(value)
         return as_json(text)

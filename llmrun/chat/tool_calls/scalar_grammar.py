@@ -72,12 +72,18 @@ def string(lark: Lark, node: Schema, literals: Literals, strict: bool) -> str:
 
 
 def string_pattern(literals: Literals, limits: Schema | None = None) -> str:
-    """Returns the pattern of any string in single or double quotes, with a length within the limits."""
+    """Returns the pattern of any string in quotes that the format has, with a length within the limits."""
     count = _count(limits) if limits else "*"
     if not literals.is_python:
         return f'"{_JSON_CHARACTER}{count}"'
     escapes = _PYTHON_ESCAPE if limits else f"{_PYTHON_ESCAPE}|{_UNKNOWN_ESCAPE}"
-    return one_of(rf"{quote}(?:[^{quote}\\]|{escapes}){count}{quote}" for quote in "\"'")
+    options = []
+    for quote in "\"'":
+        character = rf"(?:[^{quote}\\]|{escapes})"
+        options.append(f"{quote}{character}{count}{quote}")
+        if not limits:
+            options.append(f"{quote * 3}(?:{quote}{{0,2}}{character})*{quote * 3}")
+    return one_of(options)
 
 
 def quoted_pattern(text: str, literals: Literals) -> str:
@@ -122,8 +128,9 @@ def _string_limits(node: Schema, strict: bool) -> Iterator[str]:
     if isinstance(pattern, str) and (strict or not _INNER_ANCHOR.search(pattern)):
         # A schema's pattern may match anywhere in the string, and a terminal must match all of it.
         before = "" if pattern.startswith("^") else "(?s:.*)"
-        after = "" if pattern.endswith("$") else "(?s:.*)"
-        yield regex(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}")
+        body = pattern.removeprefix("^")
+        is_anchored = body.endswith("$") and not body.endswith(r"\$")
+        yield regex(f"{before}(?:{body[:-1]})" if is_anchored else f"{before}(?:{body})(?s:.*)")
     if _LENGTHS & node.keys():
         yield regex(f"(?s:.{_count(node)})")
 

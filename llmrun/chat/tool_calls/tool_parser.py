@@ -4,12 +4,13 @@ import secrets
 from collections.abc import Sequence
 
 from llmrun.chat.schema_queries import keys_in
+from llmrun.chat.schema_rewriting import for_grammar
 from llmrun.chat.tool_calls.definitions import Tool
 from llmrun.chat.tool_calls.formats.call_format import CallFormat
 from llmrun.chat.tool_calls.pairs_parser import PairsParser
 from llmrun.chat.tool_calls.value_parser import Parsing, Scanner, ValueParser
 from llmrun.outputs import ToolCallPiece
-from llmrun.text.patterns import NEVER, any_text_of, one_of
+from llmrun.text.patterns import NEVER, SPACE, any_text_of, escape, one_of, optional
 
 
 class ToolParser:
@@ -56,13 +57,15 @@ class ToolParser:
 
     def _start_of_call(self, format: CallFormat, start: str) -> str:
         """Returns the pattern of all that comes before the arguments."""
-        return start if format.is_name_last else start + format.before_name + self._name + format.head
+        return start if format.is_name_last else start + format.before_name + self._name + format.head + format.open
 
     def _next_format(self, starts: dict[CallFormat, str]) -> Parsing[CallFormat | None]:
         """Returns the format whose call comes next, after its pattern in `starts`. The longest match tells."""
         lengths = {}
         for format, start in starts.items():
-            if match := (yield from self._scanner.peek(self._start_of_call(format, start))):
+            # Formats may differ only in whether the arguments are an object or pairs.
+            brace = optional(SPACE + escape("{")) if format.has_arguments and not format.pairs else ""
+            if match := (yield from self._scanner.peek(self._start_of_call(format, start) + brace)):
                 lengths[format] = match.end()
         return max(lengths, key=lengths.__getitem__, default=None)
 
@@ -89,8 +92,8 @@ class ToolParser:
             self._emit("{}")
         elif format.pairs:
             self._emit("{")
-            pairs = PairsParser(scanner, self._emit, format.pairs, format.literals, tool.parameters)
-            yield from pairs.members(tool.parameters)
+            schema = for_grammar(tool.parameters)
+            yield from PairsParser(scanner, self._emit, format.pairs, format.literals, schema).members(schema)
             if self._is_cut_off:  # more pairs might have come, unless the call has ended
                 ends = (format.close,) if format.close else (format.tail, format.separator or format.tail)
                 while not (yield from scanner.peek(one_of(ends))):

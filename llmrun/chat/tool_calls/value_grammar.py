@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from llmrun.chat.lark import NOTHING, Lark, literal, regex, without
 from llmrun.chat.schema_alternatives import typed_alternatives
-from llmrun.chat.schema_queries import items_of, members_of, unenforced_keywords
+from llmrun.chat.schema_queries import MAX_COUNTED_KEYS, items_of, members_of, unenforced_keywords
 from llmrun.chat.schema_rewriting import part_of
 from llmrun.chat.schemas import Schema
 from llmrun.chat.tool_calls import scalar_grammar
 from llmrun.chat.tool_calls.formats.call_format import Literals
 from llmrun.text.patterns import escape, one_of
 
-_PARAMETER_BITS = 64  # of a parametric rule in llguidance, which has a bit set for each key so far
 _MAX_CONTAINERS = 2000  # in one tool. References can make a small schema endless.
 _BARE_KEY = r"""[^\s:,{}\[\]"'<][^:,{}\n]{0,127}"""
 
@@ -96,7 +95,7 @@ class ValueGrammar:
         return f'"{{" {in_any_order(lark, members, NOTHING, self._sign(","))} {self._sign("}")}'
 
     def _array(self, node: Schema) -> str:
-        return f'"[" {in_order(node, self.value, NOTHING, self._sign(","))} {self._sign("]")}'
+        return f'"[" {in_order(self._lark, node, self.value, NOTHING, self._sign(","))} {self._sign("]")}'
 
     def _sign(self, sign: str) -> str:
         return self._lark.terminal(f"{self.space} {literal(sign)}")
@@ -124,9 +123,9 @@ def in_any_order(lark: Lark, members: Members, first: str, next: str) -> str:
     start = lark.new_name()
     member = lark.new_name()
     rest = lark.new_name()
-    required_bits = min(len(members.required), _PARAMETER_BITS)
+    required_bits = min(len(members.required), MAX_COUNTED_KEYS)
     options = [
-        f"{each} {rest}::" + (f"set_bit({bit}) %if bit_clear({bit})" if bit < _PARAMETER_BITS else "_")
+        f"{each} {rest}::" + (f"set_bit({bit}) %if bit_clear({bit})" if bit < MAX_COUNTED_KEYS else "_")
         for bit, each in enumerate(listed)
     ]
     if members.other:
@@ -134,14 +133,14 @@ def in_any_order(lark: Lark, members: Members, first: str, next: str) -> str:
     lark.define(f"{member}::_", "\n    | ".join(options))
     end = f"{NOTHING} %if is_ones([0:{required_bits}])" if required_bits else NOTHING
     # A separator that no member can follow would be a dead end.
-    is_bounded = not members.other and len(listed) <= _PARAMETER_BITS
+    is_bounded = not members.other and len(listed) <= MAX_COUNTED_KEYS
     more = f"{next} {member}::_" + (f" %if bit_count_lt([0:{len(listed)}], {len(listed)})" if is_bounded else "")
     lark.define(f"{rest}::_", f"{end}\n    | {more}")
     lark.define(start, f"{first} {member}::0" if required_bits else f"{NOTHING} | {first} {member}::0")
     return start
 
 
-def in_order(array: Schema, item: Callable[[object], str], first: str, next: str) -> str:
+def in_order(lark: Lark, array: Schema, item: Callable[[object], str], first: str, next: str) -> str:
     """Returns the grammar of an array's items. `item` gives the grammar of one from its schema."""
     leading, other, least, most = items_of(array)
     if not leading and most != 0:
@@ -151,5 +150,6 @@ def in_order(array: Schema, item: Callable[[object], str], first: str, next: str
         repeats = f"{{{max(0, least - len(leading))},{'' if most is None else most - len(leading)}}}"
         body = f"({next} {item(other)}){repeats}"
     for index in reversed(range(len(leading))):
-        body = f"({next if index else first} {item(leading[index])} {body}){'' if index < least else '?'}"
+        rest = lark.rule(f"{next if index else first} {item(leading[index])} {body}")  # parentheses can't nest far
+        body = rest if index < least else f"{rest}?"
     return body

@@ -18,6 +18,8 @@ Parsing = Generator[None, None, T]
 Emit = Callable[[str], None]
 
 _IN_JSON_STRING = re.compile(r'(?:[^"\\]|\\.)*', re.DOTALL)
+_IN_PYTHON_STRING = re.compile(r"""[^"'\\]*""")
+_PYTHON_QUOTE = r"""["]{3}|[']{3}|["']"""
 _ESCAPE = r"(?s)\\(?:u[dD][89abAB]..\\u....|u....|U........|x..|.)"
 _WORD = r"[\w.+-]+"
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -34,6 +36,11 @@ class Scanner:
         taken = self.pending[:length]
         self.pending = self.pending[length:]
         return taken
+
+    def take_match(self, pattern: re.Pattern[str]) -> str:
+        """Consumes and returns what the pattern matches of the text so far."""
+        match = pattern.match(self.pending)
+        return self.take(match.end() if match else 0)
 
     def peek(self, pattern: str) -> Parsing[patterns.Match | None]:
         """Waits until no more text could change the pattern's match at the start, and returns that, if there is one."""
@@ -117,8 +124,7 @@ class ValueParser:
         scanner = self._scanner
         self._emit(scanner.take(1))
         while True:
-            content = _IN_JSON_STRING.match(scanner.pending)
-            self._emit(scanner.take(content.end() if content else 0))
+            self._emit(scanner.take_match(_IN_JSON_STRING))
             if scanner.pending.startswith('"'):
                 self._emit(scanner.take(1))
                 return
@@ -126,19 +132,20 @@ class ValueParser:
 
     def _python_string(self) -> Parsing[None]:
         scanner = self._scanner
-        quote = scanner.take(1)
+        quote = (yield from scanner.expect(_PYTHON_QUOTE))[0]
         self._emit('"')
         while True:
-            self._emit_escaped(scanner.take(len(re.split(rf"[{quote}\\]", scanner.pending, maxsplit=1)[0])))
+            self._emit_escaped(scanner.take_match(_IN_PYTHON_STRING))
             if not scanner.pending:
                 yield
-            elif scanner.pending.startswith(quote):
-                scanner.take(1)
-                self._emit('"')
-                return
-            else:
+            elif scanner.pending.startswith("\\"):
                 escape = yield from scanner.expect(_ESCAPE)
                 self._emit_escaped(_unescaped(escape[0]))
+            elif (yield from scanner.accept(quote)):
+                self._emit('"')
+                return
+            else:  # another quote than that which ends the string
+                self._emit_escaped(scanner.take(1))
 
     def _emit_escaped(self, text: str) -> None:
         self._emit(as_json(text)[1:-1])
@@ -151,7 +158,7 @@ def parsed(text: str, literals: Literals) -> object:
     is_finished = next(ValueParser(scanner, parts.append, literals).value(), True)
     if not is_finished or scanner.pending.strip():
         raise ValueError("The text is not one value.")
-    return json.loads("".join(parts))
+    return json.loads("".join(parts).encode())  # half of a surrogate pair can't be encoded, and so can't be sent on
 
 
 def as_json(value: object) -> str:

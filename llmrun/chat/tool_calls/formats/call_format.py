@@ -1,7 +1,7 @@
 """Describes one way in which a model may write tool calls, as the patterns between names, keys and values.
 
 calls     = trigger lead call (separator call)* tail
-call      = before_name NAME head arguments close | arguments head NAME close
+call      = before_name NAME head open arguments close | arguments head NAME close
 arguments = VALUE | [first pair (next pair)*] | nothing
 pair      = KEY assign VALUE close
 
@@ -11,11 +11,12 @@ A model has several formats. Those with the same tail may follow each other's ca
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llmrun.text.patterns import SPACE, unescaped
 
-FREE_KEY = r'[^\s<>"=(),/](?:[^\n<>"=(),]{0,126}[^\s<>"=(),])?'  # of a pair that the tool's schema doesn't list
+# The key of a pair that the tool's schema doesn't list.
+FREE_KEY = r"""[^\s<>"'=(),/](?:[^\n<>"=(),]{0,126}[^\s<>"'=(),])?"""
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class CallFormat:
     separator: str | None
     tail: str
     ending: str  # where the reply may end after a call, which may be inside the tail
+    open: str = ""  # apart from the head, where another format has the same head without it
     literals: Literals = JSON
     pairs: Pairs | None = None
     has_arguments: bool = True
@@ -102,11 +104,21 @@ class CallFormat:
     @property
     def texts(self) -> tuple[str, ...]:
         """Returns texts that hold all the format's markers."""
-        patterns = [self.whole_lead, self.before_name, self.head, self.close, self.separator or "", self.ending]
+        patterns = [self.whole_lead, self.before_name, self.head, self.open, self.close]
+        patterns += [self.separator or "", self.ending]
         if pairs := self.pairs:
             patterns += [pairs.first, pairs.next, pairs.assign, pairs.close]
             patterns += [pairs.bare_strings.assign] if pairs.bare_strings else []
         return *(unescaped(each.replace(SPACE, "")) for each in patterns), self.literals.quote
+
+    def with_pairs(self, **changes: Any) -> "CallFormat":
+        """Returns the format with these changes to its pairs."""
+        return replace(self, pairs=self.pairs and replace(self.pairs, **changes))
+
+    def with_bare_strings(self, **changes: Any) -> "CallFormat":
+        """Returns the format with these changes to its strings without quotes."""
+        strings = self.pairs and self.pairs.bare_strings
+        return self.with_pairs(bare_strings=strings and replace(strings, **changes))
 
     def without_trigger(self) -> "CallFormat":
         """Returns the format for a marker that prose may hold too, so that only a tool's name after it makes a call."""

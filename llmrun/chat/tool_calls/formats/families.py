@@ -1,19 +1,21 @@
 """Lists what families of models write in tool calls that their templates don't show, or show only in part.
 
-The sources are each family's own documents, and its parsers in llama.cpp and vLLM.
+The sources are each family's own documents, and its parsers in llama.cpp, vLLM and SGLang.
 """
 
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from llmrun.chat.tool_calls.formats.call_format import PYTHON, CallFormat, Formats
+from llmrun.chat.tool_calls.formats.call_format import JSON, PYTHON, Formats
 from llmrun.chat.tool_calls.formats.known_formats import (
     INKLING,
     INKLING_HEADER,
     K3_CALLS,
     KIMI_K3,
+    LFM2_END,
+    LFM2_START,
     M3_TOKEN,
     MINIMAX_M3,
     json_list,
@@ -56,7 +58,7 @@ def _harmony(printed: PrintedFormat) -> Formats:
     content_type = r"(?:(?: ?<\|constrain\|> ?| )[A-Za-z/_-]{1,32})? ?"
     head = rf"{content_type}<\|message\|>"
     namespace = escape("functions.")
-    own = loose_format(replace(printed, separator=None, tail="", turn_end="<|call|>"))
+    own = loose_format(replace(printed, separator=None, tail="", turn_end="<|call|><|start|>assistant"))
     recipient_first = replace(own, head=f" ?{optional(channel)}{head}", is_anchored=True)
     channel_first = replace(
         own, trigger=f"{channel}{content_type}to=", lead="", before_name=optional(namespace), head=head
@@ -72,11 +74,11 @@ def _llama(printed: PrintedFormat) -> Formats:
     bare = replace(printed, separator=f"}}; {printed.lead}")
     tag = "<|python_tag|>"
     function_tags = loose_format(PrintedFormat("<function=", ">", None, "</function>", printed.turn_end))
-    built_in = loose_format(PrintedFormat(tag, ".call(", None, "", "", PYTHON, PYTHON_PAIRS, ")"))
+    built_in = PrintedFormat(tag, ".call(", None, "", literals=PYTHON, pairs=PYTHON_PAIRS, close=")")
     return (
         *variants_of(bare),
         *variants_of(replace(bare, lead=tag + bare.lead)),
-        built_in,
+        *variants_of(built_in),
         function_tags.without_trigger(),
         *variants_of(replace(python_list("", ""), turn_end=printed.turn_end)),
     )
@@ -104,21 +106,55 @@ def _deepseek(printed: PrintedFormat) -> Formats:
 
 
 def _kimi_k2(printed: PrintedFormat) -> Formats:
-    """Allows a name without `functions.` before it."""
+    """Allows a name without `functions.` before it, and the markers of a section in the singular."""
     prefix = "functions."
     separator = printed.separator and printed.separator.removesuffix(prefix)
-    formats = variants_of(replace(printed, lead=printed.lead.removesuffix(prefix), separator=separator))
+    own = replace(printed, lead=printed.lead.removesuffix(prefix), separator=separator)
+    singular = replace(own, lead=own.lead.replace("calls_", "call_"), tail=own.tail.replace("calls_", "call_"))
+    formats = (*variants_of(own), loose_format(singular))
     return tuple(replace(each, before_name=SPACE + optional(escape(prefix))) for each in formats)
 
 
 def _kimi_k3(printed: PrintedFormat) -> Formats:
-    """Takes the whole tag as the trigger, since its first token opens all else too."""
-    return (loose_format(printed, trigger=K3_CALLS),)
+    """Allows the arguments as one block of JSON too. The trigger is a whole tag, since its first token opens all."""
+    as_json = loose_format(replace(printed, literals=JSON, pairs=None, close="<|close|>json<|sep|>"), K3_CALLS)
+    return loose_format(printed, K3_CALLS), replace(as_json, open=loose('<|open|>json type="object"<|sep|>'))
+
+
+def _dsml(printed: PrintedFormat) -> Formats:
+    """Allows the arguments as one JSON object too."""
+    return *variants_of(printed), loose_format(replace(printed, literals=JSON, pairs=None))
+
+
+def _minimax_m2(printed: PrintedFormat) -> Formats:
+    """Allows names and keys in single quotes, or in none."""
+    quote = "[\"']?"
+    end_of_tag = f"{quote}>"
+    before_key = loose("<parameter name=") + quote
+    separator = printed.separator and printed.separator.removesuffix('"')
+    formats = variants_of(replace(printed, lead=printed.lead.removesuffix('"'), separator=separator))
+    return tuple(
+        replace(each, before_name=quote, head=end_of_tag)
+        .with_pairs(first=before_key, next=before_key, assign=end_of_tag)
+        .with_bare_strings(assign=end_of_tag)
+        for each in formats
+    )
+
+
+def _lfm2(printed: PrintedFormat) -> Formats:
+    """Allows a call without the brackets of its list, and the JSON that a system message may ask for."""
+    if printed.pairs is not PYTHON_PAIRS:  # another model's template has the same words
+        return variants_of(printed)
+    (listed,) = variants_of(printed)
+    listed = replace(listed, lead=listed.lead + SPACE)  # or white space after the bracket would commit to JSON
+    unlisted = replace(printed, lead=LFM2_START, tail=LFM2_END)
+    as_json = replace(json_list(LFM2_START, LFM2_END), turn_end=printed.turn_end)
+    return listed, *variants_of(unlisted), *variants_of(as_json)
 
 
 def _minicpm(printed: PrintedFormat) -> Formats:
     """Allows a string to be in a CDATA section."""
-    return tuple(_with_bare_strings(each, wrapper=("<![CDATA[", "]]>")) for each in variants_of(printed))
+    return tuple(each.with_bare_strings(wrapper=("<![CDATA[", "]]>")) for each in variants_of(printed))
 
 
 def _k2_horizon(printed: PrintedFormat) -> Formats:
@@ -129,7 +165,7 @@ def _k2_horizon(printed: PrintedFormat) -> Formats:
     as_json = PrintedFormat(
         printed.lead + name, '", "arguments": ', f"}}{printed.separator}{name}", f"}}{printed.tail}"
     )
-    typed = [_with_pairs(_with_bare_strings(each, assign=assign), assign=assign) for each in variants_of(printed)]
+    typed = [each.with_bare_strings(assign=assign).with_pairs(assign=assign) for each in variants_of(printed)]
     return *typed, *variants_of(as_json)
 
 
@@ -153,18 +189,7 @@ def _minimax_m3(printed: PrintedFormat) -> Formats:
     """Nests objects and arrays as tags too."""
     before_key = SPACE + escape(f"{M3_TOKEN}<")
     format = loose_format(printed, trigger=f"{M3_TOKEN}<tool_call>")
-    return (_with_pairs(format, first=before_key, next=before_key, item_key="item"),)
-
-
-def _with_pairs(format: CallFormat, **changes: Any) -> CallFormat:
-    """Returns the format with these changes to its pairs."""
-    return replace(format, pairs=format.pairs and replace(format.pairs, **changes))
-
-
-def _with_bare_strings(format: CallFormat, **changes: Any) -> CallFormat:
-    """Returns the format with these changes to its strings without quotes."""
-    strings = format.pairs and format.pairs.bare_strings
-    return _with_pairs(format, bare_strings=strings and replace(strings, **changes))
+    return (format.with_pairs(first=before_key, next=before_key, item_key="item"),)
 
 
 _FAMILIES = (
@@ -174,6 +199,9 @@ _FAMILIES = (
     Family(r'^<tool_call>\s*\{"name": "', _hermes),
     Family("^<｜tool▁calls▁begin｜>", _deepseek),  # noqa: RUF001
     Family(r"^<\S+_begin\|>functions\.", _kimi_k2),
+    Family(r"^<\WDSML\W", _dsml),
+    Family(r'^<minimax:tool_call>\s*<invoke name="', _minimax_m2),
+    Family(rf"^{escape(LFM2_START)}\[\w+\(|List of tools: ", _lfm2),
     Family(escape("<![CDATA["), _minicpm),
     Family(escape("<ifm|arg_type>"), _k2_horizon),
     Family(">>>all", _functionary, PrintedFormat(">>>", "\n", ">>>", "", "<|eot_id|>")),

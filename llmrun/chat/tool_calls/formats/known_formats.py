@@ -65,9 +65,12 @@ MINIMAX_M3 = PrintedFormat(
 )
 
 
+LFM2_START = "<|tool_call_start|>"
+LFM2_END = "<|tool_call_end|>"
+
 # By a text in the source of a template that prints no calls.
 _TRAINED_FORMATS = {
-    "List of tools: ": python_list("<|tool_call_start|>", "<|tool_call_end|>"),  # LFM2
+    "List of tools: ": python_list(LFM2_START, LFM2_END),
     "<|tool_call|> followed by a JSON list": json_list("<|tool_call|>"),  # Granite 3
     "Action:\\n```json": json_list("Action:\n```json\n", "\n```", "tool_name", "parameters"),  # Command R+
 }

@@ -19,7 +19,7 @@ _PLACEHOLDER_PATTERNS = {ANY_ID: r'[^\s<>"\[\]{}]{1,128}', ANY_KEY: r"[^<>\n]{1,
 
 MARKER = r"<[^<>\s\x00-\x02]+>|\[[A-Z_/]+\]"  # such as <tool_call> or [TOOL_CALLS], which is often one token
 _PIECE = re.compile(rf"{MARKER}|.", re.DOTALL)
-_TAKES_SPACE_BEFORE = re.compile(r"[<{}\[\]),]")
+_TAKES_SPACE_BEFORE = re.compile(r"[<{}\[\]),;]")
 _TAKES_SPACE_AFTER = re.compile(r'(?:[>{}\[\](,]|":)$')
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from llmrun.chat.tool_calls.formats.call_format import CallFormat, Formats
-from llmrun.chat.tool_calls.formats.printed_format import MARKER, PrintedFormat
+from llmrun.chat.tool_calls.formats.printed_format import MARKER, PYTHON_PAIRS, PrintedFormat
 from llmrun.chat.tool_calls.formats.spellings import loose_format, parts
 from llmrun.text.patterns import SPACE, escape, one_of, optional
 
@@ -23,6 +23,8 @@ def variants_of(printed: PrintedFormat) -> Formats:
     arguments = _UP_TO_ARGUMENTS.fullmatch(printed.head)
     if name and arguments and _OBJECT_END.match(printed.tail):
         return _object_formats(printed, name["key"], arguments["key"])
+    if printed.pairs is PYTHON_PAIRS:
+        return (_python_format(printed),)
     own = loose_format(printed)
     unwrapped = _without_outer_marker(printed)
     return (own, unwrapped) if unwrapped else (own,)
@@ -62,6 +64,12 @@ def _without_members(text: str) -> str:
 def _starting_with(format: CallFormat, pattern: str) -> CallFormat:
     """Returns the format with the pattern at the start of each call."""
     return replace(format, lead=format.lead + pattern, separator=format.separator and format.separator + pattern)
+
+
+def _python_format(printed: PrintedFormat) -> CallFormat:
+    """Returns the format of a call as in Python, which may have spaces around `=`, and a comma after its arguments."""
+    format = loose_format(printed)
+    return replace(format.with_pairs(assign=f"{SPACE}="), close=optional(f"{SPACE},") + format.close)
 
 
 def _without_outer_marker(printed: PrintedFormat) -> CallFormat | None:
