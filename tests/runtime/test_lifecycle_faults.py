@@ -9,7 +9,7 @@ import pytest
 from benchmarks.machines import machine
 
 import llmrun
-from llmrun.runtime import model as model_module
+from llmrun.runtime import model_spec
 from llmrun.runtime.lifecycle import failover
 from llmrun.runtime.loading.engine_client import EngineClient
 from tests.support import tiny
@@ -126,8 +126,8 @@ def test_no_template_renders_on_the_supervisors_thread(served_path, monkeypatch)
         return build(*arguments)
 
     threads = []
-    build = model_module.build_chat_prompt
-    monkeypatch.setattr(model_module, "build_chat_prompt", note_thread)
+    build = model_spec.build_chat_prompt
+    monkeypatch.setattr(model_spec, "build_chat_prompt", note_thread)
     with llmrun.Pool(served_path, devices=[]) as pool:
         replace_file(served_path)
         pool.get().chat("hi", max_tokens=1)
