@@ -60,7 +60,8 @@ class _ReplyGrammar:
         outline = self._outline
         if outline.is_free:
             return " | ".join([ANY_TEXT, *self._text_and_calls(NOTHING, outline.is_reasoning)])
-        options = list(self._calls_at_once(_FEW_SPACES))
+        # White space before a marker is a lexeme of its own, or it would hide that of an answer's grammar.
+        options = [f"{_FEW_SPACES} {each}" for each in self._calls_at_once(NOTHING)]
         if response_format:
             options.append(self._formatted_answer())
         body = self._lark.rule(" | ".join(options))
@@ -75,8 +76,8 @@ class _ReplyGrammar:
         """Returns the grammar of an answer in the request's format, after the marker that may stand before answers."""
         if not self._outline.text_lead:
             return "@answer"
-        text_lead = self._lark.up_to(f"{_FEW_SPACES} {literal(self._outline.text_lead)}")
-        return f"{text_lead} {_FEW_SPACES} @answer"
+        text_lead = self._lark.up_to(literal(self._outline.text_lead))
+        return f"{_FEW_SPACES} {text_lead} {_FEW_SPACES} @answer"
 
     def _with_reasoning(self, reasoning: ReasoningFormat, body: str) -> str:
         """Returns the grammar of free reasoning that ends in a call or is followed by `body`, or of `body` alone."""
@@ -89,8 +90,8 @@ class _ReplyGrammar:
         inside = " | ".join(options)
         if self._outline.is_reasoning:
             return inside
-        up_to_open = self._lark.up_to(f"{_FEW_SPACES} {literal(reasoning.open)}")
-        return f"{up_to_open} ({inside}) | {body}"
+        up_to_open = self._lark.up_to(literal(reasoning.open))
+        return f"{_FEW_SPACES} {up_to_open} ({inside}) | {body}"
 
     def _with_names(self, opening: Opening) -> str:
         return self._lark.pattern(opening.with_names(any_text_of(each.name for each in self._outline.tools)))

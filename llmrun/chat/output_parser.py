@@ -82,7 +82,7 @@ class OutputParser:
         self._space = ""
         self._is_after_marker = outline.is_reasoning and not outline.continues
         self._space_before_calls = ""  # it parts the text before them from any after them
-        self._has_text = False
+        self._parts_with_text: set[Part] = set()
 
     @property
     def has_called(self) -> bool:
@@ -128,9 +128,11 @@ class OutputParser:
         if not text:
             return
         self._is_after_marker = False
+        if part in self._parts_with_text:
+            text = self._space_before_calls + text
+        self._space_before_calls = ""
+        self._parts_with_text.add(part)
         if part is Part.REASONING:
             delta.reasoning += text
-            return
-        delta.text += self._space_before_calls + text if self._has_text else text
-        self._space_before_calls = ""
-        self._has_text = True
+        else:
+            delta.text += text

@@ -172,6 +172,7 @@ WITH_TEXT = [
     (CODER, f"I'll read it.\n\n{XML}", ("", "I'll read it.", ONE)),
     (CODER, "Use <function=other> and <functional>.", ("", "Use <function=other> and <functional>.", [])),
     ("Qwen3.5-4B", f"Hm.<tool_call>\n{XML}\n</tool_call>\n</think>\n\nDone.", ("Hm.", "Done.", ONE)),
+    ("Qwen3.5-4B", f"First <tool_call>\n{XML}\n</tool_call> then.</think>", ("First then.", "", ONE)),
     (LLAMA, f"Here it is: {HERMES} Done.", ("", "Here it is: Done.", ONE)),
     (LLAMA, 'A user is {"name": "Bo"}, or [read more].', ("", 'A user is {"name": "Bo"}, or [read more].', [])),
     (GEMMA, "Done.<|channel>thought\n<channel|>", ("", "Done.", [])),
@@ -237,6 +238,14 @@ def test_no_spelling_gets_past_the_choice_of_tools(name, text, calls):
     text = one.outline.reasoning.close + text if one.outline.is_reasoning else text
     assert not allows(prepare(analysis, tools=TOOLS, tool_choice="none"), text)
     assert allows(one, text) == (len(calls) == 1)
+
+
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_a_grammars_answer_may_start_as_a_marker_does(tools):
+    grammar = 'root ::= [ \\n]* "[" [0-9]+ "]"'
+    prepared = prepare(templates.real_analyses()[MISTRALS[2]], grammar=grammar, tools=tools)
+    assert allows(prepared, "\n[1]") and allows(prepared, "\n[THINK]Hm.[/THINK]\n[1]")
+    assert not allows(prepared, "\n[a]")
 
 
 def test_each_effort_may_have_its_own_tags():
