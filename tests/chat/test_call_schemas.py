@@ -158,6 +158,20 @@ def test_a_part_that_cant_be_enforced_is_left_to_the_model_unless_the_tool_is_st
         grammar_of(reply(call, schema, {}, strict=True)[0])
 
 
+def test_a_forbidden_token_is_drawn_again_among_many_tools():
+    llama = templates.real_analyses()["meta-llama-Llama-3.3-70B-Instruct"]
+    grammar = grammar_of(prepare(llama, tools=[{"name": f"tool_{index}"} for index in range(128)]))
+    grammar.accept(ord("{"))
+    wishes = np.zeros(257, np.float32)
+    wishes[[0xFE, ord('"')]] = 2, 1  # no text has that byte
+    assert grammar.choose(wishes, lambda each: int(each.argmax())) == ord('"')
+
+
+def test_an_object_may_have_a_thousand_keys():
+    schema = {"properties": {f"k{index}": {"type": "string"} for index in range(1100)}}
+    assert allows(*reply("xml", schema, {"k7": "a", "k1099": "b"}))
+
+
 def test_the_usual_spelling_is_drafted_until_the_model_leaves_it():
     prepared, text = reply("json", AB | {"required": ["a"]}, {"a": 1})
 

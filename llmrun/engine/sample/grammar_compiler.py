@@ -14,8 +14,12 @@ from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import ArgumentError
 from llmrun.types.constraints import ON_ONE_LINE, Constraint, ResponseFormat
 
-# Each key of an object that may come next takes an item or two in a row.
-_LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False, precompute_large_lexemes=False)
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=20_000,  # each key of an object that may come next takes an item or two
+    step_lexer_fuel=4_000_000,  # where a call has no marker, a mask follows a few lexemes for each of the tools
+    verbose_errors=False,
+    precompute_large_lexemes=False,
+)
 # llguidance follows references by recursion, and a chain of a thousand overflows a usual stack, which ends the process.
 # This is the most that Windows allows. Only the pages that are used take memory.
 _STACK_BYTES = 255 * 2**20
