@@ -97,7 +97,8 @@ class ReplyParts:
         text = (self._held + piece).lstrip()
         if len(text) <= _AMBIGUOUS_CHARACTERS:
             return False
-        others = (outline.reasoning_close, outline.text_lead, *outline.ignored_markers)
+        markers = (outline.reasoning_close, outline.text_lead, *outline.ignored_markers)
+        others = [each for each in markers if not each.startswith(outline.reasoning_open)]
         begins_opening = text.startswith(outline.reasoning_open) or outline.reasoning_open.startswith(text)
         return begins_opening and not any(marker.startswith(text) for marker in others)
 

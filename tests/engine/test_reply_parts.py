@@ -232,8 +232,14 @@ def test_harmony_goes_on_to_another_channel(vocabulary, budget, thoughts):
     assert (reply.reasoning, reply.text) == ("".join(thoughts), "Cut")
 
 
+def test_an_ignored_empty_thought_is_no_way_to_reopen_the_reasoning():
+    parts = ReplyParts(replace(prepare(THINKS).outline.parts, ignored_markers=("<think>\n</think>", "<thing>")))
+    assert parts.would_reason("<think>") and parts.would_reason("<think")
+    assert not parts.would_reason("<thin")
+
+
 def test_the_ban_on_reopening_takes_few_draws_where_it_would_ban_nearly_every_token():
-    parts = ReplyParts(replace(prepare(THINKS).outline.parts, ignored_markers=("<think>\n</think>",)))
+    parts = ReplyParts(replace(prepare(THINKS).outline.parts, call_at_start="<think>\n<call>"))
     list(parts.feed("<think>\n", last=False))
     draws = []
 
