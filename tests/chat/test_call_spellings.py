@@ -90,6 +90,7 @@ ONLY_CALLS = [
     (LLAMA, f"<function=read>{A}</function>", ONE),
     (LLAMA, '<|python_tag|>read.call(path="a")', ONE),
     (LLAMA, "[read(path='a'), read_all()]", TWO),
+    (LLAMA, '<|python_tag|>[read(path="a"), read_all()]', TWO),
     *(
         (name, text, TWO)
         for name in MISTRALS
@@ -246,6 +247,24 @@ def test_a_grammars_answer_may_start_as_a_marker_does(tools):
     prepared = prepare(templates.real_analyses()[MISTRALS[2]], grammar=grammar, tools=tools)
     assert allows(prepared, "\n[1]") and allows(prepared, "\n[THINK]Hm.[/THINK]\n[1]")
     assert not allows(prepared, "\n[a]")
+
+
+@pytest.mark.parametrize(
+    ("keys", "value"),
+    [
+        (["item", "item"], [0, 1]),
+        (["item", "count"], {"item": 0, "count": 1}),
+        (["count", "item"], {"count": 0, "item": 1}),
+        (["item", "item", "count"], {"item": 1, "count": 2}),
+    ],
+)
+def test_nested_tags_without_a_type_are_an_array_only_if_all_are_items(keys, value):
+    prepared = prepare(templates.real_analyses()["MiniMax-M3"], tools=TOOLS)
+    members = "".join(f"<{key}>{index}</{key}>" for index, key in enumerate(keys))
+    text = f'<tool_call><invoke name="read"><tags><item>{members}</item></tags><path>a</path></invoke></tool_call>'
+    text = text.replace("<", "]<]minimax[>[<")
+    assert allows(prepared, text)
+    assert read(prepared, text)[2] == read(prepared, text, 1000)[2] == [("read", {"tags": [value], "path": "a"})]
 
 
 def test_each_effort_may_have_its_own_tags():

@@ -22,6 +22,7 @@ class PairsParser:
         self._literals = literals
         self._root = root
         self._values = ValueParser(scanner, emit, literals)
+        self._start_of_item = self._start_of_pair(pairs.next, escape(pairs.item_key))
 
     def members(self, node: object, level: int = 0) -> Parsing[None]:
         """Reads pairs for as long as there are any, and emits them as an object's members, without its braces."""
@@ -73,26 +74,45 @@ class PairsParser:
 
     def _nested(self, node: object, level: int) -> Parsing[None]:
         """Reads an object or an array that is written as pairs itself."""
-        pairs = self._pairs
         arrays = self._alternatives(node, "array")
-        if arrays and (yield from self._scanner.peek(self._start_of_pair(pairs.first, escape(pairs.item_key)))):
-            self._emit("[")
-            yield from self._items(arrays, level)
-            self._emit("]")
-        else:
+        if not (arrays and (yield from self._scanner.peek(self._start_of_item))):
             self._emit("{")
             yield from self.members(node, level)
             self._emit("}")
+        elif self._alternatives(node, "object"):
+            yield from self._array_or_object(node, arrays, level)
+        else:
+            self._emit("[")
+            yield from self._items(arrays, level)
+            self._emit("]")
 
     def _items(self, arrays: list[Schema], level: int) -> Parsing[None]:
         """Reads the items of an array that has one of these schemas."""
-        start_of_item = self._start_of_pair(self._pairs.next, escape(self._pairs.item_key))
         index = 0
-        while (yield from self._scanner.accept(start_of_item)):
+        while (yield from self._scanner.accept(self._start_of_item)):
             self._emit(", " if index else "")
-            schema = {"anyOf": [item_of(each, index) for each in arrays]}
-            yield from self._value(schema, may_be_bare=True, level=level)
+            yield from self._item(arrays, index, level)
             index += 1
+
+    def _item(self, arrays: list[Schema], index: int, level: int) -> Parsing[None]:
+        yield from self._value({"anyOf": [item_of(each, index) for each in arrays]}, may_be_bare=True, level=level)
+
+    def _array_or_object(self, node: object, arrays: list[Schema], level: int) -> Parsing[None]:
+        """Holds items back until they end, since another key after them shows that theirs was an object's key."""
+        pairs = self._pairs
+        parts: list[str] = []
+        holder = PairsParser(self._scanner, parts.append, pairs, self._literals, self._root)
+        items: list[str] = []
+        while (yield from self._scanner.accept(self._start_of_item)):
+            yield from holder._item(arrays, len(items), level)
+            items.append("".join(parts))
+            parts.clear()
+        if (yield from self._scanner.peek(pairs.next + FREE_KEY)):
+            self._emit(f"{{{as_json(pairs.item_key)}: {items[-1]}, ")
+            yield from self.members(node, level)
+            self._emit("}")
+        else:
+            self._emit(f"[{', '.join(items)}]")
 
     def _bare(self, strings: BareStrings, node: object, is_string: bool) -> Parsing[None]:
         """Reads a value without quotes, and its closing text. It streams only if it `is_string` for certain."""

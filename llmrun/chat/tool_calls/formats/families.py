@@ -81,6 +81,7 @@ def _llama(printed: PrintedFormat) -> Formats:
         *variants_of(built_in),
         function_tags.without_trigger(),
         *variants_of(replace(python_list("", ""), turn_end=printed.turn_end)),
+        *variants_of(replace(python_list(tag, ""), turn_end=printed.turn_end)),
     )
 
 
