@@ -38,7 +38,7 @@ def without_calls(outline: Outline) -> Constraint:
 def _constraint(outline: Outline, response_format: ResponseFormat | None) -> Constraint:
     lark = Lark()
     source = lark.with_start(_ReplyGrammar(lark, outline).whole(response_format))
-    return Constraint(source, response_format, tuple(lark.fallbacks))
+    return Constraint(source, response_format, tuple(lark.fallbacks), has_text=outline.is_free or bool(response_format))
 
 
 class _ReplyGrammar:

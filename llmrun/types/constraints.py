@@ -34,6 +34,7 @@ class Constraint:
     lark: str  # in llguidance's dialect, where @answer refers to the format below
     answer: ResponseFormat | None = None
     fallbacks: tuple[Fallback, ...] = ()
+    has_text: bool = True  # False where the reply is its reasoning and tool calls alone
     usual: "Constraint | None" = (
         None  # a narrower grammar that the model mostly keeps to, whose fixed texts are drafted
     )

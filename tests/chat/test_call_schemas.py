@@ -207,6 +207,16 @@ def test_a_model_that_is_forced_to_call_takes_no_detours(start, expected):
     assert text.strip() == expected
 
 
+@pytest.mark.parametrize(("wish", "expected"), [(ord("~"), 256), (ord("<"), ord("<"))])
+def test_after_a_required_call_a_wish_for_text_ends_the_reply_and_one_for_a_call_doesnt(wish, expected):
+    grammar = grammar_of(prepare(templates.analysis(), tools=[{"name": "f"}], tool_choice="required", reasoning=False))
+    for token in b'<call>\n{"name": "f", "arguments": {}}</call>\n\n':
+        grammar.accept(token)
+    wishes = np.zeros(257, np.float32)
+    wishes[[256, ord("<"), wish]] = 1, 2, 3
+    assert grammar.choose(wishes, lambda each: int(each.argmax())) == expected
+
+
 @three_formats
 def test_a_call_that_is_cut_off_is_complete_only_with_all_its_arguments(call):
     prepared, text = reply(call, AB, {"a": 1, "b": 2})

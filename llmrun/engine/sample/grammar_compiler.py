@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from llmrun.engine.sample.grammar_matcher import GrammarMatcher, brief_error, is_marker
+from llmrun.engine.sample.grammar_matcher import GrammarMatcher, RedrawTokens, brief_error, is_marker
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import ArgumentError
 from llmrun.types.constraints import ON_ONE_LINE, Constraint, ResponseFormat
@@ -60,9 +60,9 @@ class GrammarCompiler:
             raise ArgumentError(f"{what} can't be enforced: {reason}. Correct or remove that.")
         usual = self._loosened_matcher(constraint.usual) if constraint.usual else None
         hidden = frozenset(token for token, data in self._control_tokens if not is_marker(data, markers))
-        return GrammarMatcher(
-            matcher, hidden - self._vocabulary.end_tokens, usual, self._space_tokens if usual else None
-        )
+        ends = self._vocabulary.end_tokens
+        redraw_tokens = RedrawTokens(self._space_tokens, [] if constraint.has_text else list(ends)) if usual else None
+        return GrammarMatcher(matcher, hidden - ends, usual, redraw_tokens)
 
     def _loosened_matcher(self, constraint: Constraint) -> llguidance.LLMatcher:
         """Returns the constraint's matcher, with a fallback in place of each rule that doesn't compile."""

@@ -7,6 +7,7 @@ from both the grammar and the parent, so the parent's parser meets only what the
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import llguidance
 import numpy as np
@@ -18,12 +19,19 @@ from llmrun.types.batch import Logits
 _MOST_ERROR_CHARACTERS = 400
 
 
+class RedrawTokens(NamedTuple):
+    """Holds the tokens that steer a tool call after a forbidden draw."""
+
+    spaces: list[int]  # these are avoided
+    ends: list[int]  # these are taken if the reply may end. There are none where it could go on with text.
+
+
 class GrammarMatcher:
     """One choice's place in its grammar. It sees the same text that the parent will see.
 
     A tool call's grammar leaves much to the model, and `usual` is a narrower one. While the reply keeps to that, it
     gives the tokens to draft, and the tokens that may replace a forbidden draw. Once the reply has left it, any token
-    but the `space_tokens` may.
+    but white space may. A reply that may hold only calls ends where the model wants text after one.
     """
 
     def __init__(
@@ -31,19 +39,19 @@ class GrammarMatcher:
         matcher: llguidance.LLMatcher,
         hidden_tokens: frozenset[int],
         usual: llguidance.LLMatcher | None = None,
-        space_tokens: list[int] | None = None,
+        redraw_tokens: RedrawTokens | None = None,
     ) -> None:
         self._matcher = matcher
         self._hidden_tokens = hidden_tokens
         self._usual = usual if usual and not usual.is_error() else None
-        self._space_tokens = space_tokens
+        self._redraw_tokens = redraw_tokens
         self._forced: list[int] | None = None  # None until it has been worked out for this place
         self._last_was_hidden = False
 
     def copy(self) -> "GrammarMatcher":
         """Returns an independent matcher. It is meant for one that has accepted no token yet."""
         usual = self._usual.deep_copy() if self._usual else None
-        return GrammarMatcher(self._matcher.deep_copy(), self._hidden_tokens, usual, self._space_tokens)
+        return GrammarMatcher(self._matcher.deep_copy(), self._hidden_tokens, usual, self._redraw_tokens)
 
     @property
     def forced(self) -> Sequence[int]:
@@ -97,13 +105,16 @@ class GrammarMatcher:
 
     def _ban_detours(self, logits: Logits) -> None:
         """Keeps a model that can't have its choice from filling a call with all that is optional, if it has another."""
-        if self._usual:
-            detours = _banned_by(self._usual, len(logits))
-        elif self._space_tokens:
-            detours = np.zeros(len(logits), bool)
-            detours[self._space_tokens] = True
-        else:
+        if not (tokens := self._redraw_tokens):
             return
+        if tokens.ends and (self._usual or self._matcher).is_accepting():
+            detours = np.ones(len(logits), bool)
+            detours[tokens.ends] = False
+        elif self._usual:
+            detours = _banned_by(self._usual, len(logits))
+        else:
+            detours = np.zeros(len(logits), bool)
+            detours[tokens.spaces] = True
         if np.any((logits > -np.inf) & ~detours):
             np.putmask(logits, detours, -np.inf)
 
