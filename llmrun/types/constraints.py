@@ -35,6 +35,5 @@ class Constraint:
     answer: ResponseFormat | None = None
     fallbacks: tuple[Fallback, ...] = ()
     has_text: bool = True  # False where the reply is its reasoning and tool calls alone
-    usual: "Constraint | None" = (
-        None  # a narrower grammar that the model mostly keeps to, whose fixed texts are drafted
-    )
+    # A narrower grammar that the model mostly keeps to, whose fixed texts are drafted.
+    usual: "Constraint | None" = None

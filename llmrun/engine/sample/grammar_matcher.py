@@ -46,6 +46,7 @@ class GrammarMatcher:
         self._usual = usual if usual and not usual.is_error() else None
         self._redraw_tokens = redraw_tokens
         self._forced: list[int] | None = None  # None until it has been worked out for this place
+        self._expected: Sequence[int] | None = None  # likewise
         self._last_was_hidden = False
 
     def copy(self) -> "GrammarMatcher":
@@ -63,8 +64,11 @@ class GrammarMatcher:
     @property
     def expected(self) -> Sequence[int]:
         """Returns the next tokens, as far as they are forced or the usual spelling leaves no choice."""
-        usual = self._forced_by(self._usual) if self._usual else []
-        return usual if len(usual) > len(self.forced) and usual[: len(self.forced)] == self.forced else self.forced
+        if self._expected is None:
+            forced = self.forced
+            usual = self._forced_by(self._usual) if self._usual else []
+            self._expected = usual if usual[: len(forced)] == forced else forced
+        return self._expected
 
     def choose(self, logits: Logits, draw: Callable[[Logits], int]) -> int:
         """Returns a token that the grammar allows. It may change the logits.
@@ -87,6 +91,7 @@ class GrammarMatcher:
             return
         forced = self._forced
         self._forced = None
+        self._expected = None
         self._matcher.consume_token(token)
         self._check()
         if self._usual and not self._usual.try_consume_tokens([token]):
