@@ -9,5 +9,6 @@ particular to tools is in `tool_calls`.
 `template` renders, once `template_quirks` has adapted the messages to it. `reasoning_control` turns reasoning on or
 off, and `prefill` finds the start of a reply that is to be continued.
 
-The package runs in the user's process, and loads no native code. It may use `config`, `types`, `outputs` and `errors`.
+The package runs in the user's process, and loads no native code. It may use `text`, `config`, `types`, `outputs` and
+`errors`.
 """

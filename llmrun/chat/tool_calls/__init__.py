@@ -5,5 +5,5 @@ calls, and `calls_as_text` stands in for a template that prints none. `call_gram
 with `pairs_grammar`, `value_grammar` and `scalar_grammar` for the arguments. `tool_parser` reads what it writes, with
 `pairs_parser` and `value_parser`. Nothing here runs a tool.
 
-It may use the modules of `chat` for schemas, messages, patterns and Lark. It renders no template itself.
+It may use the modules of `chat` for schemas, messages and Lark. It renders no template itself.
 """
