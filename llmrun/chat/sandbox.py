@@ -8,7 +8,7 @@ import contextvars
 import functools
 import re
 import time
-from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, Sized, ValuesView
 from typing import Any
 
 import jinja2
@@ -25,12 +25,13 @@ MAX_SOURCE_LENGTH = 2**18
 
 _MAX_INTEGER_BITS = 2**12
 _ITEM_LENGTH = 8  # what an entry of a list takes
-_CHARACTER_OBJECT_LENGTH = 64  # what a character takes as a string object in a list
+_STRING_OBJECT_LENGTH = 64  # what a short text takes as a string object in a list
 _ITERATIONS_PER_TIME_CHECK = 16
 # Filters and methods whose result may be far larger than their arguments.
 _PADDING = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice", "to_bytes")
 _JOINING = ("replace", "join", "wordwrap", "translate")
 _LISTING = ("list", "sort", "unique", "batch", "slice")  # of a text, these make an object of each character
+_SPLITTING = ("split", "rsplit", "splitlines")  # these make an object of each piece
 # A width in a % or {} format that has five digits or more, or that comes from an argument.
 _HUGE_WIDTH = re.compile(r"%(?:\(\w*\))?[-+#0 ]*(?:\*|\d*\.?(?:\d{5}|\*))|\{[^{}]*:[^{}]*(?:\d{5}|\{)")
 # These make no text of their argument, and loops use them on the whole conversation.
@@ -67,10 +68,12 @@ class Sandbox(SandboxedEnvironment):
         if isinstance(receiver, str | int | bytes):
             given = [value for key, value in keywords.items() if key not in ("_loop_vars", "_block_vars")]
             _check_call(function.__name__, [receiver, *args, *given])
+        elif isinstance(receiver, list) and function.__name__ == "extend":
+            args = _without_iterators(args)
+            _check_length(sum(map(_list_length, (receiver, *args))))
         result = super().call(context, function, *args, **keywords)
-        grown = receiver if isinstance(receiver, list) else result  # a list's methods change it in place
-        if isinstance(grown, str | list):
-            _check_length(len(grown))
+        if isinstance(result, str):
+            _check_length(len(result))
         return result
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -148,18 +151,23 @@ def _with_checks(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def checked(*args: Any, **keywords: Any) -> Any:
-        args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)
+        args = _without_iterators(args)
         _check_call(name, [*args[skipped:], *keywords.values()])
         return function(*args, **keywords)
 
     return checked
 
 
+def _without_iterators(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns the arguments with a list in place of each iterator, so that all can be measured."""
+    return tuple(list(each) if isinstance(each, Iterator) else each for each in arguments)
+
+
 def _check_call(name: str, arguments: list[Any]) -> None:
     """Raises RunawayError if a filter or a method of that name could make too long a result of these arguments."""
     first = arguments[0]
     if isinstance(first, str) and name in _LISTING:
-        _check_length(len(first) * _CHARACTER_OBJECT_LENGTH)
+        _check_length(_list_length(first))
     if name == "list":  # which loops use on the whole conversation
         return
     lengths = list(map(_length, arguments))
@@ -168,6 +176,11 @@ def _check_call(name: str, arguments: list[Any]) -> None:
         widths = [abs(each) if isinstance(each, int) else _length(each) for each in arguments[1:]]
         places = first.count("\n") + first.count("\t") if isinstance(first, str) else lengths[0] // _ITEM_LENGTH
         _check_length(max(widths, default=0) * (1 + places))
+    elif name in _SPLITTING and len(first) * _STRING_OBJECT_LENGTH > MAX_LENGTH:
+        # Line breaks are white space, so a text has no more lines with text than words.
+        separator = next((each for each in arguments[1:] if isinstance(each, str | bytes)), None)
+        pieces = first.split(separator, MAX_LENGTH // _STRING_OBJECT_LENGTH)
+        _check_length(len(pieces) * _STRING_OBJECT_LENGTH)
     elif name == "replace" and len(arguments) > 2:
         _check_length(str(first).count(str(arguments[1])) * lengths[2])
     elif name in _JOINING and len(arguments) > 1:
@@ -178,6 +191,11 @@ def _check_call(name: str, arguments: list[Any]) -> None:
         if _HUGE_WIDTH.search(first):
             raise RunawayError("it pads a text to too great a width")
         _check_length((first.count("%") + first.count("{")) * sum(lengths[1:]))
+
+
+def _list_length(items: Sized) -> int:
+    """Returns roughly the bytes that a new list of these items, or of this text's characters, takes."""
+    return len(items) * (_STRING_OBJECT_LENGTH if isinstance(items, str) else _ITEM_LENGTH)
 
 
 def _length(value: object) -> int:
