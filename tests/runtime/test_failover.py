@@ -1,5 +1,7 @@
 """Workers that go and come back. scripts/faults does far more of this."""
 
+import contextlib
+
 import pytest
 from benchmarks.machines import machine
 from chaos.faults import Fault, fault_injector
@@ -40,15 +42,26 @@ def test_a_split_by_hand_falls_back_inside_its_list_and_returns(tiny_path, own_h
             wait_until(lambda: holders(model) == rpc)
 
 
-def test_where_nothing_fits_it_waits_for_the_worker_and_then_names_it(tiny_path, own_home, caplog):
-    with machine("attic") as attic, llmrun.load(tiny_path, devices=["attic"], gpu_layers=-1, worker_wait=4) as model:
+@contextlib.contextmanager
+def reply_whose_only_worker_died(path, worker_wait):
+    with (
+        machine("attic") as attic,
+        llmrun.load(path, devices=["attic"], gpu_layers=-1, worker_wait=worker_wait) as model,
+    ):
         next(stream := model.stream_completion("a", **SETTINGS))
         attic.kill()
+        yield attic, model, stream
+
+
+def test_where_nothing_fits_it_waits_for_the_worker(tiny_path, own_home, caplog):
+    with reply_whose_only_worker_died(tiny_path, worker_wait=120) as (attic, model, stream):
         wait_until(lambda: model.status()["state"] == "waiting")
         attic.start()
-        assert len(stream.reply().tokens) == 400 and "waits for up to 4 seconds" in caplog.text
-        next(stream := model.stream_completion("b", **SETTINGS))
-        attic.kill()
-        with pytest.raises(llmrun.WorkerError, match="waited 4 seconds for attic"):
+        assert len(stream.reply().tokens) == 400 and "waits for up to 120 seconds" in caplog.text
+
+
+def test_a_worker_that_stays_away_is_named(tiny_path, own_home):
+    with reply_whose_only_worker_died(tiny_path, worker_wait=1.5) as (_, model, stream):
+        with pytest.raises(llmrun.WorkerError, match=r"waited 1\.5 seconds for attic"):
             stream.reply()
         assert model.status()["state"] == "stopped"
