@@ -26,6 +26,7 @@ MAX_SOURCE_LENGTH = 2**18
 _MAX_INTEGER_BITS = 2**12
 _ITEM_LENGTH = 8  # what an entry of a list takes
 _STRING_OBJECT_LENGTH = 64  # what a short text takes as a string object in a list
+_MAX_PIECES = MAX_LENGTH // _STRING_OBJECT_LENGTH
 _ITERATIONS_PER_TIME_CHECK = 16
 # Filters and methods whose result may be far larger than their arguments.
 _PADDING = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice", "to_bytes")
@@ -176,11 +177,8 @@ def _check_call(name: str, arguments: list[Any]) -> None:
         widths = [abs(each) if isinstance(each, int) else _length(each) for each in arguments[1:]]
         places = first.count("\n") + first.count("\t") if isinstance(first, str) else lengths[0] // _ITEM_LENGTH
         _check_length(max(widths, default=0) * (1 + places))
-    elif name in _SPLITTING and len(first) * _STRING_OBJECT_LENGTH > MAX_LENGTH:
-        # Line breaks are white space, so a text has no more lines with text than words.
-        separator = next((each for each in arguments[1:] if isinstance(each, str | bytes)), None)
-        pieces = first.split(separator, MAX_LENGTH // _STRING_OBJECT_LENGTH)
-        _check_length(len(pieces) * _STRING_OBJECT_LENGTH)
+    elif name in _SPLITTING and len(first) > _MAX_PIECES:
+        _check_pieces(first, name, [each for each in arguments[1:] if isinstance(each, str | bytes)])
     elif name == "replace" and len(arguments) > 2:
         _check_length(str(first).count(str(arguments[1])) * lengths[2])
     elif name in _JOINING and len(arguments) > 1:
@@ -191,6 +189,14 @@ def _check_call(name: str, arguments: list[Any]) -> None:
         if _HUGE_WIDTH.search(first):
             raise RunawayError("it pads a text to too great a width")
         _check_length((first.count("%") + first.count("{")) * sum(lengths[1:]))
+
+
+def _check_pieces(text: str | bytes, method: str, separators: list[str | bytes]) -> None:
+    """Raises RunawayError if the method makes too many pieces of the text, which it splits one part at a time."""
+    pieces = 0
+    for start in range(0, len(text), _MAX_PIECES):
+        pieces += len(getattr(text[start : start + _MAX_PIECES], method)(*separators))
+        _check_length(pieces * _STRING_OBJECT_LENGTH)
 
 
 def _list_length(items: Sized) -> int:

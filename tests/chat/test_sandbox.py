@@ -78,6 +78,7 @@ def test_an_endless_template_is_stopped_by_the_time_limit(source, short_time_lim
         "{{ ('ab ' * 9000000).split() | length }}",
         "{{ ('ab,' * 9000000).rsplit(sep=',') | length }}",
         "{{ ('ab\\r' * 9000000).splitlines() | length }}",
+        "{{ ('\\n' * 60000000).splitlines() | length }}",
         WIDE + "{{ [namespace(a=w)] * 2000 }}",
         "{{ ('中' * 9000000) | list | length }}",
         "a" * 2**19,
