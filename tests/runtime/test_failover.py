@@ -53,11 +53,16 @@ def reply_whose_only_worker_died(path, worker_wait):
         yield attic, model, stream
 
 
-def test_where_nothing_fits_it_waits_for_the_worker(tiny_path, own_home, caplog):
+def test_where_nothing_fits_it_waits_for_the_worker_each_time(tiny_path, own_home, caplog):
     with reply_whose_only_worker_died(tiny_path, worker_wait=120) as (attic, model, stream):
         wait_until(lambda: model.status()["state"] == "waiting")
         attic.start()
         assert len(stream.reply().tokens) == 400 and "waits for up to 120 seconds" in caplog.text
+        next(stream := model.stream_completion("b", **SETTINGS))
+        attic.kill()
+        wait_until(lambda: model.status()["state"] == "waiting")
+        attic.start()
+        assert len(stream.reply().tokens) == 400
 
 
 def test_a_worker_that_stays_away_is_named(tiny_path, own_home):
