@@ -15,6 +15,7 @@ class Paired:
     # Each client that holds its memory now, with the bytes held, largest first. The client that asked is among them,
     # under the name that the worker knows it by. It is only for showing, and empty from a worker too old to say.
     holders: tuple[tuple[str, int], ...] = field(default=(), compare=False)
+    sends_top_logits: bool = False  # whether it can send a row's highest logits in place of the whole row
 
 
 @dataclass(frozen=True)
