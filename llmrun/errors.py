@@ -120,7 +120,7 @@ class FullWorkerError(WorkerError):
 
 
 class LostWorkerError(WorkerError):
-    """The tunnel lost its connection to the paired worker named `worker`, which may be back already."""
+    """The relay lost its connection to the worker named `worker`, which may be back already."""
 
     def __init__(self, message: str, worker: str = "") -> None:
         super().__init__(message)
@@ -136,7 +136,11 @@ class KilledError(EngineError):
 
 
 class StalledError(EngineError):
-    """The engine waited too long for one of its workers. llama.cpp doesn't say for which."""
+    """A worker took too long over an answer. It may be frozen, or only slow."""
+
+
+class StrayTicketError(EngineError):
+    """llama.cpp did something with one of the relay's tickets other than pass it on, so the step gave no output."""
 
 
 class BusyError(Error):

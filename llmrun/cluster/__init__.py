@@ -2,8 +2,9 @@
 
 A plain worker is ggml's RPC server on an open port. A paired worker sits behind a TLS tunnel:
 
-    engine -> loopback -> client/tunnel_process.py -> TLS -> worker/session.py -> loopback -> worker/rpc_server.py
+    engine -> loopback -> relay -> TLS -> worker/session.py -> loopback -> worker/rpc_server.py
 
-`client` and `worker` are the two sides, and never import each other. Both may use `pairing`, which decides who is
-trusted, and `wire`, which defines what travels. The package may use `planning` and the layers below it.
+`client` and `relay` are one side and `worker` is the other, and the sides never import each other. Both may use
+`pairing`, which decides who is trusted, and `wire`, which defines what travels. The package may use `planning` and the
+layers below it.
 """

@@ -1,6 +1,6 @@
 """This is the engine process. It receives a `Load`, and sends `Ready` and then lists of events.
 
-The main thread is the decode thread. Another takes the parent's commands, and with workers a third is the watchdog.
+The main thread is the decode thread. Another takes the parent's commands, and with workers more run the relay.
 If the process ends over an `Error`, that is its last message.
 """
 
@@ -10,8 +10,6 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from llmrun.engine.step_deadline import StepDeadline
-from llmrun.engine.watchdog import read_activity, watch
 from llmrun.errors import Error
 from llmrun.system.child_process import Parent, leave
 from llmrun.toolchain import aligned_new
@@ -25,14 +23,7 @@ def main(parent: Parent) -> NoReturn:
     from llmrun.engine.bootstrap import start  # raises SetupError if llama.cpp can't be loaded
 
     load = parent.receive()
-    step_deadline = StepDeadline()
-
-    def watch_workers() -> NoReturn:
-        raise watch(step_deadline, load.patience, read_activity)
-
-    if load.plan.recipe.workers:
-        _start_thread(parent, watch_workers)
-    engine = start(load, parent.send, step_deadline)
+    engine = start(load, parent.send, lambda error: _exit_over(parent, error))
     parent.on_arrival = lambda message: engine.input_processor.on_arrival(*message)
     parent.send(engine.ready)
 
@@ -55,9 +46,14 @@ def _exit_on_failure(parent: Parent, function: Callable[[], NoReturn]) -> NoRetu
     try:
         function()
     except Error as error:
-        parent.send(error)
+        _exit_over(parent, error)
     except BaseException:
         traceback.print_exc()
+    leave(1)
+
+
+def _exit_over(parent: Parent, error: Error) -> NoReturn:
+    parent.send(error)
     leave(1)
 
 

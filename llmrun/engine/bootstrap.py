@@ -26,7 +26,7 @@ from llmrun.engine.spec_decode.jump_forward import JumpForwardProposer
 from llmrun.engine.spec_decode.ngram import NgramProposer
 from llmrun.engine.spec_decode.policy import SpeculationPolicy
 from llmrun.engine.spec_decode.proposer import Proposer
-from llmrun.engine.step_deadline import StepDeadline
+from llmrun.errors import Error
 from llmrun.native.devices import free_bytes
 from llmrun.native.memory import CacheMemory
 from llmrun.system.paths import cache_folder
@@ -49,9 +49,12 @@ class Engine(NamedTuple):
     ready: Ready
 
 
-def start(load: Load, emit: Emit, step_deadline: StepDeadline) -> Engine:
-    """Loads the model and builds its engine. The calling thread must be the one that then runs the loop."""
-    loaded = load_models(load, step_deadline)
+def start(load: Load, emit: Callable[[object], None], on_failure: Callable[[Error], None]) -> Engine:
+    """Loads the model and builds its engine. The calling thread must be the one that then runs the loop.
+
+    `emit` sends the parent a message. Another thread calls `on_failure` if a worker is lost.
+    """
+    loaded = load_models(load, emit, on_failure)
     model = loaded.target.model
     context_length = loaded.target.context.params.context
     max_length = min(context_length, trained_context_of(loaded.plan.recipe.options, load.header) or context_length)
@@ -63,26 +66,27 @@ def start(load: Load, emit: Emit, step_deadline: StepDeadline) -> Engine:
 
     if model.pooling:
         pooling_inputs = PoolingInputs(model.vocabulary, load.header, max_length)
-        return engine_of(_embedding_loop(loaded, emit, step_deadline), pooling_inputs.prepare)
+        return engine_of(_embedding_loop(loaded, emit), pooling_inputs.prepare)
     generation_inputs = GenerationInputs(model.vocabulary, max_length, emit)
-    return engine_of(_generating_loop(loaded, emit, step_deadline), generation_inputs.prepare)
+    return engine_of(_generating_loop(loaded, emit), generation_inputs.prepare)
 
 
-def _embedding_loop(loaded: Loaded, emit: Emit, step_deadline: StepDeadline) -> EmbeddingLoop:
+def _embedding_loop(loaded: Loaded, emit: Emit) -> EmbeddingLoop:
     context = loaded.target.context
     step_tokens = context.params.batch_size
     if not any(device.blocks for device in loaded.plan.devices[1:]):  # the first is the host
         step_tokens = min(step_tokens, _CPU_EMBEDDING_STEP_TOKENS)
     memory = _cache_memory(loaded)
-    return EmbeddingLoop(context, memory, context.params.sequences, step_tokens, OutputBuffer(emit), step_deadline)
+    return EmbeddingLoop(context, memory, context.params.sequences, step_tokens, OutputBuffer(emit))
 
 
-def _generating_loop(loaded: Loaded, emit: Emit, step_deadline: StepDeadline) -> EngineCore:
+def _generating_loop(loaded: Loaded, emit: Emit) -> EngineCore:
     target = loaded.target
     params = target.context.params
     proposers = _proposers(loaded)
     speculation = SpeculationPolicy(
         proposers,
+        loaded.pipeline,
         outputs=params.outputs,
         fixed=loaded.plan.recipe.options.draft_tokens,
         recomputes=target.model.recurrent,
@@ -93,6 +97,7 @@ def _generating_loop(loaded: Loaded, emit: Emit, step_deadline: StepDeadline) ->
     cache = _prefix_cache(target, costs, _host_cache_bytes(loaded), drafts=bool(proposers))
     scheduler = Scheduler(
         cache,
+        loaded.pipeline,
         parallel=params.parallel,
         budget=params.batch_size,
         checkpoints=_needs_checkpoints(target),
@@ -102,7 +107,7 @@ def _generating_loop(loaded: Loaded, emit: Emit, step_deadline: StepDeadline) ->
     )
     offload = KVOffload(memory, cache, scheduler, speculation, cache_folder())
     return EngineCore(
-        target.context, scheduler, speculation, offload, OutputBuffer(emit), step_deadline, prefill_budget
+        target.context, scheduler, speculation, loaded.pipeline, offload, OutputBuffer(emit), prefill_budget
     )
 
 

@@ -10,16 +10,17 @@ from llmrun.engine.request import Request
 
 
 def divide_budget(
-    streams: Sequence[Request], prompts: Mapping[Request, int], budget: int, shared_budget: int
+    streams: Sequence[Request], prompts: Mapping[Request, int], budget: int, shared_budget: int, is_alone: bool
 ) -> dict[Request, int]:
     """Returns how many tokens of each request a step computes. Requests that get none are left out.
 
     `prompts` has at least one entry, oldest first, with the most tokens that each may get. `budget` is the most that
-    a step can hold, and `shared_budget` the most for which it may keep several requests waiting.
+    a step can hold, and `shared_budget` the most for which it may keep several requests waiting. `is_alone` says
+    that no other request is running, not even in a step in flight.
     """
-    if len(prompts) == 1 and not streams:
-        # A lone prompt has its odd-sized chunk first. Over RPC, a step of a new size waits for every worker to
-        # answer questions about it, which in any later chunk would keep the workers from overlapping.
+    if is_alone:
+        # A lone prompt has its odd-sized chunk first. Over RPC, a step of a new size may wait for every worker to
+        # answer a question about it, which in any later chunk would keep the workers from overlapping.
         return {request: tokens % budget or budget for request, tokens in prompts.items()}
 
     # Requests that came together start together. Spread out, they would end so too, in many part-filled steps.

@@ -19,6 +19,8 @@ class Controls:
 
     def carry_out(self, control: Control) -> object:
         """Returns the control's answer."""
+        if not isinstance(control, ReportMemory | ReportSlots):
+            self._loop.drain()
         match control:
             case FlushCache():
                 self._loop.flush_cache()

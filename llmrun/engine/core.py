@@ -1,62 +1,117 @@
-"""This is the decode loop of a model that writes text. Each step schedules, runs the model, and updates requests."""
+"""This is the decode loop of a model that writes text. It schedules steps, submits them, and updates the requests."""
 
+import collections
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from llmrun.engine.kv.offload import KVOffload
 from llmrun.engine.loop import EngineLoop
 from llmrun.engine.model_runner import ModelRunner
 from llmrun.engine.output_buffer import OutputBuffer
+from llmrun.engine.pipeline.policy import PipelinePolicy
 from llmrun.engine.prefill_budget import PrefillBudget
 from llmrun.engine.protocol import Event, SlotReport, Step
 from llmrun.engine.request import Request
+from llmrun.engine.scheduled_step import ScheduledStep
 from llmrun.engine.scheduler import Scheduler
 from llmrun.engine.spec_decode.policy import SpeculationPolicy
-from llmrun.engine.step_deadline import StepDeadline
+from llmrun.types.batch import StepHandle, StepOutput
 
 _QUICK_DRAFT_TOKENS = 8  # a step with more may take far longer than a plain one
 
 
+class _InFlight(NamedTuple):
+    step: ScheduledStep
+    handle: StepHandle
+    submitted_at: float
+
+
 class EngineCore(EngineLoop[Sequence[Request]]):
-    """The loop that generates. Its unit of work is a request's choices."""
+    """The loop that generates. Its unit of work is a request's choices.
+
+    Outputs are taken in the order of their steps. A step whose handle is ready at once, as on one machine, is finished
+    before the next is scheduled.
+    """
 
     def __init__(
         self,
         runner: ModelRunner,
         scheduler: Scheduler,
         speculation: SpeculationPolicy,
+        pipeline: PipelinePolicy,
         offload: KVOffload,
         output_buffer: OutputBuffer,
-        step_deadline: StepDeadline,
         prefill_budget: PrefillBudget,
     ) -> None:
-        super().__init__(output_buffer, step_deadline)
+        super().__init__(output_buffer)
         self._runner = runner
         self._scheduler = scheduler
         self._speculation = speculation
+        self._pipeline = pipeline
         self._offload = offload
         self.prefill_budget = prefill_budget
+        self._in_flight: collections.deque[_InFlight] = collections.deque()
         self._was_awaited = True  # whether the devices are known to have finished the last step
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._in_flight) or super().has_work
+
+    def drain(self) -> None:
+        while self._in_flight:
+            self._finish_oldest()
+
     def _step(self) -> None:
+        if not self._is_oldest_ready and not self._submit_next():
+            self._wait_for_step()
+        elif self._is_oldest_ready:
+            self._finish_oldest()
+
+    @property
+    def _is_oldest_ready(self) -> bool:
+        return bool(self._in_flight) and self._in_flight[0].handle.is_ready
+
+    def _submit_next(self) -> bool:
+        """Submits a step, unless there is none until another has ended. It tells whether it did."""
         self._speculation.update(self._scheduler.running)
         started = time.perf_counter()
-        step = self._scheduler.schedule(self.prefill_budget.tokens, self._speculation.propose)
+        step = self._scheduler.schedule(self.prefill_budget.tokens, self._speculation)
+        if not step:
+            return False
         if not self._was_awaited:
             self.prefill_budget.observe_wait(time.perf_counter() - started)
         if step.has_prompt or step.draft_tokens > _QUICK_DRAFT_TOKENS:
             self._output_buffer.flush()  # it holds events back on the guess that the next step is like the last
+        submitted_at = time.perf_counter()
+        self._in_flight.append(_InFlight(step, self._runner.submit(step.batch), submitted_at))
+        return True
 
-        output, seconds = self._execute(self._runner.submit, step.batch)
+    def _wait_for_step(self) -> None:
+        """Waits until the oldest step has ended or a message has come, which may bring work for an idle stage."""
+        self._in_flight[0].handle.when_ready(self._wake)
+        self._wait_for_message(self._output_buffer.time_left_s)
 
-        self._speculation.observe(step, output, seconds)
-        self._was_awaited = len(output.logits) > 0
-        if step.has_prompt:
-            self.prefill_budget.observe(step.cells, seconds, self._was_awaited)
+    def _finish_oldest(self) -> None:
+        step, handle, submitted_at = self._in_flight.popleft()
+        output = handle.borrow()
+        self._observe(step, output, time.perf_counter() - submitted_at)
         events = self._scheduler.update_from_output(step, output)
         self._output_buffer.add(events)
         if step.has_prompt or _ends_a_choice(events):  # a first token and a last one never wait
             self._output_buffer.flush()
+
+    def _observe(self, step: ScheduledStep, output: StepOutput, elapsed_s: float) -> None:
+        """Tells the policies what a step cost. Its own timing, where it has one, leaves out its wait for others."""
+        timing = output.timing
+        self._speculation.observe(step, output, timing.latency_s if timing else elapsed_s)
+        self._was_awaited = bool(timing) or len(output.logits) > 0
+        if step.has_prompt:
+            self.prefill_budget.observe(step.cells, timing.interval_s if timing else elapsed_s, self._was_awaited)
+        if timing and not step.has_prompt:
+            self._pipeline.observe_decode(step.cells, timing)
+        elif timing and not len(output.logits):
+            self._pipeline.observe_prompt(step.cells, timing)
 
     @property
     def is_idle(self) -> bool:

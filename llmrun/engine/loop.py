@@ -1,30 +1,27 @@
-"""Holds what the generating loop and the embedding loop share: the inbox, pausing, and the timing of a step."""
+"""Holds what the generating loop and the embedding loop share: the inbox, and pausing."""
 
 import abc
 import queue
-import time
 from collections.abc import Callable
 from typing import Generic, NoReturn, TypeVar
 
 from llmrun.engine.output_buffer import OutputBuffer
 from llmrun.engine.protocol import Answer, Failed, SlotReport
-from llmrun.engine.step_deadline import StepDeadline
 from llmrun.errors import Error
-from llmrun.types.batch import Batch, StepHandle, StepOutput
 
 Work = TypeVar("Work")  # a request, as the input processor has prepared it for this kind of loop
 
 
 class EngineLoop(abc.ABC, Generic[Work]):
-    """Runs steps on the decode thread for as long as there is work, with one step in flight at a time.
+    """Runs steps on the decode thread for as long as there is work.
 
     Any thread may call `submit`, `cancel` and `call`. They put a message in the inbox, which takes effect before the
-    next step. All other methods are for the decode thread, between steps.
+    next step. All other methods are for the decode thread, between steps. Those that free or
+    forget cells need a `drain` first.
     """
 
-    def __init__(self, output_buffer: OutputBuffer, step_deadline: StepDeadline) -> None:
+    def __init__(self, output_buffer: OutputBuffer) -> None:
         self._output_buffer = output_buffer
-        self._step_deadline = step_deadline
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.paused = False
 
@@ -77,25 +74,21 @@ class EngineLoop(abc.ABC, Generic[Work]):
             return
         self._step()
 
-    def _wait_for_message(self) -> None:
-        self._output_buffer.flush()
-        self._step_deadline.rest()
-        message = self._inbox.get()
-        self._step_deadline.work()
+    def drain(self) -> None:
+        """Waits for the steps in flight, and sends the events that follow from them."""
+
+    def _wait_for_message(self, holding_s: float = 0) -> None:
+        """Carries out the next message. Events that are held back are sent if none has come within `holding_s`."""
+        try:
+            message = self._inbox.get(timeout=holding_s)
+        except queue.Empty:
+            self._output_buffer.flush()
+            message = self._inbox.get()
         message()
 
-    def _execute(self, submit: Callable[[Batch], StepHandle], batch: Batch) -> tuple[StepOutput, float]:
-        """Submits a batch under the watchdog's deadline, and returns its output and the seconds that it took.
-
-        The logits are borrowed, so the caller must be done with them before the next step.
-        """
-        self._step_deadline.begin_step(batch)
-        started = time.perf_counter()
-        handle = submit(batch)
-        output = handle.borrow()
-        seconds = time.perf_counter() - started
-        self._step_deadline.end_step(seconds)
-        return output, seconds
+    def _wake(self) -> None:
+        """Ends a wait for a message. Any thread may call it."""
+        self._inbox.put(lambda: None)
 
     @property
     @abc.abstractmethod
@@ -141,4 +134,4 @@ class EngineLoop(abc.ABC, Generic[Work]):
 
     @abc.abstractmethod
     def _step(self) -> None:
-        """Makes a batch, has `_execute` compute it, and sends the events that follow from its output."""
+        """Submits a batch, or sends the events that follow from the output of one, or both."""

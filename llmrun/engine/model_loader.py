@@ -1,20 +1,25 @@
 """Loads a model and its draft model as the plan says, and checks the plan against what the devices really take."""
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from llmrun.cluster.relay.model_files import ModelFiles
+from llmrun.cluster.relay.relay import Relay
 from llmrun.config.context_params import context_params_of
 from llmrun.config.units import size
+from llmrun.engine.pipeline.policy import PipelinePolicy
+from llmrun.engine.pipeline.warm_up import measured_policy
 from llmrun.engine.protocol import Load
-from llmrun.engine.step_deadline import OTHER_WORK_S, StepDeadline
-from llmrun.errors import OutOfMemoryError
+from llmrun.errors import Error, OutOfMemoryError
 from llmrun.native.context import Context
 from llmrun.native.devices import all_devices, prepare_for
 from llmrun.native.dry_run import DryModel
 from llmrun.native.load_log import LoadLog
 from llmrun.native.log import recording
 from llmrun.native.model import NativeModel
+from llmrun.native.pipelined_context import PipelinedContext
 from llmrun.native.pooler import Pooler
 from llmrun.rpc.probe import probe
 from llmrun.store.gguf_header import Header
@@ -22,10 +27,9 @@ from llmrun.types.batch import Span
 from llmrun.types.devices import CPU, Device, find
 from llmrun.types.layout import Layout, resolve
 from llmrun.types.plans import DevicePlan, Draft, Plan, Predicted
+from llmrun.types.workers import WeightsSent, Worker
 
 _DRY_RUN_ERROR = 0.25  # of a compute buffer; the check after the load has the exact size
-_FIRST_STEP_S = 60
-_LEAST_BYTES_PER_S = 100e6  # at which a device clears a buffer or pages weights in
 _LONG_ENOUGH_TO_TIME_S = 0.03
 
 
@@ -45,37 +49,38 @@ class Loaded:
     draft: LoadedModel | None
     plan: Plan  # with the sizes that the load really took
     devices: Sequence[Device]  # all that were found, whether or not the plan uses them
+    pipeline: PipelinePolicy
 
 
-def load_models(load: Load, step_deadline: StepDeadline) -> Loaded:
-    """Loads on the calling thread, which must go on to be the decode thread.
+def load_models(load: Load, on_weights: Callable[[WeightsSent], None], on_failure: Callable[[Error], None]) -> Loaded:
+    """Loads on the calling thread, which must go on to be the decode thread. The callbacks are the relay's.
 
     It raises OutOfMemoryError if the real sizes break a budget that the plan kept, so that the parent can plan again.
     """
     plan = load.plan
     options = plan.recipe.options
-    # A worker says nothing while it clears a large buffer, which the watchdog must not take for a stall.
-    clearing_s = max(device.used_bytes for device in plan.devices) / _LEAST_BYTES_PER_S
-    step_deadline.work(OTHER_WORK_S + clearing_s)
-    workers = [*probe(options.params.rpc), *load.paired]
-    prepare_for(workers)
-    with recording():
-        devices = all_devices(workers)
-    layout = resolve(options.params, devices, plan.recipe.output, load.header.is_tied)
-    if workers:
-        _check_on_real_devices(load, layout, devices)
-    model = NativeModel(load.header.path, options.params, layout, options.lora, pooling=load.header.pooling)
-    params = context_params_of(options, plan.context, model, plan.recipe.sequences)
-    target = LoadedModel(model, Pooler(model, params) if model.pooling else Context(model, params))
-    draft = None
-    if load.draft and plan.recipe.draft:
-        draft = _load_draft(load.draft, plan.recipe.draft, devices)
+    workers: Sequence[Worker] = [*probe(options.params.rpc), *plan.recipe.paired]
+    with contextlib.ExitStack() as loading:
+        relay = None
+        if workers:
+            files = loading.enter_context(contextlib.closing(ModelFiles(load.header)))
+            relay = Relay(workers, load.relay, on_failure, files, on_weights)
+            workers = relay.workers
+        prepare_for(workers)
+        with recording():
+            devices = all_devices(workers)
+        target = _load_target(load, devices, relay)
+        draft = None
+        if load.draft and plan.recipe.draft:
+            draft = _load_draft(load.draft, plan.recipe.draft, devices)
+        # The first step pages the weights in and compiles kernels, and shows whether this placement computes at all.
+        _time_step(target, 1)
 
-    # The first step pages the weights in and compiles kernels, and shows whether this placement computes at all.
-    step_deadline.work(_FIRST_STEP_S + clearing_s)
-    _time_step(target, 1)
-    if workers:  # so that the first request has a deadline too
-        step_deadline.observe([_trial_span(target, 1)], _time_step(target, 1))
+    pipeline = PipelinePolicy()
+    if isinstance(target.context, PipelinedContext):
+        is_split = sum(bool(device.blocks) for device in plan.devices) > 1
+        most_tokens = target.context.params.batch_size if is_split else 1  # on one device, pieces gain nothing
+        pipeline = measured_policy(target.context, most_tokens, target.model.vocabulary_size)
 
     sizes = _real_sizes(target, devices)
     if draft and plan.recipe.draft:
@@ -84,7 +89,24 @@ def load_models(load: Load, step_deadline: StepDeadline) -> Loaded:
     budgets = {device.name: device.budget_bytes for device in plan.devices}
     sizes = tuple(replace(device, budget_bytes=budgets.get(device.name, 0)) for device in sizes)
     real_plan = replace(plan, devices=sizes, predicted=plan.predicted or _rough_speed(target))
-    return Loaded(target, draft, real_plan, devices)
+    return Loaded(target, draft, real_plan, devices, pipeline)
+
+
+def _load_target(load: Load, devices: Sequence[Device], relay: Relay | None) -> LoadedModel:
+    recipe = load.plan.recipe
+    options = recipe.options
+    layout = resolve(options.params, devices, recipe.output, load.header.is_tied)
+    if relay:
+        _check_on_real_devices(load, layout, devices)
+    model = NativeModel(load.header.path, options.params, layout, options.lora, pooling=load.header.pooling)
+    params = context_params_of(options, load.plan.context, model, recipe.sequences)
+    if model.pooling:
+        return LoadedModel(model, Pooler(model, params))
+    # In split mode "tensor", all workers compute each layer together, so there are no stages.
+    has_stages = any(device.worker for device in layout.devices) and options.params.split_mode != "tensor"
+    if relay and has_stages and load.uses_tickets:
+        return LoadedModel(model, PipelinedContext(model, params, relay))
+    return LoadedModel(model, Context(model, params))
 
 
 def _load_draft(header: Header, draft: Draft, devices: Sequence[Device]) -> LoadedModel:

@@ -35,6 +35,11 @@ class OutputBuffer:
         if now + step_s - self._held_since > MAX_DELAY_S:
             self.flush()
 
+    @property
+    def time_left_s(self) -> float:
+        """Returns for how long the events that are held may still wait."""
+        return max(0, self._held_since + MAX_DELAY_S - self._clock()) if self._held else 0
+
     def flush(self) -> None:
         if self._held:
             events = self._held

@@ -15,20 +15,20 @@ from llmrun.store.gguf_header import Header
 from llmrun.text.reply_parts import ReplyOutline
 from llmrun.types.constraints import Constraint
 from llmrun.types.plans import Plan
-from llmrun.types.workers import Worker
+from llmrun.types.workers import RelayConfig
 
 WRITES_NO_TEXT = "This model makes vectors or scores, and writes no text. Load a chat model."
 
 
 @dataclass(frozen=True)
 class Load:
-    """The parent's first message. It is answered by Ready or by an Error."""
+    """The parent's first message. It is answered by Ready or by an Error, after any number of WeightsSent."""
 
     header: Header
     plan: Plan
+    relay: RelayConfig
     draft: Header | None = None
-    patience: float = 1  # multiplies the usual deadlines for workers
-    paired: tuple[Worker, ...] = ()  # the plan's paired workers, each with the address of its end of the tunnel
+    uses_tickets: bool = True  # whether several steps may be in flight over workers
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class EmptyDeviceCache:
 
 @dataclass(frozen=True)
 class Pause:
-    """Stops the loop after the current step. Commands are still taken."""
+    """Stops the loop after the steps in flight. Commands are still taken."""
 
     retract: bool  # the running requests go back to the queue
 

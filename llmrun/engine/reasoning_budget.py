@@ -10,7 +10,7 @@ import numpy as np
 
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.text.reply_parts import Part, ReplyParts
-from llmrun.types.batch import Logits
+from llmrun.types.logits import Logits
 
 Draw = Callable[[Logits], int]
 

@@ -23,7 +23,8 @@ from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import Error
 from llmrun.outputs import Logprob
 from llmrun.text.reply_parts import ReplyParts
-from llmrun.types.batch import Logits, Rows, Span
+from llmrun.types.batch import Rows, Span
+from llmrun.types.logits import Logits, RowCut
 
 
 class Request:
@@ -80,6 +81,8 @@ class Request:
         self.may_reuse = self.cache_prompt and not self.is_scoring  # whether it may start from cached cells
         self.has_output = False  # whether this engine has drawn a token for it
         self.is_finished = False
+        self.guesses: list[int] = []  # the draft tokens in flight, which follow `tokens`
+        self.last_step = 0  # the scheduler's number of the latest step that it was in
 
         self._cached_tokens = 0
         self._draft_tokens = 0
@@ -128,41 +131,42 @@ class Request:
         self.may_reuse = not self.is_scoring  # from now on the cells are its own, whatever `cache_prompt` says
 
     def span(self, sequence: int, start: int, end: int, draft: Sequence[int], wants_hidden: bool) -> Span:
-        """Returns the span that computes its cells from `start` to `end`, and then the draft."""
+        """Returns the span that computes its cells from `start` to `end`, and then the draft, which joins `guesses`."""
         inputs = self.tokens[start:end]
         inputs += draft
-        if self.is_scoring:
-            outputs = end - start
+        if self.is_scoring or start >= len(self.tokens):
+            outputs = len(inputs)
         elif end == len(self.tokens):
             outputs = 1 + len(draft)
         else:
             outputs = 0
-        return Span(sequence, start, inputs, outputs, None, wants_hidden)
+        self.guesses += draft
+        self._draft_tokens += len(draft)
+        top_logits_suffice = self._sampler.top_logits_suffice and not (self._sampling.logprobs or self.is_scoring)
+        return Span(sequence, start, inputs, outputs, None, wants_hidden, top_logits_suffice)
 
-    def update_from_logits(self, start: int, rows: Rows, draft: Sequence[int]) -> list[Step | Failed]:
-        """Takes the rows of the span that began at `start`, which it may change, and returns an event for each token.
+    def update_from_logits(self, span: Span, rows: Rows, cuts: Sequence[RowCut | None] = ()) -> list[Step | Failed]:
+        """Takes the rows of its oldest span in flight, which it may change, and returns an event for each token.
 
-        It goes on to the next row for as long as it draws what was drafted.
+        It goes on to the next row for as long as it draws what was guessed.
         """
+        start = span.start + len(span.inputs) - len(rows)  # the cell of the first row
         if self.is_scoring:
             self._score_prompt(start, rows)
-            if start + len(rows) < len(self.tokens):
-                return []
-            rows = rows[-1:]
-        self._draft_tokens += len(draft)
         events: list[Step | Failed] = []
-        for index, drafted in enumerate((*draft, None)):
+        for index in range(len(self.tokens) - 1 - start, len(rows)):
+            guess = self.guesses.pop(0) if self.guesses else None
             try:
-                step = self.advance(rows[index], drafted)
+                step = self.advance(rows[index], guess, cuts[index] if cuts else None)
             except Error as error:
                 events.append(Failed(error))
                 break
             events.append(step)
-            if step.finish or step.token != drafted:
+            if step.finish or step.token != guess:
                 break
         return events
 
-    def advance(self, logits: Logits, drafted: int | None = None) -> Step:
+    def advance(self, logits: Logits, drafted: int | None = None, cut: RowCut | None = None) -> Step:
         """Draws the next token, whatever was `drafted` for it. It changes the logits."""
         if not self.has_output:
             self.has_output = True
@@ -170,7 +174,7 @@ class Request:
         if len(self.tokens) >= self._max_length:  # max_tokens is 0
             return Step(self._choice, None, "", (), self._finish("length"))
         raw_logits = logits.copy() if self._sampling.logprobs else None
-        token = self._sampler.sample(logits, len(self.tokens), self._budget)
+        token = self._sampler.sample(logits, len(self.tokens), self._budget, cut)
         if token == drafted:
             self._accepted_draft_tokens += 1
         logprob = None if raw_logits is None else self._logprob(raw_logits, token)

@@ -1,12 +1,13 @@
 """Divides a step between calls to `llama_decode`, where one call can't take it, and joins their outputs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from llmrun.config.architectures import IGNORE_CHOSEN_OUTPUTS, MIX_UP_SEQUENCES
 from llmrun.native.model import NativeModel
-from llmrun.types.batch import NO_ROWS, Batch, Rows, Span, StepOutput
+from llmrun.types.batch import NO_ROWS, Batch, Rows, Span, StepHandle, StepOutput, StepTiming
+from llmrun.types.logits import RowCut
 
 
 def split_into_calls(model: NativeModel, batch: Batch) -> list[Batch]:
@@ -18,18 +19,56 @@ def split_into_calls(model: NativeModel, batch: Batch) -> list[Batch]:
     return _split_by_kind(model, batch)
 
 
-def merge_outputs(batch: Batch, calls: Iterable[tuple[Batch, StepOutput]]) -> StepOutput:
-    """Joins the outputs of the calls that a batch was split into, with the rows in the batch's order."""
-    logits: dict[int, Rows] = {}
-    hidden: dict[int, Rows] = {}
-    for spans, output in calls:
-        hidden.update(output.hidden)
-        begin = 0
-        for span in spans:
-            logits[span.sequence] = output.logits[begin : begin + span.outputs]
-            begin += span.outputs
-    parts = [logits[span.sequence] for span in batch if span.outputs]
-    return StepOutput(np.concatenate(parts) if parts else NO_ROWS, hidden)
+class MergedStep:
+    """A `StepHandle` that joins the outputs of the calls that a batch was split into, in the batch's order."""
+
+    def __init__(self, batch: Batch, calls: Sequence[tuple[Batch, StepHandle]]) -> None:
+        self._batch = batch
+        self._calls = calls
+
+    @property
+    def is_ready(self) -> bool:
+        return all(handle.is_ready for _, handle in self._calls)
+
+    def when_ready(self, callback: Callable[[], None]) -> None:
+        for _, handle in self._calls:
+            if not handle.is_ready:
+                handle.when_ready(lambda: self.when_ready(callback))
+                return
+        callback()
+
+    def result(self) -> StepOutput:
+        logits: dict[int, Rows] = {}
+        cuts: dict[int, Sequence[RowCut | None]] = {}
+        hidden: dict[int, Rows] = {}
+        timings = []
+        for spans, handle in self._calls:
+            output = handle.result()
+            hidden.update(output.hidden)
+            if output.timing:
+                timings.append(output.timing)
+            begin = 0
+            for span in spans:
+                end = begin + span.outputs
+                logits[span.sequence] = output.logits[begin:end]
+                cuts[span.sequence] = output.cuts[begin:end] or [None] * span.outputs
+                begin = end
+        sequences = [span.sequence for span in self._batch if span.outputs]
+        return StepOutput(
+            np.concatenate([logits[each] for each in sequences]) if sequences else NO_ROWS,
+            hidden,
+            cuts=[cut for each in sequences for cut in cuts[each]],
+            timing=_one_after_another(timings) if timings else None,
+        )
+
+    def borrow(self) -> StepOutput:
+        return self.result()
+
+
+def _one_after_another(timings: Sequence[StepTiming]) -> StepTiming:
+    first, *later = timings
+    later_s = sum(each.interval_s for each in later)
+    return StepTiming(first.latency_s + later_s, first.interval_s + later_s)
 
 
 def _split_by_kind(model: NativeModel, batch: Batch) -> list[Batch]:

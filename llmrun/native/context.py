@@ -8,7 +8,7 @@ import numpy as np
 from llmrun.config.context_params import ContextParams
 from llmrun.errors import EngineError
 from llmrun.native.batch import NativeBatch
-from llmrun.native.calls import merge_outputs, split_into_calls
+from llmrun.native.calls import MergedStep, split_into_calls
 from llmrun.native.cell_positions import CellPositions
 from llmrun.native.context_init import new_context
 from llmrun.native.library import ggml, llama
@@ -25,11 +25,16 @@ _DECODE_FAILURES = {1: "the KV pool is full", -2: "memory ran out", -3: "a devic
 class _PendingStep:
     """A `StepHandle`. `read` waits for the step, and may give logits that the next step overwrites."""
 
+    is_ready = True
+
     def __init__(self, read: Callable[[Batch], StepOutput], batch: Batch) -> None:
         self._read = read
         self._batch = batch
         self._owned: StepOutput | None = None
         self.was_borrowed = False
+
+    def when_ready(self, callback: Callable[[], None]) -> None:
+        callback()
 
     def result(self) -> StepOutput:
         if self._owned is None:
@@ -100,10 +105,7 @@ class Context:
         calls = split_into_calls(self._model, batch)
         if len(calls) == 1:
             return self._call(batch)
-        steps = [(spans, self._call(spans)) for spans in calls]
-        return _PendingStep(
-            lambda whole: merge_outputs(whole, ((spans, step.borrow()) for spans, step in steps)), batch
-        )
+        return MergedStep(batch, [(spans, self._call(spans)) for spans in calls])
 
     def decode(self, batch: Batch) -> StepOutput:
         """Submits a step and waits for its output."""
@@ -146,6 +148,8 @@ class Context:
             if not write_state(self.pointer, target, data, partial=False):
                 raise EngineError("llama.cpp failed to copy a sequence.")
         self._positions.fork(source, target)
+        if source in self._last_starts:
+            self._last_starts[target] = self._last_starts[source]
         if self._window_pool:
             self._window_pool.fork(self.pointer, source, target)
 
@@ -181,7 +185,7 @@ class Context:
         if self.pointer and self._memory:
             llama.llama_memory_clear(self._memory, False)
 
-    def _call(self, spans: Batch) -> _PendingStep:
+    def _call(self, spans: Batch) -> StepHandle:
         """Makes one call to `llama_decode`."""
         self._collect_last_step()
         struct = self._batch.fill(spans)

@@ -82,7 +82,8 @@ def handle(device: Device) -> int:
     if device.worker is None:
         return int(ggml.ggml_backend_dev_by_name(device.name.encode()))
     # Never registered with ggml: a registered worker can't be removed, and would join every later default split.
-    registry = ggml.ggml_backend_rpc_add_server(device.worker.address.encode())
+    address = device.worker.relay_address or device.worker.address
+    registry = ggml.ggml_backend_rpc_add_server(address.encode())
     if not registry or device.index >= ggml.ggml_backend_reg_dev_count(registry):
         raise WorkerError(f"Worker {device.worker.name} changed or went away just after it answered. Try again.")
     return int(ggml.ggml_backend_reg_dev_get(registry, device.index))

@@ -1,4 +1,4 @@
-"""This package holds the constants of ggml's RPC protocol, and the probe of a plain worker.
+"""This package holds the constants and the framing of ggml's RPC protocol, and the probe of a plain worker.
 
-It may use `types`, `config`, `system` and `errors`. Relaying RPC to paired workers is in `cluster`.
+It may use `types`, `config`, `system` and `errors`. Relaying RPC is in `cluster`.
 """

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from llmrun.errors import ArgumentError, SilentWorkerError, WorkerError
+from llmrun.rpc import frames
 from llmrun.rpc.protocol import CAPABILITY_BYTES, CPU_ALIGNMENT, MAX_WORKER_DEVICES, NO_SIZE_LIMIT, PROTOCOL, Command
 from llmrun.system.sockets import split_endpoint
 from llmrun.types.workers import Worker
@@ -154,24 +155,25 @@ class _Probe(threading.Thread):
         """Asks three things about a device in one round trip."""
         payload = struct.pack("<I", index)
         commands = (Command.GET_DEVICE_MEMORY, Command.GET_ALIGNMENT, Command.GET_MAX_SIZE)
-        self.connection.sendall(b"".join(_frame(command, payload) for command in commands))
+        self.connection.sendall(b"".join(frames.request(command, payload) for command in commands))
         free_bytes, total_bytes = struct.unpack("<QQ", self._read_answer(sizes=[16]))
         (alignment_bytes,) = struct.unpack("<Q", self._read_answer(sizes=[8]))
         (max_buffer_bytes,) = struct.unpack("<Q", self._read_answer(sizes=[8]))
         return _DeviceAnswer(free_bytes, total_bytes, alignment_bytes, max_buffer_bytes)
 
     def _request(self, command: Command, payload: bytes, answer_sizes: Sequence[int]) -> bytes:
-        self.connection.sendall(_frame(command, payload))
+        self.connection.sendall(frames.request(command, payload))
         return self._read_answer(answer_sizes)
 
     def _read_answer(self, sizes: Sequence[int]) -> bytes:
         """Returns the next answer's payload. Raises WorkerError if its length is not among `sizes`."""
-        (size,) = struct.unpack("<Q", self._receive(8))
+        size = frames.read_length(self)
         if size not in sizes:
             raise self._error("answers with something other than ggml's RPC. Check the port")
-        return self._receive(size)
+        return self.read(size)
 
-    def _receive(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes:
+        """Returns exactly that many bytes. Raises EOFError or OSError if they don't come in time."""
         data = b""
         while len(data) < size:
             self._set_timeout()
@@ -184,7 +186,3 @@ class _Probe(threading.Thread):
     def _set_timeout(self) -> None:
         """Gives the next socket call the time that is left. It is never 0, which would mean non-blocking."""
         self.connection.settimeout(max(0.001, self._deadline - time.monotonic()))
-
-
-def _frame(command: Command, payload: bytes) -> bytes:
-    return struct.pack("<BQ", command, len(payload)) + payload

@@ -1,8 +1,4 @@
-"""Defines the version, commands and constants of ggml's RPC protocol, as in ggml-rpc.cpp.
-
-A request is a command's byte, the payload's length in 8 bytes, and the payload. An answer is a length in 8 bytes and a
-payload. Numbers are little-endian.
-"""
+"""Defines the version, commands and constants of ggml's RPC protocol, as in ggml-rpc.cpp."""
 
 import enum
 
@@ -29,6 +25,7 @@ class Command(enum.IntEnum):
     FREE_BUFFER = 4
     BUFFER_CLEAR = 5
     SET_TENSOR = 6
+    SET_TENSOR_HASH = 7
     GET_TENSOR = 8
     COPY_TENSOR = 9
     GRAPH_COMPUTE = 10

@@ -94,6 +94,7 @@ class LoadHistory:
     sequences: Sequences | None = None  # of the first load with every worker there. Later loads have no more.
     is_context_reduced: bool = False  # it was chosen while a worker was away, and may grow
     patience: float = 1  # times the usual deadlines for workers
+    uses_tickets: bool = True  # whether several steps may be in flight, which ends if a ticket goes astray
 
 
 def model_spec_of(

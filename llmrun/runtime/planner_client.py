@@ -1,17 +1,23 @@
 """Has the planning child process make one plan, for the workers that are there and beside a pool's other models."""
 
 import collections
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from llmrun.cluster.client import sessions
 from llmrun.cluster.client.registry import Availability
-from llmrun.cluster.client.tunnel import Tunnel
 from llmrun.config.sequences import ONE_SEQUENCE
-from llmrun.errors import AbsentWorkerError, ModelError
-from llmrun.planning.job import PlanJob, run
+from llmrun.errors import AbsentWorkerError, Error, ModelError, StalledError, WorkerError
+from llmrun.planning.job import PlanJob
 from llmrun.planning.search.eviction import Resident
+from llmrun.toolchain import provision
 from llmrun.types.devices import remote_devices
 from llmrun.types.plans import Plan
+
+_PATIENCE = 4  # times the usual deadlines, since steps of one size take very different times on the timed models
+
+_log = logging.getLogger("llmrun.progress")
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,7 @@ class Neighbours:
 def make_plan(job: PlanJob, availability: Availability) -> Plan:
     """Returns the plan. If the model doesn't fit while workers are away, raises AbsentWorkerError with their names."""
     try:
-        with Tunnel(job.workers, "a speed test") as tunnel:
-            plan = run(replace(job, workers=tunnel.workers))
+        plan = run(job)
     except ModelError as error:
         absent = availability.absent
         if not absent:
@@ -56,3 +61,23 @@ def make_plan(job: PlanJob, availability: Availability) -> Plan:
         names = " and ".join(absent)
         raise AbsentWorkerError(f"{availability.absence_reasons}\nWithout {names}: {error}", absent) from None
     return availability.noted_in(plan)
+
+
+def run(job: PlanJob) -> Plan:
+    """Returns the plan. Raises ModelError if the model doesn't fit, and WorkerError if a worker fails meanwhile."""
+
+    def on_progress(progress: str | Error) -> None:
+        if isinstance(progress, StalledError):
+            raise WorkerError(f"{progress} It was being timed. Restart it.")
+        if isinstance(progress, Error):  # the child is stuck, and can't raise it itself
+            raise progress
+        _log.info("%s", progress)
+
+    session = sessions.new_session("a speed test", _PATIENCE)
+    try:
+        plan: Plan = provision.call(
+            "llmrun.cluster.planning_process", "plans the placement", (job, session), on_progress
+        )
+    finally:
+        sessions.note_ended(session)
+    return plan

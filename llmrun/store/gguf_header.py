@@ -23,6 +23,7 @@ SECOND_SEGMENT = "llmrun.second_segment_offset"
 
 _MAGIC = b"GGUF"
 _OLD_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
+_ALIGNMENT = 32  # of the tensors' data, unless the file names another
 _TOKENS = "tokenizer.ggml.tokens"
 
 # These are GGUF's types of value, with the `struct` format of each scalar.
@@ -54,6 +55,7 @@ class Header:
     string_arrays: frozenset[str] = frozenset()  # the keys whose values are arrays of strings
     fim_texts: frozenset[str] = frozenset()  # the tokens whose texts mark them as being for fill-in-the-middle
     parameter_count: int = 0  # the elements of all tensors
+    tensor_starts: dict[str, tuple[Path, int]] = field(default_factory=dict)  # each one's file and offset, by name
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -111,8 +113,13 @@ def read_header(path: Path) -> Header:
     shards = [_read_file(each) for each in paths]
     tensor_bytes = {name: size for shard in shards for name, size in shard.tensor_bytes.items()}
     embedding_rows = {name: rows for shard in shards for name, rows in shard.embedding_rows.items()}
-    parameter_count = sum(shard.parameter_count for shard in shards)
-    return replace(shards[0], tensor_bytes=tensor_bytes, embedding_rows=embedding_rows, parameter_count=parameter_count)
+    return replace(
+        shards[0],
+        tensor_bytes=tensor_bytes,
+        embedding_rows=embedding_rows,
+        parameter_count=sum(shard.parameter_count for shard in shards),
+        tensor_starts={name: start for shard in shards for name, start in shard.tensor_starts.items()},
+    )
 
 
 def read_tokens(header: Header) -> list[str]:
@@ -215,7 +222,12 @@ class _Reader:
                 metadata[key] = self._string()
             else:
                 metadata[key] = self._scalar(_scalar_format(kind))
-        tensor_bytes = self._tensor_bytes(tensor_count)
+        offsets = self._tensor_offsets(tensor_count)
+        tensor_bytes = self._tensor_bytes(offsets)
+        alignment = metadata.get("general.alignment")
+        if not (isinstance(alignment, int) and alignment > 0):
+            alignment = _ALIGNMENT
+        data_start = self._offset + -self._offset % alignment
         special_tokens = self._special_tokens(metadata, tokens_at) if tokens_at else {}
         return Header(
             path,
@@ -229,6 +241,7 @@ class _Reader:
             frozenset(string_arrays),
             fim_texts,
             self._parameter_count,
+            {name: (path, data_start + offset) for name, offset in offsets.items()},
         )
 
     def strings(self, array_at: int) -> list[str]:
@@ -242,8 +255,8 @@ class _Reader:
         length = self._count(_MAX_ARRAY_LENGTH)
         return length if kind == _STRING else 0
 
-    def _tensor_bytes(self, count: int) -> dict[str, int]:
-        """Returns each tensor's size, as the distance to the next. That includes padding, but needs no type table."""
+    def _tensor_offsets(self, count: int) -> dict[str, int]:
+        """Returns each tensor's offset from the start of the data."""
         offsets = {}
         for _ in range(count):
             name = self._string()
@@ -254,6 +267,10 @@ class _Reader:
                 self._embedding_rows[name] = shape[1]
             self._offset += 8 * dimensions + 4  # past the shape and the type
             offsets[name] = self._scalar("Q")
+        return offsets
+
+    def _tensor_bytes(self, offsets: dict[str, int]) -> dict[str, int]:
+        """Returns each tensor's size, as the distance to the next. That includes padding, but needs no type table."""
         data_bytes = self._file_bytes - self._offset
         if max(offsets.values(), default=-1) >= data_bytes:  # llama.cpp notices a cut inside the last tensor.
             raise EOFError

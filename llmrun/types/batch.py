@@ -1,14 +1,15 @@
 """Defines what crosses between the decode loop and llama.cpp: a batch of spans goes in, and an output comes back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llmrun.types.logits import RowCut
+
 Rows: TypeAlias = NDArray[np.float32]  # two dimensions, with a row for each token or text
-Logits: TypeAlias = NDArray[np.float32]  # one row, with a number for each token of the vocabulary
 Positions: TypeAlias = NDArray[np.int32]
 
 NO_ROWS: Rows = np.empty((0, 0), np.float32)
@@ -25,10 +26,27 @@ class Span(NamedTuple):
     # embeddings on an M-RoPE model it may be (4, cells), with the rows t, y, x and z.
     positions: Positions | None = None
     wants_hidden: bool = False  # whether the output has the hidden state of every input, as an MTP head reads it
+    top_logits_suffice: bool = False  # whether its rows may come with only their highest logits, and a `RowCut`
 
 
 Batch: TypeAlias = Sequence[Span]
 """The spans of one step. No two belong to the same sequence."""
+
+
+class StepTiming(NamedTuple):
+    """Says what a step over workers cost, without the time for which it waited behind other steps."""
+
+    latency_s: float  # to pass all stages and links
+    interval_s: float  # for which it kept its slowest stage busy
+
+    @property
+    def stages(self) -> float:
+        """Returns how many such steps can be in flight before one has to wait for another."""
+        return self.latency_s / self.interval_s
+
+    def cycle_s(self, depth: int) -> float:
+        """Returns the time in which each of that many such steps in flight comes round again."""
+        return max(self.latency_s, depth * self.interval_s)
 
 
 class StepOutput(NamedTuple):
@@ -37,10 +55,22 @@ class StepOutput(NamedTuple):
     logits: Rows  # `span.outputs` rows for each span, in the batch's order
     hidden: Mapping[int, Rows] = MappingProxyType({})  # by sequence, for the spans that wanted them
     pooled: Rows = NO_ROWS  # from an embedding or reranking model, one row for each span in place of logits
+    cuts: Sequence[RowCut | None] = ()  # for each row of logits, unless all are whole
+    timing: StepTiming | None = None  # of a step that came through the relay
 
 
 class StepHandle(Protocol):
     """A step that has been submitted, and that the devices may still be computing."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Tells whether the output should be taken before another step is submitted.
+
+        It is true once the workers have answered, and at once for a step that no other could overlap with.
+        """
+
+    def when_ready(self, callback: Callable[[], None]) -> None:
+        """Calls back, on any thread, once `is_ready` is true."""
 
     def result(self) -> StepOutput:
         """Waits for the step's rows, and returns an output that the caller owns, whatever has been submitted since.

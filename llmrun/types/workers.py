@@ -1,6 +1,7 @@
 """This module defines workers as plain values, for the planner and the engine."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -26,5 +27,23 @@ class Worker:
     address: str  # numeric, so that llama.cpp reaches the machine that was probed
     memory_bytes: tuple[tuple[int, int], ...]  # free and total, per device
     cpus: tuple[int, ...] = ()  # the indexes of the devices that are its CPU
-    paired: Paired | None = None  # If it is set, `address` is a tunnel's, and is empty until there is one.
+    paired: Paired | None = None  # If it is set, `address` is empty.
     round_trip_s: float | None = field(default=None, compare=False)  # of one exchange, so too noisy to plan with
+    relay_address: str = field(default="", compare=False)  # where this process's llama.cpp reaches it instead
+
+
+@dataclass(frozen=True)
+class RelayConfig:
+    """Holds what a child process needs to relay its RPC to the workers."""
+
+    session_id: str  # on each paired worker
+    purpose: str  # for those to print
+    patience: float  # multiplies the usual deadlines
+
+
+class WeightsSent(NamedTuple):
+    """A report of how many bytes of weights have gone to one of a worker's devices so far."""
+
+    worker: str
+    device: int
+    size_bytes: int

@@ -15,6 +15,7 @@ from benchmarks.workers import workers
 
 from architectures.checks import CHECKS, Examination
 from architectures.tiny_models import DEFAULT_STDEV, WRITER, llama_servers_reply, tiny_model, write_models
+from llmrun.engine.pipeline.warm_up import DEPTH_VARIABLE
 from llmrun.errors import Error
 
 
@@ -32,6 +33,7 @@ def main() -> int:
     examined = 0
     with tempfile.TemporaryDirectory() as home, contextlib.ExitStack() as running:
         os.environ["LLMRUN_HOME"] = home  # which has no paired workers
+        os.environ[DEPTH_VARIABLE] = "3"
         addresses = running.enter_context(workers([None, None]))
         for path in chosen:
             model = tiny_model(path)

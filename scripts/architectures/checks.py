@@ -21,7 +21,7 @@ CHECKS = {
     "cached": "next turns, a fork and a batch equal cold runs, with default slots and with one",
     "empty": "so does a turn after the device cache was emptied",
     "speculative": "so do replies with accepted and rejected drafts",
-    "split": "so does all that over two workers",
+    "split": "so does all that over two workers, with three steps in flight",
     "bytes": "each device takes what was planned, within 3%",
 }
 
@@ -74,7 +74,8 @@ class Examination:
         load = " and ".join(name for name in ("split", "speculative") if name in self._checks)
         placement: dict[str, Any] = {"devices": []}
         if "split" in self._checks:
-            placement = {"rpc": self._workers, "layers": halves(path, self._workers)}
+            first, second = halves(path, self._workers).values()
+            placement = {"rpc": self._workers, "tensor_split": [first, second + 1]}  # with the output layer
         with self._noting_errors(load), self._load(**placement, **self._drafts(draft_model=path)) as loaded:
             self._converse(load, loaded)
             self._check_drafts(load, loaded)

@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 from benchmarks.machines import Machine, machine, own_home
-from benchmarks.workers import halves
 from benchmarks.workloads import document
 
 import llmrun
+from llmrun.engine.pipeline.warm_up import DEPTH_VARIABLE
 
 KINDS = ("kill", "freeze", "cut", "restart", "engine")
 PHASES = ("load", "prefill", "decode")
@@ -29,7 +30,7 @@ _HANG_S = 240
 _RESTORE_ATTEMPTS = 20
 # Another placement rounds differently, which moves each of two tokens' log probabilities by up to a quarter.
 _NEAR_TIE_LOGPROB = 0.6
-_SETTINGS: dict[str, Any] = {"max_tokens": _REPLY_TOKENS, "ignore_eos": True, "temperature": 0, "top_logprobs": 5}
+_SETTINGS: dict[str, Any] = {"max_tokens": _REPLY_TOKENS, "ignore_eos": True, "temperature": 0}
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ class FaultInjector:
         prompt_tokens = self._reference.tokenize(prompt, add_special=True)
         checked = 0
         while checked < _REPLY_TOKENS:
-            settings: dict[str, Any] = _SETTINGS | {"max_tokens": _REPLY_TOKENS - checked}
+            settings: dict[str, Any] = _SETTINGS | {"max_tokens": _REPLY_TOKENS - checked, "top_logprobs": 5}
             for expected in self._reference.complete([*prompt_tokens, *tokens[:checked]], **settings).logprobs:
                 token = tokens[checked]
                 checked += 1
@@ -184,15 +185,17 @@ class FaultInjector:
 
 @contextlib.contextmanager
 def fault_injector(path: Path) -> Iterator[FaultInjector]:
-    """Starts two workers and splits the model over them. Afterwards, raises if any process is left behind."""
-    # The host can't hold the whole model, so that one worker is always needed.
-    memory = {"CPU": path.stat().st_size * 2 // 3}
+    """Starts two workers and splits the model over them. Afterwards, raises if any process is left behind.
+
+    Each client's steps are in flight beside the others', and the paired worker holds the output layer.
+    """
     options: dict[str, Any] = {"context": 1024, "threads": 1, "spec": "off"}
-    with own_home(), machine("attic") as paired, machine(None) as plain:
-        layers = halves(path, [plain.name, paired.name])
+    pipelined = mock.patch.dict(os.environ, {DEPTH_VARIABLE: str(_CLIENTS)})
+    with pipelined, own_home(), machine("attic") as paired, machine(None) as plain:
+        placement: dict[str, Any] = {"devices": [plain.name, paired.name], "tensor_split": [1, 1]}
         with (
             llmrun.load(path, local=True, **options) as reference,
-            llmrun.load(path, rpc=[plain.name], layers=layers, memory=memory, **options) as model,
+            llmrun.load(path, rpc=[plain.name], ubatch_size=32, **placement, **options) as model,
         ):
             yield FaultInjector(model, reference, {"paired": paired, "plain": plain})
         homes = {os.environ["LLMRUN_HOME"], str(paired.home), str(plain.home)}

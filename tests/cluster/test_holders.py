@@ -10,9 +10,10 @@ from llmrun.cluster.client import connect
 from llmrun.cluster.client.probe import probe_paired
 from llmrun.cluster.pairing.identity import identity_in
 from llmrun.cluster.pairing.peers import Peer, Peers, client_folder, machine_name, paired_workers
-from llmrun.cluster.wire import frames, messages
+from llmrun.cluster.wire import messages
 from llmrun.cluster.wire.weight_dedup import Sender
 from llmrun.config.units import MIB
+from llmrun.rpc import frames
 from llmrun.rpc.protocol import Command
 from tests.support.processes import wait_until
 
@@ -43,11 +44,11 @@ def allocation(identity, session, size_bytes):
         return connection
 
     with opened("hold"), opened("rpc") as rpc, rpc.makefile("rb") as answers:
-        sender = Sender(rpc.sendall, answers)
+        sender = Sender(rpc.sendall, pytest.fail)
         sender.write(frames.HEAD.pack(Command.ALLOC_BUFFER, frames.ALLOCATION.size))
         sender.write(frames.ALLOCATION.pack(0, size_bytes))
         sender.flush()
-        address, _ = frames.BUFFER.unpack(frames.pass_answer(answers, len))
+        address, _ = frames.BUFFER.unpack(frames.read_answer(answers))
         yield address
 
 

@@ -13,12 +13,12 @@ import llmrun
 from llmrun.cluster.client import connect
 from llmrun.cluster.client.pair import pair
 from llmrun.cluster.client.probe import probe_paired
-from llmrun.cluster.client.tunnel import Tunnel
 from llmrun.cluster.pairing.code import Code
 from llmrun.cluster.pairing.identity import anonymous_client, identity_in
 from llmrun.cluster.pairing.peers import client_folder, paired_workers
-from llmrun.cluster.wire import frames, messages
+from llmrun.cluster.wire import messages
 from llmrun.cluster.wire.weight_dedup import Sender
+from llmrun.rpc import frames
 from llmrun.rpc.protocol import CAPABILITY_BYTES, Command
 from llmrun.system.sockets import split_endpoint
 from tests.support.processes import run_cli, wait_until
@@ -85,8 +85,6 @@ def test_a_machine_in_the_middle_hears_no_secret_and_strangers_reach_no_parser(t
 def test_the_ways_round_the_tunnel_are_closed(tiny_path):
     with machine("attic") as attic:
         (peer,) = paired_workers().all()
-        with Tunnel(probe_paired([peer]), "a test") as tunnel:
-            assert not answer_to(socket.create_connection(split_endpoint(tunnel.workers[0].address), 5), HELLO)
 
         def opened(op):
             connection = connect.connect(attic.address, peer.fingerprint, identity_in(client_folder()).as_client(), 20)
@@ -96,7 +94,7 @@ def test_the_ways_round_the_tunnel_are_closed(tiny_path):
             return connection
 
         with opened("hold") as heartbeats, opened("rpc") as rpc:
-            sender = Sender(rpc.sendall, rpc.makefile("rb"))
+            sender = Sender(rpc.sendall, pytest.fail)
             sender.write(frames.HEAD.pack(max(Command) + 1, 0))  # This command links workers directly.
             sender.flush()
             with pytest.raises(llmrun.WorkerError, match="may not pass the tunnel"):

@@ -21,11 +21,15 @@ def carry(cache):
         sent.append(len(data))
         near.sendall(data)
 
+    def exchange(offer, answer_bytes):
+        count_and_send(offer)
+        return near.recv(answer_bytes, socket.MSG_WAITALL)
+
     def send():
-        sender = Sender(count_and_send, near.makefile("rb"))
+        sender = Sender(count_and_send, exchange)
         for piece in PIECES:
             sender.write(b"head")
-            sender.write(piece, is_weights=True)
+            sender.write_weights(piece)
         sender.flush()
 
     with near, far:

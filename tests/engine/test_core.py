@@ -15,7 +15,7 @@ from llmrun.engine.request import Request
 from tests.support.fake_engine import VOCABULARY, Engine
 from tests.support.fakes import erring, fake_logits
 
-EXAMPLES = int(os.environ.get("LLMRUN_TEST_EXAMPLES", 120))
+EXAMPLES = int(os.environ.get("LLMRUN_TEST_EXAMPLES", 240))
 PENALTIES = {"repetition_penalty": 1.3, "repeat_penalty": 1.2, "frequency_penalty": 0.2, "dry_multiplier": 0.8}
 
 
@@ -41,13 +41,15 @@ shapes = st.tuples(st.integers(1, 5), st.integers(0, 5), st.integers(60, 160), s
 memories = st.fixed_dictionaries(
     {"window": st.booleans(), "host_bytes": st.sampled_from([0, 100, 10000]), "attends_to_idle_cells": st.booleans()}
 )
+pipelines = st.just({}) | st.fixed_dictionaries({"depth": st.integers(2, 5), "delay": st.integers(1, 6)})
 
 
 @mock.patch.object(idle_cells, "_TOLERATED_CELLS", 10)
 @settings(max_examples=EXAMPLES, deadline=None, derandomize=True, phases=[Phase.generate])
-@given(shapes, memories, drafting, st.lists(arrivals, max_size=10))
-def test_in_any_crowd_each_request_gets_what_it_would_alone(shape, memory, drafters, script):
-    engine, expected, cancelled = Engine(*shape, **memory, **drafters), {}, set()
+@given(shapes, memories, drafting, pipelines, st.lists(arrivals, max_size=10))
+def test_in_any_crowd_each_request_gets_what_it_would_alone(shape, memory, drafters, pipeline, script):
+    engine, expected, cancelled = Engine(*shape, **memory, **drafters, **pipeline), {}, set()
+    engine.runner.top_logits = 44 if pipeline else 0  # with the penalties, that is too few for some draws
     for id, (shared, rest, max_tokens, penalised, pause, victim, controls) in enumerate(script):
         prompt, options = [ord("s")] * shared + rest, {"max_tokens": max_tokens, **(PENALTIES if penalised else {})}
         engine.submit(id, prompt, **options)

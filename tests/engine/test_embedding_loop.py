@@ -10,7 +10,6 @@ from llmrun.engine.input_processor import InputProcessor
 from llmrun.engine.output_buffer import OutputBuffer
 from llmrun.engine.pooling.embedding import EmbeddingLoop, PoolingRequest
 from llmrun.engine.protocol import Answer, Cancel, Embed, EmptyDeviceCache, Failed, FlushCache, Pause, Resume
-from llmrun.engine.step_deadline import StepDeadline
 from llmrun.types.batch import NO_ROWS, StepOutput
 from tests.support.fakes import FakeDeviceCache, FakeRunner, FakeVocabulary
 
@@ -32,7 +31,7 @@ class Engine:
         self.runner = FakePooler(sequences=3, capacity=0, budget=0)
         self.memory = FakeDeviceCache(self.runner)
         self.events = []
-        self.loop = EmbeddingLoop(self.runner, self.memory, 3, 10, OutputBuffer(self.events.extend), StepDeadline())
+        self.loop = EmbeddingLoop(self.runner, self.memory, 3, 10, OutputBuffer(self.events.extend))
         controls = Controls(self.loop, devices=(), free_bytes=len)
         self.send = InputProcessor(self.loop, self.prepare, controls, FakeVocabulary(), self.events.extend).handle
 

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from llmrun import EngineError
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.sample import sampler
-from llmrun.engine.sample.candidates import Candidates, top
+from llmrun.engine.sample.candidates import Candidates
 from llmrun.engine.sample.sampler import Sampler
 from llmrun.engine.sample.stage import Filter, LogitsProcessor
+from llmrun.types.logits import top
 from tests.support.fakes import FakeVocabulary
 
 OFF = SamplingParams(top_k=0, top_p=1.0, min_p=0.0, temperature=1.0)

@@ -1,13 +1,13 @@
 """The scheduler's side of a step: keys apart from tokens, outputs in order, and hidden rows for a proposer."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from llmrun.engine.spec_decode.proposer import Proposer
 from tests.support.fake_engine import Engine
 
-
-def no_drafts(requests, room):
-    return {}
+NO_DRAFTS = SimpleNamespace(propose=lambda requests, room: {})
 
 
 def test_the_cache_compares_all_64_bits_of_the_keys_and_not_the_tokens():
@@ -25,13 +25,12 @@ def test_each_step_is_followed_by_its_own_output():
     engine = Engine()
     scheduler = engine.scheduler
     scheduler.waiting.append(engine.request(0, [1, 2, 3]))
-    first = scheduler.schedule(16, no_drafts)
-    with pytest.raises(RuntimeError, match="in flight"):
-        scheduler.schedule(16, no_drafts)
-    output = engine.runner.submit(first.batch).result()
+    first = scheduler.schedule(16, NO_DRAFTS)
+    assert scheduler.schedule(16, NO_DRAFTS) is None
+    output = engine.runner.submit(first.batch).borrow()
     [(_, step)] = scheduler.update_from_output(first, output)
 
-    second = scheduler.schedule(16, no_drafts)
+    second = scheduler.schedule(16, NO_DRAFTS)
     assert [(span.start, span.inputs) for span in second.batch] == [(3, [step.token])]
     with pytest.raises(RuntimeError, match="in flight"):
         scheduler.update_from_output(first, output)

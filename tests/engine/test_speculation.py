@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llmrun.engine import loop
+from llmrun.engine import core
 from llmrun.engine.spec_decode import draft_model
 from tests.support.fake_engine import VOCABULARY, Engine
 from tests.support.fakes import erring, fake_logits
@@ -35,7 +35,7 @@ def speedup(monkeypatch):
     def run(cost, prompts, draft_share=0.1, first_steps=(1, 1), **options):
         """How many times as fast as without drafts the replies came, and the engine."""
         clock, noise = SimpleNamespace(now=0.0), random.Random(1)
-        for module in (loop, draft_model):
+        for module in (core, draft_model):
             monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
         def timed(share, first):

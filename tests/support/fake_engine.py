@@ -11,6 +11,7 @@ from llmrun.engine.kv.offload import KVOffload
 from llmrun.engine.kv.pool import KVPool
 from llmrun.engine.kv.prefix_cache import PrefixCache
 from llmrun.engine.output_buffer import OutputBuffer
+from llmrun.engine.pipeline.policy import PipelinePolicy
 from llmrun.engine.prefill_budget import PrefillBudget
 from llmrun.engine.protocol import Generate
 from llmrun.engine.request import Request
@@ -18,7 +19,6 @@ from llmrun.engine.scheduler import Scheduler
 from llmrun.engine.spec_decode.draft_model import DraftModelProposer
 from llmrun.engine.spec_decode.ngram import NgramProposer
 from llmrun.engine.spec_decode.policy import SpeculationPolicy
-from llmrun.engine.step_deadline import StepDeadline
 from llmrun.system.paths import cache_folder
 from tests.support.fakes import FakeDeviceCache, FakeRunner, FakeVocabulary, fake_logits
 
@@ -44,6 +44,8 @@ class Engine:
         window=False,
         host_bytes=0,
         attends_to_idle_cells=False,
+        depth=None,
+        delay=0,
     ):
         self.capacity = capacity
         self.copy_s = 0  # of any state; a token takes 10 ms to compute
@@ -63,10 +65,13 @@ class Engine:
             self.draft_runner = FakeRunner(parallel + spare, capacity, budget, recurrent, draft_logits, window)
             draft_cache = prefix_cache(self.draft_runner, 0, drafts=True)
             proposers.append(DraftModelProposer(self.draft_runner, draft_cache, budget, VOCABULARY.size, checkpoints))
-        speculation = SpeculationPolicy(proposers, 64, fixed, recomputes=recurrent)
+        self.runner.delay = delay
+        self.pipeline = PipelinePolicy(depth)
+        speculation = SpeculationPolicy(proposers, self.pipeline, 64, fixed, recomputes=recurrent)
         self.cache = prefix_cache(self.runner, host_bytes, drafts=bool(proposers))
         self.scheduler = Scheduler(
             self.cache,
+            self.pipeline,
             parallel,
             budget,
             checkpoints,
@@ -79,7 +84,7 @@ class Engine:
             self._record, itertools.count(step_s, step_s).__next__
         )  # slow steps hold nothing back
         self.loop = EngineCore(
-            self.runner, self.scheduler, speculation, self.offload, output_buffer, StepDeadline(), PrefillBudget()
+            self.runner, self.scheduler, speculation, self.pipeline, self.offload, output_buffer, PrefillBudget()
         )
         self.control = Controls(self.loop, devices=(), free_bytes=len).carry_out
 
@@ -101,13 +106,14 @@ class Engine:
         if self.runner.is_open:
             assert [[key & _TOKEN_BITS for key in slot.keys] for slot in self.cache.pool.slots] == self.runner.tokens
             assert self.cache.pool.used == self.runner.used
-        assert {slot for slot in self.cache.pool.slots if slot.in_use} == set(self.scheduler.running.values())
+        rollbacks = self.cache._rollbacks.values() if self.runner.in_flight else ()
+        assert set(self.cache.pool.running) == {*self.scheduler.running.values(), *rollbacks}
         assert self.cache.host.size_bytes <= self.cache.host.most_bytes
 
     def finish(self):
         for _ in range(20000):
             self.step()
-            if self.scheduler.idle:
+            if self.scheduler.idle and not self.runner.in_flight:
                 return
         raise AssertionError("the requests never finished")
 

@@ -5,12 +5,12 @@ import itertools
 import pickle
 import zlib
 from array import array
-from types import SimpleNamespace
 
 import numpy as np
 
 from llmrun.errors import ModelError
 from llmrun.types.batch import StepOutput
+from llmrun.types.logits import RowCut
 from llmrun.types.sequence_state import SequenceState
 
 
@@ -43,6 +43,31 @@ def erring(logits, share):
     return draft_logits
 
 
+class FakeHandle:
+    """A step that ends once the runner's `delay` of later ones have been submitted, or the loop waits for it."""
+
+    def __init__(self, runner, output):
+        self._runner = runner
+        self._output = output
+        self._ends_at = len(runner.steps) + runner.delay
+        runner.in_flight.append(self)
+
+    @property
+    def is_ready(self):
+        return len(self._runner.steps) >= self._ends_at
+
+    def when_ready(self, callback):
+        self._ends_at = 0
+        callback()
+
+    def borrow(self):
+        assert self._runner.in_flight.pop(0) is self
+        return self._output
+
+    def result(self):
+        return self.borrow()
+
+
 class FakeRunner:
     """A `ModelRunner`. A cell is its number and its token, and forked sequences share cells.
 
@@ -65,6 +90,10 @@ class FakeRunner:
         self.is_open = True
         self._numbers = itertools.count()
         self._lent = np.empty(0)
+        self.delay = 0  # how many later steps may be submitted before one ends unasked
+        self.timing_of = lambda spans: None
+        self.top_logits = 0  # if it is set, rows have only that many where their spans allow it
+        self.in_flight = []
 
     @property
     def tokens(self):
@@ -92,7 +121,7 @@ class FakeRunner:
         self._lent.fill(np.nan)  # as llama.cpp overwrites the logits that were borrowed
         output = self._output(spans)
         self._lent = output.logits.copy()
-        return SimpleNamespace(result=lambda: output, borrow=lambda: output._replace(logits=self._lent))
+        return FakeHandle(self, output if self.delay else output._replace(logits=self._lent))
 
     def _output(self, spans):
         """A hidden row has just its token."""
@@ -102,7 +131,15 @@ class FakeRunner:
             for end in range(len(tokens) - span.outputs, len(tokens)):
                 rows.append(self.logits(tokens[: end + 1]))
         hidden = {span.sequence: np.array(span.inputs, np.float32)[:, None] for span in spans if span.wants_hidden}
-        return StepOutput(np.array(rows), hidden)
+        may_cut = self.top_logits and all(span.top_logits_suffice for span in spans if span.outputs)
+        cuts = [self._cut(row) for row in rows] if may_cut else ()
+        return StepOutput(np.array(rows), hidden, cuts=cuts, timing=self.timing_of(spans))
+
+    def _cut(self, row):
+        whole = row.copy()
+        floor = np.sort(row)[-self.top_logits]
+        row[row < floor] = -np.inf
+        return RowCut(floor, lambda: whole)
 
     def can_rewind(self, sequence, length, to):
         assert self.is_open and length == len(self.cells[sequence])
@@ -119,6 +156,8 @@ class FakeRunner:
         assert self.is_open and not self.cells[target]
         self.cells[target] = self.cells[source].copy()
         self._last_starts.pop(target, None)
+        if source in self._last_starts:
+            self._last_starts[target] = self._last_starts[source]
 
     def state_bytes(self, sequence, *, partial):
         assert self.is_open and (self.has_partial_states or not partial)
@@ -161,6 +200,7 @@ class FakeDeviceCache:
         self.save_s = 0
 
     def release(self):
+        assert not self.runner.in_flight
         self.runner.clear()
         self.runner.is_open = False
 

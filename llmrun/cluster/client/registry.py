@@ -143,7 +143,7 @@ class WorkerRegistry:
         return {name: error for name, error in errors.items() if error}
 
     def find_lost(self, error: Error, used: Iterable[str]) -> dict[str, WorkerError]:
-        """Returns those of an engine's workers that are gone. llama.cpp aborts on losing one, and doesn't say which."""
+        """Returns those of an engine's workers that are gone. The relay names only the first that it lost."""
         answers = self._ask(list(used), self._peers(), {})
         self._keep_for_reuse(answers)
         lost = _absent(answers)

@@ -59,6 +59,12 @@ def _receive_exactly(connection: socket.socket, size_bytes: int) -> bytes:
     return data
 
 
+def features_in(message: Message) -> list[str]:
+    """Returns what a worker says that it can do beyond the first release, whose workers leave the field out."""
+    features = message.get("features")
+    return [text(each) for each in features] if isinstance(features, list) else []
+
+
 def text(value: object, max_characters: int = 200) -> str:
     """Returns another machine's text as one short line that is safe to print on a terminal."""
     printable = "".join(each if each.isprintable() else " " for each in str(value)[:max_characters])

@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from llmrun.cluster.wire.frames import PIECE_BYTES
 from llmrun.config.units import GIB
+from llmrun.rpc.frames import PIECE_BYTES
 
 _FORMAT_FOLDER = "v1"
 _BLOCK_BYTES = 4096

@@ -27,7 +27,7 @@ from llmrun.cluster.wire.weight_cache import WeightCache
 from llmrun.cluster.worker.keep_awake import KeepAwake
 from llmrun.cluster.worker.listener import Listener
 from llmrun.cluster.worker.memory_budget import MemoryBudget
-from llmrun.cluster.worker.session import Session
+from llmrun.cluster.worker.session import FEATURES, Session
 from llmrun.cluster.worker.state import WorkerState
 from llmrun.config.units import MIB, size
 from llmrun.errors import Error, WorkerError
@@ -209,7 +209,7 @@ class PairedWorker:
             }
             for index, (device, lendable_bytes) in enumerate(measured)
         ]
-        messages.send(connection, machine=machine_id(), devices=devices, holders=self._holders())
+        messages.send(connection, machine=machine_id(), devices=devices, holders=self._holders(), features=FEATURES)
 
     def _holders(self) -> list[messages.Message]:
         """Returns each client that holds memory, with its bytes over all of its sessions, largest first."""

@@ -16,16 +16,21 @@ from typing import NoReturn
 import psutil
 
 from llmrun.cluster.pairing.peers import Peer
-from llmrun.cluster.wire import frames, messages
+from llmrun.cluster.wire import messages, top_logits, weight_dedup
 from llmrun.cluster.wire.weight_cache import WeightCache
-from llmrun.cluster.wire.weight_dedup import Receiver
+from llmrun.cluster.worker.local_models import LocalModels
 from llmrun.cluster.worker.memory_budget import MemoryBudget, SessionMemory
 from llmrun.errors import WorkerError
-from llmrun.rpc.protocol import CAPABILITY_BYTES, Command
+from llmrun.rpc import frames
+from llmrun.rpc.protocol import Command
 from llmrun.system.child_process import Child
 
 CLIENT_SILENCE_S = 30.0  # A client that is silent for this long loses its session, and so its memory.
+FEATURES = (top_logits.FEATURE, weight_dedup.FEATURE)
 
+# Only these reach ggml. `Command` leaves out those that link workers directly, which would go round the tunnel.
+_ALLOWED = frozenset(Command) - {Command.HELLO, Command.SET_TENSOR_HASH}
+_LOGITS_COMMANDS = frozenset(top_logits.Command)
 _START_DEADLINE_S = 120.0
 _MAX_UNSENT_BYTES = 2**18
 _NULL_BUFFER = frames.BUFFER.pack(0, 0)  # ggml's own answer to an allocation that fails
@@ -75,17 +80,19 @@ class Session:
         """Starts the ggml process, and passes RPC between it and the client until the session ends."""
         if not self._has_relay.acquire(blocking=False):
             raise WorkerError("has that session in use")
-        messages.send(remote)
+        messages.send(remote, features=FEATURES)
         remote.settimeout(None)
         try:
             with socket.socket() as ggml, remote.makefile("rb", frames.READ_BUFFER_BYTES) as incoming:
                 self._start_ggml(ggml, remote)
                 with ggml.makefile("rb", frames.READ_BUFFER_BYTES) as answers:
-                    _say_hello(ggml, answers)
-                    self._relay_requests(Receiver(incoming, remote.sendall, self._cache), ggml, answers, remote)
+                    ggml.sendall(frames.hello())  # The client's own HELLO is answered by its relay.
+                    frames.read_answer(answers)
+                    requests = weight_dedup.Receiver(incoming, remote.sendall, self._cache, LocalModels().find)
+                    self._relay_requests(requests, ggml, answers, remote)
         except WorkerError as error:
             self.end(str(error))
-        except (OSError, struct.error):
+        except (OSError, struct.error, LookupError, ValueError):
             self._ended.wait(0.05)  # A process's sockets close just before it is seen to have ended.
             self._check_process()
         finally:
@@ -143,20 +150,29 @@ class Session:
         ggml.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def _relay_requests(
-        self, requests: Receiver, ggml: socket.socket, answers: frames.Readable, remote: socket.socket
+        self, requests: frames.Readable, ggml: socket.socket, answers: frames.Readable, remote: socket.socket
     ) -> NoReturn:
         """Passes the allowed requests to ggml and its answers back. Small deferrable requests share one write."""
         unsent = bytearray()
+        kept_rows = top_logits.KeptRows()
         while True:
-            head = requests.read(frames.HEAD.size)
-            command, size_bytes = frames.HEAD.unpack(head)
-            if command not in frames.ALLOWED:
+            command, size_bytes = frames.read_head(requests)
+            if command in _LOGITS_COMMANDS and size_bytes <= top_logits.MAX_REQUEST_BYTES:
+                body = requests.read(size_bytes)
+                if command == top_logits.Command.ROW:
+                    remote.sendall(frames.answer(kept_rows.answer_row(body)))
+                    continue
+                unsent += frames.request(Command.GET_TENSOR, kept_rows.get_tensor_body(body))
+                self._flush(unsent, ggml)
+                remote.sendall(frames.answer(kept_rows.answer_read(body, frames.read_answer(answers))))
+                continue
+            if command not in _ALLOWED:
                 raise WorkerError(f"RPC command {command} may not pass the tunnel")
             body_start = requests.read(min(size_bytes, frames.TENSOR_HEAD_BYTES))
             if own_answer := self._intercept(command, body_start):
                 remote.sendall(frames.answer(own_answer))
                 continue
-            unsent += head + body_start
+            unsent += frames.HEAD.pack(command, size_bytes) + body_start
             for piece in frames.pieces(requests, size_bytes - len(body_start)):
                 unsent += piece
                 if len(unsent) > _MAX_UNSENT_BYTES:
@@ -164,7 +180,7 @@ class Session:
             if command not in frames.DEFERRABLE or len(unsent) > _MAX_UNSENT_BYTES:
                 self._flush(unsent, ggml)
             if command in frames.ANSWERED:
-                answer = frames.pass_answer(answers, remote.sendall)
+                answer = _pass_answer(answers, remote)
                 if command == Command.ALLOC_BUFFER:
                     address, _ = frames.BUFFER.unpack(answer)
                     self._budget.commit(self.memory, address)
@@ -191,10 +207,15 @@ class Session:
         return None
 
 
-def _say_hello(ggml: socket.socket, answers: frames.Readable) -> None:
-    """Opens ggml's protocol with no capabilities. The client's own HELLO is answered at its end of the tunnel."""
-    ggml.sendall(frames.HEAD.pack(Command.HELLO, CAPABILITY_BYTES) + bytes(CAPABILITY_BYTES))
-    frames.pass_answer(answers, send=lambda _: None)
+def _pass_answer(answers: frames.Readable, remote: socket.socket) -> bytes:
+    """Copies one of ggml's answers to the client, and returns the first piece of its body."""
+    size_bytes = frames.read_length(answers)
+    pieces = frames.pieces(answers, size_bytes)
+    first = next(pieces, b"")
+    remote.sendall(frames.LENGTH.pack(size_bytes) + first)
+    for piece in pieces:
+        remote.sendall(piece)
+    return first
 
 
 def _is_listening(pid: int, address: tuple[str, int]) -> bool:

@@ -138,6 +138,21 @@ class PrefixCache:
         self._rollbacks[slot] = rollback
         return True
 
+    def move_rollback(self, slot: Slot, length: int) -> bool:
+        """Has a copy of the slot's first `length` cells keep their sliding window from being reused by later steps.
+
+        Where the slot can no longer go back that far, an earlier copy stays. It returns False if there is no copy.
+        """
+        rollback = self._rollbacks.get(slot)
+        if (rollback and len(rollback.keys) == length) or not self.pool.can_cut(slot, length):
+            return bool(rollback)
+        if rollback:
+            self.pool.copy(slot, rollback)
+        elif not self.save_rollback(slot):
+            return False
+        self.pool.cut(self._rollbacks[slot], length)
+        return True
+
     def free_for_rollbacks(self) -> list[Slot]:
         """Returns the idle slots, less the checkpoints that the running requests' next turns will need."""
         needed: set[Slot] = set()

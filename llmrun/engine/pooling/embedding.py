@@ -11,7 +11,6 @@ from llmrun.engine.loop import EngineLoop
 from llmrun.engine.model_runner import ModelRunner
 from llmrun.engine.output_buffer import OutputBuffer
 from llmrun.engine.protocol import Answer, Event, Failed, Pooled, SlotReport
-from llmrun.engine.step_deadline import StepDeadline
 from llmrun.errors import EngineError
 from llmrun.types.batch import Rows, Span
 
@@ -38,9 +37,8 @@ class EmbeddingLoop(EngineLoop[PoolingRequest]):
         step_texts: int,
         step_tokens: int,
         output_buffer: OutputBuffer,
-        step_deadline: StepDeadline,
     ) -> None:
-        super().__init__(output_buffer, step_deadline)
+        super().__init__(output_buffer)
         self._runner = runner
         self._memory = memory
         self._step_texts = step_texts  # the most in a step
@@ -50,7 +48,7 @@ class EmbeddingLoop(EngineLoop[PoolingRequest]):
 
     def _step(self) -> None:
         batch, owners = self._schedule()
-        output, _ = self._execute(self._runner.submit, batch)
+        output = self._runner.submit(batch).borrow()
         self._output_buffer.add(self._update_from_output(owners, output.pooled))
         self._output_buffer.flush()
 

@@ -1,16 +1,12 @@
-"""Holds the tokens that may still be drawn, like llama.cpp's `llama_token_data_array`, and finds the likeliest fast."""
+"""Holds the tokens that may still be drawn, like llama.cpp's `llama_token_data_array`."""
 
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from llmrun.types.batch import Logits
+from llmrun.types.logits import Indexes, Logits, top
 
-Indexes: TypeAlias = NDArray[np.intp]
 DrawKey: TypeAlias = tuple[int, int, int]  # the seed, the choice and the position, which are the only source of chance
-
-_LANES = 1024
 
 
 class Candidates:
@@ -54,21 +50,3 @@ class Candidates:
     def keep_at_least(self, floor: float) -> None:
         """Keeps those whose logit is not below the floor."""
         self.keep((self.logits >= floor).nonzero()[0], self.is_sorted)
-
-
-def top(logits: Logits, count: int) -> Indexes:
-    """Returns the indexes of the `count` highest logits, highest first. Of equal logits, the earlier comes first."""
-    if count <= _LANES // 2 and len(logits) >= 4 * _LANES:
-        # Lane i holds every 1024th logit from i on. The count-th highest of the lanes' maxima is a floor for the
-        # answer, and takes one vectorised pass to find.
-        in_whole_rows = len(logits) // _LANES * _LANES
-        maxima = logits[:in_whole_rows].reshape(-1, _LANES).max(axis=0)
-        maxima.partition(-count)
-        floor = maxima[-count]
-    elif count < len(logits):
-        floor = np.partition(logits, -count)[-count]
-    else:
-        floor = -np.inf
-    indexes: Indexes = (logits >= floor).nonzero()[0]
-    order: Indexes = (-logits[indexes]).argsort(kind="stable")
-    return indexes[order[:count]]

@@ -15,7 +15,7 @@ from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.sample.stage import LogitsProcessor
 from llmrun.engine.sample.token_history import TokenHistory
 from llmrun.engine.tokenizer import Tokenizer
-from llmrun.types.batch import Logits
+from llmrun.types.logits import Logits
 
 _LOG_FLOAT32_MAX = 88.7228391
 _MOST_PENALTY = 1e30
@@ -57,6 +57,8 @@ def _breakers_of(vocabulary: Tokenizer, strings: tuple[str, ...]) -> _Breakers:
 
 class DryPenalty(LogitsProcessor):
     """Subtracts multiplier * base ** (length - allowed length) from a token that would extend a run of that length."""
+
+    may_raise = False
 
     @classmethod
     def build(cls, params: SamplingParams, prompt: Sequence[int], vocabulary: Tokenizer) -> LogitsProcessor | None:

@@ -6,8 +6,9 @@ import numpy as np
 
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.sample import gumbel
-from llmrun.engine.sample.candidates import Candidates, top
+from llmrun.engine.sample.candidates import Candidates
 from llmrun.engine.sample.stage import Filter
+from llmrun.types.logits import top
 
 _FIRST_NUCLEUS_GUESS = 64  # tokens
 _NUCLEUS_GROWTH = 8

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmrun.errors import ArgumentError
-from llmrun.types.batch import Logits
+from llmrun.types.logits import Logits
 
 _MOST_ERROR_CHARACTERS = 400
 
@@ -78,7 +78,7 @@ class GrammarMatcher:
         if self.forced:
             return self.forced[0]
         token = draw(logits)
-        if self._allows(token):
+        if self.allows(token):
             return token
         np.putmask(logits, self._banned(len(logits)), -np.inf)
         self._ban_detours(logits)
@@ -103,7 +103,7 @@ class GrammarMatcher:
         # A text may spell a control token that would be hidden. It must then be written in smaller ones.
         return list(itertools.takewhile(lambda token: token not in self._hidden_tokens, matcher.compute_ff_tokens()))
 
-    def _allows(self, token: int) -> bool:
+    def allows(self, token: int) -> bool:
         if token in self._hidden_tokens:  # one may pass, such as Llama's before a call, but no run of them
             return not self._last_was_hidden
         return bool(self._matcher.validate_tokens([token]))

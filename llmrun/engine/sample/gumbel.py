@@ -10,7 +10,8 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from llmrun.engine.sample.candidates import Candidates, DrawKey, Indexes
+from llmrun.engine.sample.candidates import Candidates, DrawKey
+from llmrun.types.logits import Indexes
 
 _NOISE_SPAN = 41.0  # Gumbel noise made from 52 bits spans less than this
 _FEW_CANDIDATES = 64  # making noise for these is quicker than looking for some to leave out

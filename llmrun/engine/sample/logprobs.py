@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from llmrun.engine.sample.candidates import top
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.outputs import Logprob
-from llmrun.types.batch import Logits
+from llmrun.types.logits import Logits, top
 
 
 def logprob_of(logits: Logits, token: int, alternatives: int, vocabulary: Tokenizer) -> Logprob:

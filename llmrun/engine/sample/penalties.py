@@ -13,7 +13,7 @@ from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.sample.stage import LogitsProcessor
 from llmrun.engine.sample.token_history import TokenHistory
 from llmrun.engine.tokenizer import Tokenizer
-from llmrun.types.batch import Logits
+from llmrun.types.logits import Logits
 
 
 class LogitBias(LogitsProcessor):
@@ -30,6 +30,7 @@ class LogitBias(LogitsProcessor):
     def __init__(self, biases: Mapping[int, float]) -> None:
         self._tokens = np.array(list(biases), np.intp)
         self._biases = np.array(list(biases.values()), np.float32)
+        self.may_raise = max(biases.values()) > 0
 
     def apply(self, logits: Logits) -> None:
         logits[self._tokens] += self._biases
@@ -44,6 +45,7 @@ class RepetitionPenalty(LogitsProcessor):
 
     def __init__(self, penalty: float, prompt: Sequence[int]) -> None:
         self._penalty = penalty
+        self.may_raise = penalty < 1
         self._seen = set(prompt)
         self._distinct = TokenHistory(sorted(self._seen))
 
@@ -69,6 +71,7 @@ class RepeatPenalty(LogitsProcessor):
 
     def __init__(self, penalty: float, window: int, prompt: Sequence[int]) -> None:
         self._penalty = penalty
+        self.may_raise = penalty < 1
         self._window = window
         self._history = TokenHistory(prompt[-window:])
 
@@ -91,6 +94,7 @@ class FrequencyPenalty(LogitsProcessor):
     def __init__(self, frequency: float, presence: float) -> None:
         self._frequency = frequency
         self._presence = presence
+        self.may_raise = min(frequency, presence) < 0
         self._distinct = TokenHistory()
         self._counts = TokenHistory()  # of each token in `_distinct`
         self._index_of: dict[int, int] = {}

@@ -8,6 +8,8 @@ import functools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.reasoning_budget import Draw, ReasoningBudget
 from llmrun.engine.sample import gumbel
@@ -19,7 +21,7 @@ from llmrun.engine.sample.penalties import FrequencyPenalty, LogitBias, RepeatPe
 from llmrun.engine.sample.stage import Filter, LogitsProcessor
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import EngineError
-from llmrun.types.batch import Logits
+from llmrun.types.logits import TOP_LOGITS, Logits, RowCut
 
 PROCESSORS: Sequence[type[LogitsProcessor]] = (
     LogitBias,
@@ -53,13 +55,25 @@ class Sampler:
         filters = (kind.build(params) for kind in FILTERS)
         self.filters = [stage for stage in (*filters, last_filter) if stage]
         self._takes_best = params.temperature == 0 and not any(stage.may_drop_best for stage in self.filters)
+        self._decisive_logits = self._count_decisive_logits(params)
+        # Whether a row's highest logits are usually enough to draw the very token that the whole row would give.
+        self.top_logits_suffice = self._decisive_logits <= TOP_LOGITS // 2
 
-    def sample(self, logits: Logits, position: int, budget: ReasoningBudget | None = None) -> int:
-        """Returns the token for that position. It changes the logits, but not its own state."""
+    def sample(
+        self, logits: Logits, position: int, budget: ReasoningBudget | None = None, cut: RowCut | None = None
+    ) -> int:
+        """Returns the token for that position. It changes the logits, but not its own state.
+
+        With a `cut`, it fetches the whole row unless the missing logits are sure to make no difference.
+        """
         for processor in self.processors:
             processor.apply(logits)
+        is_steered = budget is not None and budget.is_spent
+        if cut:
+            token = None if is_steered else self._draw_from_top(logits, position, cut.floor)
+            return self.sample(cut.whole_row(), position, budget) if token is None else token
         draw: Draw = functools.partial(self.draw, position=position)
-        if budget and budget.is_spent:
+        if budget and is_steered:
             draw = budget.steer(logits, draw)
         return self.grammar.choose(logits, draw) if self.grammar else draw(logits)
 
@@ -85,3 +99,20 @@ class Sampler:
             processor.accept(token)
         if self.grammar:
             self.grammar.accept(token)
+
+    def _count_decisive_logits(self, params: SamplingParams) -> float:
+        """Returns how many of the highest logits decide a draw, which is all of them if a processor may raise one."""
+        if any(processor.may_raise for processor in self.processors):
+            return math.inf
+        if self._takes_best:
+            return 1
+        return params.top_k if self.filters and isinstance(self.filters[0], TopK) else math.inf
+
+    def _draw_from_top(self, logits: Logits, position: int, floor: float) -> int | None:
+        """Returns the token, or None if a logit at or below the floor, or a second draw, could change it."""
+        if self.grammar and self.grammar.forced:
+            return self.grammar.forced[0]
+        if np.count_nonzero(logits > floor) < self._decisive_logits:
+            return None
+        token = self.draw(logits, position)
+        return token if not self.grammar or self.grammar.allows(token) else None

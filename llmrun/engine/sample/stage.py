@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.sample.candidates import Candidates
 from llmrun.engine.tokenizer import Tokenizer
-from llmrun.types.batch import Logits
+from llmrun.types.logits import Logits
 
 
 class LogitsProcessor(abc.ABC):
@@ -17,6 +17,8 @@ class LogitsProcessor(abc.ABC):
 
     Its state must follow from the prompt and the accepted tokens alone, so that another engine can replay a reply.
     """
+
+    may_raise = True  # if no logit ever goes up, a worker need send only the highest of each row
 
     @classmethod
     @abc.abstractmethod

@@ -13,7 +13,8 @@ from llmrun.engine.model_runner import ModelRunner
 from llmrun.engine.request import Request
 from llmrun.engine.spec_decode.proposer import Proposer
 from llmrun.errors import Error
-from llmrun.types.batch import Logits, Span
+from llmrun.types.batch import Span
+from llmrun.types.logits import Logits
 
 # The acceptance rate starts out hopeful, and what was seen fades back to that, so that drafting is tried now and then.
 _FIRST_RATE = 0.75
@@ -59,8 +60,8 @@ class _DraftState:
 
     slot: Slot
     acceptance: _AcceptanceRate = field(default_factory=_AcceptanceRate)
-    draft: list[int] = field(default_factory=list)  # the last one, until `update` has seen how it fared
-    draft_start: int = 0  # the request's length when that was drafted
+    draft: list[int] = field(default_factory=list)  # the guesses that the request has yet to reach or to refute
+    draft_start: int = 0  # the request's length before the first of them
 
 
 class DraftModelProposer(Proposer):
@@ -111,7 +112,7 @@ class DraftModelProposer(Proposer):
                     continue
                 if len(state.draft) < counts[request] and self._prepare_rollback(state.slot):
                     chunks[request] = state.draft[-1:]
-        return {request: self._states[request].draft for request in counts if request in self._states}
+        return {each: self._states[each].draft[:count] for each, count in counts.items() if each in self._states}
 
     def update(self, running: Collection[Request]) -> None:
         self._acceptance.fade()
@@ -131,35 +132,41 @@ class DraftModelProposer(Proposer):
         self._cache.clear()
 
     def _learn_from_draft(self, request: Request, state: _DraftState) -> None:
-        """Counts the last draft's accepted tokens, and drops the others from the draft model's cache."""
-        drawn = request.tokens[state.draft_start :]  # up to the first miss, and that one
-        verified = list(zip(state.draft, drawn, strict=False))
-        accepted = [drafted for drafted, token in verified if drafted == token]
+        """Counts the guesses that the request has reached. From a wrong one on, they leave the draft model's cache."""
+        drawn = request.keys[state.draft_start :]
+        accepted = common_prefix(token_keys(state.draft), drawn)
         for acceptance in (state.acceptance, self._acceptance):
-            acceptance.accepted += len(accepted)
-            acceptance.verified += len(verified)
-        self._cache.drop_rejected(state.slot, common_prefix(state.slot.keys, request.keys[:-1]))
-        state.draft = []
+            acceptance.accepted += accepted
+            acceptance.verified += min(accepted + 1, len(drawn), len(state.draft))
+        state.draft = state.draft[accepted:] if accepted == len(drawn) else []
+        state.draft_start = len(request.tokens)
+        if not state.draft:
+            self._cache.drop_rejected(state.slot, common_prefix(state.slot.keys, request.keys[:-1]))
 
     def _unread_tokens(self, request: Request) -> int:
         if state := self._states.get(request):
-            return len(request.keys) - len(state.slot.keys)
+            return max(0, len(request.keys) - len(state.slot.keys))
         if request not in self._cached_lengths:
             self._cached_lengths[request] = self._cache.match(request.keys).length
         return len(request.keys) - self._cached_lengths[request]
 
-    def _unread_chunks(self, requests: Collection[Request]) -> dict[Request, Sequence[int]]:
-        """Returns a step's worth of the requests' unread tokens, those with the fewest first."""
+    def _unread_chunks(self, counts: Mapping[Request, int]) -> dict[Request, Sequence[int]]:
+        """Returns a step's worth of unread tokens, for the requests whose drafts are too short, fewest first."""
         chunks: dict[Request, Sequence[int]] = {}
         left = self._budget
-        for request in sorted(requests, key=self._unread_tokens):
+        for request in sorted(counts, key=self._unread_tokens):
             if not left:
                 break
-            if state := self._acquire(request):
-                state.draft_start = len(request.tokens)
-                read = len(state.slot.keys)
+            state = self._acquire(request)
+            if not state or len(state.draft) >= counts[request]:
+                continue
+            state.draft_start = len(request.tokens)
+            read = len(state.slot.keys)
+            if read < len(request.tokens):
                 chunks[request] = request.tokens[read : read + left]
-                left -= len(chunks[request])
+            elif read < len(request.tokens) + len(state.draft) and self._prepare_rollback(state.slot):
+                chunks[request] = state.draft[-1:]
+            left -= len(chunks.get(request, ()))
         return chunks
 
     def _has_room(self, request: Request, draft_tokens: int) -> bool:
@@ -179,6 +186,7 @@ class DraftModelProposer(Proposer):
 
     def _release(self, request: Request) -> None:
         if state := self._states.pop(request, None):
+            self._cache.drop_rejected(state.slot, common_prefix(state.slot.keys, request.keys))
             self._cache.release(state.slot)
 
     def _prepare_rollback(self, slot: Slot) -> bool:

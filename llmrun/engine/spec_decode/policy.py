@@ -1,15 +1,17 @@
 """Decides how many draft tokens each request gets in a step: as many as make the most tokens a second, or none.
 
 A step takes the likeliest draft tokens of all its requests. Their chances come from the proposers, and what they add
-to the step's time comes from `StepCostModel`.
+to the step's time comes from `StepCostModel`. A lone request over a pipeline of workers gets a `chain` instead.
 """
 
 import collections
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from llmrun.engine.pipeline.policy import PipelinePolicy
 from llmrun.engine.request import Request
-from llmrun.engine.scheduler import ScheduledStep
+from llmrun.engine.scheduled_step import ScheduledStep
+from llmrun.engine.spec_decode.chain import Chain, best_chain
 from llmrun.engine.spec_decode.cost_model import BatchShape, StepCostModel
 from llmrun.engine.spec_decode.proposer import Proposer
 from llmrun.types.batch import StepOutput
@@ -19,6 +21,8 @@ from llmrun.types.batch import StepOutput
 _STEP_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _LEAST_GAIN = 1.03  # a margin for what the estimates miss
 _COMPARED_TOKENS = 4  # proposers are compared by a draft of this length
+_CHAIN_TOKENS = 128  # a chain is judged by this many of its guesses
+_HOPELESS_CHANCE = 0.05  # a step that is less likely to be of use isn't worth the workers' time
 
 
 class _Offer(NamedTuple):
@@ -33,22 +37,27 @@ _Ranked = Sequence[tuple[float, Request]]  # draft tokens from the likeliest on,
 
 
 class SpeculationPolicy:
-    """Owns the proposers and the cost model. For each step the decode thread calls `update`, `propose` and `observe`.
+    """Owns the proposers and the cost model, and is the scheduler's `Drafter`.
 
-    `propose` is left out for a step that reads a prompt.
+    The decode thread calls `update` before it schedules a step, and `observe` with each step's output.
     """
 
-    def __init__(self, proposers: Sequence[Proposer], outputs: int, fixed: int | None, recomputes: bool) -> None:
+    def __init__(
+        self, proposers: Sequence[Proposer], pipeline: PipelinePolicy, outputs: int, fixed: int | None, recomputes: bool
+    ) -> None:
         self._proposers = proposers
+        self._pipeline = pipeline
         self._outputs = outputs  # the most rows of logits in a step
         self._fixed = fixed  # a draft length that the user has set
         # A recurrent model can only undo a draft as a whole, and then reads the accepted tokens again.
         self._recomputes = recomputes
         self._costs = StepCostModel()
-        self._shape: BatchShape | None = None  # of the step in flight, if that has only streams
+        self._is_alone = False  # whether just one request is running
+        self._chain_proposer: Proposer | None = None  # whose guesses the lone request has in flight
         self.wants_hidden = any(proposer.wants_hidden for proposer in proposers)
 
     def update(self, running: Collection[Request]) -> None:
+        self._is_alone = len(running) == 1
         for proposer in self._proposers:
             proposer.update(running)
 
@@ -57,16 +66,19 @@ class SpeculationPolicy:
             proposer.flush()
 
     def propose(self, requests: Sequence[Request], room: int) -> dict[Request, Sequence[int]]:
-        """Returns the drafts for a step that has one token of each request, and room for that many more."""
         if not self._proposers:
             return {}
-        shape = BatchShape.of([len(request.tokens) for request in requests])
-        self._shape = shape
         room = min(room, self._outputs - len(requests))
-        plain_s = self._costs.plain_s(shape)
-        if room <= 0 or not (plain_s or self._fixed):
+        self._chain_proposer = None
+        if room <= 0:
             return {}
-        offers = self._best_offers(requests, room, plain_s)
+        if self._is_alone and len(requests) == 1 and self._pipeline.decode_overlaps and not self._recomputes:
+            return {requests[0]: self._start_chain(requests[0], room)}
+        shape = BatchShape.of([len(request.tokens) for request in requests])
+        plain_s = self._costs.plain_s(shape)
+        if not (plain_s or self._fixed):
+            return {}
+        offers = self._best_offers(requests, min(room, self._fixed or room), plain_s)
         if not offers:
             return {}
         ranked = _rank(offers)[:room]
@@ -77,27 +89,60 @@ class SpeculationPolicy:
             drafts |= proposer.draft(counts)
         return drafts
 
+    def extend(self, request: Request, room: int, steps_in_flight: int) -> Sequence[int]:
+        proposer = self._chain_proposer
+        guessed = len(request.guesses)
+        room = min(room, self._outputs)
+        if not proposer or room <= 0:
+            return ()
+        chances = proposer.chances(request, min(request.draft_room, guessed + _CHAIN_TOKENS))
+        if len(chances) <= guessed or (chances[guessed] < _HOPELESS_CHANCE and not self._fixed):
+            return ()
+        chain = self._best_chain(request, _Offer(proposer, chances), room)
+        if steps_in_flight >= chain.depth:
+            return ()
+        count = min(len(chances), guessed + min(room, chain.step_tokens))
+        draft = proposer.draft({request: count}).get(request, ())
+        return draft[guessed:] if list(draft[:guessed]) == request.guesses else ()
+
     def observe(self, step: ScheduledStep, output: StepOutput, seconds: float) -> None:
         """Learns what a step cost, and passes its hidden rows to the proposers that want them."""
-        if self._shape:
-            self._costs.observe(self._shape, step.draft_tokens, seconds)
-            self._shape = None
-        else:
+        if step.has_prompt:
             self._costs.interrupt()
+        elif self._proposers:
+            shape = BatchShape.of([span.start + 1 for span in step.batch])
+            self._costs.observe(shape, step.cells - shape.streams, seconds)
         if self.wants_hidden:
             self._pass_on_hidden(step, output)
+
+    def _start_chain(self, request: Request, room: int) -> Sequence[int]:
+        """Returns the guesses that go with a lone request's last token, and notes whose guesses are to follow."""
+        offer = self._best_offers([request], _CHAIN_TOKENS, self._pipeline.decode_timing(1).latency_s).get(request)
+        if not offer:
+            return ()
+        self._chain_proposer = offer.proposer
+        count = min(room, len(offer.chances), self._best_chain(request, offer, room + 1).step_tokens - 1)
+        return offer.proposer.draft({request: count}).get(request, ()) if count else ()
+
+    def _best_chain(self, request: Request, offer: _Offer, most_tokens: int) -> Chain:
+        most_tokens = min(most_tokens, len(offer.chances) + 1)
+        sizes = [self._fixed + 1] if self._fixed else [size for size in (1, *_STEP_SIZES) if size <= most_tokens]
+        return best_chain(
+            offer.chances, sizes, self._pipeline.decode_timing, lambda count: offer.proposer.seconds({request: count})
+        )
 
     def _pass_on_hidden(self, step: ScheduledStep, output: StepOutput) -> None:
         for proposer in self._proposers:
             if proposer.wants_hidden:
                 for request, span in zip(step.requests, step.batch, strict=True):
-                    proposer.read_hidden(request, span, output.hidden[span.sequence])
+                    if request in step.awaiting:
+                        proposer.read_hidden(request, span, output.hidden[span.sequence])
 
-    def _best_offers(self, requests: Sequence[Request], room: int, plain_s: float | None) -> _Offers:
+    def _best_offers(self, requests: Sequence[Request], most_tokens: int, plain_s: float | None) -> _Offers:
         """Picks a proposer for each request that any can draft for."""
         best: dict[Request, _Offer] = {}
         for request in requests:
-            most = min(room, request.draft_room, self._fixed or room)
+            most = min(most_tokens, request.draft_room)
             for proposer in self._proposers:
                 if chances := proposer.chances(request, most):
                     offer = _Offer(proposer, chances)

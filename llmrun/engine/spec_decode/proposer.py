@@ -21,7 +21,10 @@ class Proposer(abc.ABC):
 
     @abc.abstractmethod
     def draft(self, counts: Mapping[Request, int]) -> Mapping[Request, Sequence[int]]:
-        """Returns at most that many tokens for each request. `chances` has just been called for each."""
+        """Returns at most that many tokens for each request. `chances` has just been called for each.
+
+        A draft always starts after the request's `tokens`, so a longer one repeats its `guesses` in flight.
+        """
 
     def seconds(self, counts: Mapping[Request, int]) -> float:
         """Estimates how long `draft` would take."""

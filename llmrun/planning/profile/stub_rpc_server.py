@@ -10,13 +10,13 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
+from llmrun.rpc import frames
 from llmrun.rpc.protocol import BARE_HELLO, CPU_ALIGNMENT, NO_SIZE_LIMIT, Command
 from llmrun.types.devices import Device
 from llmrun.types.workers import Worker
 
 _BUFFER_ADDRESS = 2**40  # of every buffer; the client only adds to it
 _MAX_REQUEST_BYTES = 2**26
-_REQUEST_HEADER = struct.Struct("<BQ")  # the command, and the length of what follows
 _ANSWERS: dict[int, bytes] = {
     Command.HELLO: BARE_HELLO,
     Command.GET_ALIGNMENT: struct.pack("<Q", CPU_ALIGNMENT),
@@ -52,22 +52,22 @@ class StubRpcServer:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(OSError, struct.error, IndexError), connection, connection.makefile("rb") as stream:
             while True:
-                command, length = _REQUEST_HEADER.unpack(stream.read(_REQUEST_HEADER.size))
+                command, length = frames.read_head(stream)
                 if length > _MAX_REQUEST_BYTES:  # a dry load sends no data
                     return
                 if answer := self._answer(command, stream.read(length)):
-                    connection.sendall(struct.pack("<Q", len(answer)) + answer)
+                    connection.sendall(frames.answer(answer))
 
     def _answer(self, command: int, request: bytes) -> bytes | None:
         """Returns the reply, or None for a command that has none."""
         if command == Command.DEVICE_COUNT:
             return struct.pack("<I", len(self._remote))
         if command == Command.GET_DEVICE_MEMORY:  # llama.cpp's default split goes by it
-            (index,) = struct.unpack("<I", request)
+            (index,) = frames.DEVICE_INDEX.unpack(request)
             device = self._remote[index]
-            return struct.pack("<QQ", device.free_bytes, device.total_bytes)
+            return frames.DEVICE_MEMORY.pack(device.free_bytes, device.total_bytes)
         if command == Command.ALLOC_BUFFER:
-            index, size_bytes = struct.unpack("<IQ", request)
+            index, size_bytes = frames.ALLOCATION.unpack(request)
             self.buffer_bytes[self._remote[index].name] = size_bytes
-            return struct.pack("<QQ", _BUFFER_ADDRESS, size_bytes)
+            return frames.BUFFER.pack(_BUFFER_ADDRESS, size_bytes)
         return _ANSWERS.get(command)

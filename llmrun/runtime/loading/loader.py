@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from llmrun.cluster.client import sessions
 from llmrun.cluster.client.registry import Availability
 from llmrun.engine.protocol import Load, Ready
 from llmrun.errors import (
@@ -17,6 +18,7 @@ from llmrun.errors import (
     OutOfMemoryError,
     RequiredWorkerError,
     StalledError,
+    StrayTicketError,
     WorkerError,
 )
 from llmrun.runtime.loading.load_planner import after_load, plan_load
@@ -29,7 +31,6 @@ from llmrun.types.plans import Plan
 
 _MOST_REPLANS = 4  # after running out of memory
 _MOST_RETRIES = 4  # after losing a worker or the process
-_PAIRED_PATIENCE = 8  # times the usual deadlines: heartbeats watch paired workers, and other clients may slow them
 
 _log = logging.getLogger("llmrun")
 
@@ -76,6 +77,9 @@ class Loader:
             return error, True
         if isinstance(error, StalledError):  # all answer, so one may only have been slow
             self.history = replace(self.history, patience=2 * self.history.patience)
+        if isinstance(error, StrayTicketError):
+            self.history = replace(self.history, uses_tickets=False)
+            error = StrayTicketError(f"{error} From now on, this model runs one step at a time.")
         return error, False
 
     def _load_with_retries(self, start_engine: Callable[[Load], Ready]) -> Ready:
@@ -85,7 +89,7 @@ class Loader:
             plan = None
             try:
                 plan = self._reserve()
-                ready = start_engine(Load(self._spec.header, plan, self._spec.draft, self._patience(plan)))
+                ready = start_engine(self._load_of(plan))
             except (AbsentWorkerError, RequiredWorkerError):
                 raise
             except OutOfMemoryError as error:
@@ -97,7 +101,7 @@ class Loader:
                 self._ticket.check_wanted()
                 cause, lost_worker = self.diagnose(error, plan)
                 retries += 1
-                may_pass = lost_worker or isinstance(error, WorkerError | KilledError | StalledError)
+                may_pass = lost_worker or isinstance(error, WorkerError | KilledError | StalledError | StrayTicketError)
                 if not may_pass or retries > _MOST_RETRIES:
                     raise cause from None
                 _log.warning("%s\nLoading %s again.", cause, self._owner.name)
@@ -134,9 +138,9 @@ class Loader:
         needed_tokens = self._owner.state.needed_tokens
         return plan_load(self._spec, self.history, availability, neighbours, self._caps, needed_tokens)
 
-    def _patience(self, plan: Plan) -> float:
-        has_plain_workers = bool(plan.recipe.options.params.rpc)
-        return self.history.patience if has_plain_workers else self.history.patience * _PAIRED_PATIENCE
+    def _load_of(self, plan: Plan) -> Load:
+        session = sessions.new_session(self._owner.name, self.history.patience)
+        return Load(self._spec.header, plan, session, self._spec.draft, self.history.uses_tickets)
 
     def _lower_cap(self, failed: Plan, error: OutOfMemoryError) -> None:
         """Caps the device that ran out of memory. Where llama.cpp names none, that is the fullest local GPU."""

@@ -15,8 +15,8 @@ _WANTED = 8 * limits.OPEN_REQUESTS
 
 # The standard streams, the listener, the event loop, and the files that requests and imports open for a moment.
 _FOR_SERVER = 48
-# A child process holds three pipes, and five more descriptors while it starts. A model may have an engine, a planner
-# and a tunnel for each, and it reads its header and its cached profile.
+# A child process holds three pipes, and five more descriptors while it starts. A model may have an engine and a
+# planner, each perhaps beside its successor, and it reads its header and its cached profile.
 _FOR_MODEL = 24
 # A probe tries all of a worker's addresses at once, and opens sockets for mDNS.
 _FOR_WORKER = 12

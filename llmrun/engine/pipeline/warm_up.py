@@ -1,0 +1,37 @@
+"""Times a few steps when a model has been loaded, so that its first request is pipelined as well as any."""
+
+import os
+
+from llmrun.engine.model_runner import ModelRunner
+from llmrun.engine.pipeline.policy import PipelinePolicy
+from llmrun.types.batch import Span, StepTiming
+
+DEPTH_VARIABLE = "_LLMRUN_PIPELINE_DEPTH"  # sets the policy's `fixed_depth`
+
+_GROWTH = 4
+_LEAST_LARGEST_TOKENS = 16  # a CPU's kernels for a few tokens say little about those for many
+_LARGEST_IN_SINGLE_STEPS = 2.5  # a step that takes this much longer than one token's shows the cost of a token
+
+
+def measured_policy(runner: ModelRunner, most_tokens: int, vocabulary_size: int) -> PipelinePolicy:
+    """Returns a policy that has seen a step of decoding and some pieces of a prompt. It leaves the pool empty."""
+
+    def timing_of(tokens: int, outputs: int) -> StepTiming:
+        inputs = [index % vocabulary_size for index in range(tokens)]  # equal tokens would all pick the same experts
+        timing = runner.submit([Span(0, 0, inputs, outputs, top_logits_suffice=True)]).result().timing
+        runner.clear()
+        assert timing
+        return timing
+
+    policy = PipelinePolicy(int(os.environ.get(DEPTH_VARIABLE, 0)))
+    policy.observe_decode(1, timing_of(1, outputs=1))
+    single = timing_of(1, outputs=0)
+    policy.observe_prompt(1, single)
+    tokens = _GROWTH
+    while tokens <= most_tokens:
+        timing = timing_of(tokens, outputs=0)
+        policy.observe_prompt(tokens, timing)
+        if tokens >= _LEAST_LARGEST_TOKENS and timing.latency_s > _LARGEST_IN_SINGLE_STEPS * single.latency_s:
+            break
+        tokens *= _GROWTH
+    return policy
