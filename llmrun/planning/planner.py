@@ -24,7 +24,7 @@ from llmrun.planning.job import PlanJob
 from llmrun.planning.profile import draft_placement
 from llmrun.planning.profile.memory_estimator import Estimate, MemoryEstimator
 from llmrun.planning.profile.profiler import Profiler
-from llmrun.planning.profile.timing import OnWait, benchmark_of
+from llmrun.planning.profile.timing import benchmark_of
 from llmrun.planning.search import reasons, shortfall
 from llmrun.planning.search.budgets import HOST_POOL, over_budget
 from llmrun.planning.search.checked_choice import choose_checked
@@ -43,9 +43,8 @@ from llmrun.types.plans import DevicePlan, Plan, Quant, Recipe, Unused
 class Planner:
     """Makes the plan for one job, on the main thread of the planning child. `plan` is called once."""
 
-    def __init__(self, job: PlanJob, on_wait: OnWait, report: Callable[[str], None]) -> None:
+    def __init__(self, job: PlanJob, report: Callable[[str], None]) -> None:
         self._job = job
-        self._on_wait = on_wait
         self._report = report
         self._options = job.options
         self._params = job.options.params
@@ -254,9 +253,8 @@ class Planner:
 
     def _timed(self, cluster: Cluster) -> Cluster:
         benchmark = benchmark_of(self._estimator.survey, context_params_of(self._options, context=1))
-        profiler = Profiler(self._devices, self._job.silent, benchmark, self._job.afresh, self._on_wait, self._report)
+        profiler = Profiler(self._devices, self._job.silent, benchmark, self._job.afresh, self._report)
         cluster, guessed = profiler.timed(cluster)
-        self._on_wait(None)
         if guessed:
             names = ", ".join(guessed)
             self._notes.append(f"The speed of {names} is a guess: too little memory, or busy, to be timed.")

@@ -45,7 +45,7 @@ def ample_ram(monkeypatch):
 def plan_on_cpu(header, draft=None, **options):
     """Runs the whole planner, as on a machine with no GPU and so much RAM that only a cap limits it."""
     job = PlanJob(header, load_options(None, options), (), draft)
-    return Planner(job, on_wait=lambda _: None, report=lambda _: None).plan()
+    return Planner(job, report=lambda _: None).plan()
 
 
 def pc(gpu_gibibytes, *workers):

@@ -9,7 +9,7 @@ from llmrun.errors import OutOfMemoryError
 from llmrun.native.bench import time_transfers
 from llmrun.native.library import llama
 from llmrun.planning.profile.profile_cache import recall_figures, remember
-from llmrun.planning.profile.timing import Benchmark, OnWait, Trial, time_devices, trial_for
+from llmrun.planning.profile.timing import Benchmark, Trial, time_devices, trial_for
 from llmrun.planning.search.topology import DEFAULT_SPEED, Cluster, Link, Node, Speed
 from llmrun.types.devices import Device, find
 
@@ -26,7 +26,6 @@ class Profiler:
     silent: Collection[str]  # the names of workers that can't be asked now
     benchmark: Benchmark
     retime: bool  # measure even what is cached
-    on_wait: OnWait
     report: Callable[[str], None]
 
     def timed(self, cluster: Cluster) -> tuple[Cluster, list[str]]:
@@ -54,7 +53,7 @@ class Profiler:
             self.report(f"Timing {', '.join(trial.device.name for trial in trials)}. This is done once.")
         while trials:
             try:
-                speeds = time_devices(trials, self.on_wait)
+                speeds = time_devices(trials)
             except OutOfMemoryError as error:
                 others = [trial for trial in trials if trial.device.name != error.device]
                 if len(others) == len(trials):  # it isn't known which one to leave out
@@ -72,7 +71,6 @@ class Profiler:
         cached = recall_figures(link_key(device.name), Link)
         if not self._is_reachable(device):
             return cached or _ASSUMED_LINK
-        self.on_wait(device)
         try:
             if cached and device.worker and not self.retime:
                 rates = (cached.up_bytes_per_s, cached.down_bytes_per_s)

@@ -11,7 +11,7 @@ import itertools
 import math
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -42,9 +42,6 @@ _CPU_ROOM_BYTES = 176 * MIB
 _GPU_ROOM_BYTES = 1280 * MIB
 _MOST_BYTES_PER_S = 3e12  # no device's memory is taken to be faster
 _F16 = 1  # a ggml type
-
-OnWait = Callable[[Device | None], None]
-"""Is called before each wait for a device, and with None once there are no more, so that a hang can be noticed."""
 
 
 @dataclass(frozen=True)
@@ -115,11 +112,11 @@ def trial_for(device: Device, link: Link, benchmark: Benchmark, limit_bytes: flo
     return Trial(device, link, benchmark, room_bytes) if room_bytes >= _LEAST_ROOM_BYTES else None
 
 
-def time_devices(trials: Sequence[Trial], on_wait: OnWait) -> list[Speed]:
+def time_devices(trials: Sequence[Trial]) -> list[Speed]:
     """Returns a speed for each trial, in two or three seconds each. Raises OutOfMemoryError if one doesn't fit."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="llmrun-")))
-        runs = [_start_runs(trial, folder / f"{index}.gguf", stack, on_wait) for index, trial in enumerate(trials)]
+        runs = [_start_runs(trial, folder / f"{index}.gguf", stack) for index, trial in enumerate(trials)]
         for _ in range(_ROUNDS):
             for run in itertools.chain(*runs):
                 run.time_bursts()
@@ -141,11 +138,10 @@ class _Figures(NamedTuple):
 class _Run:
     """Collects the times of one model's steps at one depth, to which it first fills the KV cache."""
 
-    def __init__(self, trial: Trial, context: Context, depth: int, on_wait: OnWait) -> None:
+    def __init__(self, trial: Trial, context: Context, depth: int) -> None:
         self._trial = trial
         self._context = context
         self._depth = depth
-        self._on_wait = on_wait
         self._decode_bursts: list[list[float]] = []
         self._prefill_bursts: list[list[float]] = []
         for start in range(0, depth, trial.prefill_tokens):
@@ -184,7 +180,6 @@ class _Run:
 
     def _step_s(self, start: int, tokens: int, logits: bool = True) -> float:
         """Runs one step, and returns its time on the device, without the link's."""
-        self._on_wait(self._trial.device)
         self._context.rewind(0, start)
         started = time.perf_counter()
         self._context.decode([Span(0, start, [0] * tokens, logits)])
@@ -194,7 +189,7 @@ class _Run:
         return seconds - link.round_trip_s - MASK_BYTES_PER_CELL * tokens * cells / link.up_bytes_per_s
 
 
-def _start_runs(trial: Trial, path: Path, stack: contextlib.ExitStack, on_wait: OnWait) -> tuple[_Run, _Run, _Run]:
+def _start_runs(trial: Trial, path: Path, stack: contextlib.ExitStack) -> tuple[_Run, _Run, _Run]:
     """Returns the runs of the wide model, and of the thin one at both depths. The stack closes what they hold."""
     import gguf
 
@@ -207,7 +202,6 @@ def _start_runs(trial: Trial, path: Path, stack: contextlib.ExitStack, on_wait: 
     layout = Layout((), (), 0, ()) if device.kind == "cpu" else Layout((device,), (), None, overrides)
 
     def load(shape: LlamaShape) -> NativeModel:
-        on_wait(device)
         # GPUs can't look up embeddings of every type.
         write_llama(path, shape, lambda name, _: _F16 if name == "token_embd" else weight_type)
         model_class = ZeroModel if device.worker else NativeModel
@@ -224,7 +218,7 @@ def _start_runs(trial: Trial, path: Path, stack: contextlib.ExitStack, on_wait: 
             ubatch_size=tokens,
             moe_cache_bytes=0,
         )
-        return _Run(trial, stack.enter_context(contextlib.closing(Context(model, params))), depth, on_wait)
+        return _Run(trial, stack.enter_context(contextlib.closing(Context(model, params))), depth)
 
     weights_per_group, bytes_per_group = gguf.GGML_QUANT_SIZES[weight_type]
     wide = load(trial.wide_model(bytes_per_group / weights_per_group))
