@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from llmrun.planning.search import setup_search
 from llmrun.planning.search.model_sizes import Block, ComputeBuffer, Sizes
 from llmrun.planning.search.placement import Placement, PlacementConstraints, Setup
 from llmrun.planning.search.placement_cost import Costs
+from llmrun.planning.search.setup_search import Aim
 from llmrun.planning.search.topology import Cluster, Link, Node, Speed
 
 
@@ -59,7 +61,7 @@ def random_cluster(rng, sizes):
         # Decoding and prefill are drawn apart, so that devices trade one against the other.
         per_byte = spread(1e-11, 1e-10)
         per_mac = spread(1e-12, 1e-11)
-        speed = Speed(2e-6, per_byte, per_mac, 0, per_byte, per_mac)
+        speed = Speed(2e-6, per_byte, per_mac, 0, per_byte, per_mac, shared_read_time=rng.choice([0, 1]))
         room = 1e8 + sizes.weights_bytes * rng.uniform(0.1, 1.2)
         cap = room * rng.choice([0.8, 2])
         graph_bytes = rng.choice([0, 1e5])
@@ -84,7 +86,8 @@ def every_placement(sizes, cluster, setup):
     names = [node.name for node in (cluster.nodes if cluster.host_takes_blocks else cluster.others)]
     for count in range(1, len(names) + 1):
         for order in itertools.permutations(names, count):
-            if "CPU" not in order[1:] and (setup.output or cluster.node(order[-1]).remote):
+            remote = [cluster.node(name).remote for name in order]
+            if "CPU" not in order[1:] and remote == sorted(remote) and (setup.output or remote[-1]):
                 for cuts in itertools.combinations(range(1, blocks), count - 1):
                     counts = [end - start for start, end in itertools.pairwise((0, *cuts, blocks))]
                     yield Placement(tuple(zip(order, counts, strict=True)), setup)
@@ -95,7 +98,11 @@ def can_be_pipelined(cluster, placement):
     return placement.output == names[-1] and all(cluster.node(name) in cluster.local_gpus for name in names)
 
 
-def brute_force(sizes, cluster, ubatch_size):
+def time_of(costs, placement, aim):
+    return costs.in_company_s(placement) if aim is Aim.COMPANY else costs.times(placement).total_s
+
+
+def brute_force(sizes, cluster, ubatch_size, aim):
     outputs = [None, *(node.name for node in cluster.nodes if not node.remote)]
     counts = range(len(sizes.blocks) + 1) if sizes.experts_used and cluster.host_takes_blocks else [0]
     best = math.inf
@@ -108,8 +115,25 @@ def brute_force(sizes, cluster, ubatch_size):
             if pipelined and not can_be_pipelined(cluster, placement):
                 continue
             if all(costs.fits(*each) for each in costs.holdings(placement)):
-                best = min(best, costs.times(placement).total_s)
+                best = min(best, time_of(costs, placement, aim))
     return best
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_the_search_prices_a_worker_with_several_devices_as_the_cost_model_does(seed):
+    rng = random.Random(seed)
+    sizes = random_sizes(rng)
+    cluster = random_cluster(rng, sizes)
+    lent = [replace(each, remote=True, takes_op_offload=False, worker="one") for each in cluster.others[:3]]
+    small = [replace(each, room_bytes=1e8 + 0.6 * sizes.weights_bytes, cap_bytes=math.inf) for each in lent]
+    cluster = cluster.with_nodes(*small)
+    found = setup_search.fastest_at(sizes, cluster, PlacementConstraints(4096, 64), 4096, Aim.COMPANY)
+    assert bool(found) == (brute_force(sizes, cluster, 64, Aim.COMPANY) < math.inf)
+    if found:
+        costs = Costs(sizes, cluster, found.placement.setup)
+        assert setup_search.holds(costs, found.placement)
+        assert found.total_s == pytest.approx(costs.in_company_s(found.placement), rel=1e-7)
 
 
 def compare(seed):
@@ -118,14 +142,16 @@ def compare(seed):
     cluster = random_cluster(rng, sizes)
     ubatch_size = rng.choice([64, 128, 512, 2048])
     constraints = PlacementConstraints(4096, ubatch_size)
-    expected = brute_force(sizes, cluster, ubatch_size)
-    found = setup_search.fastest_at(sizes, cluster, constraints, 4096)
+    aim = Aim.COMPANY if seed % 2 else Aim.TURN
+    expected = brute_force(sizes, cluster, ubatch_size, aim)
+    found = setup_search.fastest_at(sizes, cluster, constraints, 4096, aim)
     placement = found.placement if found else None
     assert setup_search.fits(sizes, cluster, constraints, 4096) == (expected < math.inf) == (placement is not None)
     if placement:
         costs = Costs(sizes, cluster, placement.setup)
         assert all(costs.fits(*each) for each in costs.holdings(placement))
-        assert costs.times(placement).total_s == pytest.approx(expected, rel=1e-7)
+        assert time_of(costs, placement, aim) == pytest.approx(expected, rel=1e-7)
+        assert found.total_s == pytest.approx(expected, rel=1e-7)
     return placement
 
 

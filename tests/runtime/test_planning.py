@@ -129,11 +129,11 @@ def test_a_far_worker_is_left_out_and_stays_free(model_path, own_home):
         assert unused["name"] == far and "ms a token" in unused["reason"]
 
 
-def test_layers_over_slow_links_keep_the_logits_at_home_and_let_workers_overlap(model_path, plan_at_fixed_speeds):
+def test_layers_over_slow_links_keep_the_logits_at_home(model_path, plan_at_fixed_speeds):
     with workers_behind([replace(WIFI, megabits_per_s=50)] * 2) as (a, b):
         plan = plan_at_fixed_speeds(model_path, rpc=[a, b], layers={a: 15, b: 15})
     assert [(each.blocks, each.output) for each in plan.devices] == [(0, True), (15, False), (15, False)]
-    assert plan.ubatch_size < 512
+    assert plan.ubatch_size == 512  # the engine cuts smaller pieces itself
 
 
 def test_only_a_choice_is_timed_and_only_once(tiny_path, rpc, own_home, caplog):

@@ -26,6 +26,9 @@ Q4_K = 12
 MXFP4 = 39
 
 MODELS = {
+    "135M": (LlamaShape(30, 576, 1536, 9, 3, 64, 49152, 8192), lambda *_: Q8_0),
+    "360M": (LlamaShape(32, 960, 2560, 15, 5, 64, 49152, 8192), lambda *_: Q8_0),
+    "8B": (LlamaShape(32, 4096, 14336, 32, 8, 128, 128256, 131072, tied=False), lambda *_: Q4_K),
     "70B": (LlamaShape(80, 8192, 28672, 64, 8, 128, 128256, 131072, tied=False), lambda *_: Q4_K),
     "120B MoE": (
         LlamaShape(36, 2880, 2880, 64, 8, 64, 201088, 131072, tied=False, experts=128, experts_used=4),
@@ -70,6 +73,16 @@ def node(name, hardware, link=None, gibibytes=None):
         takes_op_offload=link == PCIE,
         is_cpu="CPU" in hardware,
     )
+
+
+def paced(name, megabytes_per_s, gigaflops, link=None):
+    """Returns a CPU on which a matrix product takes the longer of reading its weights and computing.
+
+    Its attention has the least cost that timing would give it.
+    """
+    per_mac = 2 / (1e9 * gigaflops)
+    speed = Speed(2e-6, 1 / (1e6 * megabytes_per_s), per_mac, per_mac, 0, per_mac / 2, shared_read_time=1)
+    return Node(name, 8 * GIB, speed=speed, link=link or Link(), remote=link is not None, is_cpu=True)
 
 
 def home(*remote, ram_gibibytes=64):

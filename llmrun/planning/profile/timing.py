@@ -24,8 +24,8 @@ from llmrun.native.context import Context
 from llmrun.native.graph import Work, read_graph
 from llmrun.native.model import NativeModel
 from llmrun.planning.profile.sizing import F32_BYTES, Survey
-from llmrun.planning.search.model_sizes import CELL_PADDING
-from llmrun.planning.search.placement_cost import MASK_BYTES_PER_CELL, SENT_BYTES_PER_NODE
+from llmrun.planning.search.model_sizes import CELL_PADDING, MASK_BYTES_PER_CELL
+from llmrun.planning.search.step_time import SENT_BYTES_PER_NODE
 from llmrun.planning.search.topology import Link, Speed
 from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from llmrun.types.batch import Span
@@ -120,19 +120,23 @@ def time_devices(trials: Sequence[Trial]) -> list[Speed]:
         for _ in range(_ROUNDS):
             for run in itertools.chain(*runs):
                 run.time_bursts()
+            for wide, _, _ in runs:
+                wide.time_piece()
         # The thin model's steps are so short that a link's jitter, which only ever adds time, would swamp their median.
         return [
-            _speed(trial, wide.finish(quantile=0.5), shallow.finish(quantile=0.25), deep.finish(quantile=0.25))
+            speed_from(trial, wide.finish(quantile=0.5), shallow.finish(quantile=0.25), deep.finish(quantile=0.25))
             for trial, (wide, shallow, deep) in zip(trials, runs, strict=True)
         ]
 
 
-class _Figures(NamedTuple):
+class Figures(NamedTuple):
     """A model's work for one token, and the times of its steps."""
 
     work: Work
     decode_s: float
     prefill_s: float
+    piece_tokens: int = 0  # of a step between those two, if one was timed
+    piece_s: float = 0
 
 
 class _Run:
@@ -144,6 +148,8 @@ class _Run:
         self._depth = depth
         self._decode_bursts: list[list[float]] = []
         self._prefill_bursts: list[list[float]] = []
+        self._piece_bursts: list[list[float]] = []
+        self._piece_tokens = 0
         for start in range(0, depth, trial.prefill_tokens):
             self._step_s(start, trial.prefill_tokens, logits=False)
 
@@ -153,7 +159,21 @@ class _Run:
         self._decode_bursts.append(self._burst(tokens=1))
         self._prefill_bursts.append(self._burst(self._trial.prefill_tokens))
 
-    def finish(self, quantile: float) -> _Figures:
+    def time_piece(self) -> None:
+        """Times a burst of steps whose arithmetic takes about as long as reading the weights. It follows `time_bursts`.
+
+        That size shows best whether a device does the two at once.
+        """
+        if not self._piece_tokens:
+            tokens = self._trial.prefill_tokens
+            decode_s = min(self._decode_bursts[0])
+            prefill_s = min(self._prefill_bursts[0])
+            even_tokens = tokens * decode_s / prefill_s if prefill_s > 0 else tokens
+            # A CPU's kernels are fastest on whole groups of four tokens.
+            self._piece_tokens = 4 * math.ceil(_clamp(even_tokens, 4, tokens / 2) / 4)
+        self._piece_bursts.append(self._burst(self._piece_tokens))
+
+    def finish(self, quantile: float) -> Figures:
         """Returns this quantile of the times. No step may follow, since reading the graph disturbs the context."""
         parts = read_graph(self._context.pointer, self._context.cells).work.values()
         work = Work(**{name: sum(vars(part)[name] for part in parts) for name in vars(Work())})
@@ -167,7 +187,8 @@ class _Run:
                 times = [max(burst[0] / 2, burst[0] - send_graph_s) for burst in bursts]
             return sorted(times)[int(len(times) * quantile)]
 
-        return _Figures(work, step_s(self._decode_bursts), step_s(self._prefill_bursts))
+        piece_s = step_s(self._piece_bursts) if self._piece_bursts else 0
+        return Figures(work, step_s(self._decode_bursts), step_s(self._prefill_bursts), self._piece_tokens, piece_s)
 
     def _burst(self, tokens: int) -> list[float]:
         times = [self._step_s(self._depth, tokens)]
@@ -226,7 +247,7 @@ def _start_runs(trial: Trial, path: Path, stack: contextlib.ExitStack) -> tuple[
     return start_run(wide, 0), start_run(thin, 0), start_run(thin, trial.depth)
 
 
-def _speed(trial: Trial, wide: _Figures, shallow: _Figures, deep: _Figures) -> Speed:
+def speed_from(trial: Trial, wide: Figures, shallow: Figures, deep: Figures) -> Speed:
     """Solves for the cost of each kind of work.
 
     A figure that comes from the difference of two times is clamped to what is plausible, so that jitter can't decide.
@@ -242,7 +263,15 @@ def _speed(trial: Trial, wide: _Figures, shallow: _Figures, deep: _Figures) -> S
     most_overhead_share = 0.15 if is_cpu else 0.8  # a GPU may spend most of a step on launching kernels
     per_node = _clamp(per_node, 0, most_overhead_share * decode_s / wide.work.nodes)
     per_byte = (decode_s - per_node * wide.work.nodes) / wide.work.read_bytes
-    per_mac = max(prefill_s - decode_s, prefill_s / 4) / ((trial.prefill_tokens - 1) * wide.work.macs)
+
+    # The slope from a piece to a step of prefill gives all the arithmetic. What the step doesn't show of it was done
+    # while the weights were read.
+    further_tokens = trial.prefill_tokens - 1
+    shown_s = max(prefill_s - decode_s, prefill_s / 4)
+    token_s = (prefill_s - max(wide.piece_s, decode_s)) / (trial.prefill_tokens - wide.piece_tokens)
+    read_s = per_byte * wide.work.read_bytes
+    hidden_s = _clamp(further_tokens * token_s - shown_s, 0, read_s)
+    per_mac = (shown_s + hidden_s) / (further_tokens * wide.work.macs)
 
     attention_macs = trial.depth * thin_work.attention_macs
     per_attention_mac = (deep.decode_s - shallow.decode_s) / attention_macs
@@ -256,7 +285,7 @@ def _speed(trial: Trial, wide: _Figures, shallow: _Figures, deep: _Figures) -> S
         macs_per_kv_byte = thin.heads / thin.kv_heads / 2  # each f16 serves every head of its group
         per_kv_byte = _clamp(per_attention_mac * macs_per_kv_byte, per_byte, 4 * per_byte)
         per_attention_mac = 0
-    return Speed(per_node, per_byte, per_mac, per_attention_mac, per_kv_byte, per_prompt_mac)
+    return Speed(per_node, per_byte, per_mac, per_attention_mac, per_kv_byte, per_prompt_mac, hidden_s / read_s)
 
 
 def _shape(blocks: int, width: int, hidden: int, heads: int, kv_heads: int, head_size: int) -> LlamaShape:

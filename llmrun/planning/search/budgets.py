@@ -68,6 +68,8 @@ def node_for(device: Device, devices: Sequence[Device], machine: str, cap_bytes:
         # Beside any other kind of GPU, the CPU repacks its weights, and ggml then can't offload them.
         takes_op_offload=device.kind == "gpu" and memory_pool != HOST_POOL,
         is_cpu=device.is_processor,
+        worker=device.worker.name if device.worker else None,
+        sends_top_logits=bool(device.worker and device.worker.paired and device.worker.paired.sends_top_logits),
     )
 
 

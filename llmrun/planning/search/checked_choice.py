@@ -13,9 +13,9 @@ from llmrun.planning.search import choice
 from llmrun.planning.search.budgets import over_budget
 from llmrun.planning.search.context_length import choose_context
 from llmrun.planning.search.leftover_memory import with_more_sequences
+from llmrun.planning.search.memory_cost import MemoryCosts
 from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement import Placement, PlacementConstraints
-from llmrun.planning.search.placement_cost import Costs
 from llmrun.planning.search.topology import Cluster
 from llmrun.types.plans import DevicePlan
 
@@ -71,7 +71,7 @@ def _until_within_budgets(
 
 def _corrected(sizes: Sizes, cluster: Cluster, placement: Placement, over: Sequence[DevicePlan]) -> Cluster:
     """Returns the cluster with higher estimates for the devices that the placement's dry load found over budget."""
-    costs = Costs(sizes, cluster, placement.setup)
+    costs = MemoryCosts(sizes, cluster, placement.setup)
     estimated_bytes = {holding.node.name: float(costs.bytes_on(*holding)) for holding in costs.holdings(placement)}
     nodes = []
     for device in over:

@@ -1,16 +1,19 @@
 """Chooses a placement: first its context and sequences, without timings, and then the rest, by measured speeds."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from llmrun.planning.search.context_length import choose_context
+from llmrun.planning.search.decode_balance import with_lighter_last_stage
 from llmrun.planning.search.leftover_memory import with_more_sequences
 from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement import Placement, PlacementConstraints
-from llmrun.planning.search.setup_search import fastest_at
+from llmrun.planning.search.placement_cost import Costs, Times
+from llmrun.planning.search.setup_search import Aim, fastest_at, with_largest_ubatch
 from llmrun.planning.search.topology import Cluster
 
-# The share of a turn that a worker must save. It makes loads longer and failures likelier, and timings are rough.
+# The share of the time that a worker must save. It makes loads longer and failures likelier, and timings are rough.
 _WORKER_PENALTY = 0.04
+_MOST_DECODE_SLOWDOWN = 1.15  # for one user, by workers that only other users gain from
 
 
 def choose(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints) -> Placement | None:
@@ -23,12 +26,77 @@ def choose(sizes: Sizes, cluster: Cluster, constraints: PlacementConstraints) ->
         return None
     fitting = with_more_sequences(fitting, sizes, cluster, constraints) or fitting
     constraints = replace(constraints, sequences=fitting.setup.sequences)
-    context = fitting.setup.context
-    fastest = fastest_at(sizes, cluster, constraints, context)
-    if not fastest:  # with many devices or a shared memory the search isn't exhaustive, and speeds guide it
-        return fitting
-    if any(cluster.node(name).remote for name, _ in fastest.placement.stages):
-        penalty_s = _WORKER_PENALTY * fastest.total_s
-        workers = [replace(node, penalty_s=penalty_s) for node in cluster.others if node.remote]
-        fastest = fastest_at(sizes, cluster.with_nodes(*workers), constraints, context) or fastest
-    return fastest.placement
+    # With many devices or a shared memory the search isn't exhaustive, and speeds guide it, so it may find nothing.
+    return _Choice(sizes, cluster, constraints, fitting.setup.context).placement() or fitting
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """Decides which workers are worth using, once the context and the sequences are known."""
+
+    sizes: Sizes
+    cluster: Cluster
+    constraints: PlacementConstraints
+    context: int
+
+    def placement(self) -> Placement | None:
+        has_workers = any(node.remote for node in self.cluster.others)
+        placement = self._with_worthwhile_workers(Aim.COMPANY if has_workers else Aim.TURN)
+        if not placement or not self._workers(placement):
+            return placement
+        if not self.constraints.stages:
+            placement = self._fair_to_one_user(placement)
+            placement = with_lighter_last_stage(Costs(self.sizes, self.cluster, placement.setup), placement)
+        if not self._workers(placement):
+            return placement
+        # Over workers the engine cuts pieces by the costs that it measures, and the ubatch only limits them.
+        return with_largest_ubatch(self.sizes, self.cluster, self.constraints, placement)
+
+    def _with_worthwhile_workers(self, aim: Aim) -> Placement | None:
+        """Returns the fastest placement in which each worker is needed or earns its penalty.
+
+        It earns it by saving that share of the whole time, or of the wait for the first token at no cost to the whole.
+        """
+        fastest = fastest_at(self.sizes, self.cluster, self.constraints, self.context, aim)
+        if not fastest:
+            return None
+        if self.constraints.stages or not self._workers(fastest.placement):
+            return fastest.placement
+        sparing = self._penalised(aim, fastest.total_s) or fastest.placement
+        if not self._starts_sooner(fastest.placement, sparing):
+            return sparing
+        eager = self._penalised(aim, self._times(fastest.placement).first_token_s) or sparing
+        chosen = eager if self._starts_sooner(eager, sparing) else sparing
+        return fastest.placement if self._starts_sooner(fastest.placement, chosen) else chosen
+
+    def _fair_to_one_user(self, placement: Placement) -> Placement:
+        """Returns the placement, or one without the workers that cost one user much and gain that user nothing."""
+        times = self._times(placement)
+        alone = self._penalised(Aim.TURN, times.total_s)
+        if not alone or self._workers(placement) <= self._workers(alone):
+            return placement
+        alone_times = self._times(alone)
+        if times.total_s < alone_times.total_s or times.per_token_s <= alone_times.per_token_s * _MOST_DECODE_SLOWDOWN:
+            return placement
+        others = tuple(node for node in self.cluster.others if not node.remote or node.name in self._workers(alone))
+        return (
+            replace(self, cluster=replace(self.cluster, others=others))._with_worthwhile_workers(Aim.COMPANY) or alone
+        )
+
+    def _penalised(self, aim: Aim, whole_s: float) -> Placement | None:
+        """Returns the fastest placement if each worker's device costs its share of this time."""
+        workers = [replace(node, penalty_s=_WORKER_PENALTY * whole_s) for node in self.cluster.others if node.remote]
+        found = fastest_at(self.sizes, self.cluster.with_nodes(*workers), self.constraints, self.context, aim)
+        return found.placement if found else None
+
+    def _starts_sooner(self, placement: Placement, other: Placement) -> bool:
+        """Returns whether it has more workers than the other, and they earn their penalty by the first token."""
+        added = len(self._workers(placement)) - len(self._workers(other))
+        most_s = self._times(other).first_token_s * (1 - _WORKER_PENALTY) ** added
+        return added > 0 and self._times(placement).first_token_s < most_s
+
+    def _workers(self, placement: Placement) -> set[str]:
+        return {name for name, _ in placement.stages if self.cluster.node(name).remote}
+
+    def _times(self, placement: Placement) -> Times:
+        return Costs(self.sizes, self.cluster, placement.setup).times(placement)

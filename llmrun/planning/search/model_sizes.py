@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 CELL_PADDING = 256  # the KV cache and its masks grow in such steps, and at each one the graph is sent again
+MASK_BYTES_PER_CELL = 2  # an attention mask is f16
 
 
 class CacheShape(NamedTuple):

@@ -36,7 +36,7 @@ class Setup:
     output: str | None  # this machine's CPU or one of its GPUs; None is the last device, which is then a worker's
     cpu_experts: int = 0  # the number of leading blocks whose experts stay in RAM
     sequences: Sequences = ONE_SEQUENCE
-    pipelined: bool = False  # llama.cpp's pipeline parallelism is on, which `Costs.allows` has the conditions for
+    pipelined: bool = False  # llama.cpp's pipeline parallelism is on, on the terms of `MemoryCosts.allows`
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Placement:
 
 
 class Candidate(NamedTuple):
-    """A placement that fits, with the predicted time of a typical turn."""
+    """A placement that fits, with the predicted time that the search minimises."""
 
     total_s: float
     placement: Placement

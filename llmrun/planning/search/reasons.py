@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from llmrun.config.units import duration, size
+from llmrun.planning.search import shared_memory
 from llmrun.planning.search.choice import choose
 from llmrun.planning.search.model_sizes import Sizes
-from llmrun.planning.search.placement import Placement, PlacementConstraints
+from llmrun.planning.search.placement import Placement, PlacementConstraints, Stages
 from llmrun.planning.search.placement_cost import Costs, Workload
 from llmrun.planning.search.topology import Cluster, Node
 from llmrun.types.plans import Predicted, PredictedTurn, Quant
@@ -46,21 +47,27 @@ def estimate_quant(
 def why_unused(sizes: Sizes, cluster: Cluster, placement: Placement, node: Node) -> str:
     """Returns why the node is left out, as words to follow its name.
 
-    The placement is compared with the best one that gives this node some of another's blocks.
+    The placement is compared with the best one that gives this node some of the others' blocks.
     """
     pipelined = placement.setup.pipelined and not node.remote  # a worker would end it
     costs = Costs(sizes, cluster, replace(placement.setup, pipelined=pipelined))
-    variants = [costs.times(variant) for variant in _variants_with(node, costs, placement)]
+    variants = list(_variants_with(node, costs, placement))
     if not variants:
         needed_bytes = min(float(costs.bytes_on(node, block, block + 1)) for block in range(len(sizes.blocks)))
         if node.room_bytes < node.cap_bytes:
             needed_bytes += float(costs.graph_cache_bytes(node, 0, 1))
         return f"has {size(node.limit_bytes)} to give, and a block with its KV and buffers needs {size(needed_bytes)}"
 
-    chosen = Costs(sizes, cluster, placement.setup).times(placement)
-    best = min(variants, key=lambda each: each.total_s)
-    if node.memory_pool and best.total_s < chosen.total_s * _CLEARLY_FASTER:
-        return "shares its memory with a device that is used"
+    chosen_costs = Costs(sizes, cluster, placement.setup)
+    chosen = chosen_costs.times(placement)
+    variant = min(variants, key=lambda each: costs.times(each).total_s)
+    best = costs.times(variant)
+    if best.total_s < chosen.total_s * _CLEARLY_FASTER:
+        if shared_memory.divisions(costs, variant):
+            return "shares its memory with a device that is used"
+        if costs.in_company_s(variant) > chosen_costs.in_company_s(placement) * _CLEARLY_FASTER:
+            saved = duration(chosen.total_s - best.total_s)
+            return f"would save {saved} of one user's turn, but little or nothing with several users"
     if best.total_s <= chosen.total_s:
         return f"would save only {duration(chosen.total_s - best.total_s)} of a turn of {duration(chosen.total_s)}"
     added_per_token_s = best.per_token_s - chosen.per_token_s
@@ -70,12 +77,24 @@ def why_unused(sizes: Sizes, cluster: Cluster, placement: Placement, node: Node)
 
 
 def _variants_with(node: Node, costs: Costs, placement: Placement) -> Iterator[Placement]:
-    """Yields the placements in which the node takes over some or all of one stage's blocks, from its start."""
-    spans = placement.spans()
-    for index, (name, held) in enumerate(placement.stages):
-        start, _ = spans[name]
+    """Yields the placements in which the node takes over as many of the others' blocks as it can hold, or fewer."""
+    cluster = costs.cluster
+    for stages in _handovers(node.name, placement.stages):
+        used = [(name, count) for name, count in stages if count]
+        # As in the search, the host comes first, and workers last.
+        used.sort(key=lambda stage: (cluster.node(stage[0]).remote, stage[0] != cluster.host.name))
+        variant = replace(placement, stages=tuple(used))
+        if costs.fits(node, *variant.spans()[node.name]):
+            yield variant
+
+
+def _handovers(taker: str, stages: Stages) -> Iterator[Stages]:
+    """Yields the stages with a new one that takes blocks from any one of them, or from all in proportion."""
+    for index, (name, held) in enumerate(stages):
         for taken in range(1, held + 1):
-            if costs.fits(node, start, start + taken):
-                rest = [(name, held - taken)] if taken < held else []
-                stages = (*placement.stages[:index], (node.name, taken), *rest, *placement.stages[index + 1 :])
-                yield replace(placement, stages=stages)
+            yield (*stages[:index], (taker, taken), (name, held - taken), *stages[index + 1 :])
+    given = dict(stages)
+    left = dict(stages)
+    for taken in range(1, sum(given.values())):
+        left[max(left, key=lambda name: left[name] / max(1, given[name]))] -= 1
+        yield ((taker, taken), *left.items())

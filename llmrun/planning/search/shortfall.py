@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from llmrun.config.units import GIB, KIB, MIB, size
 from llmrun.planning.search.budgets import unshared_bytes
 from llmrun.planning.search.context_length import contexts
+from llmrun.planning.search.memory_cost import MemoryCosts
 from llmrun.planning.search.model_sizes import CELL_PADDING, Sizes
 from llmrun.planning.search.placement import PlacementConstraints, Setup
-from llmrun.planning.search.placement_cost import Costs
 from llmrun.planning.search.sequence_count import last_that
 from llmrun.planning.search.setup_search import SMALLEST_UBATCH, fits
 from llmrun.planning.search.topology import Cluster, Node
@@ -146,7 +146,7 @@ class _Shortfall:
         cpu_experts = self.constraints.cpu_experts or 0
         ubatch_size = self.constraints.ubatch_size or SMALLEST_UBATCH
         smallest = Setup(self.context, ubatch_size, None, cpu_experts, self.constraints.sequences_for(self.sizes))
-        needed_bytes = float(Costs(self.sizes, self.cluster, smallest).bytes_on(host, 0, 0))
+        needed_bytes = float(MemoryCosts(self.sizes, self.cluster, smallest).bytes_on(host, 0, 0))
         if needed_bytes <= host.limit_bytes:
             return None
         contents = "the embeddings, experts and buffers" if cpu_experts else "the embeddings and buffers"

@@ -15,6 +15,9 @@ class Speed:
     per_attention_mac: float  # in decoding on a CPU, which is bound by arithmetic
     per_kv_byte: float  # in decoding on a GPU, which is bound by memory bandwidth
     per_prompt_attention_mac: float
+    # The share of the time for reading weights in which further tokens are computed too. At 0 the two times add up,
+    # and at 1 a step takes the longer of them.
+    shared_read_time: float = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,13 @@ class Node:
     penalty_s: float = 0  # added to a turn that uses this node at all
     extra_bytes: float = 0  # that a dry load found beyond the estimate
     is_cpu: bool = False
+    worker: str | None = None  # the name of the worker that lends it, which its other devices have too
+    sends_top_logits: bool = False  # in place of whole rows
+
+    @property
+    def runner(self) -> str:
+        """The name that it shares with the devices that never compute at the same time as it does."""
+        return self.worker or self.name
 
     @property
     def limit_bytes(self) -> float:
