@@ -148,7 +148,7 @@ def test_whatever_a_worker_says_of_itself_is_an_answer_or_its_error(worker, monk
 
 
 @fuzzing
-@given(st.lists(st.tuples(st.integers(0, 5), st.binary(max_size=70)), max_size=6), st.binary(max_size=6))
+@given(st.lists(st.tuples(st.integers(0, 6), st.binary(max_size=70)), max_size=6), st.binary(max_size=6))
 def test_packets_yield_only_bytes_that_were_sent(tmp_path, packets, tail):
     data = b"".join(struct.pack("<BI", kind, len(piece)) + piece for kind, piece in packets) + tail
     receiver, seen = Receiver(io.BytesIO(data), len, WeightCache(tmp_path, 0)), b""

@@ -19,7 +19,7 @@ def plan(order: tuple[PlanJob, RelayConfig], report: Callable[[str | Error], Non
 
     job, config = order
     relay = Relay(job.workers, config, on_failure=report)
-    return Planner(replace(job, workers=relay.workers), lambda _: None, report).plan()
+    return Planner(replace(job, workers=relay.workers), report).plan()
 
 
 if __name__ == "__main__":

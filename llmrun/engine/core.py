@@ -104,10 +104,11 @@ class EngineCore(EngineLoop[Sequence[Request]]):
     def _observe(self, step: ScheduledStep, output: StepOutput, elapsed_s: float) -> None:
         """Tells the policies what a step cost. Its own timing, where it has one, leaves out its wait for others."""
         timing = output.timing
-        self._speculation.observe(step, output, timing.latency_s if timing else elapsed_s)
+        seconds = timing.latency_s if timing else elapsed_s
+        self._speculation.observe(step, output, seconds)
         self._was_awaited = bool(timing) or len(output.logits) > 0
         if step.has_prompt:
-            self.prefill_budget.observe(step.cells, timing.interval_s if timing else elapsed_s, self._was_awaited)
+            self.prefill_budget.observe(step.cells, seconds, self._was_awaited, timing.stages if timing else 1)
         if timing and not step.has_prompt:
             self._pipeline.observe_decode(step.cells, timing)
         elif timing and not len(output.logits):

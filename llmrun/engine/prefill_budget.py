@@ -28,10 +28,10 @@ class PrefillBudget:
         """Counts a wait between steps for one that was not awaited, as when a checkpoint is copied after it."""
         self._prompt_s += seconds
 
-    def observe(self, tokens: int, seconds: float, was_awaited: bool) -> None:
-        """Learns from a step with a prompt. One without logits is not awaited, so its time says nothing by itself."""
+    def observe(self, tokens: int, seconds: float, was_awaited: bool, stages: float = 1) -> None:
+        """Learns from a step with a prompt, of which `stages` can overlap. If not awaited, its time says little."""
         self._prompt_tokens += tokens
-        self._prompt_s += seconds
+        self._prompt_s += seconds / stages
         if not was_awaited or tokens < _LEAST_TOKENS:
             return
         if tokens < 2 * _LEAST_TOKENS:

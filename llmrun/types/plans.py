@@ -57,7 +57,7 @@ class Unused:
 
 @dataclass(frozen=True)
 class PredictedTurn:
-    """The prediction for one request with a long prompt, none of it cached. The planner minimises its time."""
+    """The prediction for one request with a long prompt, none of it cached."""
 
     prompt_tokens: int
     reply_tokens: int

@@ -1,6 +1,7 @@
 """The choice of pieces, groups and chains, on a simulated pipeline whose stages take what real devices' do."""
 
 import collections
+import itertools
 import random
 
 import pytest
@@ -9,13 +10,18 @@ from llmrun.engine.pipeline.policy import PipelinePolicy
 from llmrun.engine.pipeline.warm_up import measured_policy
 from llmrun.engine.protocol import Pause
 from llmrun.types.batch import StepTiming
-from tests.engine.test_speculation import DOCUMENT, copying, on_a_cpu
+from tests.engine.test_speculation import DOCUMENT, copying
+from tests.engine.test_speculation import on_a_cpu as up_to_64_on_a_cpu
 from tests.support.fake_engine import Engine
 from tests.support.fakes import FakeHandle, erring, fake_logits
 
 
 def by_arithmetic(tokens):
     return max(1, 0.85 * tokens)
+
+
+def on_a_cpu(tokens):
+    return max(up_to_64_on_a_cpu(tokens), 0.3 * tokens)
 
 
 def like_a_gpu(tokens):
@@ -131,8 +137,8 @@ def test_a_stream_is_not_held_up_behind_a_whole_prompt(monkeypatch):
     while not engine.events[1]:
         engine.step()
         drawn_at.setdefault(len(engine.events[0]), workers.now)
-    times = list(drawn_at.values())
-    assert len(times) > 10 and max(later - earlier for earlier, later in zip(times, times[1:], strict=False)) < 3
+    gaps_s = [later - earlier for earlier, later in itertools.pairwise(drawn_at.values())]
+    assert len(gaps_s) > 5 and max(gaps_s) < 1.5 * like_a_gpu(64)  # the prompt alone would take 20 s
 
 
 def test_a_pause_is_answered_only_after_the_steps_in_flight():

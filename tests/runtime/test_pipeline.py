@@ -1,7 +1,6 @@
 """With several steps in flight over real workers, replies are what one step at a time gives."""
 
 import logging
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -55,7 +54,7 @@ def attic(model_path, tmp_path_factory):
     home = tmp_path_factory.mktemp("attic")
     folder = home / ".lmstudio" / "models" / "owner" / "repo"
     folder.mkdir(parents=True)
-    os.symlink(model_path, folder / "whole-Q8_0.gguf")
+    (folder / "whole-Q8_0.gguf").symlink_to(model_path)
     with shutil.copy(model_path, folder / "damaged-Q4_0.gguf").open("r+b") as damaged:
         damaged.seek(model_path.stat().st_size // 2)
         damaged.write(bytes(2**24))

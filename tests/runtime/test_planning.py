@@ -16,10 +16,10 @@ from benchmarks.workers import workers as workers_behind
 
 import llmrun
 from llmrun.config.units import GIB, MIB
-from llmrun.planning.job import run
 from llmrun.rpc.probe import probe
 from llmrun.runtime import planner_client
 from llmrun.runtime.api import unloaded
+from llmrun.runtime.planner_client import run
 from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from tests.support import tiny
 from tests.support.plans import assert_as_planned, cache_speeds, used

@@ -10,7 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from llmrun.cluster.relay.known_answers import KnownAnswers
-from llmrun.cluster.relay.link import FLUSH, Answer, Link, Part, Request, Weights
+from llmrun.cluster.relay.link import Answer, Flush, Graph, Link, Part, Request, Weights
 from llmrun.cluster.relay.model_files import ModelFiles
 from llmrun.cluster.relay.step_deadline import Work
 from llmrun.cluster.relay.tickets import Awaited, Call, Ticket, Tickets
@@ -73,14 +73,17 @@ class GgmlPort:
 
     def _pass_on(self, command: int, body: bytes) -> None:
         self._hold(frames.HEAD.pack(command, len(body)))
-        for start in range(0, len(body), frames.PIECE_BYTES):
-            self._hold(body[start : start + frames.PIECE_BYTES])
+        if command == Command.GRAPH_COMPUTE:
+            self._held += (Graph(body[at : at + frames.PIECE_BYTES]) for at in range(0, len(body), frames.PIECE_BYTES))
+            self._held_bytes += len(body)
+        else:
+            self._hold(body)
         if command in frames.COMPUTING:
             work = self._link.unanswered_work
             self._link.unanswered_work = work._replace(graphs=work.graphs + 1)
             self._files = None  # From here on, tensors follow from what people write, and must not reach a disk.
         if command not in frames.DEFERRABLE:
-            self._release(FLUSH)
+            self._release(Flush())
 
     def _write(self, command: int, size_bytes: int, requests: frames.Readable) -> None:
         """Queues a SET_TENSOR or a SET_TENSOR_2D, whose data may be far too large to hold."""

@@ -52,7 +52,17 @@ class Weights(NamedTuple):
     piece: bytes | FilePiece
 
 
-Part = bytes | Request | Weights | Answer
+class Graph(NamedTuple):
+    """A piece of the body of a GRAPH_COMPUTE."""
+
+    data: bytes
+
+
+class Flush(NamedTuple):
+    """Has all that was queued before it leave at once."""
+
+
+Part = bytes | Request | Weights | Graph | Flush | Answer
 """What a link can send. An `Answer` stands for its bytes, and all that follows it waits until they have arrived."""
 
 
@@ -73,6 +83,9 @@ class _PlainStream:
         self._unsent_bytes += len(data)
         if self._unsent_bytes > _MAX_UNSENT_BYTES:
             self.flush()
+
+    def write_graph(self, data: bytes) -> None:
+        self.write(data)
 
     def write_weights(self, data: bytes, place: weight_dedup.Place) -> None:
         self.write(data)
@@ -164,10 +177,11 @@ class Link:
 
     def _send(self, part: Part) -> None:
         if isinstance(part, bytes):
-            if part:
-                self._stream.write(part)
-            else:
-                self._stream.flush()
+            self._stream.write(part)
+        elif isinstance(part, Flush):
+            self._stream.flush()
+        elif isinstance(part, Graph):
+            self._stream.write_graph(part.data)
         elif isinstance(part, Request):
             self._stream.settle()
             self._expect(part.answer)
@@ -206,9 +220,6 @@ class Link:
         self._expect(answer)
         self.connection.sendall(offer)
         return answer.result()
-
-
-FLUSH: Part = b""  # has all that was queued before it leave at once
 
 
 def _length_of(answer: Answer, incoming: frames.Readable) -> int:

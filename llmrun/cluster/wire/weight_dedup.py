@@ -7,22 +7,25 @@ from its cache or from its own copy of the model's file.
 The stream travels in packets: a kind, a length, and that many bytes.
 """
 
+import contextlib
 import enum
 import hashlib
 import struct
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 from llmrun.cluster.wire.weight_cache import WeightCache
 from llmrun.rpc.frames import PIECE_BYTES, Readable, read
 
-FEATURE = "model_files"  # that a worker lists if it knows PLACES
+FEATURE = "packets_2"  # that a worker lists if it knows PLACES and DEFLATED
 
 _WINDOW_BYTES = 2**24
 _PLAIN_WINDOW_BYTES = 2**18  # A window without weights needs no round trip, so it is sent sooner.
 _PACKET_HEAD = struct.Struct("<BI")
 _PLACE = struct.Struct("<QQI")
 _HASH_BYTES = 32
+_QUICKEST = 1  # of zlib's levels
 
 
 class Place(NamedTuple):
@@ -45,6 +48,7 @@ class _Kind(enum.IntEnum):
     KNOWN = 2  # an empty packet that stands for the next piece of the offer
     NEW = 3  # the next piece of the offer
     PLACES = 4  # a place for each piece of the offer that follows
+    DEFLATED = 5  # a PLAIN packet's bytes, compressed by zlib
 
 
 class Sender:
@@ -54,11 +58,11 @@ class Sender:
     """
 
     def __init__(
-        self, send: Callable[[bytes], object], exchange: Callable[[bytes, int], bytes], sends_places: bool = False
+        self, send: Callable[[bytes], object], exchange: Callable[[bytes, int], bytes], has_feature: bool = False
     ) -> None:
         self._send = send
         self._exchange = exchange
-        self._sends_places = sends_places
+        self._has_feature = has_feature
         self._weights: list[tuple[bytes, bytes, Place]] = []  # each piece, after the plain packet before it
         self._plain: list[bytes] = []  # what was written after the last piece of weights
         self._held_bytes = 0
@@ -67,6 +71,15 @@ class Sender:
         """Appends PIECE_BYTES at most, which the worker will not store."""
         self._plain.append(data)
         self._count(len(data))
+
+    def write_graph(self, data: bytes) -> None:
+        """Appends PIECE_BYTES at most of a graph, which is sent again for each new shape of step and is mostly zeros."""
+        if not self._has_feature:
+            self.write(data)
+            return
+        self.settle()
+        self._send(self._take_plain_packet() + _packet(_Kind.DEFLATED, zlib.compress(data, _QUICKEST)))
+        self._held_bytes = 0
 
     def write_weights(self, data: bytes, place: Place = NOWHERE) -> None:
         """Appends PIECE_BYTES at most, which the worker may have, and will otherwise cache."""
@@ -100,7 +113,7 @@ class Sender:
 
     def _offer(self) -> bytes:
         offer = _packet(_Kind.OFFER, b"".join(hashlib.sha256(piece).digest() for _, piece, _ in self._weights))
-        if not self._sends_places:
+        if not self._has_feature:
             return offer
         return _packet(_Kind.PLACES, b"".join(_PLACE.pack(*place) for _, _, place in self._weights)) + offer
 
@@ -152,6 +165,8 @@ class Receiver:
         data = read(self._source, size_bytes)
         if kind == _Kind.PLAIN:
             return data
+        if kind == _Kind.DEFLATED:
+            return _inflated(data)
         if kind == _Kind.PLACES and size_bytes % _PLACE.size == 0:
             self._places = [Place(*fields) for fields in _PLACE.iter_unpack(data)]
             return b""
@@ -185,6 +200,15 @@ class Receiver:
         """Looks in the files first, so that the cache's copy of a piece that they have grows old and is evicted."""
         in_file = self._find_in_files(place, digest) if 0 < place.size_bytes <= PIECE_BYTES else None
         return in_file or self._cache.get(digest)
+
+
+def _inflated(data: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    with contextlib.suppress(zlib.error):
+        inflated = inflater.decompress(data, PIECE_BYTES + 1)
+        if inflater.eof:
+            return inflated
+    raise ConnectionError("it sent a damaged packet")
 
 
 def _packet(kind: _Kind, data: bytes) -> bytes:
