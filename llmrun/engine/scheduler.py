@@ -120,10 +120,10 @@ class Scheduler:
         """Brings a request's slot in line with the tokens that it has just drawn."""
         slot = self.running[request]
         last = len(request.keys) - 1
-        if len(slot.keys) > last and slot.keys[last] == request.keys[last] and not request.is_finished:
-            return  # a later step in flight has guessed that token
-        self._disregard_in_flight(request)
-        self._cache.drop_rejected(slot, last)  # the last token has been drawn but not computed, so it has no cell yet
+        is_guessed = len(slot.keys) > last and slot.keys[last] == request.keys[last]
+        if not is_guessed:  # the last token has been drawn but not computed, so it has no cell yet
+            self._disregard_in_flight(request)
+            self._cache.drop_rejected(slot, last)
         if request.is_finished:
             self._remove(request)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -196,6 +197,9 @@ class Context:
             self._window_pool.reserve(self.pointer, struct.n_tokens)
         if self._model.window:
             self._last_starts = {span.sequence: span.start for span in spans}
+        return self._compute(struct, spans)
+
+    def _compute(self, struct: Any, spans: Batch) -> StepHandle:
         compute = llama.llama_decode if self._memory else llama.llama_encode
         if status := compute(self.pointer, struct):
             cause = _DECODE_FAILURES.get(status, f"status {status}")

@@ -1,6 +1,6 @@
 """Wraps a context whose steps return before the workers have computed them, so that several can be in flight."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from llmrun.config.context_params import ContextParams
 from llmrun.native.context import Context
@@ -23,17 +23,17 @@ class StepRelay(Protocol):
 
 
 class PipelinedContext(Context):
-    """A context whose outputs all come through the relay. What llama.cpp takes for logits never leaves `_call`."""
+    """A context whose outputs all come through the relay. What llama.cpp takes for logits goes only to the relay."""
 
     def __init__(self, model: NativeModel, params: ContextParams, relay: StepRelay) -> None:
         super().__init__(model, params)
         self._relay = relay
         self._device_of_worker = {device.worker.name: device for device in model.layout.devices if device.worker}
 
-    def _call(self, spans: Batch) -> StepHandle:
+    def _compute(self, struct: Any, spans: Batch) -> StepHandle:
         wants_top_logits = all(span.top_logits_suffice for span in spans if span.outputs)
         self._relay.begin_call(self._model.vocabulary_size, wants_top_logits)
-        output = super()._call(spans).borrow()
+        output = super()._compute(struct, spans).borrow()
         if not len(output.logits):  # no read follows the last graph, so this request marks the end
             for device in self._device_of_worker.values():
                 free_bytes(device)

@@ -67,3 +67,10 @@ def test_no_hidden_rows_are_computed_unasked():
     engine = Engine(lookup=True)
     engine.ask([1, 2, 3])
     assert not any(span.wants_hidden for step in engine.runner.steps for span in step)
+
+
+def test_a_prompt_that_gets_no_reply_stays_cached_to_its_end():
+    engine = Engine(recurrent=True)
+    engine.submit(0, [1] * 30, max_tokens=0)
+    engine.finish()
+    assert engine.ask([1] * 30 + [2, 3])[0] == 30

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from benchmarks.machines import machine
+from benchmarks.workers import WIFI
 
 import llmrun
 from llmrun.engine.pipeline.warm_up import DEPTH_VARIABLE
@@ -13,6 +14,7 @@ from llmrun.runtime.loading.load_progress import LoadProgress
 from llmrun.types.plans import DevicePlan, Plan
 from llmrun.types.workers import WeightsSent
 from tests.support import tiny
+from tests.support.processes import wait_until
 from tests.support.replies import GREEDY, assert_same, rescorer
 
 # A reply of three letters repeats itself, so that drafts are made, and are right now and then.
@@ -101,6 +103,37 @@ def test_the_top_logits_give_the_reply_that_whole_rows_give(attic, settings, is_
     assert split.complete("Tides are", **settings).tokens == whole.tokens
     row_bytes = 4 * 49152
     assert (worker.cable.carried_bytes - before < len(whole.tokens) * row_bytes / 2) == is_cut
+
+
+def test_after_a_stray_ticket_the_model_runs_one_step_at_a_time(tiny_path, workers, tmp_path, monkeypatch, caplog):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'llmrun.engine' in sys.orig_argv:\n"
+        "    from llmrun.cluster.relay.tickets import Tickets\n"
+        "    Tickets.may_issue = lambda *_: True\n"
+    )
+    settings = {"max_tokens": 8, **GREEDY}
+    with llmrun.load(tiny_path, context=256, local=True) as plain:
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        address = workers[0].address
+        with llmrun.load(tiny_path, context=256, rpc=address, layers={address: 3, "CPU": 3}) as split:
+            replies = (model.complete("Tides", **settings) for model in (split, plain))
+            assert_same(*replies, rescorer(plain, "Tides", **settings), tolerance=0.05)
+    assert "runs one step at a time" in caplog.text
+
+
+def test_one_worker_loads_while_another_is_cut_off(model_path):
+    with machine(None, link=WIFI) as a, machine(None, link=WIFI) as b, ThreadPoolExecutor(1) as loader:
+        options = {"rpc": [a.name, b.name], "tensor_split": [1, 1], "context": 256, "local": True}
+        loading = loader.submit(llmrun.load, model_path, **options)
+        first = wait_until(lambda: next((each for each in (a, b) if each.cable.carried_bytes > 2**20), None), 120)
+        first.cable.whole.clear()
+        second = b if first is a else a
+        wait_until(lambda: second.cable.carried_bytes > 50 * 2**20, 120)
+        assert not loading.done()
+        first.cable.whole.set()
+        with loading.result() as model:
+            assert model.complete("Tides", max_tokens=2).tokens
 
 
 def test_a_load_shows_bytes_speed_and_time_left(caplog):

@@ -73,7 +73,7 @@ class Sender:
         self._count(len(data))
 
     def write_graph(self, data: bytes) -> None:
-        """Appends PIECE_BYTES at most of a graph, which is sent again for each new shape of step and is mostly zeros."""
+        """Appends PIECE_BYTES at most of a graph, compressed. Each new shape of step sends one."""
         if not self._has_feature:
             self.write(data)
             return
