@@ -61,6 +61,13 @@ def ask(port: int, path: str, body: dict[str, Any]) -> Any:
         return json.load(response)
 
 
+def read_plan(port: int) -> Any:
+    """Returns the plan of an llmrun server's first model."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/status")
+        return json.load(connection.getresponse())["models"][0]["plan"]
+
+
 def _stream(port: int, body: dict[str, Any]) -> Lap:
     """Sends one request, and returns it as a lap of its own."""
     started = time.perf_counter()

@@ -6,7 +6,7 @@ A machine's speed drifts, so only the ratio of two laps that ran one after the o
 import functools
 import random
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
@@ -83,6 +83,20 @@ def running_order(sides: Iterable[T], lap: int) -> list[T]:
     if lap % 2:
         order.reverse()
     return order
+
+
+def run_in_turn(running: Mapping[str, Server], requests: Sequence[Sequence[dict[str, Any]]]) -> dict[str, list[Lap]]:
+    """Sends each lap's requests to one server after another, and returns the laps by the server's name."""
+    results: dict[str, list[Lap]] = {name: [] for name in running}
+    for lap, bodies in enumerate(requests):
+        for name in running_order(running, lap):
+            results[name].append(run_lap(running[name].port, bodies))
+    return results
+
+
+def median_with_range(values: Sequence[float], digits: int = 2) -> str:
+    """Returns one cell of a Markdown table, such as `1.02 (0.97-1.10)`."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
 def median_and_range(values: Sequence[float], digits: int = 2) -> str:

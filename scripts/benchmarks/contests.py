@@ -7,15 +7,15 @@ import contextlib
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import llmrun
 from benchmarks import servers
-from benchmarks.client import Lap, count_tokens, run_lap
-from benchmarks.comparison import running_order, warm_up
+from benchmarks.client import count_tokens
+from benchmarks.comparison import run_in_turn, warm_up
 from benchmarks.workers import OUTPUT_TENSORS, WIFI, layers_in_halves, workers
 from benchmarks.workloads import WORKLOADS, CountTokens, code_edit, is_edit, shared_system_prompt
 from llmrun.store.fetch import fetch_model
@@ -26,9 +26,9 @@ DEFAULTS = "llama-server"
 HAND_SET = "llama-server, hand-set"
 BINDINGS = "llama-cpp-python"
 
-_SLOT_FLAGS = ("-np", "8", "-c", "8192", "--kv-unified", "--cache-ram", "0")
+SLOT_FLAGS = ("-np", "8", "-c", "8192", "--kv-unified", "--cache-ram", "0")
 _NGRAM_FLAGS = ("--spec-type", "ngram-simple")
-_SPLIT_FLAGS = ("-ngl", "all", "-ts", "1,1", "-ub", "128", "-ot", f"{OUTPUT_TENSORS}=CPU", *_SLOT_FLAGS)
+_SPLIT_FLAGS = ("-ngl", "all", "-ts", "1,1", "-ub", "128", "-ot", f"{OUTPUT_TENSORS}=CPU", *SLOT_FLAGS)
 
 MakeBodies = Callable[[random.Random, CountTokens], list[dict[str, Any]]]
 
@@ -52,11 +52,11 @@ def _without_penalties(workload: str) -> MakeBodies:
 
 
 CONTESTS = {
-    "Prose": Contest(_without_penalties("chat"), laps=10, hand_set_flags=_SLOT_FLAGS),
-    "Prose, eight users": Contest(_without_penalties("crowd"), laps=6, hand_set_flags=_SLOT_FLAGS),
-    "Code edit": Contest(code_edit, laps=6, hand_set_flags=(*_SLOT_FLAGS, *_NGRAM_FLAGS)),
-    "Long prompt": Contest(_without_penalties("long"), laps=3, hand_set_flags=_SLOT_FLAGS),
-    "Shared system prompt": Contest(shared_system_prompt, laps=2, hand_set_flags=(*_SLOT_FLAGS, "-np", "1")),
+    "Prose": Contest(_without_penalties("chat"), laps=10, hand_set_flags=SLOT_FLAGS),
+    "Prose, eight users": Contest(_without_penalties("crowd"), laps=6, hand_set_flags=SLOT_FLAGS),
+    "Code edit": Contest(code_edit, laps=6, hand_set_flags=(*SLOT_FLAGS, *_NGRAM_FLAGS)),
+    "Long prompt": Contest(_without_penalties("long"), laps=3, hand_set_flags=SLOT_FLAGS),
+    "Shared system prompt": Contest(shared_system_prompt, laps=2, hand_set_flags=(*SLOT_FLAGS, "-np", "1")),
     "Wi-Fi: prose": Contest(_without_penalties("chat"), laps=6, hand_set_flags=_SPLIT_FLAGS, over_wifi=True),
     "Wi-Fi: eight users": Contest(_without_penalties("crowd"), laps=4, hand_set_flags=_SPLIT_FLAGS, over_wifi=True),
     "Wi-Fi: code edit": Contest(code_edit, laps=6, hand_set_flags=(*_SPLIT_FLAGS, *_NGRAM_FLAGS), over_wifi=True),
@@ -71,17 +71,21 @@ def run_contest(name: str, programs: Path, laps: int | None, rng: random.Random)
         for server in running.values():
             warm_up(server)
         count = functools.partial(count_tokens, running[OURS].port)
-        prompts: Iterator[list[dict[str, Any]]] = (contest.bodies(rng, count) for _ in itertools.count())
-        if contest.bodies is code_edit:
-            # A separate copy of the model tries each prompt, so that no server has it in its cache.
-            spare_model = stack.enter_context(llmrun.load(contest.model, local=True))
-            prompts = (bodies for bodies in prompts if _makes_the_edit(spare_model, bodies[0]))
-        results: dict[str, list[Lap]] = {server_name: [] for server_name in running}
-        for lap in range(laps or contest.laps):
-            bodies = next(prompts)
-            for server_name in running_order(running, lap):
-                results[server_name].append(run_lap(running[server_name].port, bodies))
+        editor = contest.model if contest.bodies is code_edit else None
+        results = run_in_turn(running, requests_for_laps(contest.bodies, laps or contest.laps, rng, count, editor))
     return {server_name: [asdict(lap) for lap in own] for server_name, own in results.items()}
+
+
+def requests_for_laps(
+    make_bodies: MakeBodies, laps: int, rng: random.Random, count: CountTokens, editor: str | None
+) -> list[list[dict[str, Any]]]:
+    """Returns new requests for each lap. If `editor` names a model, they are all code edits that it makes."""
+    candidates = (make_bodies(rng, count) for _ in itertools.count())
+    if not editor:
+        return list(itertools.islice(candidates, laps))
+    # A separate copy of the model tries each prompt, so that no server has it in its cache.
+    with llmrun.load(editor, local=True) as spare_model:
+        return list(itertools.islice((each for each in candidates if _makes_the_edit(spare_model, each[0])), laps))
 
 
 def _makes_the_edit(model: llmrun.Model, body: dict[str, Any]) -> bool:

@@ -33,6 +33,7 @@ class Cable:
         self.whole = threading.Event()
         self.whole.set()
         self.carried_bytes = 0  # in both directions
+        self.sent_bytes = 0  # from the clients alone
 
 
 @contextlib.contextmanager
@@ -62,12 +63,12 @@ def _connect(client: socket.socket, port: int, link: Link, cable: Cable) -> None
     with contextlib.suppress(OSError), client, socket.create_connection(("127.0.0.1", port)) as server:
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        to_server = _start_thread(_carry, client, server, link, cable)
-        _carry(server, client, link, cable)
+        to_server = _start_thread(_carry, client, server, link, cable, True)
+        _carry(server, client, link, cable, from_client=False)
         to_server.join()
 
 
-def _carry(source: socket.socket, sink: socket.socket, link: Link, cable: Cable) -> None:
+def _carry(source: socket.socket, sink: socket.socket, link: Link, cable: Cable, from_client: bool) -> None:
     """Relays one direction. This thread stamps each chunk with its time of arrival, and another delivers it then."""
     in_flight: queue.Queue[tuple[float, bytes] | None] = queue.Queue(_CHUNKS_IN_FLIGHT)  # None is the end
 
@@ -76,6 +77,8 @@ def _carry(source: socket.socket, sink: socket.socket, link: Link, cable: Cable)
             time.sleep(max(0.0, arrives_at - time.perf_counter()))
             cable.whole.wait()
             cable.carried_bytes += len(data)
+            if from_client:
+                cable.sent_bytes += len(data)
             with contextlib.suppress(OSError):
                 sink.sendall(data)
         cable.whole.wait()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,9 +14,11 @@ from pathlib import Path
 import psutil
 
 from benchmarks.emulated_link import Cable, Link, relay
+from benchmarks.pacing import Pace, environment
 from benchmarks.workers import NEAR
 from llmrun.cluster.client.pair import pair
 from llmrun.errors import Error
+from llmrun.store.records import Record, models_folder
 
 _POLL_S = 0.02
 
@@ -23,7 +26,7 @@ _POLL_S = 0.02
 class Machine:
     """Owns a one-thread worker process with its own LLMRUN_HOME. The worker keeps its port if it is started again."""
 
-    def __init__(self, home: Path, flags: Sequence[str]) -> None:
+    def __init__(self, home: Path, flags: Sequence[str], pace: Pace | None = None) -> None:
         self.home = home
         self.cable = Cable()
         self.log_path = home / "log"
@@ -32,6 +35,7 @@ class Machine:
         self.name = ""  # what a placement calls it
         self.code = ""  # its pairing code, unless it is a plain worker
         self._flags = flags
+        self._pace = pace
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -42,9 +46,9 @@ class Machine:
         """Starts the worker, and waits until it has printed its port and its pairing code. Raises if it exits."""
         command = [sys.executable, "-m", "llmrun", "worker", "--listen", f"127.0.0.1:{self.port}", *self._flags]
         command += ["--threads", "1"]
-        environment = {**os.environ, "LLMRUN_HOME": str(self.home)}
+        variables = {**environment(self._pace), "LLMRUN_HOME": str(self.home)}
         with self.log_path.open("wb") as log:
-            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=variables)
 
         pattern = r"(?s)Listening on [\d.]+:(?P<port>\d+).*\n"
         if "--plain" not in self._flags:
@@ -95,15 +99,24 @@ class Machine:
 
 @contextlib.contextmanager
 def machine(
-    name: str | None, *flags: str, link: Link = NEAR, paired: bool = True, device: str = "CPU"
+    name: str | None,
+    *flags: str,
+    link: Link = NEAR,
+    paired: bool = True,
+    device: str = "CPU",
+    pace: Pace | None = None,
+    stored_model: Path | None = None,
 ) -> Iterator[Machine]:
     """Starts a worker behind an emulated link. If `name` is None it is a plain worker.
 
     A named worker is paired with unless `paired` is false. The pairing is stored in this process's LLMRUN_HOME.
+    With a `pace`, it takes as long as that device would. A `stored_model` is in its own model store from the start.
     """
     kind_flags = ["--name", name] if name else ["--plain"]
     with tempfile.TemporaryDirectory(prefix="llmrun-") as home:
-        started = Machine(Path(home), [*kind_flags, "--device", device, *flags])
+        started = Machine(Path(home), [*kind_flags, "--device", device, *flags], pace)
+        if stored_model:
+            _store(stored_model, started.home)
         try:
             started.start()
             with relay(started.port, link, started.cable) as port:
@@ -120,13 +133,31 @@ def machine(
 @contextlib.contextmanager
 def own_home() -> Iterator[None]:
     """Sets LLMRUN_HOME to a temporary folder, so that the user's own pairings are neither used nor changed."""
-    before = os.environ.get("LLMRUN_HOME")
-    with tempfile.TemporaryDirectory(prefix="llmrun-") as home:
-        os.environ["LLMRUN_HOME"] = home
+    with tempfile.TemporaryDirectory(prefix="llmrun-") as home, home_at(Path(home)):
+        yield
+
+
+def _store(model: Path, home: Path) -> None:
+    """Puts a GGUF into the model store of that LLMRUN_HOME, as a hard link where the file system allows one."""
+    with home_at(home):
+        own_file = models_folder() / model.name
+        own_file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            yield
-        finally:
-            if before is None:
-                del os.environ["LLMRUN_HOME"]
-            else:
-                os.environ["LLMRUN_HOME"] = before
+            own_file.hardlink_to(model.resolve())
+        except OSError:
+            shutil.copyfile(model, own_file)
+        Record(f"benchmarks/{model.stem}", quant="unknown", default=True, files=[str(own_file)], inputs=[]).save()
+
+
+@contextlib.contextmanager
+def home_at(home: Path) -> Iterator[None]:
+    """Sets LLMRUN_HOME to that folder, for this process and for those that it starts meanwhile."""
+    before = os.environ.get("LLMRUN_HOME")
+    os.environ["LLMRUN_HOME"] = str(home)
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["LLMRUN_HOME"]
+        else:
+            os.environ["LLMRUN_HOME"] = before

@@ -1,8 +1,6 @@
 """Compares llmrun's placement over two workers with llama-server's, and its predicted speeds with the measured ones."""
 
 import contextlib
-import http.client
-import json
 import math
 import random
 from collections.abc import Sequence
@@ -11,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import servers
+from benchmarks.client import read_plan
 from benchmarks.comparison import Comparison, compare, median_and_range, warm_up
 from benchmarks.emulated_link import Link
 from benchmarks.workers import FAR, NEAR, WIFI, layers_in_halves, workers
@@ -47,7 +46,7 @@ def compare_placement(
                 part = compare(ours, theirs, result.name, _LAPS_PER_CLUSTER, rng, penalties=False)
                 result.ours.extend(part.ours)
                 result.theirs.extend(part.theirs)
-            plans += [_read_plan(ours.port)] * _LAPS_PER_CLUSTER
+            plans += [read_plan(ours.port)] * _LAPS_PER_CLUSTER
 
     ratios = {
         "chat speed": chat.ratios,
@@ -86,9 +85,3 @@ def _start_servers(
     warm_up(ours)
     warm_up(theirs)
     return ours, theirs
-
-
-def _read_plan(port: int) -> Any:
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("GET", "/status")
-        return json.load(connection.getresponse())["models"][0]["plan"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from benchmarks.comparison import median_with_range
 from benchmarks.contests import BINDINGS, DEFAULTS, HAND_SET, OURS
 
 Results = Mapping[str, Mapping[str, list[dict[str, Any]]]]  # stored laps, by contest and then by server
@@ -20,7 +21,7 @@ HEADING = f"| Workload | Laps | llmrun, tokens/s | {' | '.join(_RIVALS)} |\n{'|-
 def table_rows(results: Results) -> Iterator[str]:
     """Yields the rows that go under HEADING."""
     for title, speeds in _speeds(results):
-        cells = (_cell(_ratios(speeds, rival)) if rival in speeds else "" for rival in _RIVALS)
+        cells = (median_with_range(_ratios(speeds, rival)) if rival in speeds else "" for rival in _RIVALS)
         yield f"| {title} | {len(speeds[OURS])} | {statistics.median(speeds[OURS]):.1f} | {' | '.join(cells)} |"
 
 
@@ -68,7 +69,3 @@ def _speeds(results: Results) -> Iterator[tuple[str, dict[str, list[float]]]]:
 
 def _ratios(speeds: Mapping[str, list[float]], rival: str) -> list[float]:
     return [ours / theirs for ours, theirs in zip(speeds[OURS], speeds[rival], strict=True)]
-
-
-def _cell(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"

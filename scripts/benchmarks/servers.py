@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import os
 import socket
 import subprocess
 import sys
@@ -32,10 +33,12 @@ class Server:
         return sum(each.memory_info().rss for each in (self.process, *self.process.children(recursive=True)))
 
 
-def llmrun(models: Path | Sequence[Path], flags: Sequence[str]) -> contextlib.AbstractContextManager[Server]:
-    """Runs `llmrun serve` without the user's paired workers."""
+def llmrun(
+    models: Path | Sequence[Path], flags: Sequence[str], source: Path | None = None
+) -> contextlib.AbstractContextManager[Server]:
+    """Runs `llmrun serve` without the user's paired workers. With `source`, it is the llmrun in that folder."""
     paths = map(str, [models] if isinstance(models, Path) else models)
-    return _running("llmrun", [sys.executable, "-m", "llmrun", "serve", *paths, "--local", *flags])
+    return _running("llmrun", [sys.executable, "-m", "llmrun", "serve", *paths, "--local", *flags], source)
 
 
 def llama_server(
@@ -58,13 +61,19 @@ def bindings_server(model: Path) -> contextlib.AbstractContextManager[Server]:
 
 
 @contextlib.contextmanager
-def _running(name: str, command: list[str]) -> Iterator[Server]:
-    """Yields the server once it is healthy, and kills it afterwards. Raises with its log if it doesn't start."""
+def _running(name: str, command: list[str], source: Path | None = None) -> Iterator[Server]:
+    """Yields the server once it is healthy, and kills it afterwards. Raises with its log if it doesn't start.
+
+    With `source`, the server and its children import from that folder first.
+    """
+    variables = {**os.environ, "PYTHONPATH": str(source)} if source else None
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log) as process,
+        subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log, cwd=source, env=variables
+        ) as process,
     ):
         try:
             deadline = time.monotonic() + _START_TIMEOUT_S

@@ -1,4 +1,4 @@
-"""Measures what a paired worker's tunnel costs a token, and what its weight cache saves a load, against plain RPC."""
+"""Measures paired workers: what their tunnel costs a token, and what their weight cache and own files save a load."""
 
 import contextlib
 import random
@@ -12,7 +12,7 @@ from typing import Any
 import llmrun
 from benchmarks.comparison import median_and_range, running_order
 from benchmarks.machines import Machine, machine, own_home
-from benchmarks.workers import halves
+from benchmarks.workers import NEAR, halves
 from benchmarks.workloads import WORKLOADS
 
 _REPLIES_PER_LAP = 6
@@ -28,8 +28,17 @@ class _Load:
 
 def measure_tunnel(model: Path, laps: int, rng: random.Random) -> dict[str, Any]:
     """Prints a table, and returns each lap's figures."""
-    rows = [_run_lap(model, rng, lap) for lap in range(laps)]
-    print("\nTwo workers at 1 ms, each with half of the blocks\n\n| | Median | Range |\n|---|---|---|")
+    return _report("Paired workers", [_run_lap(model, rng, lap) for lap in range(laps)])
+
+
+def measure_own_files(model: Path, laps: int) -> dict[str, Any]:
+    """Prints what is sent to new paired workers that have the model's file, and returns each lap's figures."""
+    return _report("Paired workers that have the model's file", [_load_from_own_files(model) for _ in range(laps)])
+
+
+def _report(title: str, rows: list[dict[str, float]]) -> dict[str, Any]:
+    print(f"\n{title}: two, each with half of the blocks, on emulated links ({NEAR})\n")
+    print("| | Median | Range |\n|---|---|---|")
     for name in rows[0]:
         values = [row[name] for row in rows]
         print(f"| {name} | {median_and_range(values, digits=3)} |", flush=True)
@@ -65,11 +74,39 @@ def _run_lap(model: Path, rng: random.Random, lap: int) -> dict[str, float]:
     }
 
 
+def _load_from_own_files(model: Path) -> dict[str, float]:
+    """Plans and then loads, so that the planner's first speed test is counted apart from the load."""
+    with own_home(), contextlib.ExitStack() as stack:
+        machines = [stack.enter_context(machine(name, stored_model=model)) for name in ("a", "b")]
+        paired_bytes = _sent_bytes(machines)
+        llmrun.plan(model, **_options(model, machines))
+        test_bytes = _sent_bytes(machines) - paired_bytes
+        load = _load(model, machines, stack, rpc=[])
+        load_bytes = _sent_bytes(machines) - paired_bytes - test_bytes
+        names = {each.name for each in machines}
+        weights_bytes = sum(each.weights_bytes for each in load.model.load().devices if each.name in names)
+    return {
+        "Weights on the workers, MB": weights_bytes / 1e6,
+        "Sent for the first speed test, MB": test_bytes / 1e6,
+        "Sent for the first speed test, % of the weights": 100 * test_bytes / weights_bytes,
+        "Sent for the load, MB": load_bytes / 1e6,
+        "Sent for the load, % of the weights": 100 * load_bytes / weights_bytes,
+        "Load, s": load.seconds,
+    }
+
+
+def _sent_bytes(machines: Sequence[Machine]) -> int:
+    return sum(each.cable.sent_bytes for each in machines)
+
+
+def _options(model: Path, machines: Sequence[Machine]) -> dict[str, Any]:
+    return {"layers": halves(model, [each.name for each in machines]), "context": 2048, "spec": "off"}
+
+
 def _load(model: Path, machines: Sequence[Machine], stack: contextlib.ExitStack, *, rpc: list[str]) -> _Load:
     """Loads the model in halves on the two machines, until `stack` closes."""
-    layers = halves(model, [each.name for each in machines])
     before_bytes = sum(each.cable.carried_bytes for each in machines)
     started = time.perf_counter()
-    loaded = stack.enter_context(llmrun.load(model, rpc=rpc, layers=layers, context=2048, spec="off"))
+    loaded = stack.enter_context(llmrun.load(model, rpc=rpc, **_options(model, machines)))
     carried_bytes = sum(each.cable.carried_bytes for each in machines) - before_bytes
     return _Load(loaded, megabytes=carried_bytes / 1e6, seconds=time.perf_counter() - started)

@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.emulated_link import Link, relay
+from benchmarks.pacing import Pace, environment
 from llmrun.errors import Error
 from llmrun.store.gguf_header import read_header
 
 NEAR = Link(round_trip_ms=1, megabits_per_s=1000)
+WIRED = Link(round_trip_ms=2, megabits_per_s=1000)
 WIFI = Link(round_trip_ms=6, megabits_per_s=200)
 FAR = Link(round_trip_ms=20, megabits_per_s=200)
 
@@ -20,18 +22,23 @@ OUTPUT_TENSORS = r"^output\.|^output_norm\.|^token_embd\."
 
 
 @contextlib.contextmanager
-def workers(links: Sequence[Link | None]) -> Iterator[list[str]]:
+def workers(links: Sequence[Link | None], pace: Pace | None = None) -> Iterator[list[str]]:
     """Starts a worker behind each link, or for None on bare loopback, and yields their addresses.
 
+    With a `pace`, each takes as long as that device would.
     Two identical processes differ in speed by a few percent, so a benchmark should take new workers often.
     """
     command = [sys.executable, "-m", "llmrun", "worker", "--plain", "--listen", "127.0.0.1:0"]
     command += ["--threads", "1", "--device", "CPU"]
     with contextlib.ExitStack() as stack:
-        addresses = []
-        for link in links:
-            process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        processes = []
+        for _ in links:
+            process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment(pace))
+            stack.enter_context(process)
             stack.callback(process.kill)
+            processes.append(process)
+        addresses = []
+        for link, process in zip(links, processes, strict=True):
             line = process.stderr.readline() if process.stderr else ""
             match = re.search(r"Listening on [\d.]+:(\d+)", line)
             if not match:

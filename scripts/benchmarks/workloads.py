@@ -81,8 +81,10 @@ def shared_system_prompt(rng: random.Random, count_tokens: CountTokens) -> list[
     return [body([system, message("user", question(rng, count_tokens))], 64, rng) for _ in range(8)]
 
 
-def code_edit(rng: random.Random, count_tokens: CountTokens) -> list[dict[str, Any]]:
-    """Returns a request for a small change to a function of 200 to 350 tokens from Python's library.
+def code_edit(
+    rng: random.Random, count_tokens: CountTokens, shortest: int = 200, longest: int = 350
+) -> list[dict[str, Any]]:
+    """Returns a request for a small change to a function of `shortest` to `longest` tokens from Python's library.
 
     It is greedy, so that all servers write nearly the same reply.
     """
@@ -95,10 +97,11 @@ def code_edit(rng: random.Random, count_tokens: CountTokens) -> list[dict[str, A
             continue
         function = rng.choice(functions)
         code = textwrap.dedent(ast.get_source_segment(source, function, padded=True) or "")
-        if not 700 < len(code) < 2000:  # counting tokens takes a request, so rule most functions out by characters
+        # Counting tokens takes a request, so rule most functions out by characters.
+        if not 3.5 * shortest < len(code) < 5.7 * longest:
             continue
         tokens = count_tokens(code)
-        if 200 <= tokens <= 350:
+        if shortest <= tokens <= longest:
             task = rng.choice(_EDITS).format(function.args.args[-1].arg)
             prompt = f"```python\n{code}\n```\n\n{task} Reply with the whole function, and change nothing else."
             return [body([message("user", prompt)], tokens, rng) | {"temperature": 0}]
