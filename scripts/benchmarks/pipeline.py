@@ -25,10 +25,10 @@ from benchmarks.workloads import WORKLOADS, body, message
 from llmrun.store.fetch import fetch_model
 
 HAND_TUNED = "llama-server, hand-tuned"
+EVEN_SPLIT = "llama-server, hand-tuned but split evenly"
 
 Result = Mapping[str, Any]  # a row as it is stored
 
-_DRAFT_ON_HOST = ("--spec-draft-device", "none", "--spec-draft-ngl", "0")
 _WARM_UP = [message("system", "Be kind."), message("user", "Tell a story.")]
 _WARM_UP_TOKENS = 8
 _LONE_REQUEST = replace(WORKLOADS["chat"], output_tokens=12)
@@ -52,6 +52,7 @@ def measure_row(row: Row, programs: Path, baseline: str, laps: int | None, rng: 
             "model": row.model,
             "cluster": row.cluster,
             "hand_tuned_flags": row.hand_tuned_flags,
+            "hand_tuned_split": row.hand_tuned_split,
             "plan": read_plan(our_port),
             "laps": {name: [asdict(lap) for lap in own] for name, own in by_server.items()},
             "lone_laps": [asdict(lap) for lap in lone_laps],
@@ -67,7 +68,8 @@ def describe(row: Row, result: Result) -> Iterator[str]:
     """Yields the lines that report a row: its setting, llmrun's plan and predictions, and a table of paired ratios."""
     yield f"{result['title']}, {result['model']}: {result['cluster']}"
     if result["hand_tuned_flags"] is not None:
-        yield f"llama-server's flags: {shlex.join(result['hand_tuned_flags'])}"
+        split = f" -ts {result['hand_tuned_split']}" if result["hand_tuned_split"] else ""
+        yield f"llama-server's flags: {shlex.join(result['hand_tuned_flags'])}{split}"
     yield f"llmrun's plan: {_placement(result['plan'])}"
     if predicted := result["plan"]["predicted"]:
         laps = [Lap(**lap) for lap in result["lone_laps"]]
@@ -117,7 +119,7 @@ def _placement(plan: Mapping[str, Any]) -> str:
 
 
 def _start_servers(row: Row, programs: Path, baseline: str, stack: contextlib.ExitStack) -> dict[str, servers.Server]:
-    """Starts the servers until `stack` closes. They are in running order, with llmrun next to each of its rivals."""
+    """Starts the servers until `stack` closes. They are in running order, with llmrun between its rivals."""
     model = fetch_model(row.model)
     draft_flags = ["-md", str(fetch_model(row.draft_model))] if row.draft_model else []
 
@@ -132,13 +134,18 @@ def _start_servers(row: Row, programs: Path, baseline: str, stack: contextlib.Ex
         with home_at(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="llmrun-")))):
             return stack.enter_context(servers.llmrun(model, flags, source))
 
+    def start_llama_server(split: str) -> servers.Server:
+        flags = ["--rpc", ",".join(new_workers()), "-ngl", "all", "-ts", split, *SLOT_FLAGS]
+        flags += row.hand_tuned_flags or ()
+        return stack.enter_context(servers.llama_server(programs, model, flags, match_llmrun=False))
+
+    even_split = ",".join(["1"] * row.worker_count)
     running = {}
     if row.hand_tuned_flags is not None:
-        flags = ["--rpc", ",".join(new_workers()), "-ngl", "all", *SLOT_FLAGS, *row.hand_tuned_flags]
-        if "draft-simple" in row.hand_tuned_flags:
-            flags += [*draft_flags, *_DRAFT_ON_HOST]
-        running[HAND_TUNED] = stack.enter_context(servers.llama_server(programs, model, flags, match_llmrun=False))
+        running[HAND_TUNED] = start_llama_server(row.hand_tuned_split or even_split)
     running[OURS] = start_llmrun(None)
+    if row.hand_tuned_split:
+        running[EVEN_SPLIT] = start_llama_server(even_split)
     if row.against_baseline:
         running[f"llmrun at {baseline}"] = start_llmrun(stack.enter_context(exported(baseline)))
     return running

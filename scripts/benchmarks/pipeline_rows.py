@@ -15,7 +15,11 @@ _LARGE = "smollm2:360m"
 # The small model's blocks take 12 ms a step on it. A shorter step would be faster than one real core.
 _FAST_GPU = Pace("paced like a fast GPU", megabytes_per_s=9000, gigaflops=400)
 
-_OUTPUT_ON_HOST = ("-ot", f"{OUTPUT_TENSORS}=CPU")
+# The host has little to compute, and a second thread would spin on a core that the workers need.
+_OUTPUT_ON_HOST = ("-t", "1", "-ot", f"{OUTPUT_TENSORS}=CPU")
+_SHORT_NGRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "16")
+# llama-server keeps two workers busy at most, so of four it is fastest when two hold nearly all the blocks.
+_ON_TWO_OF_FOUR = "14,1,1,15"
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,9 @@ class Row:
     link: Link | None  # None is bare loopback
     pace: Pace | None  # None is the real CPU's
     model: str = _SMALL
-    draft_model: str | None = None  # for llmrun, and for llama-server if its flags name a type that needs one
+    draft_model: str | None = None  # for llmrun. At every length that was tried, llama-server gains nothing by it.
     hand_tuned_flags: tuple[str, ...] | None = None  # with None, llama-server doesn't run
+    hand_tuned_split: str | None = None  # its best -ts, where that is uneven. It then also runs with an even one.
     against_baseline: bool = False
     in_halves: bool = False  # otherwise llmrun's planner divides the model
     is_edit: bool = False
@@ -68,25 +73,31 @@ ROWS = {
         "A 1,000-token prompt",
         functools.partial(_LONG_PROMPT.bodies, penalties=False),
         hand_tuned_flags=("-ub", "64", *_OUTPUT_ON_HOST),
+        hand_tuned_split=_ON_TWO_OF_FOUR,
         to_first_token=True,
     ),
     "users": _on_slow_arithmetic(
-        "Eight users", _requests("crowd", 24), hand_tuned_flags=("-ub", "32", *_OUTPUT_ON_HOST)
+        "Eight users",
+        _requests("crowd", 24),
+        hand_tuned_flags=("-ub", "8", *_OUTPUT_ON_HOST),
+        hand_tuned_split=_ON_TWO_OF_FOUR,
     ),
     "draft": _on_slow_arithmetic(
         "Prose with a draft model",
-        _requests("chat", 48),
+        _requests("chat", 40),
         model=_LARGE,
         draft_model=_SMALL,
         hand_tuned_flags=("-ub", "8", *_OUTPUT_ON_HOST),
+        hand_tuned_split=_ON_TWO_OF_FOUR,
     ),
     "edit": _on_slow_arithmetic(
         "Code edit",
         _SHORT_EDIT,
-        hand_tuned_flags=("-ub", "16", *_OUTPUT_ON_HOST, "--spec-type", "ngram-simple"),
+        hand_tuned_flags=("-ub", "8", *_OUTPUT_ON_HOST, *_SHORT_NGRAMS),
+        hand_tuned_split=_ON_TWO_OF_FOUR,
         is_edit=True,
     ),
-    "gpu-users": _on_gpus("Eight users", _requests("crowd", 24), hand_tuned_flags=("-ub", "64", *_OUTPUT_ON_HOST)),
+    "gpu-users": _on_gpus("Eight users", _requests("crowd", 24), hand_tuned_flags=_OUTPUT_ON_HOST),
     "alone": Row(
         "Prose on one worker",
         _requests("chat", 96),

@@ -64,7 +64,7 @@ def test_a_paced_worker_gives_the_same_reply_and_is_no_faster_than_its_pace(tiny
             workers([None], pace) as (address,),
             llmrun.load(tiny_path, rpc=[address], layers={address: layers}, local=True, spec="off") as model,
         ):
-            replies.append(model.generate("Once", max_tokens=8, temperature=0, ignore_eos=True))
+            replies.append(model.complete("Once", max_tokens=8, temperature=0, ignore_eos=True))
     real, paced = replies
     assert paced.text == real.text
     assert paced.timings.decode_tokens_per_s < 2 / step_s
@@ -107,7 +107,7 @@ def stored_row(row):
         "predicted": {"decode_tokens_per_s": 11, "prefill_tokens_per_s": 90},
     }
     return {
-        **{key: getattr(row, key) for key in ("title", "model", "cluster", "hand_tuned_flags")},
+        **{key: getattr(row, key) for key in ("title", "model", "cluster", "hand_tuned_flags", "hand_tuned_split")},
         "plan": plan,
         "laps": {OURS: [asdict(ours)], pipeline.HAND_TUNED: [asdict(theirs)]},
         "lone_laps": [asdict(ours)],
