@@ -46,9 +46,9 @@ def plot(results: Mapping[str, Result], path: Path) -> None:
     for axes, (panel, unit) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
         row = ROWS[panel]
         _draw_lines(axes, row, [results[_name(panel, count)] for count in _WORKER_COUNTS])
-        axes.set_title(f"{row.title}, on workers\n{row.pace}", fontsize="medium")
+        axes.set_title(f"{row.title}, on workers\n{row.pace}", fontsize=9)
         axes.set(xlabel="Workers", ylabel=unit, xticks=_WORKER_COUNTS)
-        axes.margins(x=0.13)
+        axes.margins(x=0.18)
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.grid(axis="y", color="#e5e5e5")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(_STYLES), frameon=False)

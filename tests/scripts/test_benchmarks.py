@@ -1,5 +1,7 @@
+import json
 import random
 import socket
+import subprocess
 import sys
 from dataclasses import asdict, replace
 
@@ -11,14 +13,23 @@ from benchmarks.client import Lap
 from benchmarks.contests import OURS
 from benchmarks.emulated_link import Cable, relay
 from benchmarks.machines import home_at, machine
-from benchmarks.pacing import Pace
+from benchmarks.pacing import LIKE_A_GPU, Pace, environment
 from benchmarks.pipeline_rows import ROWS
-from benchmarks.workers import NEAR, block_count, workers
+from benchmarks.workers import NEAR
 
 import llmrun
 from llmrun.store.library import Library
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="pacing needs Linux")
+
+ONE_STEP = """
+import json, sys, time
+from llama_cpp import Llama
+model = Llama(sys.argv[1], n_ctx=64, n_threads=1, logits_all=True, verbose=False)
+started = time.monotonic()
+model.eval([1])
+print(json.dumps({"seconds": time.monotonic() - started, "logits": model.scores[0].tolist()}))
+"""
 
 
 def test_laps_alternate_and_ratios_are_paired():
@@ -51,23 +62,26 @@ def test_a_comparison_runs_against_a_real_server(tiny_path):
 
 
 @linux_only
-def test_a_paced_worker_gives_the_same_reply_and_is_no_faster_than_its_pace(tiny_path):
-    step_s = 0.02
-    matrices = [
-        each for each in gguf.GGUFReader(tiny_path).tensors if each.name.startswith("blk.") and len(each.shape) > 1
-    ]
-    weights_bytes = sum(int(each.n_bytes) for each in matrices)
-    layers = block_count(tiny_path)
-    replies = []
-    for pace in (None, Pace("slow", weights_bytes / step_s / 1e6, gigaflops=1000)):
-        with (
-            workers([None], pace) as (address,),
-            llmrun.load(tiny_path, rpc=[address], layers={address: layers}, local=True, spec="off") as model,
-        ):
-            replies.append(model.complete("Once", max_tokens=8, temperature=0, ignore_eos=True))
-    real, paced = replies
-    assert paced.text == real.text
-    assert paced.timings.decode_tokens_per_s < 2 / step_s
+def test_a_paced_process_gives_the_same_logits_and_is_no_faster_than_its_pace(tiny_path):
+    step_s = 0.5
+    blocks = [each for each in gguf.GGUFReader(tiny_path).tensors if each.name.startswith("blk.")]
+    weights_bytes = sum(int(each.n_bytes) for each in blocks if len(each.shape) > 1)
+
+    def step(pace):
+        command = [sys.executable, "-c", ONE_STEP, tiny_path]
+        return json.loads(subprocess.check_output(command, env=environment(pace)))
+
+    real = step(None)
+    paced = step(Pace("slow", weights_bytes / step_s / 1e6, gigaflops=1000))
+    assert paced["logits"] == real["logits"]
+    assert paced["seconds"] >= step_s
+
+
+@linux_only
+def test_the_pace_reaches_a_workers_rpc_server():
+    with machine(None, pace=LIKE_A_GPU) as worker:
+        (server,) = worker.servers()
+        assert any("pacing-" in each.path for each in server.memory_maps())
 
 
 def test_a_cable_counts_what_clients_send_apart_from_the_answers():
