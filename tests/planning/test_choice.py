@@ -51,12 +51,12 @@ def test_a_120b_moe_spreads_over_four_machines_where_ram_is_short():
     assert {"CUDA0", "attic", "laptop"} <= set(dict(placement.stages))
 
 
-def test_of_fifteen_devices_it_takes_the_near_ones_and_the_far_ones_only_for_memory():
+def test_of_fifteen_devices_it_takes_the_near_ones_that_it_needs():
     near = [node(f"near{index}", "RTX 3060", ETHERNET, gibibytes=7) for index in range(9)]
     far = [node(f"far{index}", "RTX 3060", WIFI, gibibytes=7) for index in range(6)]
     mixed = sorted(near + far, key=lambda each: each.name[-1])
     placement, _ = place("70B", Cluster(node("CPU", "desktop CPU"), tuple(mixed)), context=4096)
-    assert set(dict(placement.stages)) == {each.name for each in near}
+    assert len(placement.stages) in (7, 8) and all(name.startswith("near") for name, _ in placement.stages)
     small = tuple(replace(each, cap_bytes=2.95 * GIB) for each in mixed)
     placement, _ = place("70B", Cluster(node("CPU", "desktop CPU"), small, host_takes_blocks=False), context=4096)
     assert len(placement.stages) == 14

@@ -60,6 +60,12 @@ def test_four_workers_like_gpus_read_a_prompt_three_times_as_fast_as_one():
     assert 2.8 < prefill_tokens_per_s(4) / prefill_tokens_per_s(1) < 3.3
 
 
+@pytest.mark.parametrize("round_trip_s", [1e-3, 3e-3, 5e-3])
+def test_a_worker_that_shortens_the_wait_by_a_fifth_is_taken_whatever_noise_its_round_trip_has(round_trip_s):
+    cluster = workers(4, LIKE_A_GPU, replace(GIGABIT, round_trip_s=round_trip_s))
+    assert len(place("135M", cluster).stages) == 4
+
+
 @pytest.mark.parametrize("stages", [(), (("w0", 15), ("w1", 15))])
 def test_over_wifi_the_output_stays_on_the_host(stages):
     cluster = workers(2, ONE_THREAD, WIFI).with_nodes(paced("CPU", *ONE_THREAD))

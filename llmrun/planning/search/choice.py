@@ -13,6 +13,7 @@ from llmrun.planning.search.topology import Cluster
 
 # The share of the time that a worker must save. It makes loads longer and failures likelier, and timings are rough.
 _WORKER_PENALTY = 0.04
+_MOST_TURN_SLOWDOWN = 1.03  # by workers that bring the first token sooner
 _MOST_DECODE_SLOWDOWN = 1.15  # for one user, by workers that only other users gain from
 
 
@@ -55,19 +56,19 @@ class _Choice:
     def _with_worthwhile_workers(self, aim: Aim) -> Placement | None:
         """Returns the fastest placement in which each worker is needed or earns its penalty.
 
-        It earns it by saving that share of the whole time, or of the wait for the first token at no cost to the whole.
+        It earns it by saving that share of the whole time, or of the wait for the first token at next to no cost.
         """
         fastest = fastest_at(self.sizes, self.cluster, self.constraints, self.context, aim)
         if not fastest:
             return None
-        if self.constraints.stages or not self._workers(fastest.placement):
+        if self.constraints.stages or not any(node.remote for node in self.cluster.others):
             return fastest.placement
         sparing = self._penalised(aim, fastest.total_s) or fastest.placement
-        if not self._starts_sooner(fastest.placement, sparing):
-            return sparing
-        eager = self._penalised(aim, self._times(fastest.placement).first_token_s) or sparing
-        chosen = eager if self._starts_sooner(eager, sparing) else sparing
-        return fastest.placement if self._starts_sooner(fastest.placement, chosen) else chosen
+        eager = self._penalised(Aim.SHORT_REPLY, self._times(fastest.placement).first_token_s)
+        if eager and self._starts_sooner(eager, sparing):
+            is_cheap = self._times(eager).total_s <= self._times(sparing).total_s * _MOST_TURN_SLOWDOWN
+            return eager if is_cheap else sparing
+        return sparing
 
     def _fair_to_one_user(self, placement: Placement) -> Placement:
         """Returns the placement, or one without the workers that cost one user much and gain that user nothing."""

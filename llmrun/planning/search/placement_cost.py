@@ -41,6 +41,12 @@ class Workload:
         """Returns the typical turn, which is shorter in a short context."""
         return Workload(max(1, min(2000, context // 2)), max(1, min(500, context // 8)))
 
+    @staticmethod
+    def short_reply(context: int) -> "Workload":
+        """Returns the typical turn with a quarter of its reply, as when the model only calls a tool."""
+        typical = Workload.typical(context)
+        return Workload(typical.prompt_tokens, max(1, typical.reply_tokens // 4))
+
 
 class Times(NamedTuple):
     first_token_s: float

@@ -11,7 +11,7 @@ from llmrun.planning.search import block_split, shared_memory
 from llmrun.planning.search.memory_cost import MemoryCosts
 from llmrun.planning.search.model_sizes import CELL_PADDING, Sizes
 from llmrun.planning.search.placement import Candidate, Placement, PlacementConstraints, Setup
-from llmrun.planning.search.placement_cost import Company, Costs, Schedule
+from llmrun.planning.search.placement_cost import Company, Costs, Schedule, Workload
 from llmrun.planning.search.topology import Cluster
 
 SMALLEST_UBATCH = 64
@@ -28,6 +28,7 @@ class Aim(enum.Enum):
     ROUGH_TURN = enum.auto()  # the typical turn with its prompt in whole ubatches, which is the quickest to search
     TURN = enum.auto()  # `Costs.times`
     COMPANY = enum.auto()  # `Costs.in_company_s`
+    SHORT_REPLY = enum.auto()  # `Costs.times` for a turn in which the wait for the first token weighs more
 
 
 def fastest_at(
@@ -201,7 +202,7 @@ def _options(
     finer = finer and aim is not Aim.ROUGH_TURN and any(node.remote for node in cluster.others)
     smallest_ubatch = min((setup.ubatch_size for setup in setups), default=0)
     for setup in setups:
-        costs = Costs(sizes, cluster, setup)
+        costs = Costs(sizes, cluster, setup, Workload.short_reply(setup.context) if aim is Aim.SHORT_REPLY else None)
         pieces = costs.piece_sizes()
         if not finer or setup.ubatch_size > smallest_ubatch or setup.pipelined:
             pieces = pieces[:1]
