@@ -189,7 +189,7 @@ class Scheduler:
         budget = self._budget
         if is_alone or self._pipeline.decode_overlaps:  # a shared step is likely to have outputs
             backlog = sum(len(request.keys) - len(self.running[request].keys) for request in prompts)
-            budget = self._pipeline.piece_tokens(backlog, budget)
+            budget = self._pipeline.piece_tokens(backlog, max(len(each.keys) for each in prompts), budget)
         if len(self._in_flight) >= self._pipeline.prompt_depth(budget):
             return None
         counts = divide_budget(streams, prompts, budget, min(budget, shared_budget), is_alone)

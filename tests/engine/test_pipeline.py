@@ -90,9 +90,15 @@ def speedup(monkeypatch):
 CROWD = [[number] * 10 for number in range(8)]
 
 
-@pytest.mark.parametrize(("cost", "least"), [(like_a_gpu, 3.1), (by_arithmetic, 3.6), (on_a_cpu, 2.8)])
+@pytest.mark.parametrize(("cost", "least"), [(like_a_gpu, 3.2), (by_arithmetic, 3.2), (on_a_cpu, 2.8)])
 def test_a_prompt_keeps_every_stage_busy(speedup, cost, least):
-    assert speedup(cost, [DOCUMENT * 2], 1)[0] > least
+    speed, engine = speedup(cost, [DOCUMENT * 2], 1)
+    assert speed > least and min(len(step[0].inputs) for step in engine.runner.steps[1:]) >= 64
+
+
+def test_a_short_prompt_goes_in_small_pieces_only_where_arithmetic_is_the_bound(speedup):
+    assert speedup(by_arithmetic, [DOCUMENT[:48]], 1)[0] > 3
+    assert len(speedup(like_a_gpu, [DOCUMENT[:24]], 1)[1].runner.steps) == 1
 
 
 def test_users_go_in_groups_where_arithmetic_is_the_bound(speedup):

@@ -6,15 +6,18 @@ where a batch is nearly free they are no quicker, and then the work stays whole.
 """
 
 import math
+from collections.abc import Sequence
 
+from llmrun.config.pieces import piece_sizes
 from llmrun.engine.pipeline.step_times import StepTimes
 from llmrun.types.batch import StepTiming
 
 MAX_DEPTH = 16
 
 _LEAST_STAGES = 1.2  # below this, steps overlap too little to matter
-_LEAST_GAIN = 1.06  # that a smaller step must promise, as a margin for what the estimates miss
-_LEAST_PIECE_TOKENS = 4
+# A smaller step must promise these gains, as a margin for what the estimates miss.
+_LEAST_GROUP_GAIN = 1.06
+_LEAST_PIECE_GAIN = 1.03
 
 
 class PipelinePolicy:
@@ -49,13 +52,14 @@ class PipelinePolicy:
             return StepTiming(tokens, tokens / self._fixed_depth)
         return self._decode_times.estimate(tokens)
 
-    def piece_tokens(self, backlog_tokens: int, most_tokens: int) -> int:
-        """Returns the size of the steps in which to read that many tokens of prompts.
+    def piece_tokens(self, backlog_tokens: int, longest_tokens: int, most_tokens: int) -> int:
+        """Returns the size of the steps in which to read that many tokens of prompts, given the longest's length.
 
         It is chosen anew only when the backlog has grown, since a small step gains nothing behind large ones.
         """
         if backlog_tokens > self._backlog_tokens:
-            self._piece_tokens = self._best_piece(backlog_tokens, most_tokens)
+            sizes = piece_sizes(backlog_tokens, longest_tokens, most_tokens)
+            self._piece_tokens = self._best_piece(backlog_tokens, sizes)
         self._backlog_tokens = backlog_tokens
         return self._piece_tokens
 
@@ -79,18 +83,17 @@ class PipelinePolicy:
             size = math.ceil(streams / groups)
             if math.ceil(streams / size) == groups:
                 cycle_s = self.decode_timing(size).cycle_s(groups)
-                if cycle_s * _LEAST_GAIN < best_s:
+                if cycle_s * _LEAST_GROUP_GAIN < best_s:
                     best_groups = groups
                     best_s = cycle_s
         return best_groups
 
-    def _best_piece(self, backlog_tokens: int, most_tokens: int) -> int:
-        """Returns the largest piece that is nearly as quick as any. Sizes are few, since each new one costs time."""
+    def _best_piece(self, backlog_tokens: int, sizes: Sequence[int]) -> int:
+        """Returns the largest piece that is nearly as quick as any."""
         if self._fixed_depth or not self._prompt_times:
-            return most_tokens
+            return max(sizes)
         seconds = {}
-        smaller = (1 << bits for bits in range(most_tokens.bit_length()) if 1 << bits >= _LEAST_PIECE_TOKENS)
-        for size in (*smaller, most_tokens):
+        for size in sizes:
             timing = self._prompt_times.estimate(min(size, backlog_tokens))
             seconds[size] = timing.latency_s + (math.ceil(backlog_tokens / size) - 1) * timing.interval_s
-        return max(size for size, each_s in seconds.items() if each_s <= _LEAST_GAIN * min(seconds.values()))
+        return max(size for size, each_s in seconds.items() if each_s <= _LEAST_PIECE_GAIN * min(seconds.values()))

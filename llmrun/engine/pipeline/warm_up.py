@@ -32,6 +32,8 @@ def measured_policy(runner: ModelRunner, most_tokens: int, vocabulary_size: int)
         timing = timing_of(tokens, outputs=0)
         policy.observe_prompt(tokens, timing)
         if tokens >= _LEAST_LARGEST_TOKENS and timing.latency_s > _LARGEST_IN_SINGLE_STEPS * single.latency_s:
+            # Where a few tokens are nearly free, the line from the size before this one is too flat.
+            policy.observe_prompt(tokens // 2, timing_of(tokens // 2, outputs=0))
             break
         tokens *= _GROWTH
     return policy

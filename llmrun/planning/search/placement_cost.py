@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from llmrun.config.pieces import piece_sizes
 from llmrun.planning.search.memory_cost import MemoryCosts
 from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement import Placement, Setup
 from llmrun.planning.search.step_time import StepTimes
 from llmrun.planning.search.topology import Cluster, Node
 
-_SMALLEST_PIECE = 4  # tokens
 _COMPANY_USERS = 4
 _GPU_ALLOC_SIZE_QUERIES = 1  # round trips in which llama.cpp asks a worker for the tensor sizes of a new batch shape
 
@@ -107,9 +107,8 @@ class Costs(MemoryCosts):
 
     def piece_sizes(self) -> list[int]:
         """Returns the sizes of piece, largest first. A placement without a worker has only the first."""
-        largest = min(self.setup.ubatch_size, self.workload.prompt_tokens)
-        powers = (2**exponent for exponent in reversed(range(largest.bit_length())))
-        return [largest, *(tokens for tokens in powers if _SMALLEST_PIECE <= tokens < largest)]
+        prompt_tokens = self.workload.prompt_tokens
+        return piece_sizes(prompt_tokens, prompt_tokens, min(self.setup.ubatch_size, prompt_tokens))
 
     def companies(self) -> list[Company]:
         """Returns the ways to serve several users. Their steps overlap only with the output layer on a worker."""
