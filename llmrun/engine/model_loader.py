@@ -81,6 +81,8 @@ def load_models(load: Load, on_weights: Callable[[WeightsSent], None], on_failur
         is_split = sum(bool(device.blocks) for device in plan.devices) > 1
         most_tokens = target.context.params.batch_size if is_split else 1  # on one device, pieces gain nothing
         pipeline = measured_policy(target.context, most_tokens, target.model.vocabulary_size)
+    elif relay:  # so that the first request has a deadline too
+        _time_step(target, 1)
 
     sizes = _real_sizes(target, devices)
     if draft and plan.recipe.draft:

@@ -142,7 +142,9 @@ class Request:
             outputs = 0
         self.guesses += draft
         self._draft_tokens += len(draft)
-        top_logits_suffice = self._sampler.top_logits_suffice and not (self._sampling.logprobs or self.is_scoring)
+        is_steered = self._budget is not None and self._budget.is_spent
+        needs_whole_rows = self._sampling.logprobs or self.is_scoring or is_steered
+        top_logits_suffice = self._sampler.top_logits_suffice and not needs_whole_rows
         return Span(sequence, start, inputs, outputs, None, wants_hidden, top_logits_suffice)
 
     def update_from_logits(self, span: Span, rows: Rows, cuts: Sequence[RowCut | None] = ()) -> list[Step | Failed]:

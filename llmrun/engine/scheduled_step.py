@@ -23,8 +23,11 @@ class ScheduledStep(NamedTuple):
 class Drafter(Protocol):
     """Guesses requests' next tokens. `SpeculationPolicy` is the real one."""
 
-    def propose(self, requests: Sequence[Request], room: int) -> Drafts:
-        """Returns the drafts for a step that has one token of each request, and room for that many more."""
+    def propose(self, requests: Sequence[Request], room: int, may_chain: bool) -> Drafts:
+        """Returns the drafts for a step that has one token of each request, and room for that many more.
+
+        With `may_chain` there is one request, and `extend` may add to its draft before the step has ended.
+        """
 
     def extend(self, request: Request, room: int, steps_in_flight: int) -> Sequence[int]:
         """Returns the guesses for a step that follows the request's own in flight, if one is worth it."""

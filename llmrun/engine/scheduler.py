@@ -212,15 +212,22 @@ class Scheduler:
         room = self._admission.spare_cells(at_most=self._budget - len(streams))
         if self._cache.needs_rollbacks and len(self._cache.free_for_rollbacks()) < len(streams):
             room = 0
-        proposed = drafter.propose(streams, room)
+        proposed = drafter.propose(streams, room, self._may_chain())
         drafts = {request: draft for request, draft in proposed.items() if draft and self._prepare_rollback(request)}
         return self._make_step(dict.fromkeys(streams, 1), drafts)
+
+    def _may_chain(self) -> bool:
+        """Tells whether further guesses could follow a stream's step, and be undone.
+
+        A recurrent state could only go back to the start of them all.
+        """
+        if len(self.running) > 1 or self._cache.needs_rollbacks or not self._pipeline.decode_overlaps:
+            return False
+        return not self._undoes_only_latest_step or self._cache.unneeded_slot() is not None
 
     def _guess_step(self, drafter: Drafter) -> ScheduledStep | None:
         """Returns a step of guesses that go on from the lone request's steps in flight, where they can be undone."""
         ((request, slot),) = self.running.items()
-        if self._cache.needs_rollbacks or not (request.has_output and self._pipeline.decode_overlaps):
-            return None  # a recurrent state could only go back to the start of them all
         draft = drafter.extend(request, self._admission.spare_cells(at_most=self._budget), len(self._in_flight))
         if not draft or (self._undoes_only_latest_step and not self._cache.move_rollback(slot, len(request.keys))):
             return None

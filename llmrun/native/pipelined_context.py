@@ -34,7 +34,6 @@ class PipelinedContext(Context):
         wants_top_logits = all(span.top_logits_suffice for span in spans if span.outputs)
         self._relay.begin_call(self._model.vocabulary_size, wants_top_logits)
         output = super()._compute(struct, spans).borrow()
-        if not len(output.logits):  # no read follows the last graph, so this request marks the end
-            for device in self._device_of_worker.values():
-                free_bytes(device)
+        for device in self._device_of_worker.values():  # a last ubatch without outputs ends with no read
+            free_bytes(device)
         return self._relay.end_call(output)

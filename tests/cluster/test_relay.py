@@ -105,6 +105,38 @@ def test_steps_are_submitted_while_the_first_worker_stands_still(cluster, tmp_pa
         assert_equal(handles, local_logits(path, steps))
 
 
+def test_a_step_whose_last_ubatch_has_no_output_is_not_over_with_its_logits(cluster, tiny_path):
+    relay, _ = cluster
+    step = [Span(1, 0, [7], 1), Span(0, 0, list(range(40)), 0)]
+    with split_context(relay, tiny_path) as context:
+        handle = context.submit(step)
+        assert_equal([handle], local_logits(tiny_path, [step]))
+        assert sum(each.answer.work.graphs for each in handle._awaited) == 2 * 3  # for each worker and ubatch
+
+
+def test_a_worker_with_only_the_output_layer_survives_new_buffers(cluster, tiny_path):
+    relay, _ = cluster
+    with split_context(relay, tiny_path, layers={relay.workers[0].name: 6}) as context:
+        context.close()
+        context.open()
+        handles = [context.submit(step) for step in PIECES + WITH_OUTPUTS]
+        assert_equal(handles, local_logits(tiny_path, PIECES + WITH_OUTPUTS))
+
+
+def test_a_restored_state_is_not_taken_for_a_steps_inputs(cluster, tiny_path):
+    with split_context(cluster[0], tiny_path) as context:
+        context.decode(PIECES[0])
+        state = context.save(0, 8, partial=False)
+        works = []
+        for is_restored in (False, True):
+            assert context.load(0, state) if is_restored else context.rewind(0, 8)
+            works.append(
+                next(each.answer.work for each in context.submit(PIECES[1])._awaited if each.answer.work.graphs)
+            )
+            context.clear()
+        assert works[0].input_bytes == works[1].input_bytes > 0 and works[1].fresh_bytes > 0
+
+
 def test_with_the_output_layer_here_only_pieces_of_a_prompt_run_ahead(cluster, tiny_path):
     relay, plain = cluster
     with split_context(relay, tiny_path, output="CPU") as context:

@@ -27,12 +27,13 @@ def test_a_stalled_token_is_noticed_soon_and_a_long_prefill_gets_its_time():
     deadline.observe(TOKEN, 0.1)
     assert 8 < deadline.deadline_s(TOKEN) < 10
     assert deadline.deadline_s(Work(graphs=1, input_bytes=512 * 20_000)) > 512 * 0.1
-    assert deadline.deadline_s(Work(allocated_bytes=20 * 10**9)) > 200
+    assert deadline.deadline_s(Work(fresh_bytes=20 * 10**9)) > 200
 
 
-def test_one_slow_step_is_forgotten():
+def test_a_few_slow_steps_dont_lengthen_the_deadline():
     deadline = StepDeadline()
-    for seconds in [50] + [0.1] * 8:
+    deadline.observe(TOKEN._replace(fresh_bytes=10**9), 50)  # the first step, which pages the weights in
+    for seconds in (0.1, 50, 0.1):
         deadline.observe(TOKEN, seconds)
     assert deadline.deadline_s(TOKEN) < 10
 
@@ -108,6 +109,8 @@ def test_only_an_operation_that_never_needed_more_memory_is_sized_without_asking
     for op, rows, size_bytes in [(1, 512, 32 * 512), (1, 1, 32), (2, 512, 10**6), (2, 1, 32)]:
         known.learn(*request(op, rows), frames.SIZE.pack(size_bytes))
     assert [known.recall(*request(op, 7)) for op in (1, 2, 3)] == [frames.SIZE.pack(0), None, None]
+    known.learn(*request(2, 64), frames.SIZE.pack(32 * 64 + 5))  # as attention needs in an empty cache
+    assert known.size_at_any_depth(request(2, 64)[1]) == frames.SIZE.pack(32 * 64 + 10**6 - 32 * 512)
 
 
 def test_a_copy_is_known_by_its_buffers_until_another_is_allocated():

@@ -167,3 +167,12 @@ def test_a_size_that_was_unlucky_is_tried_again():
     for _ in range(1024):
         policy.observe_decode(8, StepTiming(8, 2))
     assert policy.groups(8) == 4
+
+
+def test_guesses_on_a_sliding_window_model_cost_no_conversation_its_cache():
+    def cached_tokens(depth):
+        engine = Engine(2, 4, 1000, window=True, draft_logits=erring(fake_logits, 0.3), fixed=2, depth=depth, delay=3)
+        texts = [engine.ask([number] * 30, max_tokens=6)[1] for number in range(3)]
+        return engine.ask([*texts[0], 9])[0]
+
+    assert cached_tokens(depth=3) >= cached_tokens(depth=1) >= 35

@@ -7,7 +7,7 @@ import pytest
 from llmrun.engine.spec_decode.proposer import Proposer
 from tests.support.fake_engine import Engine
 
-NO_DRAFTS = SimpleNamespace(propose=lambda requests, room: {})
+NO_DRAFTS = SimpleNamespace(propose=lambda *_: {}, extend=lambda *_: ())
 
 
 def test_the_cache_compares_all_64_bits_of_the_keys_and_not_the_tokens():

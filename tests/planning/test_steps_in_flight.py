@@ -31,6 +31,11 @@ def times(model, cluster, placement):
     return Costs(sizes_of(model), cluster, placement.setup).times(placement)
 
 
+def share(slowest, blocks):
+    """Returns the time of a 2,000-token prompt over that on one device. Its first 64 tokens pass every block."""
+    return (64 + (2000 - 64) * slowest / blocks) / 2000
+
+
 def first_token_s(cluster, model="360M", cpu_experts=0, **blocks):
     return times(model, cluster, Placement(tuple(blocks.items()), Setup(4096, 512, "CPU", cpu_experts))).first_token_s
 
@@ -55,9 +60,10 @@ def test_four_workers_like_gpus_read_a_prompt_three_times_as_fast_as_one():
         cluster = workers(count, LIKE_A_GPU)
         placement = place("135M", cluster)
         assert len(placement.stages) == count
-        return reasons.predict(sizes_of("135M"), cluster, placement).prefill_tokens_per_s
+        turn = reasons.predict(sizes_of("135M"), cluster, placement).turn
+        return turn.prompt_tokens / turn.first_token_s
 
-    assert 2.8 < prefill_tokens_per_s(4) / prefill_tokens_per_s(1) < 3.3
+    assert 3 < prefill_tokens_per_s(4) / prefill_tokens_per_s(1) < 30 / 8  # the slowest has 8 of the 30 blocks
 
 
 @pytest.mark.parametrize("round_trip_s", [1e-3, 3e-3, 5e-3])
@@ -67,8 +73,10 @@ def test_a_worker_that_shortens_the_wait_by_a_fifth_is_taken_whatever_noise_its_
 
 
 @pytest.mark.parametrize("stages", [(), (("w0", 15), ("w1", 15))])
-def test_over_wifi_the_output_stays_on_the_host(stages):
-    cluster = workers(2, ONE_THREAD, WIFI).with_nodes(paced("CPU", *ONE_THREAD))
+@pytest.mark.parametrize("gigaflops", [30, 45, 60])
+def test_over_wifi_the_output_stays_on_the_host(stages, gigaflops):
+    pace = (ONE_THREAD[0], gigaflops)
+    cluster = workers(2, pace, WIFI).with_nodes(paced("CPU", *pace))
     assert place("135M", cluster, stages=stages).output == "CPU"
 
 
@@ -103,7 +111,7 @@ def test_a_prompt_goes_at_the_pace_of_the_slowest_worker():
     alone_s = first_token_s(cluster, w0=32)
     for blocks in ((16, 8, 8), (8, 16, 8), (8, 8, 16)):
         stages = dict(zip(("w0", "w1", "w2"), blocks, strict=True))
-        assert first_token_s(cluster, **stages) == pytest.approx(alone_s / 2, rel=0.01)
+        assert first_token_s(cluster, **stages) == pytest.approx(alone_s * share(16, 32), rel=0.01)
 
 
 def test_a_round_trip_delays_a_prompt_only_once():
@@ -122,8 +130,8 @@ def test_the_devices_of_one_worker_take_turns():
 def test_all_before_a_local_stage_is_serial():
     cluster = workers(2, ARITHMETIC).with_nodes(paced("CPU", *ARITHMETIC))
     alone_s = first_token_s(cluster, w0=32)
-    assert first_token_s(cluster, CPU=8, w0=12, w1=12) == pytest.approx(alone_s * 12 / 32, rel=0.02)
-    assert first_token_s(cluster, w0=12, CPU=8, w1=12) == pytest.approx(alone_s * 20 / 32, rel=0.02)
+    assert first_token_s(cluster, CPU=8, w0=12, w1=12) == pytest.approx(alone_s * share(12, 32), rel=0.02)
+    assert first_token_s(cluster, w0=12, CPU=8, w1=12) == pytest.approx(alone_s * share(20, 32), rel=0.02)
     assert first_token_s(cluster, w0=12, w1=12, CPU=8) == pytest.approx(alone_s, rel=0.02)
 
 

@@ -44,7 +44,7 @@ class GgmlPort:
         self._held: list[Part] = []  # requests that may wait for the next of another kind
         self._held_bytes = 0
         self._device_of_buffer: dict[int, int] = {}  # the device's index, by the buffer's address
-        self._last_input = b""  # the tensor of the latest SET_TENSOR
+        self._last_input = b""  # the tensor of the latest input to a step, while its buffer is sure to be there
         self._kept_rows = weakref.WeakValueDictionary[int, Callable[[int], Logits]]()  # by the ticket's number
 
     def serve(self, requests: frames.Readable, send: Callable[[bytes | bytearray], object]) -> NoReturn:
@@ -82,6 +82,8 @@ class GgmlPort:
             work = self._link.unanswered_work
             self._link.unanswered_work = work._replace(graphs=work.graphs + 1)
             self._files = None  # From here on, tensors follow from what people write, and must not reach a disk.
+        if command == Command.FREE_BUFFER:
+            self._last_input = b""
         if command not in frames.DEFERRABLE:
             self._release(Flush())
 
@@ -93,10 +95,7 @@ class GgmlPort:
         if self._files and command == Command.SET_TENSOR and not self._tickets.call:
             self._write_weights(self._files, head, data_bytes, requests)
             return
-        work = self._link.unanswered_work
-        self._link.unanswered_work = work._replace(input_bytes=work.input_bytes + data_bytes)
-        if data_bytes >= _FENCE_BYTES:
-            self._last_input = head[: frames.TENSOR_BYTES]
+        self._count_write(head, data_bytes)
         pieces = frames.pieces(requests, data_bytes)
         first = next(pieces, b"")
         if real_bytes := self._tickets.redeem(head, data_bytes, first):
@@ -107,6 +106,15 @@ class GgmlPort:
             self._hold(first)
             for piece in pieces:
                 self._hold(piece)
+
+    def _count_write(self, head: bytes, data_bytes: int) -> None:
+        work = self._link.unanswered_work
+        if b"#" not in frames.tensor_at(head).name:  # it is no copy that ggml's scheduler made, so it is a saved state
+            self._link.unanswered_work = work._replace(fresh_bytes=work.fresh_bytes + data_bytes)
+            return
+        self._link.unanswered_work = work._replace(input_bytes=work.input_bytes + data_bytes)
+        if data_bytes >= _FENCE_BYTES:
+            self._last_input = head[: frames.TENSOR_BYTES]
 
     def _write_weights(self, files: ModelFiles, head: bytes, data_bytes: int, requests: frames.Readable) -> None:
         tensor = frames.tensor_at(head)
@@ -128,7 +136,7 @@ class GgmlPort:
             ticket = self._issue_ticket(call, body)
             return self._tickets.frame_of(ticket) if ticket else None
         if command == Command.GET_DEVICE_MEMORY:
-            self._end_without_output(call)
+            self._end_call(call)
             return frames.answer(frames.DEVICE_MEMORY.pack(0, 0))
         known = self._known.recall(command, body)
         if known == _COPIED and command == Command.COPY_TENSOR:
@@ -171,7 +179,7 @@ class GgmlPort:
             answer = self._ask(top_logits.row_request(number, row), row_bytes, None)
         return np.frombuffer(answer.result(), np.float32).copy()
 
-    def _end_without_output(self, call: Call) -> None:
+    def _end_call(self, call: Call) -> None:
         """Reads a few bytes after a graph whose results nobody reads, which shows when the device has finished it."""
         if self._link.unanswered_work.graphs and self._last_input:
             body = self._last_input + frames.RANGE.pack(0, _FENCE_BYTES)
@@ -186,11 +194,13 @@ class GgmlPort:
             address, _ = frames.BUFFER.unpack(data)
             self._device_of_buffer[address] = device
             work = self._link.unanswered_work
-            self._link.unanswered_work = work._replace(allocated_bytes=work.allocated_bytes + size_bytes)
+            self._link.unanswered_work = work._replace(fresh_bytes=work.fresh_bytes + size_bytes)
         if call:
             call.blocked_s += time.perf_counter() - started
             if command == Command.GET_TENSOR:
                 self._tickets.note_read(call, self._worker, frames.tensor_at(body), data)
+            elif command == Command.GET_ALLOC_SIZE:
+                return self._known.size_at_any_depth(body)
         return data
 
     def _ask(

@@ -216,7 +216,7 @@ class Link:
         self._awaited.append(answer)
 
     def _exchange(self, offer: bytes, answer_bytes: int) -> bytes:
-        answer = Answer(answer_bytes, Work(allocated_bytes=self.unanswered_work.allocated_bytes), is_framed=False)
+        answer = Answer(answer_bytes, Work(fresh_bytes=self.unanswered_work.fresh_bytes), is_framed=False)
         self._expect(answer)
         self.connection.sendall(offer)
         return answer.result()

@@ -130,12 +130,8 @@ class PrefixCache:
         free = self.free_for_rollbacks()
         if not free:
             return False
-        rollback = free[0]
-        self.host.offer(rollback)
-        self.pool.copy(slot, rollback)
-        rollback.in_use = True
-        rollback.kind = SlotKind.REQUEST
-        self._rollbacks[slot] = rollback
+        self.host.offer(free[0])
+        self._copy_to_rollback(slot, free[0])
         return True
 
     def move_rollback(self, slot: Slot, length: int) -> bool:
@@ -146,12 +142,16 @@ class PrefixCache:
         rollback = self._rollbacks.get(slot)
         if (rollback and len(rollback.keys) == length) or not self.pool.can_cut(slot, length):
             return bool(rollback)
-        if rollback:
-            self.pool.copy(slot, rollback)
-        elif not self.save_rollback(slot):
+        rollback = rollback or self.unneeded_slot()
+        if not rollback:
             return False
-        self.pool.cut(self._rollbacks[slot], length)
+        self._copy_to_rollback(slot, rollback)
+        self.pool.cut(rollback, length)
         return True
+
+    def unneeded_slot(self) -> Slot | None:
+        """Returns an idle slot whose loss would cost no conversation its cache, if there is one."""
+        return next((slot for slot in self._eviction_order() if not slot.keys or slot.kind is SlotKind.SPARE), None)
 
     def free_for_rollbacks(self) -> list[Slot]:
         """Returns the idle slots, less the checkpoints that the running requests' next turns will need."""
@@ -199,6 +199,12 @@ class PrefixCache:
         """Empties the pool, but not the host cache. The slots that were in use must not be used again."""
         self.pool.clear()
         self._rollbacks = {}
+
+    def _copy_to_rollback(self, slot: Slot, rollback: Slot) -> None:
+        self.pool.copy(slot, rollback)
+        rollback.in_use = True
+        rollback.kind = SlotKind.REQUEST
+        self._rollbacks[slot] = rollback
 
     def _continues(self, source: Slot, match: Match) -> bool:
         """Tells whether a request takes the source over, since what that cuts off is of no use to another."""

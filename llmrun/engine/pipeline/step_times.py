@@ -7,6 +7,8 @@ import statistics
 from llmrun.types.batch import StepTiming
 
 _KEPT_SAMPLES = 4
+# Kernels get more efficient with size, so each doubling beyond those measured is guessed a tenth low, and gets tried.
+_OPTIMISM = 0.15
 _FORGETTING_STEPS = 512  # after these a size that is out of use is forgotten, lest bad luck rule it out for good
 
 
@@ -50,13 +52,17 @@ class StepTimes:
         nearest = min(self._sizes, key=lambda size: max(size / tokens, tokens / size))
         known = self._typical[nearest]
         if self._like:
-            latency_s = known.latency_s * self._like.estimate(tokens).latency_s / self._like.estimate(nearest).latency_s
+            latency_s = known.latency_s * self._like._latency_s(tokens) / self._like._latency_s(nearest)
         else:
-            latency_s = self._interpolate(tokens)
+            latency_s = self._latency_s(tokens)
+        if tokens > self._sizes[-1]:
+            latency_s *= (self._sizes[-1] / tokens) ** _OPTIMISM
         return StepTiming(latency_s, latency_s / known.stages)
 
-    def _interpolate(self, tokens: int) -> float:
+    def _latency_s(self, tokens: int) -> float:
         """Follows the line between the measured sizes on either side, or beyond them that from a far smaller size."""
+        if tokens in self._typical:
+            return self._typical[tokens].latency_s
         index = bisect.bisect(self._sizes, tokens)
         upper = self._sizes[min(index, len(self._sizes) - 1)]
         upper_s = self._typical[upper].latency_s

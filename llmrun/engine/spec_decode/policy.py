@@ -52,27 +52,28 @@ class SpeculationPolicy:
         # A recurrent model can only undo a draft as a whole, and then reads the accepted tokens again.
         self._recomputes = recomputes
         self._costs = StepCostModel()
-        self._is_alone = False  # whether just one request is running
-        self._chain_proposer: Proposer | None = None  # whose guesses the lone request has in flight
+        self._chain: tuple[Request, Proposer] | None = None  # the lone request, and whose guesses it has in flight
         self.wants_hidden = any(proposer.wants_hidden for proposer in proposers)
 
     def update(self, running: Collection[Request]) -> None:
-        self._is_alone = len(running) == 1
+        if self._chain and self._chain[0] not in running:
+            self._chain = None
         for proposer in self._proposers:
             proposer.update(running)
 
     def flush(self) -> None:
+        self._chain = None
         for proposer in self._proposers:
             proposer.flush()
 
-    def propose(self, requests: Sequence[Request], room: int) -> dict[Request, Sequence[int]]:
+    def propose(self, requests: Sequence[Request], room: int, may_chain: bool) -> dict[Request, Sequence[int]]:
         if not self._proposers:
             return {}
         room = min(room, self._outputs - len(requests))
-        self._chain_proposer = None
+        self._chain = None
         if room <= 0:
             return {}
-        if self._is_alone and len(requests) == 1 and self._pipeline.decode_overlaps and not self._recomputes:
+        if may_chain:
             return {requests[0]: self._start_chain(requests[0], room)}
         shape = BatchShape.of([len(request.tokens) for request in requests])
         plain_s = self._costs.plain_s(shape)
@@ -90,11 +91,11 @@ class SpeculationPolicy:
         return drafts
 
     def extend(self, request: Request, room: int, steps_in_flight: int) -> Sequence[int]:
-        proposer = self._chain_proposer
         guessed = len(request.guesses)
         room = min(room, self._outputs)
-        if not proposer or room <= 0:
+        if not self._chain or self._chain[0] is not request or room <= 0:
             return ()
+        _, proposer = self._chain
         chances = proposer.chances(request, min(request.draft_room, guessed + _CHAIN_TOKENS))
         if len(chances) <= guessed or (chances[guessed] < _HOPELESS_CHANCE and not self._fixed):
             return ()
@@ -120,7 +121,7 @@ class SpeculationPolicy:
         offer = self._best_offers([request], _CHAIN_TOKENS, self._pipeline.decode_timing(1).latency_s).get(request)
         if not offer:
             return ()
-        self._chain_proposer = offer.proposer
+        self._chain = (request, offer.proposer)
         count = min(room, len(offer.chances), self._best_chain(request, offer, room + 1).step_tokens - 1)
         return offer.proposer.draft({request: count}).get(request, ()) if count else ()
 

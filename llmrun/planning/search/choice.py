@@ -8,7 +8,7 @@ from llmrun.planning.search.leftover_memory import with_more_sequences
 from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement import Placement, PlacementConstraints
 from llmrun.planning.search.placement_cost import Costs, Times
-from llmrun.planning.search.setup_search import Aim, fastest_at, with_largest_ubatch
+from llmrun.planning.search.setup_search import Aim, fastest_at, holds, with_largest_ubatch
 from llmrun.planning.search.topology import Cluster
 
 # The share of the time that a worker must save. It makes loads longer and failures likelier, and timings are rough.
@@ -47,6 +47,8 @@ class _Choice:
             return placement
         if not self.constraints.stages:
             placement = self._fair_to_one_user(placement)
+        placement = self._with_worthwhile_output(placement)
+        if not self.constraints.stages:
             placement = with_lighter_last_stage(Costs(self.sizes, self.cluster, placement.setup), placement)
         if not self._workers(placement):
             return placement
@@ -83,6 +85,19 @@ class _Choice:
         return (
             replace(self, cluster=replace(self.cluster, others=others))._with_worthwhile_workers(Aim.COMPANY) or alone
         )
+
+    def _with_worthwhile_output(self, placement: Placement) -> Placement:
+        """Takes the output layer off a worker where it slows one user clearly, and gains all users together little."""
+        if placement.setup.output:
+            return placement
+        company_s = Costs(self.sizes, self.cluster, placement.setup).in_company_s(placement)
+        for node in (*self.cluster.local_gpus, self.cluster.host):
+            local = replace(placement, setup=replace(placement.setup, output=node.name))
+            costs = Costs(self.sizes, self.cluster, local.setup)
+            is_quicker = self._times(local).per_token_s * _MOST_TURN_SLOWDOWN < self._times(placement).per_token_s
+            if is_quicker and holds(costs, local) and costs.in_company_s(local) * (1 - _WORKER_PENALTY) < company_s:
+                return local
+        return placement
 
     def _penalised(self, aim: Aim, whole_s: float) -> Placement | None:
         """Returns the fastest placement if each worker's device costs its share of this time."""
