@@ -7,8 +7,6 @@ import statistics
 from llmrun.types.batch import StepTiming
 
 _KEPT_SAMPLES = 4
-# Kernels get more efficient with size, so each doubling beyond those measured is guessed a tenth low, and gets tried.
-_OPTIMISM = 0.15
 _FORGETTING_STEPS = 512  # after these a size that is out of use is forgotten, lest bad luck rule it out for good
 
 
@@ -55,8 +53,6 @@ class StepTimes:
             latency_s = known.latency_s * self._like._latency_s(tokens) / self._like._latency_s(nearest)
         else:
             latency_s = self._latency_s(tokens)
-        if tokens > self._sizes[-1]:
-            latency_s *= (self._sizes[-1] / tokens) ** _OPTIMISM
         return StepTiming(latency_s, latency_s / known.stages)
 
     def _latency_s(self, tokens: int) -> float:
