@@ -76,7 +76,7 @@ def attic(model_path, tmp_path_factory):
 def test_a_worker_that_has_the_file_is_sent_next_to_nothing_and_copies_nothing(attic, model):
     worker, split, loaded_bytes = attic
     assert loaded_bytes < 0.01 * split.load().devices[1].weights_bytes
-    assert not list(worker.home.glob("cache/weights/*/*/*"))
+    assert sum(each.stat().st_size for each in worker.home.glob("cache/weights/*/*/*")) < 10**4  # a trial's inputs
     settings = {"max_tokens": 8, **GREEDY}
     assert_same(
         split.complete("Tides", **settings), model.complete("Tides", **settings), rescorer(model, "Tides", **settings)

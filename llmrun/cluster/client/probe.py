@@ -11,7 +11,7 @@ from llmrun.cluster.client import connect
 from llmrun.cluster.client.sessions import ended_sessions
 from llmrun.cluster.pairing.identity import identity_in
 from llmrun.cluster.pairing.peers import Peer, client_folder, paired_workers
-from llmrun.cluster.wire import messages, top_logits
+from llmrun.cluster.wire import messages
 from llmrun.errors import Error, WorkerError
 from llmrun.rpc.protocol import MAX_WORKER_DEVICES
 from llmrun.types.workers import Paired, Worker
@@ -78,7 +78,7 @@ def _describe(peer: Peer, connection: ssl.SSLSocket, endpoint: str, briefly: boo
         descriptions=tuple(messages.text(each["description"]) for each in devices),
         lendable_bytes=tuple(_clamped_bytes(each["lendable_bytes"]) for each in devices),
         holders=_holders(answer),
-        sends_top_logits=top_logits.FEATURE in messages.features_in(answer),
+        sends_top_logits=messages.TOP_LOGITS in messages.features_in(answer),
     )
     memory = tuple((_clamped_bytes(each["free_bytes"]), _clamped_bytes(each["total_bytes"])) for each in devices)
     cpus = tuple(index for index, each in enumerate(devices) if each["is_cpu"])

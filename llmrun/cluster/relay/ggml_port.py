@@ -1,10 +1,11 @@
 """This module reads ggml's requests for one worker, queues them on its link, and answers them as early as it can."""
 
 import functools
+import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import numpy as np
@@ -14,7 +15,7 @@ from llmrun.cluster.relay.link import Answer, Flush, Graph, Link, Part, Request,
 from llmrun.cluster.relay.model_files import ModelFiles
 from llmrun.cluster.relay.step_deadline import Work
 from llmrun.cluster.relay.tickets import Awaited, Call, Ticket, Tickets
-from llmrun.cluster.wire import top_logits
+from llmrun.cluster.wire import messages, top_logits
 from llmrun.errors import EngineError
 from llmrun.rpc import frames
 from llmrun.rpc.protocol import Command
@@ -92,19 +93,18 @@ class GgmlPort:
         head = frames.read(requests, frames.TENSOR_HEAD_BYTES)
         self._hold(frames.HEAD.pack(command, size_bytes) + head)
         data_bytes = size_bytes - len(head)
-        if self._files and command == Command.SET_TENSOR and not self._tickets.call:
-            self._write_weights(self._files, head, data_bytes, requests)
-            return
-        self._count_write(head, data_bytes)
         pieces = frames.pieces(requests, data_bytes)
         first = next(pieces, b"")
         if real_bytes := self._tickets.redeem(head, data_bytes, first):
+            self._count_write(head, data_bytes)
             self._held.append(real_bytes)
             for _ in pieces:  # the ticket's padding
                 pass
-        elif first:
-            self._hold(first)
-            for piece in pieces:
+        elif self._files and command == Command.SET_TENSOR:
+            self._write_weights(self._files, head, itertools.chain([first], pieces))
+        else:
+            self._count_write(head, data_bytes)
+            for piece in itertools.chain([first], pieces):
                 self._hold(piece)
 
     def _count_write(self, head: bytes, data_bytes: int) -> None:
@@ -116,11 +116,11 @@ class GgmlPort:
         if data_bytes >= _FENCE_BYTES:
             self._last_input = head[: frames.TENSOR_BYTES]
 
-    def _write_weights(self, files: ModelFiles, head: bytes, data_bytes: int, requests: frames.Readable) -> None:
+    def _write_weights(self, files: ModelFiles, head: bytes, pieces: Iterable[bytes]) -> None:
         tensor = frames.tensor_at(head)
         device = self._device_of_buffer.get(tensor.buffer, 0)
         (offset,) = frames.WRITE_OFFSET.unpack_from(head, frames.TENSOR_BYTES)
-        for piece in frames.pieces(requests, data_bytes):
+        for piece in pieces:
             if len(piece) < _MIN_CACHED_BYTES:
                 self._hold(piece)
             elif in_file := files.find(tensor.name, offset, piece):
@@ -161,7 +161,7 @@ class GgmlPort:
         number = self._tickets.next_number()
         row_bytes = 4 * call.vocabulary_size
         rows = size_bytes // row_bytes
-        can_cut = top_logits.FEATURE in self._link.features and call.vocabulary_size > 2 * TOP_LOGITS
+        can_cut = messages.TOP_LOGITS in self._link.features and call.vocabulary_size > 2 * TOP_LOGITS
         if not (call.wants_top_logits and can_cut):
             answer = self._ask(frames.request(Command.GET_TENSOR, body), size_bytes, call)
             return Ticket(number, answer, size_bytes, rows)

@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn
 from llmrun.cluster.relay.connection import Connection
 from llmrun.cluster.relay.model_files import FilePiece
 from llmrun.cluster.relay.step_deadline import StepDeadline, Work
-from llmrun.cluster.wire import weight_dedup
+from llmrun.cluster.wire import messages, weight_dedup
 from llmrun.rpc import frames
 
 _MAX_QUEUED_BYTES = 2**26  # beyond which ggml has to wait, as it would for the network
@@ -115,7 +115,7 @@ class Link:
         self._on_weights = on_weights
         self._stream: _PlainStream | weight_dedup.Sender = _PlainStream(connection.sendall)
         if features is not None:
-            self._stream = weight_dedup.Sender(connection.sendall, self._exchange, weight_dedup.FEATURE in features)
+            self._stream = weight_dedup.Sender(connection.sendall, self._exchange, messages.FILES_AND_ZLIB in features)
         self._changed = threading.Condition()
         self._queue: collections.deque[tuple[Sequence[Part], int]] = collections.deque()  # with the bytes held
         self._queued_bytes = 0

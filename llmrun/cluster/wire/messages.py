@@ -17,6 +17,10 @@ Message = dict[str, Any]
 
 HEARTBEAT_S = 1.0
 
+# A worker lists these as its features, if it can do more than the first release.
+TOP_LOGITS = "top_logits"  # it knows the commands of `top_logits`
+FILES_AND_ZLIB = "files_and_zlib"  # it knows the packets PLACES and DEFLATED of `weight_dedup`
+
 _TUNNEL_VERSION = 1  # Raising it makes clients refuse workers of earlier releases. An optional field needs no new one.
 _LENGTH_BYTES = 2
 _MAX_MESSAGE_BYTES = 2**16 - 1

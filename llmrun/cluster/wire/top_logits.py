@@ -11,8 +11,6 @@ import numpy as np
 from llmrun.rpc import frames
 from llmrun.types.logits import TOP_LOGITS, Logits, top
 
-FEATURE = "top_logits"  # that a worker lists if it knows these commands
-
 _READ = struct.Struct("<QQ")  # READ's request starts with its number, and that of the oldest read to keep
 _ROW = struct.Struct("<QQ")  # ROW's request: the number of a read, and the row's index in it
 _TOP = np.dtype([("tokens", "<u4", TOP_LOGITS), ("logits", "<f4", TOP_LOGITS)])

@@ -18,8 +18,6 @@ from typing import NamedTuple
 from llmrun.cluster.wire.weight_cache import WeightCache
 from llmrun.rpc.frames import PIECE_BYTES, Readable, read
 
-FEATURE = "packets_2"  # that a worker lists if it knows PLACES and DEFLATED
-
 _WINDOW_BYTES = 2**24
 _PLAIN_WINDOW_BYTES = 2**18  # A window without weights needs no round trip, so it is sent sooner.
 _PACKET_HEAD = struct.Struct("<BI")

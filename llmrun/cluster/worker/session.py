@@ -26,7 +26,7 @@ from llmrun.rpc.protocol import Command
 from llmrun.system.child_process import Child
 
 CLIENT_SILENCE_S = 30.0  # A client that is silent for this long loses its session, and so its memory.
-FEATURES = (top_logits.FEATURE, weight_dedup.FEATURE)
+FEATURES = (messages.TOP_LOGITS, messages.FILES_AND_ZLIB)
 
 # Only these reach ggml. `Command` leaves out those that link workers directly, which would go round the tunnel.
 _ALLOWED = frozenset(Command) - {Command.HELLO, Command.SET_TENSOR_HASH}
