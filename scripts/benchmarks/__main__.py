@@ -20,6 +20,7 @@ from benchmarks.placement import SPLITS, compare_placement
 from benchmarks.placement_sweep import CLUSTERS, sweep
 from benchmarks.prefix_cache import compare_conversations, compare_shared_prompt
 from benchmarks.reference import ensure_reference
+from benchmarks.relay_cost import measure_relay_cost
 from benchmarks.request_limits import measure_limits
 from benchmarks.structured_output import measure_structured_output
 from benchmarks.tunnel import measure_own_files, measure_tunnel
@@ -33,7 +34,7 @@ FORMAT_VERSION = 1  # of the file that --json writes
 
 _DEFAULT_LAPS = 6
 _PREFIX_WORKLOADS = {"shared": compare_shared_prompt, "turns": compare_conversations, "idle": compare_after_long_chat}
-_FEATURE_WORKLOADS = ("empty", "drafts", "tunnel", "own-files", "structure", "embedding", "limits")
+_FEATURE_WORKLOADS = ("empty", "drafts", "tunnel", "own-files", "relay", "structure", "embedding", "limits")
 _PLACEMENT_WORKLOADS = (*SPLITS, "sweep")
 _PIPELINE_WORKLOADS = {"pipeline": ROWS, "scaling": scaling.POINTS}
 
@@ -199,6 +200,8 @@ def _measure_model(model: str, programs: Path, flags: list[str], args: argparse.
         results["drafts"] = measure_draft_model(args.laps, rng)
     if "tunnel" in selected:
         results["tunnel"] = measure_tunnel(fetch_model(model), args.laps, rng)
+    if "relay" in selected and is_first_model:
+        results["relay"] = measure_relay_cost(args.laps)
     if "own-files" in selected:
         results["own-files"] = measure_own_files(fetch_model(model), args.laps)
     if "structure" in selected:
