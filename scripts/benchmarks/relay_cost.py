@@ -61,7 +61,7 @@ def _context(path: Path, is_relayed: bool, stack: contextlib.ExitStack) -> "Cont
     first, second = stack.enter_context(workers([None, None]))
     probed = probe([first, second])
     relay = Relay(probed, new_session("a benchmark", patience=1), on_failure=lambda _: None) if is_relayed else None
-    params = ModelParams(layers={first: 1, second: 1})
+    params = ModelParams(layers=((first, 1), (second, 1)))
     layout = resolve(params, all_devices(relay.workers if relay else probed), output=second)
     model = stack.enter_context(contextlib.closing(NativeModel(path, params, layout)))
     context = PipelinedContext(model, _PARAMS, relay) if relay else Context(model, _PARAMS)
