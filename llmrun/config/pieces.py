@@ -3,7 +3,7 @@
 _LEAST_TOKENS = 4
 # On a CPU, ggml's flash attention is several times slower for a step with fewer tokens than its tile. That shows only
 # deep in a context, which the steps that are timed at a load don't reach.
-_ATTENTION_TILE_TOKENS = 64
+ATTENTION_TILE_TOKENS = 64
 _DEEP_TOKENS = 512
 
 
@@ -12,7 +12,7 @@ def piece_sizes(unread_tokens: int, prompt_tokens: int, most_tokens: int) -> lis
 
     They are few, since each new size of step sends the workers another graph.
     """
-    is_tiled = prompt_tokens >= _DEEP_TOKENS and unread_tokens >= _ATTENTION_TILE_TOKENS
-    least_tokens = _ATTENTION_TILE_TOKENS if is_tiled else _LEAST_TOKENS
+    is_tiled = prompt_tokens >= _DEEP_TOKENS and unread_tokens >= ATTENTION_TILE_TOKENS
+    least_tokens = ATTENTION_TILE_TOKENS if is_tiled else _LEAST_TOKENS
     powers = (2**exponent for exponent in reversed(range(most_tokens.bit_length())))
     return [most_tokens, *(tokens for tokens in powers if least_tokens <= tokens < most_tokens)]

@@ -92,8 +92,14 @@ class PipelinePolicy:
         """Returns the largest piece that is nearly as quick as any."""
         if self._fixed_depth or not self._prompt_times:
             return max(sizes)
-        seconds = {}
-        for size in sizes:
-            timing = self._prompt_times.estimate(min(size, backlog_tokens))
-            seconds[size] = timing.latency_s + (math.ceil(backlog_tokens / size) - 1) * timing.interval_s
+        seconds = {size: self._prompt_s(backlog_tokens, size) for size in sizes}
         return max(size for size, each_s in seconds.items() if each_s <= _LEAST_PIECE_GAIN * min(seconds.values()))
+
+    def _prompt_s(self, tokens: int, piece_tokens: int) -> float:
+        """Estimates the time to read that many tokens in whole pieces and one odd one."""
+        whole_pieces, odd_tokens = divmod(tokens, piece_tokens)
+        if not whole_pieces:
+            return self._prompt_times.estimate(tokens).latency_s
+        piece = self._prompt_times.estimate(piece_tokens)
+        odd_s = self._prompt_times.estimate(odd_tokens).interval_s if odd_tokens else 0
+        return odd_s + piece.latency_s + (whole_pieces - 1) * piece.interval_s
