@@ -10,6 +10,7 @@ Logits: TypeAlias = NDArray[np.float32]  # one row, with a number for each token
 Indexes: TypeAlias = NDArray[np.intp]
 
 TOP_LOGITS = 256  # of each row, that a paired worker sends where the whole row isn't asked for
+TOP_ROW = np.dtype([("tokens", "<u4", TOP_LOGITS), ("logits", "<f4", TOP_LOGITS)])  # their form on the wire
 
 _LANES = 1024
 

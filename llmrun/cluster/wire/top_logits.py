@@ -9,13 +9,12 @@ import struct
 import numpy as np
 
 from llmrun.rpc import frames
-from llmrun.types.logits import TOP_LOGITS, Logits, top
+from llmrun.types.logits import TOP_LOGITS, TOP_ROW, Logits, top
 
 _READ = struct.Struct("<QQ")  # READ's request starts with its number, and that of the oldest read to keep
 _ROW = struct.Struct("<QQ")  # ROW's request: the number of a read, and the row's index in it
-_TOP = np.dtype([("tokens", "<u4", TOP_LOGITS), ("logits", "<f4", TOP_LOGITS)])
 
-TOP_ROW_BYTES = _TOP.itemsize
+TOP_ROW_BYTES = TOP_ROW.itemsize
 MAX_REQUEST_BYTES = _READ.size + frames.TENSOR_BYTES + frames.RANGE.size
 
 
@@ -36,7 +35,7 @@ def row_request(number: int, row: int) -> bytes:
 
 def fill_row(answer: bytes, row: int, logits: Logits) -> float:
     """Writes one row of READ's answer into `logits`, and returns a value that no missing logit exceeds."""
-    highest = np.frombuffer(answer, _TOP)[row]
+    highest = np.frombuffer(answer, TOP_ROW)[row]
     logits.fill(-np.inf)
     logits.put(highest["tokens"], highest["logits"], mode="clip")
     return float(highest["logits"][-1])
@@ -59,7 +58,7 @@ class KeptRows:
         rows = np.frombuffer(data, "<f4").reshape(-1, frames.tensor_at(request, _READ.size).row_length)
         self._rows = {each: kept for each, kept in self._rows.items() if each >= oldest_kept}
         self._rows[number] = rows
-        highest = np.zeros(len(rows), _TOP)
+        highest = np.zeros(len(rows), TOP_ROW)
         for index, logits in enumerate(rows):
             tokens = top(logits, TOP_LOGITS)
             # A row with a NaN is left as zeros. None of those is above the floor, so the client asks for the row.

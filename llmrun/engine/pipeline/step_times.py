@@ -1,6 +1,5 @@
 """Keeps the measured times of steps by their number of tokens, and estimates those of other sizes."""
 
-import bisect
 import collections
 import statistics
 
@@ -22,11 +21,10 @@ class StepTimes:
         self._samples: dict[int, collections.deque[StepTiming]] = {}
         self._typical: dict[int, StepTiming] = {}
         self._observed_at: dict[int, int] = {}
-        self._sizes: list[int] = []  # in ascending order
         self._steps = 0
 
     def __bool__(self) -> bool:
-        return bool(self._sizes)
+        return bool(self._typical)
 
     def observe(self, tokens: int, timing: StepTiming) -> None:
         self._steps += 1
@@ -34,7 +32,6 @@ class StepTimes:
             self._samples[tokens] = collections.deque(maxlen=_KEPT_SAMPLES)
             if self._like and self:  # a size's first step pays for what happens once, so the estimate counts too
                 self._samples[tokens].append(self.estimate(tokens))
-            bisect.insort(self._sizes, tokens)
         samples = self._samples[tokens]
         samples.append(timing)
         latency_s = statistics.median_low(each.latency_s for each in samples)
@@ -47,7 +44,7 @@ class StepTimes:
     def estimate(self, tokens: int) -> StepTiming:
         if tokens in self._typical:
             return self._typical[tokens]
-        nearest = min(self._sizes, key=lambda size: max(size / tokens, tokens / size))
+        nearest = min(sorted(self._typical), key=lambda size: max(size / tokens, tokens / size))
         known = self._typical[nearest]
         if self._like:
             latency_s = known.latency_s * self._like._latency_s(tokens) / self._like._latency_s(nearest)
@@ -59,18 +56,16 @@ class StepTimes:
         """Follows the line between the measured sizes on either side, or beyond them that from a far smaller size."""
         if tokens in self._typical:
             return self._typical[tokens].latency_s
-        index = bisect.bisect(self._sizes, tokens)
-        upper = self._sizes[min(index, len(self._sizes) - 1)]
+        upper = min((size for size in self._typical if size > tokens), default=max(self._typical))
         upper_s = self._typical[upper].latency_s
         # Two sizes that are close together would give a slope that is all noise.
         most_lower = tokens if tokens < upper else upper // 2
-        lower = max((size for size in self._sizes if size <= most_lower), default=None)
+        lower = max((size for size in self._typical if size <= most_lower), default=None)
         if lower is None:
             return float(upper_s * (tokens / upper) ** 0.5)
         slope = (upper_s - self._typical[lower].latency_s) / (upper - lower)
         return upper_s + (tokens - upper) * min(max(0.0, slope), upper_s / upper)
 
     def _forget(self) -> None:
-        for size in [size for size in self._sizes if self._steps - self._observed_at[size] >= _FORGETTING_STEPS]:
-            self._sizes.remove(size)
+        for size in [size for size in self._typical if self._steps - self._observed_at[size] >= _FORGETTING_STEPS]:
             del self._samples[size], self._typical[size], self._observed_at[size]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from llmrun.engine.pipeline.policy import MAX_DEPTH
 from llmrun.types.batch import StepTiming
 
-_LEAST_GAIN = 1.03  # a margin for what the estimates miss
+LEAST_GAIN = 1.03  # a margin for what the estimates miss
 
 
 class Chain(NamedTuple):
@@ -42,7 +42,7 @@ def best_chain(
                 later_step_s = max(cycle_s / depth, drafting_s(size))
                 rates[depth] = (1 + sum(chances)) / (first_drafting_s + cycle_s + later_steps * later_step_s)
         for depth, rate in rates.items():
-            if rate > _LEAST_GAIN * best_rate:
+            if rate > LEAST_GAIN * best_rate:
                 best = Chain(size, depth)
                 best_rate = rate
     return best

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from llmrun.engine.pipeline.policy import PipelinePolicy
 from llmrun.engine.request import Request
 from llmrun.engine.scheduled_step import ScheduledStep
-from llmrun.engine.spec_decode.chain import Chain, best_chain
+from llmrun.engine.spec_decode.chain import LEAST_GAIN, Chain, best_chain
 from llmrun.engine.spec_decode.cost_model import BatchShape, StepCostModel
 from llmrun.engine.spec_decode.proposer import Proposer
 from llmrun.types.batch import StepOutput
@@ -19,7 +19,6 @@ from llmrun.types.batch import StepOutput
 # The sizes that a step with drafts may have. Kernels are fast at these, a few sizes are soon measured, and each new
 # size costs a worker round trips.
 _STEP_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-_LEAST_GAIN = 1.03  # a margin for what the estimates miss
 _COMPARED_TOKENS = 4  # proposers are compared by a draft of this length
 _CHAIN_TOKENS = 128  # a chain is judged by this many of its guesses
 _HOPELESS_CHANCE = 0.05  # a step that is less likely to be of use isn't worth the workers' time
@@ -155,7 +154,7 @@ class SpeculationPolicy:
     def _best_count(self, shape: BatchShape, plain_s: float, ranked: _Ranked, offers: _Offers) -> int:
         """Returns how many of the ranked tokens to draft. Times are in plain steps, and rates in tokens for each."""
         costs = self._costs
-        best_rate = _LEAST_GAIN * shape.streams
+        best_rate = LEAST_GAIN * shape.streams
         best_count = 0
         for size in _STEP_SIZES:
             count = size - shape.streams

@@ -10,9 +10,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llmrun.planning.search.model_sizes import Block
+from llmrun.planning.search.model_sizes import Block, Sizes
+from llmrun.planning.search.placement import Setup
+from llmrun.planning.search.topology import Cluster
 
 Floats = NDArray[np.float64]
+
+
+class BlockCosts:
+    """Holds what the memory model and the time model both need to price a run of blocks under one setup."""
+
+    def __init__(self, sizes: Sizes, cluster: Cluster, setup: Setup) -> None:
+        self.sizes = sizes
+        self.cluster = cluster
+        self.setup = setup
+        self._blocks = block_columns(sizes.blocks)
+        self._experts_in_ram = np.arange(len(sizes.blocks)) < setup.cpu_experts
 
 
 @functools.lru_cache(8)

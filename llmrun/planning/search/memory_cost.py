@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llmrun.planning.search.block_sums import between, block_columns, graph_nodes, prefix_sums
+from llmrun.planning.search.block_sums import BlockCosts, between, graph_nodes, prefix_sums
 from llmrun.planning.search.model_sizes import MASK_BYTES_PER_CELL, Sizes, cache_shape
 from llmrun.planning.search.placement import Placement, Setup
 from llmrun.planning.search.topology import Cluster, Node
@@ -25,15 +25,11 @@ class Holding(NamedTuple):
     last: bool  # whether it is the last stage
 
 
-class MemoryCosts:
+class MemoryCosts(BlockCosts):
     """The memory model for one setup. `start` and `end` bound a run of blocks, and may be arrays."""
 
     def __init__(self, sizes: Sizes, cluster: Cluster, setup: Setup) -> None:
-        self.sizes = sizes
-        self.cluster = cluster
-        self.setup = setup
-        self._blocks = block_columns(sizes.blocks)
-        self._experts_in_ram = np.arange(len(sizes.blocks)) < setup.cpu_experts
+        super().__init__(sizes, cluster, setup)
         self._cache = cache_shape(sizes.window, setup.context, setup.ubatch_size, setup.sequences.total)
 
     def allows(self, node: Node, start: Any, end: Any, last: bool = False) -> Any:

@@ -22,7 +22,7 @@ from llmrun.config.pieces import piece_sizes
 from llmrun.planning.search.memory_cost import MemoryCosts
 from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement import Placement, Setup
-from llmrun.planning.search.step_time import StepTimes
+from llmrun.planning.search.step_time import TimeCosts
 from llmrun.planning.search.topology import Cluster, Node
 
 _COMPANY_USERS = 4
@@ -83,7 +83,7 @@ class Costs(MemoryCosts):
     def __init__(self, sizes: Sizes, cluster: Cluster, setup: Setup, workload: Workload | None = None) -> None:
         super().__init__(sizes, cluster, setup)
         self.workload = workload or Workload.typical(setup.context)
-        self._steps = StepTimes(sizes, cluster, setup)
+        self._steps = TimeCosts(sizes, cluster, setup)
         self._shares: dict[tuple[Schedule, str, int, int, bool], Share] = {}  # placements have most stages in common
         self._reply_depth = self.workload.prompt_tokens + self.workload.reply_tokens / 2
 

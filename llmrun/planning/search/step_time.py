@@ -4,17 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llmrun.planning.search.block_sums import Floats, between, block_columns, graph_nodes, prefix_sums
+from llmrun.planning.search.block_sums import BlockCosts, Floats, between, graph_nodes, prefix_sums
 from llmrun.planning.search.model_sizes import CELL_PADDING, MASK_BYTES_PER_CELL, Sizes
 from llmrun.planning.search.placement import Setup
 from llmrun.planning.search.topology import Cluster, Node
+from llmrun.types.logits import TOP_ROW
 
 SENT_BYTES_PER_NODE = 420  # of a graph on the wire, with the weights that the node names
 _MESSAGE_BYTES = 2500  # the headers of a step's small inputs
 _TOKEN_BYTES = 24  # a token's position and cell numbers
 _ENGINE_S = 3e-4  # to sample a token and start the next step
 _OFFLOAD_FROM_TOKENS = 32  # from this ubatch size on, ggml sends the host's weights to a local GPU to compute there
-_TOP_LOGITS_BYTES = 2048  # of a row, from a worker that sends only its highest logits
 
 
 class _Step(NamedTuple):
@@ -23,18 +23,14 @@ class _Step(NamedTuple):
     decodes: bool  # whether each token is another sequence's, so that they share no reading of the KV cache
 
 
-class StepTimes:
+class TimeCosts(BlockCosts):
     """The times for which steps keep a device busy. A worker's round trip is no part of them.
 
     `start` and `end` bound a run of blocks, and may be arrays.
     """
 
     def __init__(self, sizes: Sizes, cluster: Cluster, setup: Setup) -> None:
-        self.sizes = sizes
-        self.cluster = cluster
-        self.setup = setup
-        self._blocks = block_columns(sizes.blocks)
-        self._experts_in_ram = np.arange(len(sizes.blocks)) < setup.cpu_experts
+        super().__init__(sizes, cluster, setup)
         self._compute_sums: dict[tuple[str, _Step], Floats] = {}
 
     def decode_s(self, node: Node, start: Any, end: Any, users: int, depth: float) -> Any:
@@ -57,7 +53,7 @@ class StepTimes:
         seconds = output.nodes * node.speed.per_node + _products_s(node, rows, output.read_bytes, output.macs)
         row_bytes = self.sizes.logits_bytes
         if node.sends_top_logits:
-            row_bytes = min(row_bytes, _TOP_LOGITS_BYTES)
+            row_bytes = min(row_bytes, TOP_ROW.itemsize)
         return float(seconds + rows * row_bytes / node.link.down_bytes_per_s + _ENGINE_S)
 
     def _send_s(self, node: Node, tokens: int, depth: float) -> float:
