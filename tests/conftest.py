@@ -40,6 +40,9 @@ def home(tmp_path_factory):
         patch.setenv("OMP_WAIT_POLICY", "passive")  # threads that spin would starve the tests beside them
         # The test files that run side by side fill the cores. On tiny models, a second thread doubles the CPU time.
         patch.setenv("OMP_THREAD_LIMIT", "1")
+        # Timings would otherwise decide what later loads find cached, and which kernels they use.
+        patch.setenv("_LLMRUN_DISK_LEAST_S", "inf")
+        patch.setenv("_LLMRUN_NO_TUNING", "1")
         patch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
         unproxied = GIVEN.get("no_proxy") or GIVEN.get("NO_PROXY", "")  # the lower-case one wins
         patch.setenv("no_proxy", f"{unproxied},127.0.0.1,localhost")

@@ -12,7 +12,7 @@ from rich.text import Text
 from llmrun.cli.output import table_lines
 from llmrun.config.units import duration, size
 from llmrun.system.terminal import printable
-from llmrun.types.plans import DevicePlan, Plan, Predicted, Quant
+from llmrun.types.plans import DevicePlan, Plan, Predicted, Quant, drafter_noun
 
 _BAR_WIDTH = 32
 
@@ -50,7 +50,7 @@ def _lines(plan: Plan, ascii_only: bool) -> Iterator[Text | str]:
         yield ""
         title = str(device)
         if device.name == plan.draft_device:
-            title += ", with the draft model"
+            title += f", with the {drafter_noun(plan)}"
         yield Text(printable(title), "bold")
         yield from _bar(device, ascii_only)
     if plan.unused:

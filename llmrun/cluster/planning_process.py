@@ -15,11 +15,13 @@ from llmrun.types.workers import RelayConfig
 def plan(order: tuple[PlanJob, RelayConfig], report: Callable[[str | Error], None]) -> Plan:
     """Returns the plan. The loss of a worker is reported as progress, since the main thread is then stuck in C."""
     aligned_new.preload()  # before llama.cpp is loaded, so that the CPU is timed as the engine will run it
-    from llmrun.planning.planner import Planner
+    from llmrun.planning.drafter_choice import plan_with_drafter
+    from llmrun.planning.tuner import tuned
 
     job, config = order
     relay = Relay(job.workers, config, on_failure=report)
-    return Planner(replace(job, workers=relay.workers), report).plan()
+    job = replace(job, workers=relay.workers)
+    return tuned(job, plan_with_drafter(job, report), report)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Derives the parameters of a llama.cpp context from the options of a load."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from llmrun.config.heads import Head, HeadKind
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.rope import RopeOptions, given_rope_options
 from llmrun.config.sequences import Sequences, most_sequences
@@ -19,6 +20,7 @@ LAST = 3
 RANK = 4
 
 _ADAPTIVE_DRAFT_OUTPUTS = 64  # rows of logits for a step's drafts, when their length is not fixed
+_HEAD_UBATCH = 256  # a head is a few blocks, so smaller steps cost little time, and they halve its compute buffer
 
 
 class ModelTraits(Protocol):
@@ -48,6 +50,8 @@ class ContextParams:
     cache_type_v: str
     rope: RopeOptions = field(default_factory=RopeOptions)
     moe_cache_bytes: int = 0
+    threads_batch: int = 0  # for a step of several tokens; 0 is `threads`
+    snapshots: int = 0  # `n_rs_seq`
 
 
 def ubatch_of(options: LoadOptions) -> int:
@@ -95,6 +99,23 @@ def context_params_of(
         cache_type_v=options.cache_type_v,
         rope=RopeOptions(**given_rope_options(options)),
         moe_cache_bytes=options.moe_cache_mib * MIB,
+        threads_batch=options.threads_batch or 0,
+        snapshots=options.snapshots if outputs <= ubatch_size else 0,  # a later ubatch would overwrite them
+    )
+
+
+def head_params_of(target: ContextParams, head: Head) -> ContextParams:
+    """Returns the parameters of a head's context, which has a cell for each of the target's, and room for drafts."""
+    batch_size = max(target.outputs, min(target.ubatch_size, _HEAD_UBATCH))
+    return replace(
+        target,
+        context=target.context + target.outputs,
+        outputs=target.outputs if head.kind is HeadKind.DFLASH else target.sequences,
+        batch_size=batch_size,
+        ubatch_size=batch_size,
+        rope=RopeOptions() if head.kind in (HeadKind.EAGLE3, HeadKind.DFLASH) else target.rope,
+        moe_cache_bytes=0,
+        snapshots=0,
     )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmrun.config import checks, flag_parsers
+from llmrun.config.heads import Head
 from llmrun.config.model_params import PLACEMENT_OPTIONS, ModelParams, check_combination
 from llmrun.config.option import Flag, Group, option, options_of
 from llmrun.config.rope import ROPE_OPTIONS, RopeOptions, check_rope_options_agree
@@ -20,6 +21,7 @@ from llmrun.errors import ArgumentError
 
 MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
 MAX_CONTEXT_TOKENS = 2**24
+NO_DRAFT_MODEL = "none"
 
 _MAX_THREADS = 512  # GGML_MAX_N_THREADS
 _MAX_BATCH_TOKENS = 2**20
@@ -73,8 +75,13 @@ def _check_memory(name: str, value: object) -> tuple[tuple[str, int], ...]:
     )
 
 
-def _check_model_name(name: str, value: object) -> str:
-    return checks.c_text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+def _check_draft_model(name: str, value: object) -> str | None:
+    model = checks.c_text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return None if model == "auto" else model
+
+
+def _check_disk_cache(name: str, value: object) -> int:
+    return 0 if value is False or (isinstance(value, str) and value == "off") else parse_size(name, value)
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,22 @@ class LoadOptions(RopeOptions, TemplateOptions):
     )
     threads: int | None = option(
         Flag(
-            "-t", "--threads", type=int, parse=flag_parsers.threads, help="CPU threads; by default one per fast core."
+            "-t",
+            "--threads",
+            type=int,
+            parse=flag_parsers.threads,
+            help="CPU threads; by default chosen, up to one per fast core.",
+        ),
+        check=partial(checks.integer, low=1, high=_MAX_THREADS),
+        group=Group.COMPUTE,
+    )
+    threads_batch: int | None = option(
+        Flag(
+            "-tb",
+            "--threads-batch",
+            type=int,
+            parse=flag_parsers.threads,
+            help="CPU threads for steps of several tokens; by default those of `-t`, or chosen.",
         ),
         check=partial(checks.integer, low=1, high=_MAX_THREADS),
         group=Group.COMPUTE,
@@ -206,8 +228,14 @@ class LoadOptions(RopeOptions, TemplateOptions):
         group=Group.SPECULATION,
     )
     draft_model: str | None = option(
-        Flag("-md", "--model-draft", "--spec-draft-model", metavar="MODEL", help="A small model that drafts too."),
-        check=_check_model_name,
+        Flag(
+            "-md",
+            "--model-draft",
+            "--spec-draft-model",
+            metavar="auto|none|MODEL",
+            help="A draft head or a small model that drafts too; by default auto, which looks on disk.",
+        ),
+        check=_check_draft_model,
         group=Group.SPECULATION,
         is_path=True,
     )
@@ -215,6 +243,12 @@ class LoadOptions(RopeOptions, TemplateOptions):
         Flag("--draft-context", type=int, help="Tokens in the draft model's KV pool; by default 8192."),
         check=partial(checks.integer, low=1, high=MAX_CONTEXT_TOKENS),
         group=Group.SPECULATION,
+    )
+    # In bytes, and 0 for none.
+    disk_cache: int | None = option(
+        Flag("--disk-cache", metavar="SIZE|off", help="The most disk for the prefixes of prompts; by default 10G."),
+        check=_check_disk_cache,
+        group=Group.COMPUTE,
     )
     idle_empty: float | None = option(
         Flag("--idle-empty", type=float, metavar="SECONDS", help="Empty the device cache when idle that long."),
@@ -238,9 +272,19 @@ class LoadOptions(RopeOptions, TemplateOptions):
         group=Group.WORKERS,
     )
 
+    # No user sets the remaining fields. The library sets the first, and the planner the others.
+    model_folders: tuple[Path, ...] = ()  # those of `models_dir`, in which a draft model may be found
+    head: Head | None = None
+    snapshots: int = 0  # `n_rs_seq`: the draft tokens that a recurrent state can undo by itself
+
     @property
     def speculates(self) -> bool:
         return self.spec != "off" and self.draft_tokens != 0
+
+    @property
+    def named_draft(self) -> str | None:
+        """Returns the draft model or head that the user has named, if any."""
+        return None if self.draft_model == NO_DRAFT_MODEL else self.draft_model
 
 
 OPTIONS = options_of(LoadOptions) | PLACEMENT_OPTIONS
@@ -277,7 +321,7 @@ def load_options(params: ModelParams | None, keywords: Mapping[str, Any]) -> Loa
 def without_model_options(options: LoadOptions) -> LoadOptions:
     """Returns the options for a model other than the one that they were given for, such as its draft model."""
     unscaled: dict[str, Any] = dict.fromkeys(ROPE_OPTIONS)
-    return replace(options, lora=(), moe_cache_mib=0, **unscaled)
+    return replace(options, lora=(), moe_cache_mib=0, head=None, snapshots=0, **unscaled)
 
 
 def _placement(params: ModelParams, given: Mapping[str, Any]) -> ModelParams:
@@ -306,8 +350,8 @@ def _check_options_agree(options: LoadOptions) -> None:
             f"ubatch_size {options.ubatch_size} is larger than batch_size {options.batch_size}, of which it is a part. "
             "Raise the batch size (-b), or leave it out."
         )
-    if options.draft_context and not options.draft_model:
+    if options.draft_context and not options.named_draft:
         raise ArgumentError("draft_context is for a draft model. Give one with draft_model (-md), or leave it out.")
-    if not options.speculates and (options.draft_tokens or options.draft_model):
+    if not options.speculates and (options.draft_tokens or options.named_draft):
         given_too = "draft_tokens" if options.draft_tokens else "draft_model (-md)"
         raise ArgumentError(f"{given_too} has no effect with speculation off. Leave one of them out.")

@@ -1,5 +1,6 @@
 """Declares the placement options, which say where a model's tensors go. They mirror `llama_model_params`."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -133,6 +134,12 @@ class ModelParams:
         check=placement_checks.metadata_overrides,
         group=Group.MODEL,
     )
+    repack: bool | None = option(
+        Flag("--repack", type=bool, help="Rearrange the CPU's weights for its kernels; by default chosen."),
+        Flag("--no-repack", dest="no_repack", type=bool, parse=operator.not_, help="Leave them as the file has them."),
+        check=checks.flag,
+        group=Group.TENSORS,
+    )
 
     def __post_init__(self) -> None:
         # Checking here leaves no way, builder or constructor, to hold a bad value.
@@ -189,6 +196,10 @@ class ModelParams:
     def with_metadata_overrides(self, overrides: Mapping[str, MetadataValue]) -> Self:
         """Replaces values in the GGUF header."""
         return self._with(metadata_overrides=overrides)
+
+    def with_repack(self, repack: bool | None) -> Self:
+        """Sets whether the CPU's weights are rearranged for its kernels. None leaves that to the planner."""
+        return self._with(repack=repack)
 
     def _with(self, **change: Any) -> Self:
         return replace(self, **change)

@@ -35,6 +35,7 @@ def main(parent: Parent) -> NoReturn:
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     _start_thread(parent, take_commands)
     engine.loop.run()
+    leave(0)
 
 
 def _start_thread(parent: Parent, function: Callable[[], NoReturn]) -> None:

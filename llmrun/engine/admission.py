@@ -110,6 +110,7 @@ class Admission:
 
     def _start(self, request: Request, match: Match) -> None:
         slot = self._cache.acquire(match)
+        slot.is_private = not request.cache_prompt
         self.running[request] = slot
         self.has_running_changed = True
         request.start(len(slot.keys))

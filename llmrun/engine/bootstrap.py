@@ -9,19 +9,26 @@ from llmrun.engine.controls import Controls
 from llmrun.engine.core import EngineCore
 from llmrun.engine.generation_inputs import GenerationInputs
 from llmrun.engine.input_processor import InputProcessor
+from llmrun.engine.kv.disk_cache import DEFAULT_BYTES, DiskCache
+from llmrun.engine.kv.disk_identity import identity_of
+from llmrun.engine.kv.disk_saver import DiskSaver
 from llmrun.engine.kv.host_cache import CopyCosts, HostCache
 from llmrun.engine.kv.offload import KVOffload
 from llmrun.engine.kv.pool import KVPool
 from llmrun.engine.kv.prefix_cache import PrefixCache
 from llmrun.engine.loop import EngineLoop, Work
 from llmrun.engine.model_loader import Loaded, LoadedModel, load_models
+from llmrun.engine.model_runner import ModelRunner
 from llmrun.engine.output_buffer import Emit, OutputBuffer
 from llmrun.engine.pooling.embedding import EmbeddingLoop
 from llmrun.engine.pooling.inputs import PoolingInputs
 from llmrun.engine.prefill_budget import PrefillBudget
-from llmrun.engine.protocol import Embed, Generate, Load, Ready
+from llmrun.engine.protocol import Embed, Generate, Load, Ready, Unsaved
 from llmrun.engine.scheduler import Scheduler
 from llmrun.engine.spec_decode.draft_model import DraftModelProposer
+from llmrun.engine.spec_decode.head import HeadProposer
+from llmrun.engine.spec_decode.head_cache import HeadCache
+from llmrun.engine.spec_decode.head_steps import head_steps
 from llmrun.engine.spec_decode.jump_forward import JumpForwardProposer
 from llmrun.engine.spec_decode.ngram import NgramProposer
 from llmrun.engine.spec_decode.policy import SpeculationPolicy
@@ -29,6 +36,7 @@ from llmrun.engine.spec_decode.proposer import Proposer
 from llmrun.errors import Error
 from llmrun.native.devices import free_bytes
 from llmrun.native.memory import CacheMemory
+from llmrun.store.gguf_header import Header
 from llmrun.system.paths import cache_folder
 from llmrun.types.devices import CPU, find
 
@@ -68,7 +76,7 @@ def start(load: Load, emit: Callable[[object], None], on_failure: Callable[[Erro
         pooling_inputs = PoolingInputs(model.vocabulary, load.header, max_length)
         return engine_of(_embedding_loop(loaded, emit), pooling_inputs.prepare)
     generation_inputs = GenerationInputs(model.vocabulary, max_length, emit)
-    return engine_of(_generating_loop(loaded, emit), generation_inputs.prepare)
+    return engine_of(_generating_loop(loaded, load.header, emit), generation_inputs.prepare)
 
 
 def _embedding_loop(loaded: Loaded, emit: Emit) -> EmbeddingLoop:
@@ -80,10 +88,12 @@ def _embedding_loop(loaded: Loaded, emit: Emit) -> EmbeddingLoop:
     return EmbeddingLoop(context, memory, context.params.sequences, step_tokens, OutputBuffer(emit))
 
 
-def _generating_loop(loaded: Loaded, emit: Emit) -> EngineCore:
+def _generating_loop(loaded: Loaded, header: Header, emit: Callable[[object], None]) -> EngineCore:
     target = loaded.target
     params = target.context.params
-    proposers = _proposers(loaded)
+    head_cache = _head_cache(target)
+    runner: ModelRunner = head_cache or target.context
+    proposers = _proposers(loaded, head_cache)
     speculation = SpeculationPolicy(
         proposers,
         loaded.pipeline,
@@ -92,9 +102,11 @@ def _generating_loop(loaded: Loaded, emit: Emit) -> EngineCore:
         recomputes=target.model.recurrent,
     )
     memory = _cache_memory(loaded)
-    prefill_budget = PrefillBudget()
+    predicted = loaded.plan.predicted
+    prefill_budget = PrefillBudget(1 / predicted.prefill_tokens_per_s if predicted else 0)
     costs = CopyCosts(memory.copy_time.seconds, lambda: prefill_budget.prompt_token_s)
-    cache = _prefix_cache(target, costs, _host_cache_bytes(loaded), drafts=bool(proposers))
+    disk = _disk_cache(loaded, header)
+    cache = _prefix_cache(target, runner, costs, _host_cache_bytes(loaded), bool(proposers), disk)
     scheduler = Scheduler(
         cache,
         loaded.pipeline,
@@ -102,16 +114,36 @@ def _generating_loop(loaded: Loaded, emit: Emit) -> EngineCore:
         budget=params.batch_size,
         checkpoints=_needs_checkpoints(target),
         outputs=params.outputs,
-        wants_hidden=speculation.wants_hidden,
         attends_to_idle_cells=target.context.kind.attends_to_idle_cells,
     )
     offload = KVOffload(memory, cache, scheduler, speculation, cache_folder())
-    return EngineCore(
-        target.context, scheduler, speculation, loaded.pipeline, offload, OutputBuffer(emit), prefill_budget
-    )
+    saver = None
+    if disk:
+        saver = DiskSaver(disk, cache, runner, costs, _needs_checkpoints(target), lambda is_due: emit(Unsaved(is_due)))
+    output_buffer = OutputBuffer(emit)
+    return EngineCore(runner, scheduler, speculation, loaded.pipeline, offload, output_buffer, prefill_budget, saver)
 
 
-def _proposers(loaded: Loaded) -> list[Proposer]:
+def _head_cache(target: LoadedModel) -> HeadCache | None:
+    if not (target.head and target.head.model.head):
+        return None
+    model = target.head.model
+    context = target.head.context
+    steps = head_steps(target.head.model.head, context, model.mask_token)
+    cache = HeadCache(target.context, steps, context.params.sequences, context.params.batch_size, model.input_width)
+    cache.warm_up()
+    return cache
+
+
+def _disk_cache(loaded: Loaded, header: Header) -> DiskCache | None:
+    options = loaded.plan.recipe.options
+    most_bytes = DEFAULT_BYTES if options.disk_cache is None else options.disk_cache
+    if not most_bytes:
+        return None
+    return DiskCache(header.path, identity_of(header, options, loaded.target.context.state_format), most_bytes)
+
+
+def _proposers(loaded: Loaded, head_cache: HeadCache | None) -> list[Proposer]:
     """Lists the sources of draft tokens. Of two whose offers are equally good, the earlier is taken."""
     options = loaded.plan.recipe.options
     proposers: list[Proposer] = []
@@ -119,11 +151,13 @@ def _proposers(loaded: Loaded) -> list[Proposer]:
     if options.speculates and (loaded.target.model.shares_cells or options.draft_tokens):
         proposers.append(JumpForwardProposer())
         proposers.append(NgramProposer(offers_unlikely=bool(options.draft_tokens)))
+    if head_cache and options.head:
+        proposers.append(HeadProposer(head_cache, options.head.most_tokens))
     if draft := loaded.draft:
         proposers.append(
             DraftModelProposer(
                 draft.context,
-                _prefix_cache(draft, _NO_COSTS, host_bytes=0, drafts=True),
+                _prefix_cache(draft, draft.context, _NO_COSTS, host_bytes=0, drafts=True),
                 budget=draft.context.params.batch_size,
                 vocabulary_size=min(draft.model.vocabulary_size, loaded.target.model.vocabulary_size),
                 checkpoints=_needs_checkpoints(draft),
@@ -132,10 +166,17 @@ def _proposers(loaded: Loaded) -> list[Proposer]:
     return proposers
 
 
-def _prefix_cache(loaded: LoadedModel, costs: CopyCosts, host_bytes: int, drafts: bool) -> PrefixCache:
-    context = loaded.context
-    pool = KVPool(context, context.params.sequences, context.params.context)
-    host = HostCache(pool, context, costs, host_bytes, _needs_checkpoints(loaded), loaded.model.window)
+def _prefix_cache(
+    loaded: LoadedModel,
+    runner: ModelRunner,
+    costs: CopyCosts,
+    host_bytes: int,
+    drafts: bool,
+    disk: DiskCache | None = None,
+) -> PrefixCache:
+    params = loaded.context.params
+    pool = KVPool(runner, params.sequences, params.context)
+    host = HostCache(pool, runner, costs, host_bytes, _needs_checkpoints(loaded), loaded.model.window, disk)
     return PrefixCache(pool, host, rollbacks=drafts and loaded.model.recurrent)
 
 
@@ -155,5 +196,7 @@ def _needs_checkpoints(loaded: LoadedModel) -> bool:
 
 def _cache_memory(loaded: Loaded) -> CacheMemory:
     holders = {find(device.name, loaded.devices): device for device in loaded.plan.devices}
+    if (head := loaded.target.head) and head.model.head:
+        return CacheMemory(loaded.target.context, holders, head.context, head.model.head.kind.keeps_cells)
     draft_context = loaded.draft.context if loaded.draft else None
     return CacheMemory(loaded.target.context, holders, draft_context)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from llmrun.engine.kv.disk_saver import DiskSaver
 from llmrun.engine.kv.offload import KVOffload
 from llmrun.engine.loop import EngineLoop
 from llmrun.engine.model_runner import ModelRunner
@@ -19,6 +20,8 @@ from llmrun.engine.spec_decode.policy import SpeculationPolicy
 from llmrun.types.batch import StepHandle, StepOutput
 
 _QUICK_DRAFT_TOKENS = 8  # a step with more may take far longer than a plain one
+_IDLE_S = 1.0  # before prefixes go to the disk. A request that comes sooner would have to wait for the copy.
+_DISK_POLL_S = 0.02
 
 
 class _InFlight(NamedTuple):
@@ -43,6 +46,7 @@ class EngineCore(EngineLoop[Sequence[Request]]):
         offload: KVOffload,
         output_buffer: OutputBuffer,
         prefill_budget: PrefillBudget,
+        saver: DiskSaver | None = None,
     ) -> None:
         super().__init__(output_buffer)
         self._runner = runner
@@ -51,6 +55,8 @@ class EngineCore(EngineLoop[Sequence[Request]]):
         self._pipeline = pipeline
         self._offload = offload
         self.prefill_budget = prefill_budget
+        self._saver = saver
+        self._last_step_at = 0.0
         self._in_flight: collections.deque[_InFlight] = collections.deque()
         self._was_awaited = True  # whether the devices are known to have finished the last step
 
@@ -61,6 +67,21 @@ class EngineCore(EngineLoop[Sequence[Request]]):
     def drain(self) -> None:
         while self._in_flight:
             self._finish_oldest()
+
+    def _idle(self) -> None:
+        if not (self._saver and self._saver.is_due):
+            self._wait_for_message()
+            return
+        self._output_buffer.flush()
+        if not self._take_message(max(_DISK_POLL_S, self._last_step_at + _IDLE_S - time.perf_counter())):
+            self._saver.advance()
+
+    def _quit(self) -> None:
+        if self._saver and self._saver.is_due:
+            self.drain()
+            self._scheduler.retract()
+            self._saver.finish()
+        super()._quit()
 
     def _step(self) -> None:
         if not self._is_oldest_ready and not self._submit_next():
@@ -95,7 +116,10 @@ class EngineCore(EngineLoop[Sequence[Request]]):
     def _finish_oldest(self) -> None:
         step, handle, submitted_at = self._in_flight.popleft()
         output = handle.borrow()
-        self._observe(step, output, time.perf_counter() - submitted_at)
+        self._last_step_at = time.perf_counter()
+        self._observe(step, output, self._last_step_at - submitted_at)
+        if self._saver:
+            self._saver.note_step(step.cells)
         events = self._scheduler.update_from_output(step, output)
         self._output_buffer.add(events)
         if step.has_prompt or _ends_a_choice(events):  # a first token and a last one never wait
@@ -105,7 +129,7 @@ class EngineCore(EngineLoop[Sequence[Request]]):
         """Tells the policies what a step cost. Its own timing, where it has one, leaves out its wait for others."""
         timing = output.timing
         seconds = timing.latency_s if timing else elapsed_s
-        self._speculation.observe(step, output, seconds)
+        self._speculation.observe(step, seconds)
         self._was_awaited = bool(timing) or len(output.logits) > 0
         if step.has_prompt:
             self.prefill_budget.observe(step.cells, seconds, self._was_awaited, timing.stages if timing else 1)
@@ -123,6 +147,8 @@ class EngineCore(EngineLoop[Sequence[Request]]):
         return self._offload.is_released
 
     def release_memory(self) -> None:
+        if self._saver:
+            self._saver.finish()
         self._offload.release(self.prefill_budget.prompt_token_s)
 
     def take_memory(self) -> None:
@@ -130,6 +156,8 @@ class EngineCore(EngineLoop[Sequence[Request]]):
 
     def flush_cache(self) -> None:
         self._offload.flush()
+        if self._saver:
+            self._saver.flush()
 
     def retract(self) -> None:
         self._scheduler.retract()

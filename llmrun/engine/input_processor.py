@@ -7,7 +7,7 @@ from typing import Generic
 from llmrun.engine.controls import Controls
 from llmrun.engine.loop import EngineLoop, Work
 from llmrun.engine.output_buffer import Emit
-from llmrun.engine.protocol import Answer, Cancel, Command, Detokenize, Embed, Failed, Generate, Tokenize
+from llmrun.engine.protocol import Answer, Cancel, Command, Detokenize, Embed, Failed, Generate, Quit, Tokenize
 from llmrun.errors import EngineError, Error
 from llmrun.native.vocabulary import Vocabulary
 
@@ -65,6 +65,8 @@ class InputProcessor(Generic[Work]):
                 case Cancel():
                     self._deferred.discard(id)
                     self._loop.cancel(id)
+                case Quit():
+                    self._loop.quit()
                 case Tokenize():
                     self._emit([(id, Answer(self._tokenize(command)))])
                 case Detokenize(tokens, as_pieces=True):

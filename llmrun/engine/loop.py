@@ -3,7 +3,7 @@
 import abc
 import queue
 from collections.abc import Callable
-from typing import Generic, NoReturn, TypeVar
+from typing import Generic, TypeVar
 
 from llmrun.engine.output_buffer import OutputBuffer
 from llmrun.engine.protocol import Answer, Failed, SlotReport
@@ -15,15 +15,16 @@ Work = TypeVar("Work")  # a request, as the input processor has prepared it for 
 class EngineLoop(abc.ABC, Generic[Work]):
     """Runs steps on the decode thread for as long as there is work.
 
-    Any thread may call `submit`, `cancel` and `call`. They put a message in the inbox, which takes effect before the
-    next step. All other methods are for the decode thread, between steps. Those that free or
-    forget cells need a `drain` first.
+    Any thread may call `submit`, `cancel`, `call` and `quit`. They put a message in the inbox, which takes effect
+    before the next step. All other methods are for the decode thread, between steps. Those that free or forget cells
+    need a `drain` first.
     """
 
     def __init__(self, output_buffer: OutputBuffer) -> None:
         self._output_buffer = output_buffer
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.paused = False
+        self._has_quit = False
 
     def submit(self, work: Work) -> None:
         self._inbox.put(lambda: self._add(work))
@@ -31,6 +32,10 @@ class EngineLoop(abc.ABC, Generic[Work]):
     def cancel(self, id: int) -> None:
         """Drops a request without an event. An id that is not open is ignored."""
         self._inbox.put(lambda: self._abort(id))
+
+    def quit(self) -> None:
+        """Has `run` return, once what should outlive the process has been saved."""
+        self._inbox.put(self._quit)
 
     def call(self, id: int, function: Callable[[], object]) -> None:
         """Runs the function on the decode thread, and answers that id with what it returns or raises."""
@@ -48,12 +53,12 @@ class EngineLoop(abc.ABC, Generic[Work]):
     def has_work(self) -> bool:
         return not (self.paused or self.is_idle)
 
-    def run(self) -> NoReturn:
-        while True:
+    def run(self) -> None:
+        while not self._has_quit:
             if not self.has_work:
-                self._wait_for_message()
+                self._idle()
             self.take_messages()
-            if self.has_work:
+            if self.has_work and not self._has_quit:
                 self.step()
 
     def take_messages(self) -> None:
@@ -77,14 +82,27 @@ class EngineLoop(abc.ABC, Generic[Work]):
     def drain(self) -> None:
         """Waits for the steps in flight, and sends the events that follow from them."""
 
+    def _quit(self) -> None:
+        self._has_quit = True
+
+    def _idle(self) -> None:
+        """Passes some time in which there is no work."""
+        self._wait_for_message()
+
     def _wait_for_message(self, holding_s: float = 0) -> None:
         """Carries out the next message. Events that are held back are sent if none has come within `holding_s`."""
-        try:
-            message = self._inbox.get(timeout=holding_s)
-        except queue.Empty:
+        if not self._take_message(holding_s):
             self._output_buffer.flush()
-            message = self._inbox.get()
+            self._take_message(None)
+
+    def _take_message(self, timeout_s: float | None) -> bool:
+        """Carries out the next message, and returns False if none comes in that time."""
+        try:
+            message = self._inbox.get(timeout=timeout_s)
+        except queue.Empty:
+            return False
         message()
+        return True
 
     def _wake(self) -> None:
         """Ends a wait for a message. Any thread may call it."""

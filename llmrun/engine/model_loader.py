@@ -1,13 +1,14 @@
-"""Loads a model and its draft model as the plan says, and checks the plan against what the devices really take."""
+"""Loads a model and its drafter as the plan says, and checks the plan against what the devices really take."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from llmrun.cluster.relay.model_files import ModelFiles
 from llmrun.cluster.relay.relay import Relay
-from llmrun.config.context_params import context_params_of
+from llmrun.config.context_params import ContextParams, context_params_of, head_params_of
 from llmrun.config.units import size
 from llmrun.engine.pipeline.policy import PipelinePolicy
 from llmrun.engine.pipeline.warm_up import measured_policy
@@ -16,6 +17,7 @@ from llmrun.errors import Error, OutOfMemoryError
 from llmrun.native.context import Context
 from llmrun.native.devices import all_devices, prepare_for
 from llmrun.native.dry_run import DryModel
+from llmrun.native.head_model import load_head
 from llmrun.native.load_log import LoadLog
 from llmrun.native.log import recording
 from llmrun.native.model import NativeModel
@@ -39,6 +41,7 @@ class LoadedModel:
 
     model: NativeModel
     context: Context
+    head: "LoadedModel | None" = None
 
 
 @dataclass(frozen=True)
@@ -97,18 +100,30 @@ def load_models(load: Load, on_weights: Callable[[WeightsSent], None], on_failur
 def _load_target(load: Load, devices: Sequence[Device], relay: Relay | None) -> LoadedModel:
     recipe = load.plan.recipe
     options = recipe.options
-    layout = resolve(options.params, devices, recipe.output, load.header.is_tied)
+    layout = resolve(options.params, devices, recipe.output, load.header.is_tied, bool(options.head))
     if relay:
         _check_on_real_devices(load, layout, devices)
-    model = NativeModel(load.header.path, options.params, layout, options.lora, pooling=load.header.pooling)
+    model = NativeModel(
+        load.header.path, options.params, layout, options.lora, pooling=load.header.pooling, head=options.head
+    )
     params = context_params_of(options, load.plan.context, model, recipe.sequences)
     if model.pooling:
         return LoadedModel(model, Pooler(model, params))
+    has_workers = any(device.worker for device in layout.devices)
     # In split mode "tensor", all workers compute each layer together, so there are no stages.
-    has_stages = any(device.worker for device in layout.devices) and options.params.split_mode != "tensor"
-    if relay and has_stages and load.uses_tickets:
-        return LoadedModel(model, PipelinedContext(model, params, relay))
-    return LoadedModel(model, Context(model, params))
+    step_relay = relay if has_workers and options.params.split_mode != "tensor" and load.uses_tickets else None
+
+    def context_of(model: NativeModel, params: ContextParams, target: Context | None = None) -> Context:
+        return PipelinedContext(model, params, step_relay, target) if step_relay else Context(model, params, target)
+
+    if not options.head:
+        return LoadedModel(model, context_of(model, params))
+    if has_workers and not step_relay:  # only a PipelinedContext knows when a worker has forgotten its graph
+        os.environ["LLAMA_GRAPH_REUSE_DISABLE"] = "1"
+    head_model = load_head(model, options.head, options.params)
+    context = context_of(model, params)
+    head_context = context_of(head_model, head_params_of(params, options.head), context)
+    return LoadedModel(model, context, LoadedModel(head_model, head_context))
 
 
 def _load_draft(header: Header, draft: Draft, devices: Sequence[Device]) -> LoadedModel:
@@ -122,7 +137,10 @@ def _load_draft(header: Header, draft: Draft, devices: Sequence[Device]) -> Load
 
 def _real_sizes(loaded: LoadedModel, devices: Sequence[Device]) -> tuple[DevicePlan, ...]:
     log = loaded.model.log + loaded.context.log
-    return LoadLog(log, loaded.model.layout, find(CPU, devices), loaded.context.params).devices()
+    sizes = LoadLog(log, loaded.model.layout, find(CPU, devices), loaded.context.params)
+    if head := loaded.head:
+        sizes.add_log(head.model.log + head.context.log, head.context.params)
+    return sizes.devices()
 
 
 def _check_on_real_devices(load: Load, layout: Layout, devices: Sequence[Device]) -> None:
@@ -131,7 +149,7 @@ def _check_on_real_devices(load: Load, layout: Layout, devices: Sequence[Device]
     The plan was sized on stub workers, and a real worker's GPU may pad tensors or want more scratch memory.
     """
     options = load.plan.recipe.options
-    with DryModel(load.header, options.params, layout, find(CPU, devices)) as dry:
+    with DryModel(load.header, options.params, layout, find(CPU, devices), options.head) as dry:
         footprint = dry.footprint(context_params_of(options, load.plan.context, dry.model, load.plan.recipe.sequences))
     _check_budgets(load.plan, footprint.devices, _DRY_RUN_ERROR)
 

@@ -19,6 +19,10 @@ class ModelRunner(Protocol):
     def has_partial_states(self) -> bool:
         """Tells whether `save` may be asked for a partial state."""
 
+    @property
+    def snapshots(self) -> int:
+        """Returns the most tokens that `undo` can take back, which is 0 on all but some recurrent models."""
+
     def submit(self, batch: Batch) -> StepHandle:
         """Starts a step. Steps are computed in the order in which they were submitted."""
 
@@ -30,6 +34,16 @@ class ModelRunner(Protocol):
 
     def rewind(self, sequence: int, to: int) -> bool:
         """Keeps a sequence's first `to` cells. If the model can't, it returns False and changes nothing."""
+
+    def undo(self, sequence: int, to: int) -> bool:
+        """Takes a recurrent sequence back to `to` cells by a snapshot. If it has none, it returns False.
+
+        It has them only until the next step, and only if all spans of its step were equally long. The first cell of
+        its span stays.
+        """
+
+    def is_quick_to_fork(self, sequence: int) -> bool:
+        """Tells whether `fork` would copy nothing. It copies a state that has been undone and has had no step since."""
 
     def fork(self, source: int, target: int) -> None:
         """Lets the empty sequence `target` share the cells of `source`."""

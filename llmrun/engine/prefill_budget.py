@@ -13,7 +13,8 @@ _STALL_IN_LEAST_STEPS = 2.2
 class PrefillBudget:
     """Learns from the steps that read prompts. `tokens` is the most that the next shared step may have."""
 
-    def __init__(self) -> None:
+    def __init__(self, predicted_token_s: float = 0) -> None:
+        self._predicted_token_s = predicted_token_s
         self.tokens = _LEAST_TOKENS  # a power of two, since each new size of step costs a worker round trips
         self._least_step_s = 0.0
         self._prompt_tokens = 0
@@ -21,8 +22,8 @@ class PrefillBudget:
 
     @property
     def prompt_token_s(self) -> float:
-        """Returns the mean time that a token of a prompt has taken."""
-        return self._prompt_s / max(1, self._prompt_tokens)
+        """Returns the mean time that a token of a prompt has taken, or before any has, the predicted one."""
+        return self._prompt_s / self._prompt_tokens if self._prompt_tokens else self._predicted_token_s
 
     def observe_wait(self, seconds: float) -> None:
         """Counts a wait between steps for one that was not awaited, as when a checkpoint is copied after it."""

@@ -140,8 +140,19 @@ class ReportSlots:
     """Asks what is running. The answer has a SlotReport for each choice that has a slot, oldest first."""
 
 
+@dataclass(frozen=True)
+class Quit:
+    """Asks the engine to write what is worth it to the disk cache, and then to end. It has no answer."""
+
+
 Control = FlushCache | EmptyDeviceCache | Pause | Resume | ReportMemory | ReportSlots
-Command = Generate | Embed | Tokenize | Detokenize | Cancel | Control
+Command = Generate | Embed | Tokenize | Detokenize | Cancel | Quit | Control
+
+
+class Unsaved(NamedTuple):
+    """Comes between lists of events, and says whether from now on the engine should get a Quit before it is killed."""
+
+    is_likely: bool
 
 
 class Accepted(NamedTuple):

@@ -130,7 +130,7 @@ class Request:
             self._cached_tokens = min(cached_tokens, self.prompt_length)
         self.may_reuse = not self.is_scoring  # from now on the cells are its own, whatever `cache_prompt` says
 
-    def span(self, sequence: int, start: int, end: int, draft: Sequence[int], wants_hidden: bool) -> Span:
+    def span(self, sequence: int, start: int, end: int, draft: Sequence[int]) -> Span:
         """Returns the span that computes its cells from `start` to `end`, and then the draft, which joins `guesses`."""
         inputs = self.tokens[start:end]
         inputs += draft
@@ -145,7 +145,7 @@ class Request:
         is_steered = self._budget is not None and self._budget.is_spent
         needs_whole_rows = self._sampling.logprobs or self.is_scoring or is_steered
         top_logits_suffice = self._sampler.top_logits_suffice and not needs_whole_rows
-        return Span(sequence, start, inputs, outputs, None, wants_hidden, top_logits_suffice)
+        return Span(sequence, start, inputs, outputs, None, None, top_logits_suffice)
 
     def update_from_logits(self, span: Span, rows: Rows, cuts: Sequence[RowCut | None] = ()) -> list[Step | Failed]:
         """Takes the rows of its oldest span in flight, which it may change, and returns an event for each token.
@@ -183,7 +183,9 @@ class Request:
         return self._append(token, logprob)
 
     def guess(self, logits: Logits, ahead: int) -> int:
-        """Returns what it would draw from a draft model's logits, that many tokens after the next."""
+        """Returns what it would draw from a drafter's logits, that many tokens after the next. It changes them."""
+        if len(logits) == self._vocabulary.size:
+            self._sampler.process_draft(logits, ahead)
         return self._sampler.draw(logits, len(self.tokens) + ahead)
 
     def _append(self, token: int, logprob: Logprob | None) -> Step:

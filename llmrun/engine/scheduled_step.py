@@ -20,14 +20,20 @@ class ScheduledStep(NamedTuple):
     has_prompt: bool  # whether any span reads a prompt, or leads to its request's first token
 
 
+class DraftLimits(NamedTuple):
+    """Says what drafts a step can take."""
+
+    room: int  # the most draft tokens, of all requests together
+    may_chain: bool = False  # there is one request, and `extend` may add to its draft before the step has ended
+    snapshots: int = 0  # drafts of one length up to this, one for each request, are undone at no cost
+    needs_snapshots: bool = False  # no other drafts can be undone
+
+
 class Drafter(Protocol):
     """Guesses requests' next tokens. `SpeculationPolicy` is the real one."""
 
-    def propose(self, requests: Sequence[Request], room: int, may_chain: bool) -> Drafts:
-        """Returns the drafts for a step that has one token of each request, and room for that many more.
-
-        With `may_chain` there is one request, and `extend` may add to its draft before the step has ended.
-        """
+    def propose(self, requests: Sequence[Request], limits: DraftLimits) -> Drafts:
+        """Returns the drafts for a step that has one token of each request."""
 
     def extend(self, request: Request, room: int, steps_in_flight: int) -> Sequence[int]:
         """Returns the guesses for a step that follows the request's own in flight, if one is worth it."""

@@ -17,7 +17,7 @@ from llmrun.engine.kv.prefix_cache import PrefixCache
 from llmrun.engine.pipeline.policy import PipelinePolicy
 from llmrun.engine.protocol import Event, Failed
 from llmrun.engine.request import Request
-from llmrun.engine.scheduled_step import Drafter, Drafts, ScheduledStep
+from llmrun.engine.scheduled_step import Drafter, DraftLimits, Drafts, ScheduledStep
 from llmrun.types.batch import StepOutput
 
 
@@ -35,7 +35,6 @@ class Scheduler:
         budget: int,
         checkpoints: bool,
         outputs: int = 0,
-        wants_hidden: bool = False,
         attends_to_idle_cells: bool = False,
     ) -> None:
         self._cache = cache
@@ -45,11 +44,11 @@ class Scheduler:
         self.running = self._admission.running
         self._budget = budget  # the most cells in a step
         self._outputs = outputs  # the rows of logits in a step, if that is more than one for each request
-        self._wants_hidden = wants_hidden  # whether a proposer reads the hidden rows of every span
         self._attends_to_idle_cells = attends_to_idle_cells
         # A sliding-window model can undo its latest step, but a later one may reuse the cells that this takes.
         self._undoes_only_latest_step = checkpoints and not cache.needs_rollbacks
         self._in_flight: collections.deque[ScheduledStep] = collections.deque()
+        self._counts_on_snapshots = False  # whether the latest step does, to undo its drafts
         self._steps = 0
 
     @property
@@ -156,6 +155,8 @@ class Scheduler:
 
     def _keep_guesses_undoable(self) -> bool:
         """Makes sure that the guesses in flight can still be undone after another step, and tells whether they can."""
+        if self._counts_on_snapshots:
+            return False
         if not self._undoes_only_latest_step:
             return True
         return all(
@@ -209,19 +210,41 @@ class Scheduler:
         if self._in_flight and sum(bool(step.awaiting) and not step.has_prompt for step in self._in_flight) >= groups:
             return None
         del streams[min(self._budget, math.ceil(len(self.running) / groups)) :]
+        limits = self._draft_limits(streams, groups)
+        proposed = drafter.propose(streams, limits)
+        drafts: Drafts = {
+            each: draft for each, draft in proposed.items() if draft and not self._passes_checkpoint(each)
+        }
+        counts_on_snapshots = False
+        if drafts and self._cache.needs_rollbacks:
+            drafts, counts_on_snapshots = self._undoable(streams, drafts, limits)
+        return self._make_step(dict.fromkeys(streams, 1), drafts, counts_on_snapshots)
+
+    def _draft_limits(self, streams: list[Request], groups: int) -> DraftLimits:
+        """A recurrent model undoes a draft by its snapshots, which last until the next step, or else by a copy."""
         room = self._admission.spare_cells(at_most=self._budget - len(streams))
-        if self._cache.needs_rollbacks and len(self._cache.free_for_rollbacks()) < len(streams):
-            room = 0
-        proposed = drafter.propose(streams, room, self._may_chain())
-        drafts = {request: draft for request, draft in proposed.items() if draft and self._prepare_rollback(request)}
-        return self._make_step(dict.fromkeys(streams, 1), drafts)
+        if not self._cache.needs_rollbacks:
+            return DraftLimits(room, self._may_chain())
+        pool = self._cache.pool
+        snapshots = pool.snapshots if groups == 1 else 0
+        is_quick = all(pool.is_quick_to_copy(self.running[request]) for request in streams)
+        can_copy = is_quick and len(self._cache.free_for_rollbacks()) >= len(streams)
+        if not snapshots:
+            return DraftLimits(room if can_copy else 0)
+        # Drafts of different lengths would also take a pass over the weights each.
+        return DraftLimits(room, snapshots=snapshots, needs_snapshots=len(streams) > 1 or not can_copy)
+
+    def _undoable(self, streams: list[Request], drafts: Drafts, limits: DraftLimits) -> tuple[Drafts, bool]:
+        """Returns the drafts that a recurrent model can undo, and whether it will do so by its snapshots."""
+        shortest = min(len(drafts.get(request, ())) for request in streams)
+        if limits.needs_snapshots or 0 < shortest <= limits.snapshots:
+            length = min(shortest, limits.snapshots)
+            return {request: draft[:length] for request, draft in drafts.items()}, length > 0
+        return {each: draft for each, draft in drafts.items() if self._cache.save_rollback(self.running[each])}, False
 
     def _may_chain(self) -> bool:
-        """Tells whether further guesses could follow a stream's step, and be undone.
-
-        A recurrent state could only go back to the start of them all.
-        """
-        if len(self.running) > 1 or self._cache.needs_rollbacks or not self._pipeline.decode_overlaps:
+        """Tells whether further guesses could follow a stream's step, and be undone, on a model without states."""
+        if len(self.running) > 1 or not self._pipeline.decode_overlaps:
             return False
         return not self._undoes_only_latest_step or self._cache.unneeded_slot() is not None
 
@@ -233,17 +256,16 @@ class Scheduler:
             return None
         return self._make_step({request: 0}, {request: draft})
 
-    def _prepare_rollback(self, request: Request) -> bool:
-        """Makes sure that a draft can be undone, and returns False if it can't or would pass a checkpoint."""
+    def _passes_checkpoint(self, request: Request) -> bool:
+        """Tells whether a draft would take the request past the place of a checkpoint."""
         checkpoints = self._admission.checkpoints.get(request)
-        if not checkpoints:
-            return True
         end = len(request.keys) + 1
-        if checkpoints.next_stop(end) < end:
-            return False
-        return not self._cache.needs_rollbacks or self._cache.save_rollback(self.running[request])
+        return bool(checkpoints and checkpoints.next_stop(end) < end)
 
-    def _make_step(self, counts: Mapping[Request, int], drafts: Drafts) -> ScheduledStep:
+    def _make_step(
+        self, counts: Mapping[Request, int], drafts: Drafts, counts_on_snapshots: bool = False
+    ) -> ScheduledStep:
+        self._counts_on_snapshots = counts_on_snapshots
         draft_tokens = sum(map(len, drafts.values()))
         cells = sum(counts.values()) + draft_tokens
         self._cache.make_room(cells)
@@ -254,7 +276,7 @@ class Scheduler:
             slot = self.running[request]
             start = len(slot.keys)
             draft = drafts.get(request, ())
-            span = request.span(slot.sequence, start, start + count, draft, self._wants_hidden)
+            span = request.span(slot.sequence, start, start + count, draft)
             batch.append(span)
             request.last_step = self._steps
             self._cache.pool.extend(slot, request.keys[start : start + count])

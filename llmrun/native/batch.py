@@ -9,7 +9,7 @@ from llmrun.config.context_params import ContextParams
 from llmrun.errors import EngineError
 from llmrun.native.library import llama
 from llmrun.native.model import NativeModel
-from llmrun.types.batch import NO_ROWS, Batch, Positions, Span
+from llmrun.types.batch import NO_ROWS, Batch, Positions, Rows, Span, hidden_inputs_of
 
 
 class NativeBatch:
@@ -33,6 +33,8 @@ class NativeBatch:
         self._token_struct = self._new_struct()
         _point(self._token_struct, "token", self._tokens)
         self._embedding_struct = self._new_struct()
+        self._paired_struct = self._new_struct()  # for tokens that each come with a hidden state
+        _point(self._paired_struct, "token", self._tokens)
 
     def fill(self, spans: Batch) -> Any:
         """Returns the spans as a struct that lasts until the next call. All must hold tokens, or all embeddings."""
@@ -49,7 +51,20 @@ class NativeBatch:
                 self._tokens[begin:end] = span.inputs
                 self._positions[begin:end] = _flat_positions(span)
             begin = end
-        return self._token_struct
+        if spans[0].hidden_inputs is None:
+            return self._token_struct
+        self._paired_struct.n_tokens = begin
+        self._embeddings = hidden_inputs_of(spans)
+        if self._embeddings.shape != (begin, self._model.output_width):
+            raise EngineError("A span's hidden states don't match its tokens or its head. This is a bug in llmrun.")
+        _point(self._paired_struct, "embd", self._embeddings)
+        return self._paired_struct
+
+    def fill_for_encoder(self, rows: Rows, start: int) -> Any:
+        """Returns a struct for `llama_encode`, which gives an output for every row, and keeps no cells."""
+        struct = self._fill_embeddings([Span(0, start, rows, outputs=0)])
+        self._wants_logits[: len(rows)] = 1
+        return struct
 
     def _fill_embeddings(self, spans: Batch) -> Any:
         cells = self._fill_sequences_and_outputs(spans)

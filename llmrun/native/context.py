@@ -15,9 +15,10 @@ from llmrun.native.context_init import new_context
 from llmrun.native.library import ggml, llama
 from llmrun.native.memory_kind import MemoryKind
 from llmrun.native.model import NativeModel
+from llmrun.native.snapshots import Snapshots
 from llmrun.native.state_io import read_state, state_bytes, write_state
 from llmrun.native.window_pool import WindowPool
-from llmrun.types.batch import NO_ROWS, Batch, Rows, StepHandle, StepOutput
+from llmrun.types.batch import NO_ROWS, Batch, Rows, Span, StepHandle, StepOutput
 from llmrun.types.sequence_state import SequenceState
 
 _DECODE_FAILURES = {1: "the KV pool is full", -2: "memory ran out", -3: "a device failed to compute"}
@@ -62,14 +63,22 @@ class Context:
     Use it from one thread: under OpenMP, each calling thread gets a team of its own.
     """
 
-    def __init__(self, model: NativeModel, params: ContextParams) -> None:
+    pointer: int  # 0 while it is closed
+    log: str
+
+    def __init__(self, model: NativeModel, params: ContextParams, target: "Context | None" = None) -> None:
+        """A head's context has a `target`, which must be open whenever this one is."""
         self._model = model
+        self._target = target
+        self.layout = model.layout
         self.params = params
         self._batch = NativeBatch(model, params)
         self._positions = CellPositions()  # it outlasts `close`, since a saved state may be restored afterwards
         self._last_step: _PendingStep | None = None
         self._last_starts: dict[int, int] = {}  # of the latest call's spans, while no cell has been reused since
         self.open()
+        self._snapshots = Snapshots(model, llama.llama_n_rs_seq(self.pointer))
+        self.snapshots = self._snapshots.count
         self.kind = MemoryKind.of(model, params, self.log)
         self.has_partial_states = self.kind.has_partial_states
         self._window_pool = None  # it outlasts `close` too
@@ -78,15 +87,14 @@ class Context:
 
     def open(self) -> None:
         """Makes the `llama_context`. After `close` and `open`, the caller must `clear` it or restore a saved state."""
-        self.pointer, self.log = new_context(self._model, self.params)
+        self.pointer, self.log = new_context(self._model, self.params, self._target.pointer if self._target else 0)
         self.cells: int = llama.llama_n_ctx(self.pointer)
         self._memory = llama.llama_get_memory(self.pointer)
-        self._outputs_hidden = False
         self._logits_address = 0
         self._logits_view = NO_ROWS
 
         # Without OpenMP, as on macOS, ggml would otherwise start its threads anew for every step.
-        pool_params = ggml.ggml_threadpool_params_default(self.params.threads)
+        pool_params = ggml.ggml_threadpool_params_default(max(self.params.threads, self.params.threads_batch))
         self._thread_pool = ggml.ggml_threadpool_new(ctypes.byref(pool_params))
         ggml.llama_attach_threadpool(self.pointer, self._thread_pool, None)
         if count := len(self._model.adapters):
@@ -101,6 +109,12 @@ class Context:
         self.pointer = 0
         ggml.ggml_threadpool_free(self._thread_pool)
 
+    @property
+    def state_format(self) -> str:
+        """Describes the layout of saved states, beyond what the model and the cache types decide."""
+        streams = 1 if self._model.shares_cells else self.params.sequences
+        return f"{llama.__version__} {self.kind.has_flash_attention} {streams}"
+
     def submit(self, batch: Batch) -> StepHandle:
         """Starts a step. On a GPU or a worker it may return while the step is still being computed."""
         calls = split_into_calls(self._model, batch)
@@ -111,6 +125,13 @@ class Context:
     def decode(self, batch: Batch) -> StepOutput:
         """Submits a step and waits for its output."""
         return self.submit(batch).result()
+
+    def encode(self, rows: Rows) -> Rows:
+        """Returns what an EAGLE-3 head's encoder makes of at most a ubatch of its model's hidden rows."""
+        self._collect_last_step()
+        # llama.cpp checks that the positions go on from sequence 0's, although the encoder uses none.
+        struct = self._batch.fill_for_encoder(rows, start=llama.llama_memory_seq_pos_max(self._memory, 0) + 1)
+        return self._compute(struct, [Span(0, 0, rows, len(rows))], encodes=True).borrow().hidden[0]
 
     def can_rewind(self, sequence: int, length: int, to: int) -> bool:
         """Tells whether a sequence of `length` cells could go on from its first `to`."""
@@ -133,14 +154,28 @@ class Context:
         if position is None or not llama.llama_memory_seq_rm(self._memory, sequence, position or -1, -1):
             return False
         self._positions.cut(sequence, to)
+        if not to:
+            self._snapshots.forget(sequence)
         if to < self._last_starts.get(sequence, 0) or not to:
             self._last_starts.pop(sequence, None)
         if self._window_pool:
             self._window_pool.rewind(sequence, position)
         return True
 
+    def undo(self, sequence: int, to: int) -> bool:
+        """Takes a recurrent sequence back into its span of the latest step. It returns False if it has no snapshot."""
+        if not (self._snapshots.reaches(sequence, to) and self.rewind(sequence, to)):
+            return False
+        self._snapshots.note_undone(sequence)
+        return True
+
+    def is_quick_to_fork(self, sequence: int) -> bool:
+        """Tells whether `fork` would copy no state through the host."""
+        return sequence not in self._snapshots.undone
+
     def fork(self, source: int, target: int) -> None:
         """Lets the empty sequence `target` share the cells of `source`."""
+        self._snapshots.prepare_fork(self.pointer, source)
         if self._model.shares_cells:
             llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
         else:
@@ -167,6 +202,7 @@ class Context:
         """Makes a sequence what the saved one was. If that fails, it returns False and the sequence is empty."""
         end = state.positions[-1] + 1 if state.positions else state.length
         self._last_starts = {}
+        self._snapshots.forget(sequence)
         if self._window_pool:
             self._window_pool.prepare_load(self.pointer, sequence, end)
         is_written = write_state(self.pointer, sequence, state.data, partial=state.is_partial)
@@ -180,6 +216,7 @@ class Context:
     def clear(self) -> None:
         """Empties every sequence. It may be called while the context is closed."""
         self._positions.clear()
+        self._snapshots.clear()
         self._last_starts = {}
         if self._window_pool:
             self._window_pool.clear()
@@ -190,22 +227,22 @@ class Context:
         """Makes one call to `llama_decode`."""
         self._collect_last_step()
         struct = self._batch.fill(spans)
-        for span in spans:
-            if span.wants_hidden and not self._outputs_hidden:
-                self._start_outputting_hidden()
+        if self.snapshots:
+            self._snapshots.note_call(spans)
         if self._window_pool:
             self._window_pool.reserve(self.pointer, struct.n_tokens)
         if self._model.window:
             self._last_starts = {span.sequence: span.start for span in spans}
         return self._compute(struct, spans)
 
-    def _compute(self, struct: Any, spans: Batch) -> StepHandle:
-        compute = llama.llama_decode if self._memory else llama.llama_encode
+    def _compute(self, struct: Any, spans: Batch, encodes: bool = False) -> StepHandle:
+        compute = llama.llama_decode if self._memory and not encodes else llama.llama_encode
         if status := compute(self.pointer, struct):
             cause = _DECODE_FAILURES.get(status, f"status {status}")
             raise EngineError(f"llama.cpp failed in a step: {cause}.")
-        self._positions.extend(spans)
-        self._last_step = _PendingStep(self._read_output, spans)
+        if not encodes:
+            self._positions.extend(spans)
+        self._last_step = _PendingStep(self._read_encoded if encodes else self._read_output, spans)
         return self._last_step
 
     def _collect_last_step(self) -> None:
@@ -214,23 +251,19 @@ class Context:
             self._last_step.result()
         self._last_step = None
 
-    def _start_outputting_hidden(self) -> None:
-        """It stays on, since llama.cpp reserves its graphs anew at each switch."""
-        if not self._model.has_mtp_head:  # most other graphs leave the rows unwritten, and llama.cpp doesn't say so
-            raise EngineError("A span wants hidden rows of a model without an MTP head. This is a bug in llmrun.")
-        only_rows_with_logits = False
-        llama.llama_set_embeddings_nextn(self.pointer, True, only_rows_with_logits)
-        self._outputs_hidden = True
-
     def _read_output(self, spans: Batch) -> StepOutput:
         """Reads the last call's rows, the logits as a view. Only this waits for the devices, and only for rows."""
         outputs = 0
         for span in spans:
             outputs += span.outputs
         logits = self._read_logits(outputs) if outputs else NO_ROWS
-        if self._outputs_hidden:
-            return StepOutput(logits, self._read_hidden(spans))
+        if hidden_rows := self._model.hidden_rows:
+            return StepOutput(logits, hidden_rows.read(self.pointer, spans))
         return StepOutput(logits)
+
+    def _read_encoded(self, spans: Batch) -> StepOutput:
+        assert self._model.hidden_rows
+        return StepOutput(NO_ROWS, self._model.hidden_rows.read(self.pointer, spans))
 
     def _read_logits(self, rows: int) -> Rows:
         pointer = llama.llama_get_logits(self.pointer)
@@ -239,14 +272,3 @@ class Context:
             self._logits_address = address
             self._logits_view = np.ctypeslib.as_array(pointer, (self.params.outputs, self._model.vocabulary_size))
         return self._logits_view[:rows]
-
-    def _read_hidden(self, spans: Batch) -> dict[int, Rows]:
-        hidden = {}
-        begin = 0
-        for span in spans:
-            if span.wants_hidden:
-                pointer = llama.llama_get_embeddings_nextn_ith(self.pointer, begin)
-                shape = (len(span.inputs), self._model.output_width)
-                hidden[span.sequence] = np.ctypeslib.as_array(pointer, shape).copy()
-            begin += len(span.inputs)
-        return hidden

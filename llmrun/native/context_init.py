@@ -4,6 +4,7 @@ from typing import Any
 
 from llmrun.config.architectures import LACK_PARTIAL_WINDOWS
 from llmrun.config.context_params import ContextParams
+from llmrun.config.heads import HeadKind
 from llmrun.config.load_options import CACHE_TYPES, FLASH_ATTENTION
 from llmrun.config.rope import ROPE_SCALING_TYPES, RopeOptions, given_rope_options
 from llmrun.errors import ArgumentError, ModelError
@@ -14,8 +15,11 @@ from llmrun.native.model import NativeModel
 from llmrun.types.moe_cache import may_cache_experts
 
 
-def new_context(model: NativeModel, params: ContextParams) -> tuple[int, str]:
-    """Returns a pointer to a new `llama_context`, and what llama.cpp logged while making it."""
+def new_context(model: NativeModel, params: ContextParams, target: int = 0) -> tuple[int, str]:
+    """Returns a pointer to a new `llama_context`, and what llama.cpp logged while making it.
+
+    A head's context needs `target`, the context of its model, and must be freed before that.
+    """
     struct = llama.llama_context_default_params()
     # llama.cpp clamps the batch to n_ctx, and aborts if that leaves fewer tokens than sequences.
     struct.n_ctx = max(params.context, params.sequences)
@@ -24,13 +28,14 @@ def new_context(model: NativeModel, params: ContextParams) -> tuple[int, str]:
     struct.n_seq_max = params.sequences
     struct.n_outputs_max = params.outputs
     struct.n_threads = params.threads
-    struct.n_threads_batch = params.threads
+    struct.n_threads_batch = params.threads_batch or params.threads
+    struct.n_rs_seq = params.snapshots if model.shares_cells else 0
     struct.flash_attn_type = FLASH_ATTENTION[params.flash_attention]
     struct.type_k = CACHE_TYPES[params.cache_type_k].number
     struct.type_v = CACHE_TYPES[params.cache_type_v].number
     struct.kv_unified = True
     # Without `swa_full` the windows get a small pool, which `WindowPool` keeps from filling up.
-    struct.swa_full = model.architecture in LACK_PARTIAL_WINDOWS
+    struct.swa_full = model.architecture in LACK_PARTIAL_WINDOWS or bool(model.head)
     struct.no_perf = True
     _set_rope(struct, params.rope, model)
     if may_cache_experts(model.layout):
@@ -38,6 +43,10 @@ def new_context(model: NativeModel, params: ContextParams) -> tuple[int, str]:
     if model.pooling:
         struct.embeddings = True
         struct.pooling_type = model.pooling
+    if model.head:
+        struct.ctx_other = target
+        if model.head.kind in (HeadKind.MTP, HeadKind.ASSISTANT):
+            struct.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP
     with recording() as log:
         pointer = llama.llama_init_from_model(model.pointer, struct)
     if not pointer:
@@ -47,6 +56,10 @@ def new_context(model: NativeModel, params: ContextParams) -> tuple[int, str]:
         raise load_error(what, log, model.layout, advice)
     if not (model.pooling or llama.llama_get_memory(pointer)):
         raise ModelError("This model writes no text, and doesn't say how to pool its vectors. Take another GGUF of it.")
+    if model.hidden_rows:
+        model.hidden_rows.enable(pointer)
+    if model.head:
+        llama.llama_set_causal_attn(pointer, model.head.is_causal)
     return pointer, log.text
 
 

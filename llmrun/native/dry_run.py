@@ -10,14 +10,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from llmrun.config.context_params import ContextParams
+from llmrun.config.context_params import ContextParams, head_params_of
+from llmrun.config.heads import Head
 from llmrun.config.model_params import ModelParams
 from llmrun.config.units import GIB, MIB
+from llmrun.errors import ModelError
 from llmrun.native.context_init import moe_cache_log, new_context
 from llmrun.native.graph import Graph, StoredTensor, block_of, read_graph
+from llmrun.native.head_model import load_head
 from llmrun.native.library import ggml, llama
 from llmrun.native.load_log import LoadLog
-from llmrun.native.model import NativeModel
+from llmrun.native.model import NativeModel, without_tokenizer
 from llmrun.types.devices import CPU, Device
 from llmrun.types.layout import Layout
 from llmrun.types.plans import DevicePlan
@@ -56,19 +59,21 @@ class Footprint:
 class DryModel:
     """Owns a model that was loaded without its weights or its tokenizer. Use it in a `with` block."""
 
-    def __init__(self, file: ModelFile, params: ModelParams, layout: Layout, cpu: Device) -> None:
+    def __init__(
+        self, file: ModelFile, params: ModelParams, layout: Layout, cpu: Device, head: Head | None = None
+    ) -> None:
         self._file = file
         self._layout = layout
         self._cpu = cpu
         self._by_layer = params.split_mode == "layer"
-        overrides = dict(params.metadata_overrides)
-        # Building the tokenizer would take most of the time. Without one, llama.cpp reads the number of tokens from
-        # this key, which can't be overridden where it gives the size of tensors that are padded past the vocabulary.
-        size_key = f"{file.metadata.get('general.architecture')}.vocab_size"
-        if file.vocabulary_size and file.metadata.get(size_key, file.vocabulary_size) == file.vocabulary_size:
-            overrides |= {"tokenizer.ggml.model": "none", size_key: file.vocabulary_size}
-        params = replace(params, load_mode="none", metadata_overrides=tuple(overrides.items()))
-        self.model = NativeModel(file.path, params, layout, dry=True, pooling=file.pooling)
+        params = replace(params, load_mode="none")
+        architecture = str(file.metadata.get("general.architecture"))
+        # The number of tokens can't be overridden where it gives the size of tensors that are padded past them.
+        stated_size = file.metadata.get(f"{architecture}.vocab_size", file.vocabulary_size)
+        if file.vocabulary_size and stated_size == file.vocabulary_size:
+            params = without_tokenizer(params, architecture, file.vocabulary_size)
+        self.model = NativeModel(file.path, params, layout, dry=True, pooling=file.pooling, head=head)
+        self._head_model = load_head(self.model, head, params, dry=True) if head else None
 
     def footprint(self, params: ContextParams, asked_bytes: dict[str, int] | None = None) -> Footprint:
         """Sizes a context. `asked_bytes` is where stub workers note, by device, the buffers that they are asked for."""
@@ -79,12 +84,13 @@ class DryModel:
             exact = self._reserve_on_stubs(context, params, asked_bytes) if asked_bytes is not None else {}
             streams = 1 if self.model.shares_cells else params.sequences
             graph = read_graph(context, llama.llama_n_ctx(context), streams)
+            head_tensors, head_log = self._head_footprint(context, params, graph)
         finally:
             llama.llama_free(context)
         # The log has the compute buffers, and 0 for all else.
         sizes = LoadLog(self.model.log + log + cache_log, self._layout, self._cpu, params)
         in_memory = [tensor for tensor in graph.stored.values() if not _is_read_lazily(tensor, graph)]
-        seen = {tensor.name for tensor in graph.stored.values()}
+        seen = {tensor.name for tensor in (*graph.stored.values(), *head_tensors)}
         seen.update(re.findall(r"model has unused tensor (\S+)", self.model.log))
         unseen = tuple(
             StoredTensor(name, True, size_bytes, sizes.device_name_of(block_of(name)))
@@ -95,13 +101,32 @@ class DryModel:
             StoredTensor(f"unused_cache_l{block}", False, size_bytes, sizes.device_name_of(block))
             for block, size_bytes in _unused_cache_bytes(log, graph).items()
         )
+        # The head is counted with the last block, whose device it is on.
+        last_block = len(self.model.windowed_blocks) - 1
+        unseen += tuple(replace(each, name=f"blk.{last_block}.head.{each.name}") for each in head_tensors)
         for tensor in (*in_memory, *unseen):
             sizes.add(tensor.buffer, "weights" if tensor.is_weight else "kv", tensor.size_bytes, whole=True)
-        devices = (
-            replace(each, compute_bytes=exact[each.name] + each.moe_cache_bytes) if each.name in exact else each
-            for each in sizes.devices()
-        )
-        return Footprint(tuple(devices), graph, unseen)
+        sizes.set_compute(exact)
+        if head := self._head_model and self._head_model.head:
+            sizes.add_log(head_log, head_params_of(params, head))
+        return Footprint(sizes.devices(), graph, unseen)
+
+    def _head_footprint(self, target: int, params: ContextParams, graph: Graph) -> tuple[list[StoredTensor], str]:
+        """Returns the tensors that the head uses beyond those in its model's graph, and the log of its context."""
+        model = self._head_model
+        if not (model and model.head):
+            return [], ""
+        context, log = new_context(model, head_params_of(params, model.head), target)
+        try:
+            stored = read_graph(context, llama.llama_n_ctx(context)).stored
+        finally:
+            llama.llama_free(context)
+        own = [tensor for address, tensor in stored.items() if address not in graph.stored]
+        if not any(tensor.is_weight for tensor in own):
+            raise ModelError(f"llama.cpp can't run the {model.head} of {self.model.architecture} models.")
+        if model.head.path:
+            own += _unused_weights(model, model.head, own)
+        return own, log
 
     def _reserve_on_stubs(self, context: int, params: ContextParams, asked_bytes: dict[str, int]) -> dict[str, int]:
         """Reserves compute buffers as a real load does, and returns their exact sizes by device.
@@ -124,7 +149,20 @@ class DryModel:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._head_model and self._head_model.pointer != self.model.pointer:
+            self._head_model.close()
         self.model.close()
+
+
+def _unused_weights(model: NativeModel, head: Head, used: list[StoredTensor]) -> list[StoredTensor]:
+    """Returns the weights of a head's file that its graph for drafting doesn't show, such as an encoder's."""
+    embeddings = [each for each in used if each.name == "token_embd.weight"]
+    others = [each for each in used if each.is_weight and each not in embeddings]
+    rest_bytes = llama.llama_model_size(model.pointer) - head.embedding_bytes - sum(each.size_bytes for each in others)
+    unused = [StoredTensor("rest", True, max(0, rest_bytes), others[0].buffer)]
+    if not any(each.buffer.startswith(CPU) or each.buffer.endswith("_Host") for each in embeddings):
+        unused.append(StoredTensor("token_embd.weight", True, head.embedding_bytes, CPU))
+    return unused
 
 
 def _unused_cache_bytes(log: str, graph: Graph) -> dict[int, int]:

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from llmrun.config.context_params import ContextParams
 from llmrun.native.devices import names_in_log
@@ -18,6 +18,12 @@ _LAZY = re.compile(r"\(size = (\d+) MiB\) lazy read enabled")
 _CLASSES = {"model": "weights", "LoRA": "weights", "rotation": "weights", "compute": "compute", "output": "compute"}
 
 
+def last_block_device(log: str, layout: Layout) -> Device | None:
+    """Returns the device of the last block in a model's log, or None if that is the host or all devices share it."""
+    *_, name, _ = dict(_LAYER.findall(log)).values()
+    return next((device for device in layout.devices if name in names_in_log(device) and device.kind != "cpu"), None)
+
+
 class LoadLog:
     """Adds up, by device, the bytes of weights, KV cache and compute buffers that a load's log reports."""
 
@@ -27,6 +33,10 @@ class LoadLog:
         self._by_name = {name: device for device in layout.devices for name in names_in_log(device)}
         self._layers = list(dict(_LAYER.findall(log)).values())  # the blocks, then the output layer
         self._sizes: dict[tuple[Device, str], int] = collections.defaultdict(int)
+        self.add_log(log, params)
+
+    def add_log(self, log: str, params: ContextParams) -> None:
+        """Adds the buffers that a log reports, such as a draft head's, whose context has those parameters."""
         for name, kind, mebibytes in _BUFFER.findall(log):
             # The output buffer is logged with one row for each sequence, and grows later.
             growth = params.outputs / params.sequences if kind == "output" else 1
@@ -34,7 +44,13 @@ class LoadLog:
         for name, mebibytes in _MOE_CACHE.findall(log):
             self.add(name, "moe_cache", round(float(mebibytes) * 2**20))
         # A huge table of embeddings stays on the disk, and only the rows in use are read.
-        self._sizes[cpu, "weights"] -= sum(int(mebibytes) * 2**20 for mebibytes in _LAZY.findall(log))
+        self._sizes[self._cpu, "weights"] -= sum(int(mebibytes) * 2**20 for mebibytes in _LAZY.findall(log))
+
+    def set_compute(self, size_bytes: Mapping[str, int]) -> None:
+        """Replaces the logged sizes of some devices' compute buffers, by the devices' names."""
+        for device in self._layout.devices:
+            if device.name in size_bytes:
+                self._sizes[device, "compute"] = size_bytes[device.name]
 
     def add(self, name: str, kind: str, size_bytes: int, whole: bool = False) -> None:
         """Adds bytes to the device or buffer type of that name. A `whole` size is divided among several owners."""

@@ -19,17 +19,19 @@ _DISK_BYTES_PER_S = 500e6
 
 
 class CacheMemory:
-    """The engine's real `DeviceCache`. A draft model's memory comes and goes too, but its content is not saved."""
+    """The engine's real `DeviceCache`. A drafter's memory comes and goes too, and is saved if `saves_drafter`."""
 
-    def __init__(self, context: Context, holders: Mapping[Device, DevicePlan], draft: Context | None) -> None:
-        self._context = context
+    def __init__(
+        self, context: Context, holders: Mapping[Device, DevicePlan], draft: Context | None, saves_drafter: bool = False
+    ) -> None:
         self._holders = holders  # the devices in use, each with what it holds
         self.copy_time = CopyTime(context, holders)
         self._all_contexts = [context, draft] if draft else [context]
+        self._saved_contexts = self._all_contexts if saves_drafter else [context]
 
     def release(self) -> None:
         """Closes the contexts, and returns once every device has its memory back."""
-        for context in self._all_contexts:
+        for context in reversed(self._all_contexts):  # a head's may point into its model's
             if context.pointer:
                 context.close()
         for device in self._holders:  # a worker frees buffers in its own time, but before it answers this
@@ -51,7 +53,7 @@ class CacheMemory:
 
     def content_bytes(self) -> int:
         """Returns the size of the file that `save` would write."""
-        return int(llama.llama_state_get_size(self._context.pointer))
+        return sum(llama.llama_state_get_size(context.pointer) for context in self._saved_contexts)
 
     def saving_s(self, size_bytes: int, ranges: int) -> float:
         """Estimates how long `save` would take, for cells that lie in that many ranges."""
@@ -75,7 +77,12 @@ class CacheMemory:
         except OSError:
             return False
         with mapping:
-            data = ctypes.c_uint8.from_buffer(mapping)
-            copied = copy(self._context.pointer, ctypes.byref(data), len(mapping))
-            del data  # a mapping can't be closed while ctypes points into it
+            copied = 0
+            for context in self._saved_contexts:
+                data = ctypes.c_uint8.from_buffer(mapping, copied)
+                own_bytes = copy(context.pointer, ctypes.byref(data), len(mapping) - copied)
+                del data  # a mapping can't be closed while ctypes points into it
+                if not own_bytes:
+                    return False
+                copied += own_bytes
             return copied == len(mapping)

@@ -4,11 +4,15 @@ import functools
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llmrun.config.heads import Head
 from llmrun.config.model_params import ModelParams
+from llmrun.config.placement_checks import MetadataValue
 from llmrun.errors import ArgumentError, ModelError
+from llmrun.native.hidden_rows import HiddenRows
 from llmrun.native.library import initialise, llama
 from llmrun.native.load_errors import model_load_error
 from llmrun.native.log import recording
@@ -20,7 +24,10 @@ _MROPE_SECTIONS = 4
 
 
 class NativeModel:
-    """Owns a `llama_model` and its LoRA adapters. A `dry` one allocates no memory, and can't compute."""
+    """Owns a `llama_model` and its LoRA adapters. A `dry` one allocates no memory, and can't compute.
+
+    `head` is the draft head that will be used, which `head_model.py` loads. With `is_head`, the file is that head's.
+    """
 
     def __init__(
         self,
@@ -30,20 +37,26 @@ class NativeModel:
         lora: Sequence[Path] = (),
         dry: bool = False,
         pooling: int = 0,
+        head: Head | None = None,
+        is_head: bool = False,
     ) -> None:
+        self.head: Head | None = None  # is set if its contexts are a head's
+        self.hidden_rows: HiddenRows | None = None  # that its contexts give out
         self.layout = layout
         self.pooling = pooling  # llama.cpp's kind of pooling, or 0 for a model that writes text
         with recording() as log:
             initialise()
             c_params = owned(params, layout)
             c_params.struct.no_alloc = dry
+            c_params.struct.load_mtp = is_head or bool(head and not head.path)
             self.pointer: int = self._load(path, c_params.struct)
         if not self.pointer:
             raise model_load_error(path, log, layout)
         self.log = log.text
         if not dry:
             _check_overrides_were_used(params, self.log)
-        if llama.llama_model_has_encoder(self.pointer) or llama.llama_model_is_diffusion(self.pointer):
+        has_encoder = llama.llama_model_has_encoder(self.pointer) and not is_head
+        if has_encoder or llama.llama_model_is_diffusion(self.pointer):
             raise ModelError(f"{path} is an encoder or diffusion model. llmrun runs models that write token by token.")
 
         self.architecture = _logged("arch", self.log)
@@ -57,7 +70,6 @@ class NativeModel:
         self.shares_cells: bool = self.window == llama.llama_model_n_swa(self.pointer)
         has_states = llama.llama_model_is_recurrent(self.pointer) or llama.llama_model_is_hybrid(self.pointer)
         self.recurrent: bool = has_states or not self.shares_cells
-        self.has_mtp_head: bool = llama.llama_model_n_layer_nextn(self.pointer) > 0
         rope_type = llama.llama_model_rope_type(self.pointer)
         has_mrope = rope_type in (llama.LLAMA_ROPE_TYPE_MROPE, llama.LLAMA_ROPE_TYPE_IMROPE)
         self.position_sections = _MROPE_SECTIONS if has_mrope else 1  # the numbers that make up one position
@@ -72,6 +84,11 @@ class NativeModel:
         """Tells for each block whether its attention has a sliding window."""
         flags = dict(re.findall(r"layer +(\d+) assigned to device .*is_swa = (\d)", self.log))
         return [flag == "1" for flag in flags.values()][:-1]  # the last is the output layer
+
+    @property
+    def mask_token(self) -> int:
+        """Returns the token that stands for an unknown one in a DFlash head's input, or -1."""
+        return int(llama.llama_vocab_mask(llama.llama_model_get_vocab(self.pointer)))
 
     def close(self) -> None:
         """Frees the weights. The model's contexts must have been closed first."""
@@ -88,6 +105,15 @@ class NativeModel:
                 f"{path} is not a LoRA adapter for this model: {log.reason}. Use one made for it, as GGUF."
             )
         return adapter
+
+
+def without_tokenizer(params: ModelParams, architecture: str, vocabulary_size: int) -> ModelParams:
+    """Returns parameters for a dry load that doesn't build the tokenizer, which would take most of its time."""
+    overrides: dict[str, MetadataValue] = {
+        "tokenizer.ggml.model": "none",
+        f"{architecture}.vocab_size": vocabulary_size,
+    }
+    return replace(params, metadata_overrides=tuple((dict(params.metadata_overrides) | overrides).items()))
 
 
 def _logged(name: str, log: str) -> str:

@@ -54,6 +54,7 @@ def owned(params: ModelParams, layout: Layout) -> OwnedParams:
     struct.n_gpu_layers = -1 if layout.gpu_layers is None else layout.gpu_layers
     struct.split_mode = SPLIT_MODES[params.split_mode]
     struct.load_mode = LOAD_MODES[params.load_mode]
+    struct.use_extra_bufts = params.repack is not False
 
     # ctypes zeroes what an initialiser leaves out, which both pads and terminates.
     devices = (ctypes.c_void_p * (len(layout.devices) + 1))(*map(handle, layout.devices))

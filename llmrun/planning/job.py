@@ -1,8 +1,9 @@
 """Defines what the child process that makes a plan is told."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from llmrun.config.heads import Head
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.sequences import Sequences
 from llmrun.store.gguf_header import Header
@@ -27,3 +28,17 @@ class PlanJob:
     held: Mapping[str, int] = field(default_factory=dict)  # by a pool's other models; it counts against the caps
     freeable: Mapping[str, int] = field(default_factory=dict)  # to be counted as free on all but plain workers
     quant_bytes: dict[str, int] = field(default_factory=dict)  # the sizes of a repository's quants, by quant name
+    head: Head | None = None  # in place of a `draft`
+
+    @property
+    def has_found_drafter(self) -> bool:
+        """Tells whether it has a drafter that the user didn't name, and that may so be left out."""
+        return bool(self.head or self.draft) and not self.options.named_draft
+
+    @property
+    def drafter_name(self) -> str:
+        """Returns words that can begin a sentence."""
+        return self.draft.path.name if self.draft else f"The {self.head}"
+
+    def without_drafter(self) -> "PlanJob":
+        return replace(self, draft=None, head=None)

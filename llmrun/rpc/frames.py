@@ -49,7 +49,8 @@ ANSWERED = frozenset(
 DEFERRABLE = frozenset({Command.SET_TENSOR, Command.SET_TENSOR_2D, Command.INIT_TENSOR})
 COMPUTING = frozenset({Command.GRAPH_COMPUTE, Command.GRAPH_RECOMPUTE})
 
-_TENSOR = struct.Struct("<12xQI8xI12xII172x64s4x")  # the fields of an `rpc_tensor` that `Tensor` is made from
+_TENSOR = struct.Struct("<12xQI8xI12xII64xI104x64s4x")  # the fields of an `rpc_tensor` that `Tensor` is made from
+_OUTPUT_FLAG = 2  # GGML_TENSOR_FLAG_OUTPUT
 
 
 class Tensor(NamedTuple):
@@ -60,6 +61,7 @@ class Tensor(NamedTuple):
     contiguous_bytes: int  # its size, if it has no gaps
     op: int
     name: bytes
+    is_output: bool  # whether llama.cpp has marked it as a result of its graph
 
 
 class Readable(Protocol):
@@ -70,8 +72,9 @@ class Readable(Protocol):
 
 def tensor_at(body: bytes, offset: int = 0) -> Tensor:
     """Returns the tensor that a request's body has at that offset."""
-    buffer, row_length, outer_length, outer_stride, op, name = _TENSOR.unpack_from(body, offset)
-    return Tensor(buffer, row_length, outer_length * outer_stride, op, name.partition(b"\0")[0])
+    buffer, row_length, outer_length, outer_stride, op, flags, name = _TENSOR.unpack_from(body, offset)
+    name = name.partition(b"\0")[0]
+    return Tensor(buffer, row_length, outer_length * outer_stride, op, name, bool(flags & _OUTPUT_FLAG))
 
 
 def read(source: Readable, size_bytes: int) -> bytes:

@@ -6,33 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmrun.config.load_options import LoadOptions
-from llmrun.config.model_params import EXPERT_TENSORS, ModelParams
+from llmrun.config.model_params import EXPERT_TENSORS
 from llmrun.config.model_settings import check_options_suit, trained_context_of
 from llmrun.errors import ArgumentError, ModelError
-from llmrun.store.gguf_header import Header, read_header, read_tokens
+from llmrun.store.gguf_header import Header, read_header
 from llmrun.store.gguf_kinds import why_no_model
 from llmrun.store.ollama_layouts import ollama_layout
 
-# A family's sizes pad their vocabularies differently, and may rename a few special tokens.
-_ODD_TOKENS_SHARE = 0.002
 _TEXT_TOKENS = 2048  # to embed, by default
 
 _log = logging.getLogger("llmrun")
-
-
-def draft_header(path: Path, target: Header) -> Header:
-    """Reads a draft model's header, and refuses one whose vocabulary is not nearly that of its target."""
-    draft = checked_header(path, LoadOptions(ModelParams()))
-    if draft.vocabulary_digest != target.vocabulary_digest:
-        ours = read_tokens(draft)
-        theirs = read_tokens(target)
-        odd = abs(len(ours) - len(theirs)) + sum(a != b for a, b in zip(ours, theirs, strict=False))
-        if odd > _ODD_TOKENS_SHARE * len(theirs):
-            raise ModelError(
-                f"{path.name} can't draft for {target.path.name}: their vocabularies, of {len(ours)} and "
-                f"{len(theirs)} tokens, differ in {odd}. Take a draft model of the same family, or leave out -md."
-            )
-    return draft
 
 
 def suited(options: LoadOptions, header: Header) -> LoadOptions:
@@ -42,7 +25,7 @@ def suited(options: LoadOptions, header: Header) -> LoadOptions:
     """
     if not header.pooling:
         return options
-    if options.draft_model or options.draft_tokens or options.chat_template_file:
+    if options.named_draft or options.draft_tokens or options.chat_template_file:
         raise ArgumentError(f"{header.path.name} writes no text. Leave out the options for drafts and chat templates.")
     trained = trained_context_of(options, header) or _TEXT_TOKENS
     step = options.ubatch_size or options.batch_size

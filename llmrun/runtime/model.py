@@ -23,6 +23,7 @@ from llmrun.runtime.status import status_of
 from llmrun.runtime.stream import Stream
 from llmrun.runtime.supervisor import Supervisor
 from llmrun.store.library import Library, PathName
+from llmrun.store.prefix_files import forget_prefixes
 from llmrun.system.ram import free_ram_bytes
 from llmrun.types.devices import CPU
 from llmrun.types.plans import DeviceMemory, Plan
@@ -116,12 +117,13 @@ class Model:
         return int(self._supervisor.call(self._supervisor.rendered(render)))
 
     def flush_cache(self, *, timeout: float | None = 0) -> None:
-        """Forgets every cached prefix, and keeps the memory.
+        """Forgets every cached prefix, those on disk too, and keeps the memory.
 
         It waits up to `timeout` seconds for open requests, or without limit for None, and then raises BusyError.
         New requests wait meanwhile. The same goes for the other controls that have a timeout.
         """
         self._supervisor.call(lifecycle.Flush(_seconds(timeout)))
+        forget_prefixes(self._supervisor.state.spec.header.path)  # no engine may be running
 
     def empty_device_cache(self, *, timeout: float | None = 0) -> int:
         """Frees the KV pool and the compute buffers until the next request, and returns their bytes."""

@@ -16,7 +16,8 @@ from llmrun.config.sampling_params import SamplingParams
 from llmrun.config.sequences import Sequences
 from llmrun.engine.protocol import WRITES_NO_TEXT
 from llmrun.errors import ArgumentError
-from llmrun.runtime.header_checks import checked_header, draft_header, suited
+from llmrun.runtime.drafters import Drafter, drafter_of
+from llmrun.runtime.header_checks import checked_header, suited
 from llmrun.store.fetch import fetch_model
 from llmrun.store.gguf_header import Header, shard_paths
 from llmrun.types.plans import Plan
@@ -52,9 +53,9 @@ class ModelSpec:
     load_options: LoadOptions  # as they suit this model
     settings: Mapping[str, object]  # a preset's sampling defaults, on top of the publisher's
     given_plan: Plan | None  # that the user gave to `load`
-    stamps: FileStamps  # of the shards, the draft model and the adapters
+    stamps: FileStamps  # of the shards, the drafter and the adapters
     header: Header
-    draft: Header | None
+    drafter: Drafter
     analysis: TemplateAnalysis
     tool_analysis: TemplateAnalysis | None  # of the GGUF's separate template for requests with tools
     defaults: SamplingParams
@@ -80,7 +81,7 @@ class ModelSpec:
 
     def read_again(self) -> "ModelSpec":
         """Returns the spec of the files that are at its paths now. It downloads nothing."""
-        draft_path = self.draft.path if self.draft else None
+        draft_path = self.drafter.path if self.options.named_draft else None
         return _read_spec(self.reference, self.header.path, draft_path, self.options, self.settings, None)
 
 
@@ -95,6 +96,7 @@ class LoadHistory:
     is_context_reduced: bool = False  # it was chosen while a worker was away, and may grow
     patience: float = 1  # times the usual deadlines for workers
     uses_tickets: bool = True  # whether several steps may be in flight, which ends if a ticket goes astray
+    uses_found_drafter: bool = True  # which ends if an engine with one fails
 
 
 def model_spec_of(
@@ -105,7 +107,7 @@ def model_spec_of(
 ) -> ModelSpec:
     """Reads a model's files, which it fetches if need be, and refuses options that don't suit them."""
     path = fetch_model(reference)
-    draft_path = fetch_model(options.draft_model) if options.draft_model else None
+    draft_path = fetch_model(options.named_draft) if options.named_draft else None
     if os.path.exists(reference):  # noqa: PTH110
         reference = os.path.abspath(reference)  # noqa: PTH100 - it must outlive a change of the working folder
     return _read_spec(reference, path, draft_path, options, settings, given_plan)
@@ -128,11 +130,14 @@ def _read_spec(
     files = [*shard_paths(path), *(shard_paths(draft_path) if draft_path else ()), *options.lora]
     stamps = {file: _stamp_of(file) for file in files}
     header = checked_header(path, options)
-    draft = draft_header(draft_path, header) if draft_path else None
+    drafter = drafter_of(header, draft_path, options)
+    stamps = {file: _stamp_of(file) for file in (shard_paths(drafter.path) if drafter.path else ())} | stamps
     load_options = suited(options, header)
     analyses = _analyses_of(header, options.chat_template_file)
     defaults = _recommended_sampling(header).updated(settings)
-    return ModelSpec(reference, options, load_options, settings, given_plan, stamps, header, draft, *analyses, defaults)
+    return ModelSpec(
+        reference, options, load_options, settings, given_plan, stamps, header, drafter, *analyses, defaults
+    )
 
 
 def _analyses_of(header: Header, template_file: Path | None) -> tuple[TemplateAnalysis, TemplateAnalysis | None]:

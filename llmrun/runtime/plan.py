@@ -16,7 +16,8 @@ from llmrun.errors import ModelError, SilentWorkerError, WorkerError
 from llmrun.planning.job import PlanJob
 from llmrun.planning.profile.profile_cache import recall_worker, remember_worker
 from llmrun.rpc.probe import DEADLINE_S, probe_each
-from llmrun.runtime.header_checks import checked_header, draft_header, suited
+from llmrun.runtime.drafters import drafter_of
+from llmrun.runtime.header_checks import checked_header, suited
 from llmrun.runtime.planner_client import make_plan
 from llmrun.store.library import Library, PathName
 from llmrun.store.preview import preview
@@ -48,11 +49,12 @@ def plan(
     with _scratch_folder() as scratch, _scratch_folder() as draft_scratch:
         seen = preview(preset.model, scratch)
         header = checked_header(seen.path, checked)
-        draft = None
-        if checked.draft_model:
-            draft_seen = preview(checked.draft_model, draft_scratch)
-            draft = draft_header(draft_seen.path, header)
+        draft_path = None
+        if checked.named_draft:
+            draft_seen = preview(checked.named_draft, draft_scratch)
+            draft_path = draft_seen.path
             checked = replace(checked, draft_model=draft_seen.reference)
+        draft, head = drafter_of(header, draft_path, checked)
         job = PlanJob(
             header,
             suited(checked, header),
@@ -62,6 +64,7 @@ def plan(
             predict=True,
             afresh=checks.flag("retime", retime),
             quant_bytes=seen.quant_bytes,
+            head=head,
         )
         result = make_plan(job, availability)
     busy = (f"Worker {name} is busy or off, so this plan goes by what is known of it from before." for name in silent)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from llmrun.cluster.client import sessions
 from llmrun.cluster.client.registry import Availability
 from llmrun.config.sequences import ONE_SEQUENCE
-from llmrun.errors import AbsentWorkerError, Error, ModelError, StalledError, WorkerError
+from llmrun.errors import AbsentWorkerError, EngineError, Error, KilledError, ModelError, StalledError, WorkerError
 from llmrun.planning.job import PlanJob
 from llmrun.planning.search.eviction import Resident
 from llmrun.toolchain import provision
@@ -53,7 +53,7 @@ class Neighbours:
 def make_plan(job: PlanJob, availability: Availability) -> Plan:
     """Returns the plan. If the model doesn't fit while workers are away, raises AbsentWorkerError with their names."""
     try:
-        plan = run(job)
+        plan = _run_with_or_without_drafter(job)
     except ModelError as error:
         absent = availability.absent
         if not absent:
@@ -61,6 +61,18 @@ def make_plan(job: PlanJob, availability: Availability) -> Plan:
         names = " and ".join(absent)
         raise AbsentWorkerError(f"{availability.absence_reasons}\nWithout {names}: {error}", absent) from None
     return availability.noted_in(plan)
+
+
+def _run_with_or_without_drafter(job: PlanJob) -> Plan:
+    """llama.cpp aborts on some heads that don't suit their model, which must not keep the model itself from running."""
+    try:
+        return run(job)
+    except EngineError as error:
+        if isinstance(error, KilledError | StalledError) or not job.has_found_drafter:
+            raise
+        _log.debug("Planning with the drafter failed.", exc_info=True)
+    plan = run(job.without_drafter())
+    return replace(plan, notes=(*plan.notes, f"{job.drafter_name} is left out, since llama.cpp fails on it."))
 
 
 def run(job: PlanJob) -> Plan:

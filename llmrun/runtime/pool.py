@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from llmrun.config import checks
-from llmrun.config.load_options import LoadOptions, load_options
+from llmrun.config.load_options import NO_DRAFT_MODEL, LoadOptions, load_options
 from llmrun.config.model_params import ModelParams
 from llmrun.errors import ArgumentError, EngineError, Error, KilledError, ModelError, UnknownModelError, did_you_mean
 from llmrun.rpc.probe import probe
@@ -184,7 +184,8 @@ class Pool:
         with contextlib.suppress(Error, OSError):
             reference = self._library.prefer_external(preset.model)
             if is_on_disk(reference):
-                spec = model_spec_of(reference, replace(self._options_of(preset), draft_model=None), preset.sampling)
+                options = replace(self._options_of(preset), draft_model=NO_DRAFT_MODEL)
+                spec = model_spec_of(reference, options, preset.sampling)
                 info = info_of(spec, None)
                 self._infos[preset.name] = (info, spec.stamps)
                 return info
@@ -205,7 +206,7 @@ class Pool:
     def _spec_of(self, preset: Preset, may_fetch: bool) -> ModelSpec:
         reference = self._library.prefer_external(preset.model)
         options = self._library.with_draft_resolved(self._options_of(preset))
-        for needed in (reference, options.draft_model):
+        for needed in (reference, options.named_draft):
             if needed and not (may_fetch or is_on_disk(needed)):
                 raise ModelError(f"{preset.name} is not on this machine yet. Fetch it with `llmrun pull {needed}`.")
         return model_spec_of(reference, options, preset.sampling)

@@ -1,8 +1,11 @@
 """This module gets from a model's reference to a GGUF file. The first time, it downloads or converts the model."""
 
+import contextlib
 import hashlib
+import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +15,8 @@ from llmrun.store.convert.bert_config import MODULES, POOLING, wordpiece_options
 from llmrun.store.convert.hf_config import WEIGHTS_INDEX, read_config, read_object, weight_files
 from llmrun.store.convert.job import ConversionJob
 from llmrun.store.convert.tokenizer_kind import tokenizer_kind
+from llmrun.store.gguf_kinds import peek_header
+from llmrun.store.heads import has_own_head, head_in_repository
 from llmrun.store.model_files import gguf_models, matching_tag
 from llmrun.store.progress import progress
 from llmrun.store.quants import conversion_quant
@@ -34,6 +39,8 @@ _SMALL_FILES = (
     POOLING,
 )
 
+_log = logging.getLogger("llmrun")
+
 
 def fetch_model(reference: str | os.PathLike[str]) -> Path:
     """Returns the path of the model's GGUF. A model that is on disk needs no network, and is not updated."""
@@ -45,6 +52,22 @@ def fetch_source(source: Source) -> Path:
     """Does what `fetch_model` does, for a reference that has been parsed."""
     record = on_disk(source) or _fetch_under_lock(source)
     return Path(record.files[0])
+
+
+def fetch_missing_head(reference: str | os.PathLike[str]) -> None:
+    """Downloads the draft head of a stored model that has none, if the hub can be reached and has one."""
+    from llmrun.store import hub
+
+    source = parse(reference)
+    record = None if isinstance(source, Path) else on_disk(source)
+    if not record or record.inputs != record.files:  # It was converted, or has its head.
+        return
+    with contextlib.suppress(ModelError, OSError):
+        snapshot = hub.latest(record.source)
+        model = Path(record.files[0])
+        if model.is_relative_to(snapshot.folder):  # A later commit's head would not lie beside the model.
+            heads = _download_head(snapshot, model.relative_to(snapshot.folder).as_posix())
+            replace(record, inputs=record.files + heads).save()
 
 
 def is_on_disk(reference: str | os.PathLike[str]) -> bool:
@@ -155,7 +178,21 @@ def _from_gguf(source: Source, snapshot: "Snapshot", tag: str) -> Record:
     if earlier := Source(source.location, tag).stored():
         is_default = is_default or earlier.default
         aliases.update(earlier.aliases)
-    return Record(source.location, tag, is_default, files=files, inputs=files, aliases=sorted(aliases - {tag}))
+    inputs = files + _download_head(snapshot, models[tag].path)
+    return Record(source.location, tag, is_default, files=files, inputs=inputs, aliases=sorted(aliases - {tag}))
+
+
+def _download_head(snapshot: "Snapshot", model: str) -> list[str]:
+    """Downloads the repository's draft head, unless the model has one inside. The model runs without it too."""
+    names = head_in_repository(snapshot.sizes, model)
+    header = peek_header(snapshot.folder / model) if names else None
+    if not header or has_own_head(header):
+        return []
+    try:
+        return _download(snapshot, names)
+    except ModelError as error:
+        _log.warning("%s\nThe model will run without its draft head. `llmrun pull` tries that again.", error)
+        return []
 
 
 def _download(snapshot: "Snapshot", names: list[str]) -> list[str]:

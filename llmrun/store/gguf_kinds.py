@@ -4,12 +4,13 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
+from llmrun.config.heads import HeadKind
 from llmrun.errors import ModelError
 from llmrun.store.gguf_header import Header, read_header
 from llmrun.store.model_files import may_be_companion
 
 # These architectures read another model's hidden states. DSpark's heads have DFlash's.
-_HEAD_ARCHITECTURES = ("eagle3", "dflash", "gemma4-assistant")
+_HEAD_ARCHITECTURES = {"eagle3": HeadKind.EAGLE3, "dflash": HeadKind.DFLASH, "gemma4-assistant": HeadKind.ASSISTANT}
 
 
 def why_no_model(header: Header) -> str | None:
@@ -28,12 +29,19 @@ def why_no_model(header: Header) -> str | None:
         return "is a GGUF vocabulary, not a model. Give a file that has the weights."
     if header.tensor_names == ("per_layer_token_embd.weight",):
         return "is a table of per-layer embeddings, not a model. Give a GGUF that holds the whole model."
-    if architecture in _HEAD_ARCHITECTURES or _is_lone_mtp_head(header):
+    if head_kind(header):
         return (
             "is a drafter head, not a model: it only guesses tokens from another model's hidden states. "
-            "Give the model that it belongs to; -md takes only a whole small model."
+            "Give the model that it belongs to; heads go in -md."
         )
     return None
+
+
+def head_kind(header: Header) -> HeadKind | None:
+    """Returns the kind of a file that holds a draft head and no model, or None for any other."""
+    if _is_lone_mtp_head(header) and header.metadata.get("general.architecture") not in _HEAD_ARCHITECTURES:
+        return HeadKind.MTP
+    return _HEAD_ARCHITECTURES.get(header.metadata.get("general.architecture", ""))
 
 
 def peek_header(path: Path) -> Header | None:

@@ -115,10 +115,13 @@ class Library:
         return index_by_name(self.presets.values()).get(str(reference)) if _is_name(reference) else None
 
     def with_draft_resolved(self, options: LoadOptions) -> LoadOptions:
-        """Returns the options with their draft model as an absolute path, or as a reference to fetch."""
-        if not options.draft_model:
-            return options
-        model = self.resolve(options.draft_model).model
+        """Returns the options with their draft model as an absolute path, or as a reference to fetch.
+
+        If they name none, they get the folders in which to look for one.
+        """
+        if not options.named_draft:
+            return replace(options, model_folders=tuple(self._folders))
+        model = self.resolve(options.named_draft).model
         source = parse(model)
         return replace(options, draft_model=str(source if isinstance(source, Path) else model))
 

@@ -13,6 +13,7 @@ from llmrun.errors import ModelError
 from llmrun.store.convert.hf_config import read_config, unsupported, with_sizes
 from llmrun.store.fetch import gguf_choice, on_disk
 from llmrun.store.gguf_header import holds_header
+from llmrun.store.heads import head_in_repository
 from llmrun.store.model_files import gguf_models
 from llmrun.store.quants import conversion_quant
 from llmrun.store.references import Source, parse
@@ -74,8 +75,9 @@ def _from_hub(source: Source, name: str, scratch: Path) -> Preview:
 
     models = gguf_models(sizes)
     paths = []
-    for file in models[quant].shards:
-        path = scratch / file.rpartition("/")[2]
+    for file in (*models[quant].shards, *head_in_repository(sizes, models[quant].path)):
+        path = scratch / file
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(_download_header(snapshot, file))
         extend(path, sizes[file])
         paths.append(path)

@@ -6,6 +6,7 @@ from pathlib import Path
 from llmrun.errors import ModelError
 from llmrun.store.downloads import Download, claimed, delete_file
 from llmrun.store.model_files import matching_tag
+from llmrun.store.prefix_files import forget_prefixes
 from llmrun.store.quants import quant_of
 from llmrun.store.records import own_path, records
 from llmrun.store.references import Source, parse
@@ -22,6 +23,8 @@ class Removal:
 
     def delete(self) -> int:
         """Deletes the files, and returns the bytes freed. The record goes last, so a failure can be retried."""
+        if self.model:
+            forget_prefixes(self.model)
         freed_bytes = sum(each.delete() for each in self.downloads)
         freed_bytes += sum(delete_file(path) for path in self.own_files)
         return freed_bytes

@@ -25,12 +25,17 @@ class Span(NamedTuple):
     # None means that each cell's position is its index, from `start` on. Otherwise the shape is (cells,), or for
     # embeddings on an M-RoPE model it may be (4, cells), with the rows t, y, x and z.
     positions: Positions | None = None
-    wants_hidden: bool = False  # whether the output has the hidden state of every input, as an MTP head reads it
+    hidden_inputs: Rows | None = None  # for a draft head, the hidden state that goes with each token
     top_logits_suffice: bool = False  # whether its rows may come with only their highest logits, and a `RowCut`
 
 
 Batch: TypeAlias = Sequence[Span]
 """The spans of one step. No two belong to the same sequence."""
+
+
+def hidden_inputs_of(batch: Batch) -> Rows:
+    """Returns the hidden states that go with a batch's tokens, in one array."""
+    return np.concatenate([span.hidden_inputs for span in batch if span.hidden_inputs is not None], dtype=np.float32)
 
 
 class StepTiming(NamedTuple):
@@ -49,11 +54,19 @@ class StepTiming(NamedTuple):
         return max(self.latency_s, depth * self.interval_s)
 
 
+class OutputShape(NamedTuple):
+    """Says what the outputs of one context look like."""
+
+    vocabulary_size: int
+    hidden_width: int = 0  # of each piece of a hidden row, or 0 if there are none
+    is_head: bool = False  # a head's tensors have the same names as its model's
+
+
 class StepOutput(NamedTuple):
     """Holds what a step computed. The receiver may change the arrays, and may keep those it has not borrowed."""
 
     logits: Rows  # `span.outputs` rows for each span, in the batch's order
-    hidden: Mapping[int, Rows] = MappingProxyType({})  # by sequence, for the spans that wanted them
+    hidden: Mapping[int, Rows] = MappingProxyType({})  # by sequence, from a model with a draft head, or the head
     pooled: Rows = NO_ROWS  # from an embedding or reranking model, one row for each span in place of logits
     cuts: Sequence[RowCut | None] = ()  # for each row of logits, unless all are whole
     timing: StepTiming | None = None  # of a step that came through the relay

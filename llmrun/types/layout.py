@@ -12,8 +12,9 @@ from llmrun.types.devices import CPU, Device, find
 
 MAX_DEVICES = 15  # ggml's scheduler asserts 16 backends at most, and the CPU is one
 
-_OUTPUT_TENSORS = r"^output\.|^output_norm\."
-_TIED_OUTPUT_TENSORS = _OUTPUT_TENSORS + r"|^token_embd\.weight$"  # a second copy of the embeddings, under their name
+_OUTPUT_MATRIX = r"^output\."
+_OUTPUT_TENSORS = _OUTPUT_MATRIX + r"|^output_norm\."
+_OR_TIED = r"|^token_embd\.weight$"  # a second copy of the embeddings, under their name
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Layout:
     output: Device | None = None  # where the output layer was sent, if not with the last block
 
 
-def resolve(params: ModelParams, found: Sequence[Device], output: str | None = None, tied: bool = True) -> Layout:
+def resolve(
+    params: ModelParams, found: Sequence[Device], output: str | None = None, tied: bool = True, has_head: bool = False
+) -> Layout:
     """Returns the layout that `params` ask for, or raises ArgumentError.
 
     `found` has the workers' devices in their order, then this machine's. `output` names the output layer's device, and
@@ -55,7 +58,10 @@ def resolve(params: ModelParams, found: Sequence[Device], output: str | None = N
     else:
         overrides += [(rf"blk\.{block}{EXPERT_TENSORS}", cpu) for block in range(params.cpu_experts)]
     if layout.output:
-        overrides.append((_TIED_OUTPUT_TENSORS if tied else _OUTPUT_TENSORS, layout.output))
+        # A draft head reads the last norm's rows for every token. If this machine computed them, it would have to wait
+        # for each piece of a prompt.
+        moved = _OUTPUT_MATRIX if has_head else _OUTPUT_TENSORS
+        overrides.append((moved + _OR_TIED if tied else moved, layout.output))
     elif output and len(layout.devices) > 1:
         # This moves nothing. Any override turns off the pipeline, whose four copies of each input gain nothing over
         # RPC, and may be more than local GPUs have room for.

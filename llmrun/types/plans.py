@@ -149,10 +149,11 @@ class Plan:
     notes: tuple[str, ...] = ()
     llama_server_flags: tuple[str, ...] = ()
     quants: tuple[Quant, ...] = ()
-    draft_device: str | None = None  # the device whose bytes include the draft model's
+    draft_device: str | None = None  # the device whose bytes include the drafter's
     parallel: int = 1  # the slots, which is the most requests that run at once
     spare_sequences: int = 0  # beyond one for each slot; they keep cached prefixes and checkpoints on the devices
     _recipe: Recipe | None = field(default=None, repr=False)
+    drafter: str | None = None  # the kind of head, or the draft model's file
 
     @property
     def recipe(self) -> Recipe:
@@ -168,9 +169,14 @@ class Plan:
     def __str__(self) -> str:
         parts = [str(device) for device in self.devices if device.blocks or device.output]
         experts = f"; experts of {self.cpu_experts} blocks in RAM" if self.cpu_experts else ""
-        draft = f"; the draft model on {self.draft_device}" if self.draft_device else ""
+        draft = f"; the {drafter_noun(self)} on {self.draft_device}" if self.draft_device else ""
         slots = "1 slot" if self.parallel == 1 else f"{self.parallel} slots"
         return f"{', '.join(parts)}{experts}{draft}; {slots}; context {self.context}"
+
+
+def drafter_noun(plan: Plan) -> str:
+    """Returns what the plan's drafter is, to follow "the"."""
+    return plan.drafter if plan.drafter and plan.drafter.endswith(" head") else "draft model"
 
 
 def _json_object(fields: list[tuple[str, Any]]) -> dict[str, Any]:

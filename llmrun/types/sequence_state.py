@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 StateBytes: TypeAlias = NDArray[np.uint8]
 
+NO_BYTES: StateBytes = np.empty(0, np.uint8)
+
 
 class SequenceState(NamedTuple):
     """A copy of what one sequence held, which any sequence of the same context can load.
@@ -20,3 +22,8 @@ class SequenceState(NamedTuple):
     length: int  # in cells
     is_partial: bool
     positions: Sequence[int] | None = None  # of the cells, if they are not their indexes
+    head_data: StateBytes = NO_BYTES  # what a draft head needs to go on from it
+
+    @property
+    def size_bytes(self) -> int:
+        return self.data.size + self.head_data.size

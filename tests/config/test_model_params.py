@@ -23,6 +23,7 @@ def test_every_builder_reads_back_and_leaves_its_source_alone():
         "cpu_experts": (4, 4),
         "load_mode": ("mlock", "mlock"),
         "metadata_overrides": ({"a.b": True}, (("a.b", True),)),
+        "repack": (False, False),
     }
     assert set(values) == {field.name for field in dataclasses.fields(ModelParams)}
     params = empty = ModelParams()

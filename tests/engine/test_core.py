@@ -35,6 +35,8 @@ drafting = st.fixed_dictionaries(
         "lookup": st.booleans(),
         "draft_logits": st.sampled_from([None, erring(fake_logits, 0.3)]),
         "fixed": st.integers(1, 9),
+        "head": st.booleans(),
+        "snapshots": st.sampled_from([0, 3]),
     }
 )
 shapes = st.tuples(st.integers(1, 5), st.integers(0, 5), st.integers(60, 160), st.integers(1, 40), st.booleans())

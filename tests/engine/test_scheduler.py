@@ -1,10 +1,9 @@
-"""The scheduler's side of a step: keys apart from tokens, outputs in order, and hidden rows for a proposer."""
+"""The scheduler's side of a step: keys apart from tokens, and outputs in order."""
 
 from types import SimpleNamespace
 
 import pytest
 
-from llmrun.engine.spec_decode.proposer import Proposer
 from tests.support.fake_engine import Engine
 
 NO_DRAFTS = SimpleNamespace(propose=lambda *_: {}, extend=lambda *_: ())
@@ -34,39 +33,6 @@ def test_each_step_is_followed_by_its_own_output():
     assert [(span.start, span.inputs) for span in second.batch] == [(3, [step.token])]
     with pytest.raises(RuntimeError, match="in flight"):
         scheduler.update_from_output(first, output)
-
-
-class HiddenReader(Proposer):
-    wants_hidden = True
-
-    def __init__(self):
-        self.seen = {0: [], 1: []}
-
-    def chances(self, request, most):
-        return []
-
-    def draft(self, counts):
-        return {}
-
-    def read_hidden(self, request, span, rows):
-        assert span.start == len(self.seen[request.id])
-        self.seen[request.id] += rows[:, 0].tolist()
-
-
-def test_a_proposer_that_asks_gets_a_hidden_row_for_every_cell():
-    reader = HiddenReader()
-    engine = Engine(budget=16, proposers=[reader])
-    prompts = [list(range(40)), [50, 51]]
-    for id, prompt in enumerate(prompts):
-        engine.submit(id, prompt, max_tokens=5)
-    engine.finish()
-    assert reader.seen == {id: prompt + engine.tokens(id)[:-1] for id, prompt in enumerate(prompts)}
-
-
-def test_no_hidden_rows_are_computed_unasked():
-    engine = Engine(lookup=True)
-    engine.ask([1, 2, 3])
-    assert not any(span.wants_hidden for step in engine.runner.steps for span in step)
 
 
 def test_a_prompt_that_gets_no_reply_stays_cached_to_its_end():

@@ -126,3 +126,37 @@ def test_lookup_finds_a_recent_request_unless_the_cache_is_flushed_or_declined()
         if id == 1:
             engine.offload.flush()
     assert accepted[0] == accepted[2] == accepted[3] == 0 and accepted[1] > 35
+
+
+def test_a_head_reads_each_cell_once_and_no_rejected_one():
+    engine = Engine(capacity=1024, budget=64, head=True, fixed=3)
+    _, first = engine.ask(list(range(1, 201)), max_tokens=40)
+    drafts = sum(step[0].outputs - 1 for step in engine.runner.steps if step[0].outputs)
+    assert drafts > 30 and sum(step[0].outputs for step in engine.head.steps) == drafts
+    assert len(first) - 5 <= engine.head.computed - drafts < len(first)
+
+    computed = engine.head.computed
+    engine.ask([*first, 5, 6], max_tokens=3)
+    assert engine.head.computed - computed < 12 and engine.head.unknown_rows == 0
+
+
+@pytest.mark.parametrize("streams", [1, 4])
+def test_with_snapshots_a_recurrent_model_computes_no_token_twice_and_copies_no_state(streams):
+    def cells_beyond_drafts(snapshots):
+        engine = Engine(capacity=2048, budget=64, recurrent=True, head=True, fixed=3, snapshots=snapshots)
+        for id in range(streams):
+            engine.submit(id, [id + 1] * 4, max_tokens=200)
+        engine.finish()
+        finishes = [engine.events[id][-1].finish for id in range(streams)]
+        assert all(each.draft_tokens_accepted > 50 for each in finishes) and engine.runner.slow_forks == 0
+        return engine.runner.computed - sum(each.draft_tokens - each.draft_tokens_accepted for each in finishes)
+
+    assert cells_beyond_drafts(3) == streams * 203 < cells_beyond_drafts(0)
+
+
+def test_a_drafter_draws_with_the_requests_noise_and_penalties():
+    engine = Engine(capacity=1024, draft_logits=fake_logits, fixed=1)
+    engine.submit(0, [1, 2, 3], max_tokens=101, temperature=1.5, presence_penalty=2.0, logit_bias={7: 3})
+    engine.finish()
+    finish = engine.events[0][-1].finish
+    assert finish.draft_tokens_accepted == finish.draft_tokens >= 49

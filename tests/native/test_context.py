@@ -33,39 +33,7 @@ WIDTH = tiny.WIDTH
 MROPE = {"rope.dimension_sections": [6, 5, 5, 0]}
 HEAD_NORMS = {"attn_q_norm.weight": (tiny.HEAD,), "attn_k_norm.weight": (tiny.HEAD,)}
 QWEN3_BLOCK = tiny.KINDS["llama"][2][0] | HEAD_NORMS
-QWEN35_COMMON = {name: shape for name, shape in QWEN3_BLOCK.items() if name.startswith(("ffn_gate", "ffn_up", "ffn_d"))}
-QWEN35_COMMON |= {"attn_norm.weight": (WIDTH,), "post_attention_norm.weight": (WIDTH,)}
-QWEN35_ATTENTION = QWEN35_COMMON | HEAD_NORMS | {"attn_q.weight": (2 * WIDTH, WIDTH)}
-QWEN35_ATTENTION |= {f"attn_{part}.weight": (WIDTH, WIDTH) for part in ("k", "v", "output")}
-QWEN35_DELTA_NET = QWEN35_COMMON | {
-    "attn_qkv.weight": (3 * WIDTH, WIDTH),
-    "attn_gate.weight": (WIDTH, WIDTH),
-    "ssm_conv1d.weight": (3 * WIDTH, 4),
-    "ssm_dt.bias": (2,),
-    "ssm_a": (2,),
-    "ssm_beta.weight": (2, WIDTH),
-    "ssm_alpha.weight": (2, WIDTH),
-    "ssm_norm.weight": (WIDTH // 2,),
-    "ssm_out.weight": (WIDTH, WIDTH),
-}
-QWEN35_HEAD = QWEN35_ATTENTION | {
-    "nextn.eh_proj.weight": (WIDTH, 2 * WIDTH),
-    "nextn.enorm.weight": (WIDTH,),
-    "nextn.hnorm.weight": (WIDTH,),
-}
-QWEN35_SETTINGS = MROPE | {
-    "nextn_predict_layers": 1,
-    "full_attention_interval": 2,
-    "ssm.conv_kernel": 4,
-    "ssm.inner_size": WIDTH,
-    "ssm.state_size": WIDTH // 2,
-    "ssm.time_step_rank": 2,
-    "ssm.group_count": 2,
-}
-KINDS = {
-    "mrope": ("qwen3vl", MROPE, [QWEN3_BLOCK]),
-    "mtp": ("qwen35", QWEN35_SETTINGS, [QWEN35_DELTA_NET, QWEN35_ATTENTION] * 2 + [QWEN35_DELTA_NET, QWEN35_HEAD]),
-}
+KINDS = {"mrope": ("qwen3vl", MROPE, [QWEN3_BLOCK])}
 
 
 @pytest.fixture
@@ -203,16 +171,6 @@ def test_logits_are_only_borrowed_while_no_later_step_has_been_submitted(load):
         lent.result()
 
 
-def test_hidden_rows_come_for_every_cell_of_the_spans_that_ask(load):
-    context, tensors = load("mtp")
-    logits = alone(context, Span(0, 0, TEXT, len(TEXT)))
-    output = context.decode([Span(0, 0, OTHER, 1), Span(1, 0, TEXT, 0, wants_hidden=True)])
-    later = context.decode([Span(2, 0, OTHER * 3, 1, wants_hidden=True)])
-    assert (list(output.hidden), list(later.hidden)) == ([1], [2])
-    assert_close(output.hidden[1] @ tensors["output.weight"].T, logits)  # they are what the output layer reads
-    assert not context.decode([Span(3, 0, OTHER, 1)]).hidden
-
-
 @pytest.mark.parametrize(
     "span",
     [
@@ -223,9 +181,9 @@ def test_hidden_rows_come_for_every_cell_of_the_spans_that_ask(load):
         Span(0, 0, [1, 2, 3], 1, positions(0, 1)),
         Span(0, 0, [], 0),
         Span(4, 0, [1], 1),
-        Span(0, 0, [1], 1, wants_hidden=True),
+        Span(0, 0, [1], 1, hidden_inputs=np.zeros((2, WIDTH), np.float32)),
     ],
-    ids=["narrow", "flat", "long", "sections", "few positions", "empty", "no such sequence", "no MTP head"],
+    ids=["narrow", "flat", "long", "sections", "few positions", "empty", "no such sequence", "a hidden row too many"],
 )
 def test_a_span_that_llama_cpp_cannot_take_is_refused_before_it(load, span):
     context, _ = load("llama")

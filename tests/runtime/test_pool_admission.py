@@ -66,6 +66,8 @@ class Engine:
         self.is_dead.set()
         self._commands.put(None)
 
+    end = kill
+
     def stop(self):
         self.kill()
         with self.machine.lock:

@@ -2,10 +2,14 @@
 
 import collections
 import itertools
+from pathlib import Path
 
+from llmrun.config.heads import Head, HeadKind
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.engine.controls import Controls
 from llmrun.engine.core import EngineCore
+from llmrun.engine.kv.disk_cache import DiskCache
+from llmrun.engine.kv.disk_saver import DiskSaver
 from llmrun.engine.kv.host_cache import CopyCosts, HostCache
 from llmrun.engine.kv.offload import KVOffload
 from llmrun.engine.kv.pool import KVPool
@@ -17,10 +21,13 @@ from llmrun.engine.protocol import Generate
 from llmrun.engine.request import Request
 from llmrun.engine.scheduler import Scheduler
 from llmrun.engine.spec_decode.draft_model import DraftModelProposer
+from llmrun.engine.spec_decode.head import HeadProposer
+from llmrun.engine.spec_decode.head_cache import HeadCache
+from llmrun.engine.spec_decode.head_steps import head_steps
 from llmrun.engine.spec_decode.ngram import NgramProposer
 from llmrun.engine.spec_decode.policy import SpeculationPolicy
 from llmrun.system.paths import cache_folder
-from tests.support.fakes import FakeDeviceCache, FakeRunner, FakeVocabulary, fake_logits
+from tests.support.fakes import FakeDeviceCache, FakeHead, FakeRunner, FakeVocabulary, erring, fake_logits
 
 VOCABULARY = FakeVocabulary()
 _TOKEN_BITS = 2**32 - 1  # a test may tell cells of one token apart by the other bits of their keys
@@ -46,19 +53,31 @@ class Engine:
         attends_to_idle_cells=False,
         depth=None,
         delay=0,
+        head=False,
+        snapshots=0,
+        disk_bytes=0,
     ):
         self.capacity = capacity
         self.copy_s = 0  # of any state; a token takes 10 ms to compute
         checkpoints = recurrent or window
 
-        def prefix_cache(runner, host_bytes, drafts):
+        costs = CopyCosts(lambda *_: self.copy_s, lambda: 0.01)
+
+        def prefix_cache(runner, host_bytes, drafts, disk=None):
             pool = KVPool(runner, parallel + spare, capacity)
-            host = HostCache(pool, runner, CopyCosts(lambda *_: self.copy_s, lambda: 0.01), host_bytes, checkpoints)
+            host = HostCache(pool, runner, costs, host_bytes, checkpoints, disk=disk)
             return PrefixCache(pool, host, rollbacks=drafts and recurrent)
 
         self.runner = FakeRunner(parallel + spare, capacity, budget, recurrent, logits, window)
         self.memory = FakeDeviceCache(self.runner)
+        self.runner.snapshots = snapshots if recurrent else 0
+        runner = self.runner
         proposers = list(proposers)
+        if head:
+            self.head = FakeHead(parallel + spare, capacity + 64, max(budget, 64), erring(logits, 0.3))
+            steps = head_steps(Head(HeadKind.MTP, "fake", None, 8), self.head, mask_token=0)
+            runner = HeadCache(self.runner, steps, parallel + spare, self.head.budget, row_width=1)
+            proposers.append(HeadProposer(runner, most_tokens=8))
         if lookup:
             proposers.append(NgramProposer(offers_unlikely=bool(fixed)))
         if draft_logits:
@@ -68,14 +87,16 @@ class Engine:
         self.runner.delay = delay
         self.pipeline = PipelinePolicy(depth)
         speculation = SpeculationPolicy(proposers, self.pipeline, 64, fixed, recomputes=recurrent)
-        self.cache = prefix_cache(self.runner, host_bytes, drafts=bool(proposers))
+        self.disk = DiskCache(Path("model.gguf"), "fake", disk_bytes) if disk_bytes else None
+        self.cache = prefix_cache(runner, host_bytes, bool(proposers), self.disk)
+        self.announced = []
+        self.saver = self.disk and DiskSaver(self.disk, self.cache, runner, costs, checkpoints, self.announced.append)
         self.scheduler = Scheduler(
             self.cache,
             self.pipeline,
             parallel,
             budget,
             checkpoints,
-            wants_hidden=speculation.wants_hidden,
             attends_to_idle_cells=attends_to_idle_cells,
         )
         self.offload = KVOffload(self.memory, self.cache, self.scheduler, speculation, cache_folder())
@@ -84,7 +105,7 @@ class Engine:
             self._record, itertools.count(step_s, step_s).__next__
         )  # slow steps hold nothing back
         self.loop = EngineCore(
-            self.runner, self.scheduler, speculation, self.pipeline, self.offload, output_buffer, PrefillBudget()
+            runner, self.scheduler, speculation, self.pipeline, self.offload, output_buffer, PrefillBudget(), self.saver
         )
         self.control = Controls(self.loop, devices=(), free_bytes=len).carry_out
 

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import zlib
 from array import array
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -65,7 +66,7 @@ class FakeHandle:
         return self._output
 
     def result(self):
-        return self.borrow()
+        return self._output
 
 
 class FakeRunner:
@@ -77,6 +78,10 @@ class FakeRunner:
     def __init__(self, sequences, capacity, budget, recurrent=False, logits=fake_logits, window=False):
         self.window = window
         self.has_partial_states = recurrent or window
+        self.snapshots = 0
+        self._snapshot_starts = {}
+        self._undone = set()
+        self.slow_forks = 0
         self.loads_fail = False
         self.saves = []
         self._last_starts = {}
@@ -112,6 +117,10 @@ class FakeRunner:
         assert len({span.sequence for span in spans}) == len(spans)
         self.steps.append(spans)
         self._last_starts = {span.sequence: span.start for span in spans}
+        lengths = {len(span.inputs) for span in spans}
+        has_snapshots = len(lengths) == 1 and max(lengths) <= self.snapshots + 1
+        self._snapshot_starts = self._last_starts.copy() if has_snapshots else {}
+        self._undone -= self._last_starts.keys()
         for span in spans:
             assert span.inputs and span.start == len(self.cells[span.sequence])
             self.cells[span.sequence] += [(next(self._numbers), token) for token in span.inputs]
@@ -130,7 +139,7 @@ class FakeRunner:
             tokens = [token for _, token in self.cells[span.sequence]]
             for end in range(len(tokens) - span.outputs, len(tokens)):
                 rows.append(self.logits(tokens[: end + 1]))
-        hidden = {span.sequence: np.array(span.inputs, np.float32)[:, None] for span in spans if span.wants_hidden}
+        hidden = {span.sequence: np.array(span.inputs, np.float32)[:, None] for span in spans}
         may_cut = self.top_logits and all(span.top_logits_suffice for span in spans if span.outputs)
         cuts = [self._cut(row) for row in rows] if may_cut else ()
         return StepOutput(np.array(rows), hidden, cuts=cuts, timing=self.timing_of(spans))
@@ -152,8 +161,22 @@ class FakeRunner:
         del self.cells[sequence][to:]
         return True
 
+    def undo(self, sequence, to):
+        if to <= self._snapshot_starts.pop(sequence, to):
+            return False
+        del self.cells[sequence][to:]
+        self._undone.add(sequence)
+        return True
+
+    def is_quick_to_fork(self, sequence):
+        return sequence not in self._undone or not self.cells[sequence]
+
     def fork(self, source, target):
         assert self.is_open and not self.cells[target]
+        self.slow_forks += not self.is_quick_to_fork(source)
+        self._undone -= {source, target}
+        self._snapshot_starts.pop(source, None)
+        self._snapshot_starts.pop(target, None)
         self.cells[target] = self.cells[source].copy()
         self._last_starts.pop(target, None)
         if source in self._last_starts:
@@ -185,6 +208,27 @@ class FakeRunner:
 
     def clear(self):
         self.cells = [[] for _ in self.cells]
+
+
+class FakeHead(FakeRunner):
+    """An MTP head's runner. It checks that each token comes with the row of the token before it, or with zeros."""
+
+    def __init__(self, sequences, capacity, budget, logits):
+        super().__init__(sequences, capacity, budget, logits=logits)
+        self.unknown_rows = 0
+
+    def submit(self, spans):
+        for span in spans:
+            assert span.outputs in (0, len(span.inputs))
+            before = [self.tokens[span.sequence][-1] if span.start else 0, *span.inputs[:-1]]
+            for token, (row,) in zip(before, span.hidden_inputs, strict=True):
+                assert row in (token, 0)
+                self.unknown_rows += row != token
+        handle = super().submit(spans)
+        handle.borrow()
+        output = handle.result()
+        output = output._replace(hidden={sequence: rows[-1:] for sequence, rows in output.hidden.items()})
+        return SimpleNamespace(borrow=lambda: output)
 
 
 def _digest(tokens):

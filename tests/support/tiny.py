@@ -78,7 +78,7 @@ def write(kind, path, template=TEMPLATE, shards=1, metadata=None, seed=0, pair="
         **(metadata or {}),
     }.items():
         {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)](key, value)
-    _write_vocabulary(writer, pair)
+    write_vocabulary(writer, pair)
     if template:
         writer.add_chat_template(template)
     _write_tensors(writer, shapes, seed)
@@ -94,7 +94,7 @@ def write_lora(path):
     return path
 
 
-def _write_vocabulary(writer, pair):
+def write_vocabulary(writer, pair="qq"):
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [byte for byte in range(256) if byte not in visible]
     letters = [chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in range(256)]

@@ -308,7 +308,7 @@ def write_gemma4(path, table_bytes):
 
 def _write(path, architecture, settings, outside, blocks):
     writer, shapes = _start(path, architecture, settings, outside, blocks)
-    tiny._write_vocabulary(writer, "qq")
+    tiny.write_vocabulary(writer, "qq")
     tiny._write_tensors(writer, shapes)
     return path
 

@@ -85,6 +85,7 @@ class GgmlPort:
             self._files = None  # From here on, tensors follow from what people write, and must not reach a disk.
         if command == Command.FREE_BUFFER:
             self._last_input = b""
+            self._tickets.freed_buffers += 1
         if command not in frames.DEFERRABLE:
             self._release(Flush())
 
@@ -150,18 +151,19 @@ class GgmlPort:
             ticket = self._logits_ticket(call, body, size_bytes)
             call.logits_tickets[ticket.number] = ticket
             return ticket
-        if not self._tickets.may_issue(self._worker, tensor, size_bytes):
+        rows = self._tickets.rows_to_issue(call, self._worker, tensor, size_bytes)
+        if not rows:
             return None
         answer = self._ask(frames.request(Command.GET_TENSOR, body), size_bytes, call)
-        ticket = Ticket(self._tickets.next_number(), answer, size_bytes)
+        ticket = Ticket(self._tickets.next_number(), answer, size_bytes, rows)
         call.open_tickets[ticket.number] = ticket
         return ticket
 
     def _logits_ticket(self, call: Call, body: bytes, size_bytes: int) -> Ticket:
         number = self._tickets.next_number()
-        row_bytes = 4 * call.vocabulary_size
+        row_bytes = 4 * call.shape.vocabulary_size
         rows = size_bytes // row_bytes
-        can_cut = messages.TOP_LOGITS in self._link.features and call.vocabulary_size > 2 * TOP_LOGITS
+        can_cut = messages.TOP_LOGITS in self._link.features and call.shape.vocabulary_size > 2 * TOP_LOGITS
         if not (call.wants_top_logits and can_cut):
             answer = self._ask(frames.request(Command.GET_TENSOR, body), size_bytes, call)
             return Ticket(number, answer, size_bytes, rows)

@@ -27,7 +27,7 @@ from llmrun.cluster.relay.tickets import Call, Tickets
 from llmrun.errors import Error, LostWorkerError, StalledError, WorkerError
 from llmrun.rpc import frames
 from llmrun.rpc.protocol import BARE_HELLO, CAPABILITY_BYTES
-from llmrun.types.batch import StepHandle, StepOutput
+from llmrun.types.batch import OutputShape, StepHandle, StepOutput
 from llmrun.types.workers import RelayConfig, WeightsSent, Worker
 
 _TICK_S = 0.5
@@ -54,12 +54,16 @@ class Relay:
         relays = [_WorkerRelay(worker, config, self._tickets, files, on_failure, on_weights) for worker in workers]
         self.workers = tuple(relay.worker for relay in relays)
 
-    def begin_call(self, vocabulary_size: int, wants_top_logits: bool) -> None:
-        self._tickets.call = Call(vocabulary_size, wants_top_logits)
+    @property
+    def freed_buffers(self) -> int:
+        return self._tickets.freed_buffers
+
+    def begin_call(self, shape: OutputShape, wants_top_logits: bool) -> None:
+        self._tickets.call = Call(shape, wants_top_logits)
 
     def end_call(self, output: StepOutput) -> StepHandle:
-        call, rows = self._tickets.end_call(output.logits)
-        return RelayedStep(call, output, rows)
+        call, rows, hidden = self._tickets.end_call(output)
+        return RelayedStep(call, output, rows, hidden)
 
 
 class _WorkerRelay:

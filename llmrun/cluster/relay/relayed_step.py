@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from llmrun.cluster.relay.link import Answer
-from llmrun.cluster.relay.tickets import Call, Ticket
+from llmrun.cluster.relay.tickets import Call, Placeholder, Ticket
 from llmrun.cluster.wire import top_logits
 from llmrun.types.batch import StepOutput, StepTiming
 from llmrun.types.logits import RowCut
@@ -17,7 +17,10 @@ from llmrun.types.logits import RowCut
 class RelayedStep:
     """A `StepHandle`. `rows` has, for each row of the output's logits, the ticket that it stands for, if any."""
 
-    def __init__(self, call: Call, output: StepOutput, rows: Sequence[tuple[Ticket, int] | None]) -> None:
+    def __init__(
+        self, call: Call, output: StepOutput, rows: Sequence[tuple[Ticket, int] | None], hidden: Sequence[Placeholder]
+    ) -> None:
+        self._hidden = hidden  # they are views of the output's hidden rows
         self._awaited = call.awaited
         self._host_s = time.perf_counter() - call.started_at - call.blocked_s
         self._rows = rows
@@ -37,6 +40,8 @@ class RelayedStep:
         if not self._output.timing:
             for each in self._awaited:
                 each.answer.result()
+            for piece, ticket, at in self._hidden:
+                piece[:] = np.frombuffer(ticket.answer.result(), np.float32, len(piece), at * piece.nbytes)
             cuts = [self._fill(index, *row) if row else None for index, row in enumerate(self._rows)]
             self._output = self._output._replace(cuts=cuts if any(cuts) else (), timing=self._timing())
         return self._output

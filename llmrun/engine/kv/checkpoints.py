@@ -64,7 +64,7 @@ class Checkpoints:
         if length in self._due:
             if taken := self._cache.checkpoint(self._slot, self._due.pop(length)):
                 taken.opens_turn = not self._follows_reply
-        elif length >= self._next_move:
+        elif length >= self._next_move and self._cache.pool.is_quick_to_copy(self._slot):
             self._next_move = length + _REPLY_TOKENS
             self._move_reply_checkpoint()
 

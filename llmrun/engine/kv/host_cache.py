@@ -1,14 +1,16 @@
 """Keeps checkpoints and evicted sequences in the host's RAM, where copying them is quicker than computing them again.
 
 On a sliding-window or recurrent model each sequence takes hundreds of megabytes of a GPU, so there are few.
+States on disk are matched here too, as entries that take longer to load.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 
+from llmrun.engine.kv.disk_cache import DiskCache, DiskEntry
 from llmrun.engine.kv.keys import Keys, common_prefix
 from llmrun.engine.kv.pool import KVPool
 from llmrun.engine.kv.slot import Slot, SlotKind
@@ -37,18 +39,31 @@ class HostEntry:
     kind: SlotKind
     last_used: int  # on the prefix cache's clock
     opens_turn: bool  # as a slot's
+    is_private: bool  # likewise
+
+    read_s = 0.0
+
+    @property
+    def is_partial(self) -> bool:
+        return self.state.is_partial
 
     @property
     def size_bytes(self) -> int:
-        return self.state.data.size
+        return self.state.size_bytes
+
+    def read(self) -> SequenceState:
+        return self.state
+
+
+SavedState: TypeAlias = HostEntry | DiskEntry
 
 
 class HostMatch(NamedTuple):
     """A prefix that can be had by loading one entry or two."""
 
     length: int
-    whole: HostEntry | None  # if it is None, a slot has the cells
-    partial: HostEntry | None  # to be loaded over those cells
+    whole: SavedState | None  # if it is None, a slot has the cells
+    partial: SavedState | None  # to be loaded over those cells
 
 
 class HostCache:
@@ -58,8 +73,16 @@ class HostCache:
     """
 
     def __init__(
-        self, pool: KVPool, runner: ModelRunner, costs: CopyCosts, most_bytes: int, checkpoints: bool, window: int = 0
+        self,
+        pool: KVPool,
+        runner: ModelRunner,
+        costs: CopyCosts,
+        most_bytes: int,
+        checkpoints: bool,
+        window: int = 0,
+        disk: DiskCache | None = None,
     ) -> None:
+        self._disk = disk
         self._pool = pool
         self._runner = runner
         self._costs = costs
@@ -77,13 +100,16 @@ class HostCache:
 
         Some slot holds the first `held` cells, and the model can go on from `usable` of them as they are.
         """
-        common = {entry: common_prefix(entry.keys, wanted) for entry in self.entries}
+        saved: list[SavedState] = [*self.entries, *(self._disk.entries if self._disk else ())]
+        common = {entry: common_prefix(entry.keys, wanted) for entry in saved}
         best = None
         best_gain_s = -_UNNOTICED_S
         for match in self._matches(common, held):
             if match.length > usable:
-                size_bytes = sum(entry.size_bytes for entry in (match.whole, match.partial) if entry)
-                gain_s = (match.length - usable) * self._costs.token_s() - self._costs.copy_s(size_bytes, 0)
+                loaded = [entry for entry in (match.whole, match.partial) if entry]
+                load_s = self._costs.copy_s(sum(entry.size_bytes for entry in loaded), 0)
+                load_s += sum(entry.read_s for entry in loaded)
+                gain_s = (match.length - usable) * self._costs.token_s() - load_s
                 if gain_s > best_gain_s:
                     best = match
                     best_gain_s = gain_s
@@ -138,24 +164,26 @@ class HostCache:
         """Writes the states into an empty file and maps them from there, so that they hold no RAM of their own."""
         for entry in self.entries:
             file.write(entry.state.data.data)
+            file.write(entry.state.head_data.data)
         file.flush()
         mapped = np.memmap(file, np.uint8, "r")
         start = 0
         for entry in self.entries:
-            entry.state = entry.state._replace(data=mapped[start : start + entry.size_bytes])
+            data, head_data = np.split(mapped[start : start + entry.size_bytes], [entry.state.data.size])
+            entry.state = entry.state._replace(data=data, head_data=head_data)
             start += entry.size_bytes
 
-    def _matches(self, common: dict[HostEntry, int], held: int) -> Iterator[HostMatch]:
+    def _matches(self, common: dict[SavedState, int], held: int) -> Iterator[HostMatch]:
         """Yields each way to load a prefix. `common` has the leading cells that each entry has of the wanted ones."""
         if not common:
             return
         room = self._pool.capacity - self._pool.cells_of(self._pool.running)
-        wholes = [entry for entry in common if not entry.state.is_partial and len(entry.keys) <= room]
+        wholes = [entry for entry in common if not entry.is_partial and len(entry.keys) <= room]
         for entry in wholes:
             if common[entry] == len(entry.keys) or not self._needs_checkpoints:
                 yield HostMatch(common[entry], entry, None)
         for entry, length in common.items():
-            if not entry.state.is_partial or length < len(entry.keys):
+            if not entry.is_partial or length < len(entry.keys):
                 continue
             if length <= held:
                 yield HostMatch(length, None, entry)
@@ -190,7 +218,7 @@ class HostCache:
             if other is not slot and not is_own_checkpoint:
                 yield other, common
         for entry in self.entries:
-            if not entry.state.is_partial and entry.kind is not SlotKind.SPARE:
+            if not entry.is_partial and entry.kind is not SlotKind.SPARE:
                 yield entry, common_prefix(entry.keys, slot.keys)
 
     def _checkpoint_before(self, slot: Slot, kind: SlotKind, end: int) -> int:
@@ -231,6 +259,6 @@ class HostCache:
                     self.drop(earlier_turn)
         self.shrink(room_bytes - size_bytes, _MOST_ENTRIES - 1)
         state = self._runner.save(slot.sequence, len(slot.keys), partial=partial)
-        entry = HostEntry(slot.keys[:], state, kind, slot.last_used, slot.opens_turn)
+        entry = HostEntry(slot.keys[:], state, kind, slot.last_used, slot.opens_turn, slot.is_private)
         self.entries.append(entry)
         return entry

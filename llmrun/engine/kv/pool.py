@@ -50,6 +50,13 @@ class KVPool:
     def can_cut(self, slot: Slot, length: int) -> bool:
         return self._runner.can_rewind(slot.sequence, len(slot.keys), length)
 
+    @property
+    def snapshots(self) -> int:
+        return self._runner.snapshots
+
+    def is_quick_to_copy(self, slot: Slot) -> bool:
+        return self._runner.is_quick_to_fork(slot.sequence)
+
     def extend(self, slot: Slot, keys: Keys) -> None:
         """Enters the cells of a span that is about to be submitted. The pool must have room for them."""
         slot.cells_below = max(slot.cells_below, self.used - len(slot.keys))
@@ -71,6 +78,7 @@ class KVPool:
         target.keys = source.keys[:]
         target.cells_below = source.cells_below
         target.was_offered = False
+        target.is_private = source.is_private
         shared = self._shared[source.sequence].copy()
         shared[source.sequence] = len(source.keys)
         self._set_shared(target, shared)
@@ -83,6 +91,13 @@ class KVPool:
             length = 0
             self._runner.rewind(slot.sequence, 0)
         self._enter_cut(slot, length)
+
+    def undo(self, slot: Slot, length: int) -> None:
+        """Does what `cut` does, just after a step. A recurrent model may then have a snapshot to go back to."""
+        if length < len(slot.keys) and self._runner.undo(slot.sequence, length):
+            self._enter_cut(slot, length)
+        else:
+            self.cut(slot, length)
 
     def load_whole(self, slot: Slot, keys: Keys, state: SequenceState) -> None:
         """Fills an empty slot from a whole state. The slot stays empty if that fails, or if the pool has no room."""

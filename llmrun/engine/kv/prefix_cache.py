@@ -9,7 +9,7 @@ Where sequences are short, checkpoints and evicted slots go to the host cache, i
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from llmrun.engine.kv.host_cache import HostCache, HostEntry, HostMatch
+from llmrun.engine.kv.host_cache import HostCache, HostEntry, HostMatch, SavedState
 from llmrun.engine.kv.keys import Keys, common_prefix
 from llmrun.engine.kv.pool import KVPool
 from llmrun.engine.kv.slot import Slot, SlotKind
@@ -163,7 +163,7 @@ class PrefixCache:
     def drop_rejected(self, slot: Slot, length: int) -> None:
         """Keeps the first `length` cells after a draft. Where the model can't, the slot goes back to its rollback."""
         rollback = self._rollbacks.pop(slot, None)
-        self.pool.cut(slot, length)
+        self.pool.undo(slot, length)
         if rollback:
             if not slot.keys:
                 self.pool.copy(rollback, slot)
@@ -219,10 +219,14 @@ class PrefixCache:
     def _load(self, slot: Slot, match: HostMatch) -> None:
         if match.whole:
             self.make_room(len(match.whole.keys))
-            self.pool.load_whole(slot, match.whole.keys, match.whole.state)
+            if state := match.whole.read():
+                self.pool.load_whole(slot, match.whole.keys, state)
             self._touch(match.whole)
         if match.partial:
-            self.pool.load_partial(slot, match.partial.state)
+            if state := match.partial.read():
+                self.pool.load_partial(slot, state)
+            else:
+                self.pool.cut(slot, 0)
             self._touch(match.partial)
             if match.whole and match.whole.kind is SlotKind.REQUEST and match.partial.kind is SlotKind.PROMPT:
                 match.whole.kind = SlotKind.SPARE  # the conversation goes on without that reply
@@ -261,7 +265,7 @@ class PrefixCache:
         idle = (slot for slot in self.pool.slots if not slot.in_use)
         return sorted(idle, key=lambda slot: (bool(slot.keys), -slot.age(self.now)))
 
-    def _touch(self, cached: Checkpoint) -> None:
+    def _touch(self, cached: Slot | SavedState) -> None:
         self.now += 1
         cached.last_used = self.now
 

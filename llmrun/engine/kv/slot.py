@@ -33,6 +33,7 @@ class Slot:
     fragments: int = 0  # the runs into which other slots' cells have cut its own
     cells_below: int = 0  # the most cells of others that lay below one of its own when that was placed
     was_offered: bool = False  # whether the host cache needn't consider saving these cells again
+    is_private: bool = False  # whether its cells are of a request with `cache_prompt` off, and must reach no disk
     opens_turn: bool = False  # for a PROMPT checkpoint, whether a next prompt may yet drop all that follows it
 
     def age(self, now: int) -> int:

@@ -59,6 +59,7 @@ class DryPenalty(LogitsProcessor):
     """Subtracts multiplier * base ** (length - allowed length) from a token that would extend a run of that length."""
 
     may_raise = False
+    follows_last_token = True
 
     @classmethod
     def build(cls, params: SamplingParams, prompt: Sequence[int], vocabulary: Tokenizer) -> LogitsProcessor | None:

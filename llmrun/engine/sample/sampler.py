@@ -77,6 +77,15 @@ class Sampler:
             draw = budget.steer(logits, draw)
         return self.grammar.choose(logits, draw) if self.grammar else draw(logits)
 
+    def process_draft(self, logits: Logits, ahead: int) -> None:
+        """Changes a drafter's logits nearly as `sample` will change the model's, that many tokens after the next.
+
+        The penalties don't count the draft's own earlier tokens.
+        """
+        for processor in self.processors:
+            if not (ahead and processor.follows_last_token):
+                processor.apply(logits)
+
     def draw(self, logits: Logits, position: int) -> int:
         """Runs only the filters and the draw, which keep no state and so serve for any position."""
         best = int(logits.argmax())

@@ -19,6 +19,7 @@ class LogitsProcessor(abc.ABC):
     """
 
     may_raise = True  # if no logit ever goes up, a worker need send only the highest of each row
+    follows_last_token = False  # whether what it does is of use only for the very next token, and not in a draft
 
     @classmethod
     @abc.abstractmethod

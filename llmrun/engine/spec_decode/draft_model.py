@@ -1,7 +1,5 @@
 """Drafts with a small model. It draws with the request's own noise, so it agrees wherever the two models nearly do."""
 
-import collections
-import statistics
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,47 +9,14 @@ from llmrun.engine.kv.prefix_cache import PrefixCache
 from llmrun.engine.kv.slot import Slot
 from llmrun.engine.model_runner import ModelRunner
 from llmrun.engine.request import Request
+from llmrun.engine.spec_decode.estimates import FIRST_RATE, AcceptanceRate, TypicalTime
 from llmrun.engine.spec_decode.proposer import Proposer
 from llmrun.errors import Error
 from llmrun.types.batch import Span
 from llmrun.types.logits import Logits
 
-# The acceptance rate starts out hopeful, and what was seen fades back to that, so that drafting is tried now and then.
-_FIRST_RATE = 0.75
-_PRIOR_WEIGHT = 6  # tokens
-_KEPT_AT_A_STEP = 0.995
 _PAYBACK_STEPS = 128  # reading a prompt must pay for itself within these
 _LEAST_PROMPT_TOKENS = 16  # a shorter step says little about the time that each token of a prompt takes
-
-
-@dataclass
-class _AcceptanceRate:
-    """Counts the draft tokens that were verified and those that were accepted, with recent ones weighing most."""
-
-    accepted: float = 0
-    verified: float = 0
-
-    def estimate(self, prior: float) -> float:
-        return (self.accepted + _PRIOR_WEIGHT * prior) / (self.verified + _PRIOR_WEIGHT)
-
-    def fade(self) -> None:
-        self.accepted *= _KEPT_AT_A_STEP
-        self.verified *= _KEPT_AT_A_STEP
-
-
-class _TypicalTime:
-    """A median of recent times. It fades while it isn't measured, so that one slow step can't end drafting for good."""
-
-    def __init__(self) -> None:
-        self._samples = collections.deque[float](maxlen=5)
-        self.seconds = 0.0
-
-    def add(self, seconds: float) -> None:
-        self._samples.append(seconds)
-        self.seconds = statistics.median_low(self._samples)
-
-    def fade(self) -> None:
-        self.seconds *= _KEPT_AT_A_STEP
 
 
 @dataclass
@@ -59,7 +24,7 @@ class _DraftState:
     """Holds what the proposer holds for a request that has a slot in the draft model's pool."""
 
     slot: Slot
-    acceptance: _AcceptanceRate = field(default_factory=_AcceptanceRate)
+    acceptance: AcceptanceRate = field(default_factory=AcceptanceRate)
     draft: list[int] = field(default_factory=list)  # the guesses that the request has yet to reach or to refute
     draft_start: int = 0  # the request's length before the first of them
 
@@ -77,17 +42,17 @@ class DraftModelProposer(Proposer):
         self._needs_rollbacks = checkpoints
         self._states: dict[Request, _DraftState] = {}
         self._cached_lengths: dict[Request, int] = {}  # for requests without a state, what the cache has of them
-        self._acceptance = _AcceptanceRate()  # of all requests
-        self._step_time = _TypicalTime()
-        self._prompt_token_time = _TypicalTime()
+        self._acceptance = AcceptanceRate()  # of all requests
+        self._step_time = TypicalTime()
+        self._prompt_token_time = TypicalTime()
 
     def chances(self, request: Request, most: int) -> list[float]:
         if not self._has_room(request, most):
             self._release(request)
             return []
         state = self._states.get(request)
-        acceptance = state.acceptance if state else _AcceptanceRate()
-        chance = acceptance.estimate(prior=self._acceptance.estimate(prior=_FIRST_RATE))
+        acceptance = state.acceptance if state else AcceptanceRate()
+        chance = acceptance.estimate(prior=self._acceptance.estimate(prior=FIRST_RATE))
         return [chance**count for count in range(1, most + 1)]
 
     def seconds(self, counts: Mapping[Request, int]) -> float:

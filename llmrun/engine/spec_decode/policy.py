@@ -5,16 +5,16 @@ to the step's time comes from `StepCostModel`. A lone request over a pipeline of
 """
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from llmrun.engine.kv.slot import Slot
 from llmrun.engine.pipeline.policy import PipelinePolicy
 from llmrun.engine.request import Request
-from llmrun.engine.scheduled_step import ScheduledStep
+from llmrun.engine.scheduled_step import DraftLimits, ScheduledStep
 from llmrun.engine.spec_decode.chain import LEAST_GAIN, Chain, best_chain
 from llmrun.engine.spec_decode.cost_model import BatchShape, StepCostModel
 from llmrun.engine.spec_decode.proposer import Proposer
-from llmrun.types.batch import StepOutput
 
 # The sizes that a step with drafts may have. Kernels are fast at these, a few sizes are soon measured, and each new
 # size costs a worker round trips.
@@ -48,13 +48,13 @@ class SpeculationPolicy:
         self._pipeline = pipeline
         self._outputs = outputs  # the most rows of logits in a step
         self._fixed = fixed  # a draft length that the user has set
-        # A recurrent model can only undo a draft as a whole, and then reads the accepted tokens again.
+        # Beyond its snapshots, a recurrent model can only undo a draft as a whole, and then reads the accepted tokens
+        # again.
         self._recomputes = recomputes
         self._costs = StepCostModel()
         self._chain: tuple[Request, Proposer] | None = None  # the lone request, and whose guesses it has in flight
-        self.wants_hidden = any(proposer.wants_hidden for proposer in proposers)
 
-    def update(self, running: Collection[Request]) -> None:
+    def update(self, running: Mapping[Request, Slot]) -> None:
         if self._chain and self._chain[0] not in running:
             self._chain = None
         for proposer in self._proposers:
@@ -65,28 +65,34 @@ class SpeculationPolicy:
         for proposer in self._proposers:
             proposer.flush()
 
-    def propose(self, requests: Sequence[Request], room: int, may_chain: bool) -> dict[Request, Sequence[int]]:
+    def propose(self, requests: Sequence[Request], limits: DraftLimits) -> dict[Request, Sequence[int]]:
         if not self._proposers:
             return {}
-        room = min(room, self._outputs - len(requests))
+        room = min(limits.room, self._outputs - len(requests))
         self._chain = None
         if room <= 0:
             return {}
-        if may_chain:
-            return {requests[0]: self._start_chain(requests[0], room)}
+        if limits.may_chain and (chain := self._start_chain(requests[0], room)) is not None:
+            return {requests[0]: chain}
         shape = BatchShape.of([len(request.tokens) for request in requests])
         plain_s = self._costs.plain_s(shape)
         if not (plain_s or self._fixed):
             return {}
-        offers = self._best_offers(requests, min(room, self._fixed or room), plain_s)
+        most_tokens = min(room, self._fixed or room, limits.snapshots if limits.needs_snapshots else room)
+        offers = self._best_offers(requests, most_tokens, plain_s)
         if not offers:
             return {}
-        ranked = _rank(offers)[:room]
+        if limits.needs_snapshots:
+            ranked = _rank_evenly(requests, offers, room)
+            counts: Iterable[int] = range(len(requests), len(ranked) + 1, len(requests))
+        else:
+            ranked = _rank(offers)[:room]
+            counts = (size - len(requests) for size in _STEP_SIZES if size > len(requests))
         if plain_s and not self._fixed:
-            ranked = ranked[: self._best_count(shape, plain_s, ranked, offers)]
+            ranked = ranked[: self._best_count(shape, plain_s, ranked, offers, counts, limits.snapshots)]
         drafts: dict[Request, Sequence[int]] = {}
-        for proposer, counts in _by_proposer(ranked, offers).items():
-            drafts |= proposer.draft(counts)
+        for proposer, own_counts in _by_proposer(ranked, offers).items():
+            drafts |= proposer.draft(own_counts)
         return drafts
 
     def extend(self, request: Request, room: int, steps_in_flight: int) -> Sequence[int]:
@@ -105,21 +111,24 @@ class SpeculationPolicy:
         draft = proposer.draft({request: count}).get(request, ())
         return draft[guessed:] if list(draft[:guessed]) == request.guesses else ()
 
-    def observe(self, step: ScheduledStep, output: StepOutput, seconds: float) -> None:
-        """Learns what a step cost, and passes its hidden rows to the proposers that want them."""
+    def observe(self, step: ScheduledStep, seconds: float) -> None:
+        """Learns what a step cost."""
         if step.has_prompt:
             self._costs.interrupt()
         elif self._proposers:
             shape = BatchShape.of([span.start + 1 for span in step.batch])
             self._costs.observe(shape, step.cells - shape.streams, seconds)
-        if self.wants_hidden:
-            self._pass_on_hidden(step, output)
 
-    def _start_chain(self, request: Request, room: int) -> Sequence[int]:
-        """Returns the guesses that go with a lone request's last token, and notes whose guesses are to follow."""
+    def _start_chain(self, request: Request, room: int) -> Sequence[int] | None:
+        """Returns the guesses that go with a lone request's last token, and notes whose guesses are to follow.
+
+        It returns None if the best proposer can't chain.
+        """
         offer = self._best_offers([request], _CHAIN_TOKENS, self._pipeline.decode_timing(1).latency_s).get(request)
         if not offer:
             return ()
+        if not offer.proposer.can_chain:
+            return None
         self._chain = (request, offer.proposer)
         count = min(room, len(offer.chances), self._best_chain(request, offer, room + 1).step_tokens - 1)
         return offer.proposer.draft({request: count}).get(request, ()) if count else ()
@@ -130,13 +139,6 @@ class SpeculationPolicy:
         return best_chain(
             offer.chances, sizes, self._pipeline.decode_timing, lambda count: offer.proposer.seconds({request: count})
         )
-
-    def _pass_on_hidden(self, step: ScheduledStep, output: StepOutput) -> None:
-        for proposer in self._proposers:
-            if proposer.wants_hidden:
-                for request, span in zip(step.requests, step.batch, strict=True):
-                    if request in step.awaiting:
-                        proposer.read_hidden(request, span, output.hidden[span.sequence])
 
     def _best_offers(self, requests: Sequence[Request], most_tokens: int, plain_s: float | None) -> _Offers:
         """Picks a proposer for each request that any can draft for."""
@@ -151,27 +153,29 @@ class SpeculationPolicy:
                         best[request] = offer
         return best
 
-    def _best_count(self, shape: BatchShape, plain_s: float, ranked: _Ranked, offers: _Offers) -> int:
-        """Returns how many of the ranked tokens to draft. Times are in plain steps, and rates in tokens for each."""
+    def _best_count(
+        self, shape: BatchShape, plain_s: float, ranked: _Ranked, offers: _Offers, counts: Iterable[int], snapshots: int
+    ) -> int:
+        """Returns the best of these ascending counts of the ranked tokens to draft, or 0.
+
+        Times are in plain steps, and rates in tokens for each.
+        """
         costs = self._costs
         best_rate = LEAST_GAIN * shape.streams
         best_count = 0
-        for size in _STEP_SIZES:
-            count = size - shape.streams
-            if count <= 0:
-                continue
+        for count in counts:
             if count > len(ranked):
                 break
             accepted = sum([chance for chance, _ in ranked[:count]])
             tokens = shape.streams + accepted
             steps = 1 + costs.extra(shape, count) + costs.after_draft_extra
-            if self._recomputes:
+            if self._recomputes and count > snapshots * shape.streams:
                 miss_chance = 1 - ranked[count - 1][0]
                 steps += miss_chance * costs.extra(shape, max(1, round(accepted)))
             if tokens / steps <= best_rate:  # it loses even if drafting is free
                 continue
             by_proposer = _by_proposer(ranked[:count], offers)
-            steps += sum(proposer.seconds(counts) for proposer, counts in by_proposer.items()) / plain_s
+            steps += sum(proposer.seconds(own) for proposer, own in by_proposer.items()) / plain_s
             if tokens / steps >= best_rate:
                 best_rate = tokens / steps
                 best_count = count
@@ -192,6 +196,14 @@ def _rank(offers: _Offers) -> _Ranked:
         for chance in offer.chances:
             tokens.append((chance, request))
     return sorted(tokens, key=lambda token: -token[0])
+
+
+def _rank_evenly(requests: Sequence[Request], offers: _Offers, room: int) -> _Ranked:
+    """Lists each request's first draft token, then each one's second, and so on for as long as all have one."""
+    if len(offers) < len(requests):
+        return []
+    length = min(room // len(requests), *(len(offer.chances) for offer in offers.values()))
+    return [(offer.chances[index], request) for index in range(length) for request, offer in offers.items()]
 
 
 def _by_proposer(ranked: _Ranked, offers: _Offers) -> Mapping[Proposer, Mapping[Request, int]]:

@@ -1,10 +1,10 @@
 """Defines a proposer: anything that guesses a request's next tokens, so that one step can verify several."""
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from llmrun.engine.kv.slot import Slot
 from llmrun.engine.request import Request
-from llmrun.types.batch import Rows, Span
 
 
 class Proposer(abc.ABC):
@@ -13,7 +13,7 @@ class Proposer(abc.ABC):
     A wrong draft costs time, but never changes a reply. A subclass needs only `chances` and `draft`.
     """
 
-    wants_hidden = False  # if true, `read_hidden` gets the model's hidden rows after each step
+    can_chain = True  # whether it can add to a draft that is still being verified
 
     @abc.abstractmethod
     def chances(self, request: Request, most: int) -> list[float]:
@@ -30,11 +30,8 @@ class Proposer(abc.ABC):
         """Estimates how long `draft` would take."""
         return 0
 
-    def update(self, running: Collection[Request]) -> None:  # noqa: B027
+    def update(self, running: Mapping[Request, Slot]) -> None:  # noqa: B027
         """Learns, before each step, what has become of its drafts and which requests are left."""
-
-    def read_hidden(self, request: Request, span: Span, rows: Rows) -> None:  # noqa: B027
-        """Receives a hidden row for each input of a span that has been computed. It may keep the rows."""
 
     def flush(self) -> None:  # noqa: B027
         """Forgets every text."""

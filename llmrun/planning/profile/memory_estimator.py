@@ -135,7 +135,8 @@ class MemoryEstimator:
 
     def _dry_model(self, recipe: Recipe) -> DryModel:
         layout = self._layout_on(self._stub.devices, recipe)
-        return DryModel(self._job.header, recipe.options.params, layout, find(CPU, self._stub.devices))
+        options = recipe.options
+        return DryModel(self._job.header, options.params, layout, find(CPU, self._stub.devices), options.head)
 
     def _estimate(self, dry: DryModel, options: LoadOptions, context: int, sequences: Sequences) -> Estimate:
         footprint = dry.footprint(context_params_of(options, context, dry.model, sequences), self._stub.buffer_bytes)
@@ -145,7 +146,8 @@ class MemoryEstimator:
         return Estimate(context, sequences, devices, sequences_take_memory(dry.model))
 
     def _layout_on(self, devices: list[Device], recipe: Recipe) -> Layout:
-        return resolve(recipe.options.params, devices, recipe.output, self._job.header.is_tied)
+        options = recipe.options
+        return resolve(options.params, devices, recipe.output, self._job.header.is_tied, bool(options.head))
 
     def _nodes(self) -> dict[str, Node]:
         nodes = {}

@@ -25,10 +25,11 @@ T = TypeVar("T")
 
 
 def remember(key: Mapping[str, object], value: Any, **notes: object) -> None:
-    """Stores a dataclass under the key. `notes` describe how it was measured, for `recall_figures` to check."""
+    """Stores a dataclass or a dict under the key. `notes` say how it was measured, for `recall_figures` to check."""
+    fields = value if isinstance(value, dict) else asdict(value)
     with contextlib.suppress(OSError):
         _path(key).parent.mkdir(parents=True, exist_ok=True)
-        write_json(_path(key), FORMAT_VERSION, {"key": key, "time": time.time(), "value": asdict(value), **notes})
+        write_json(_path(key), FORMAT_VERSION, {"key": key, "time": time.time(), "value": fields, **notes})
 
 
 def recall_figures(key: Mapping[str, object], kind: Callable[..., T], **at_least: float) -> T | None:

@@ -54,7 +54,7 @@ class _Probe(NamedTuple):
 def survey(header: Header, options: LoadOptions, devices: Sequence[Device]) -> Survey:
     """Returns the model's sizes, from a dry load with all of its blocks and its output layer on one stub worker."""
     (worker,) = StubRpcServer(remote_devices([Worker("stub", "", memory_bytes=((1, 1),))])).devices
-    with DryModel(header, options.params, Layout((worker,), (), None, ()), find(CPU, devices)) as dry:
+    with DryModel(header, options.params, Layout((worker,), (), None, ()), find(CPU, devices), options.head) as dry:
         model = dry.model
         fewest = fewest_sequences(SequenceLimits.of(options, None), model)
 

@@ -37,6 +37,7 @@ def llama_server_flags(options: LoadOptions, layout: Layout, devices: Sequence[D
         "-b": str(options.batch_size or ""),
         "-np": str(context_params.parallel),
         "-t": str(options.threads or ""),
+        "-tb": str(options.threads_batch or ""),
         "-fa": _unless_default(context_params.flash_attention, "auto"),
         "-ctk": _unless_default(context_params.cache_type_k, "f16"),
         "-ctv": _unless_default(context_params.cache_type_v, "f16"),
@@ -50,6 +51,8 @@ def llama_server_flags(options: LoadOptions, layout: Layout, devices: Sequence[D
     for flag, value in flags.items():
         if value:
             words += [flag, value]
+    if options.params.repack is False:
+        words.append("--no-repack")
     return (*words, "--kv-unified")
 
 

@@ -45,7 +45,7 @@ class SequenceLimits:
 
     @classmethod
     def of(cls, options: LoadOptions, most: Sequences | None) -> Self:
-        must_draft = bool(options.draft_model or options.draft_tokens)
+        must_draft = bool(options.named_draft or options.draft_tokens)
         return cls(options.parallel, options.speculates, must_draft, most)
 
 

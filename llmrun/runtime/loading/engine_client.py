@@ -1,17 +1,21 @@
 """Holds one engine process, from the side of the user's process."""
 
+import contextlib
+import threading
 from collections.abc import Callable, Iterator
 
 from llmrun.cluster.client import sessions
-from llmrun.engine.protocol import Command, Event, Load, Ready
+from llmrun.engine.protocol import Command, Event, Load, Quit, Ready, Unsaved
 from llmrun.errors import EngineError, Error, KilledError, OutOfMemoryError
 from llmrun.runtime.loading.load_progress import LoadProgress
 from llmrun.system.child_process import Child
 from llmrun.types.workers import WeightsSent
 
+_MOST_QUIT_S = 25  # for an engine to finish its step and write its prefixes to the disk
+
 
 class EngineClient:
-    """Starts an engine process that loads a model. One thread reads it and stops it; any may `send` and `kill`.
+    """Starts an engine process that loads a model. One thread reads it and stops it; any may `send` and `end`.
 
     `on_progress` gets the name of a worker's device and the share of its weights that has been sent.
     """
@@ -22,6 +26,9 @@ class EngineClient:
         self._child = Child("llmrun.engine")
         self._child.send(load)
         self._messages = self._child.messages()
+        self._has_unsaved = False
+        self._deadline = threading.Timer(_MOST_QUIT_S, self._child.kill)
+        self._deadline.daemon = True
         self.pid = self._child.pid
 
     def wait_ready(self) -> Ready:
@@ -38,20 +45,29 @@ class EngineClient:
 
     def events(self) -> Iterator[list[tuple[int, Event]]]:
         """Yields the engine's events until the process ends, and then raises why it did."""
-        while isinstance(message := next(self._messages, None), list):
-            yield message
+        while isinstance(message := next(self._messages, None), list | Unsaved):
+            if isinstance(message, Unsaved):
+                self._has_unsaved = message.is_likely
+            else:
+                yield message
         raise self._cause_of_end(message)
 
     def send(self, id: int, command: Command) -> None:
         """Queues a command without blocking."""
         self._child.send((id, command))
 
-    def kill(self) -> None:
-        """Kills the process without waiting for its end."""
-        self._child.kill()
+    def end(self) -> None:
+        """Ends the process without waiting for that. If it has prefixes to save, it gets the time. Call it once."""
+        if not self._has_unsaved:
+            self._child.kill()
+            return
+        with contextlib.suppress(RuntimeError):  # the interpreter is ending, and then waits only so long itself
+            self._deadline.start()
+        self.send(0, Quit())
 
     def stop(self) -> None:
         """Kills the process, and returns when it holds no memory or worker any more."""
+        self._deadline.cancel()
         self._child.stop()
         sessions.note_ended(self._session)
 

@@ -46,10 +46,10 @@ class EngineThread(threading.Thread):
             client.send(id, command)
 
     def stop(self) -> None:
-        """Kills the engine or gives up its load, without blocking."""
+        """Ends the engine or gives up its load, without blocking."""
         self._ticket.cancel()
         if client := self._client:
-            client.kill()
+            client.end()
 
     def run(self) -> None:
         try:

@@ -30,7 +30,11 @@ def plan_load(
 
     def plan_with(context: int | None) -> Plan:
         options = replace(availability.options, context=context)
-        job = PlanJob(spec.header, options, availability.present, spec.draft, sequences=most_sequences)
+        draft, head = spec.drafter
+        job = PlanJob(spec.header, options, availability.present, draft, sequences=most_sequences, head=head)
+        is_wanted = history.uses_found_drafter and (not given_plan or given_plan.drafter)
+        if job.has_found_drafter and not is_wanted:
+            job = job.without_drafter()
         if given_plan:
             job = replace(job, is_final=True, output=given_plan.recipe.output, sequences=given_plan.recipe.sequences)
         plan = make_plan(neighbours.counted_in(job, caps or {}), availability)

@@ -27,10 +27,11 @@ from llmrun.runtime.loading.pool_admission import Ticket
 from llmrun.runtime.model_spec import LoadHistory, ModelSpec
 from llmrun.runtime.planner_client import Neighbours
 from llmrun.toolchain import provision
-from llmrun.types.plans import Plan
+from llmrun.types.plans import Plan, drafter_noun
 
 _MOST_REPLANS = 4  # after running out of memory
 _MOST_RETRIES = 4  # after losing a worker or the process
+_PASSING_ERRORS = (WorkerError, KilledError, StalledError, StrayTicketError)
 
 _log = logging.getLogger("llmrun")
 
@@ -80,7 +81,15 @@ class Loader:
         if isinstance(error, StrayTicketError):
             self.history = replace(self.history, uses_tickets=False)
             error = StrayTicketError(f"{error} From now on, this model runs one step at a time.")
+        if plan and self._blames_drafter(error, plan):
+            self.history = replace(self.history, uses_found_drafter=False)
+            error = EngineError(f"{error}\nThat may be due to the {drafter_noun(plan)}, which is left out from now on.")
         return error, False
+
+    def _blames_drafter(self, error: Error, plan: Plan | None) -> bool:
+        """Tells whether a drafter that nobody asked for may have caused a fault of the engine's own."""
+        has_found_drafter = bool(plan and plan.drafter) and not self._spec.options.named_draft
+        return has_found_drafter and isinstance(error, EngineError) and not isinstance(error, _PASSING_ERRORS)
 
     def _load_with_retries(self, start_engine: Callable[[Load], Ready]) -> Ready:
         replans = 0
@@ -101,7 +110,7 @@ class Loader:
                 self._ticket.check_wanted()
                 cause, lost_worker = self.diagnose(error, plan)
                 retries += 1
-                may_pass = lost_worker or isinstance(error, WorkerError | KilledError | StalledError | StrayTicketError)
+                may_pass = lost_worker or isinstance(error, _PASSING_ERRORS) or self._blames_drafter(error, plan)
                 if not may_pass or retries > _MOST_RETRIES:
                     raise cause from None
                 _log.warning("%s\nLoading %s again.", cause, self._owner.name)
@@ -140,7 +149,7 @@ class Loader:
 
     def _load_of(self, plan: Plan) -> Load:
         session = sessions.new_session(self._owner.name, self.history.patience)
-        return Load(self._spec.header, plan, session, self._spec.draft, self.history.uses_tickets)
+        return Load(self._spec.header, plan, session, self._spec.drafter.model, self.history.uses_tickets)
 
     def _lower_cap(self, failed: Plan, error: OutOfMemoryError) -> None:
         """Caps the device that ran out of memory. Where llama.cpp names none, that is the fullest local GPU."""
