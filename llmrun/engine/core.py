@@ -106,6 +106,7 @@ class EngineCore(EngineLoop[Sequence[Request]]):
             self._output_buffer.flush()  # it holds events back on the guess that the next step is like the last
         submitted_at = time.perf_counter()
         self._in_flight.append(_InFlight(step, self._runner.submit(step.batch), submitted_at))
+        self._speculation.prepare()
         return True
 
     def _wait_for_step(self) -> None:

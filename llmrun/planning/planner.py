@@ -171,6 +171,7 @@ class Planner:
 
     def _plan_of(self, recipe: Recipe, devices: tuple[DevicePlan, ...], why_unused: Callable[[str], str]) -> Plan:
         """Returns a plan without a prediction. `why_unused` gives the reason for an offered device that is left out."""
+        recipe = _with_fewer_idle_threads(recipe, devices[0])
         options = recipe.options
         used = {each.name for each in devices}
         unused = tuple(
@@ -295,6 +296,15 @@ class Planner:
             return 1
         asked_bits = CACHE_TYPES[self._options.cache_type_k].bits + CACHE_TYPES[self._options.cache_type_v].bits
         return 2 * CACHE_TYPES["q8_0"].bits / asked_bits
+
+
+def _with_fewer_idle_threads(recipe: Recipe, host: DevicePlan) -> Recipe:
+    """Takes threads from a CPU that has no block. Idle ones must be woken, and then spin on the relay's core."""
+    options = recipe.options
+    if options.threads or host.blocks or options.params.cpu_experts or options.params.tensor_overrides:
+        return recipe
+    threads = max(1, default_threads() - 1) if host.output else 1
+    return replace(recipe, options=replace(options, threads=threads))
 
 
 def _placement_of(plan: Plan, cluster: Cluster) -> Placement:

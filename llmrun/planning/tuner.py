@@ -5,6 +5,7 @@ Attention and repacking are chosen for a model that is on the CPU alone, and thr
 
 import os
 import platform
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import Any
 
 from llmrun.config.context_params import context_params_of
 from llmrun.config.load_options import LoadOptions
-from llmrun.config.units import MIB
+from llmrun.config.units import GIB, MIB
 from llmrun.errors import ModelError
 from llmrun.native.devices import local_devices
 from llmrun.native.library import llama
@@ -33,6 +34,10 @@ from llmrun.types.plans import Plan
 OFF_VARIABLE = "_LLMRUN_NO_TUNING"
 
 _LEAST_WEIGHTS_BYTES = 256 * MIB  # a smaller model would take many turns to win the timing back
+# Weights that are read into RAM decode about a tenth faster than mapped ones, whose pages lie apart. But the load takes
+# longer, and the system can't drop them for other programs.
+_MOST_READ_BYTES = 8 * GIB
+_MOST_READ_SHARE = 1 / 3  # of the host's budget
 _ROOM_BYTES = 512 * MIB  # that the timing takes
 _MOST_BUSY_SHARE = 0.2  # of the processors that other programs may take while it is timed
 _LOOK_S = 0.1
@@ -49,6 +54,10 @@ def tuned(job: PlanJob, plan: Plan, report: Report) -> Plan:
         return plan
     options = _Tuner(job, plan, report).best_options()
     given = plan.recipe.options
+    file_bytes = sum(job.header.tensor_bytes.values())
+    is_small = file_bytes <= min(_MOST_READ_BYTES, _MOST_READ_SHARE * host.budget_bytes)
+    if sys.platform == "linux" and len(plan.devices) == 1 and is_small and given.params.load_mode == "auto":
+        options = replace(options, params=options.params.with_load_mode("none"))
     for candidate in (options, replace(options, flash_attention=given.flash_attention)):
         if candidate != given and (result := _with_options(job, plan, candidate, report)):
             return result

@@ -50,6 +50,8 @@ DEFERRABLE = frozenset({Command.SET_TENSOR, Command.SET_TENSOR_2D, Command.INIT_
 COMPUTING = frozenset({Command.GRAPH_COMPUTE, Command.GRAPH_RECOMPUTE})
 
 _TENSOR = struct.Struct("<12xQI8xI12xII64xI104x64s4x")  # the fields of an `rpc_tensor` that `Tensor` is made from
+_NAME_OFFSET = 228
+_USE_COUNT_BYTES = 4  # its last field, which is 0 outside a graph
 _OUTPUT_FLAG = 2  # GGML_TENSOR_FLAG_OUTPUT
 
 
@@ -75,6 +77,21 @@ def tensor_at(body: bytes, offset: int = 0) -> Tensor:
     buffer, row_length, outer_length, outer_stride, op, flags, name = _TENSOR.unpack_from(body, offset)
     name = name.partition(b"\0")[0]
     return Tensor(buffer, row_length, outer_length * outer_stride, op, name, bool(flags & _OUTPUT_FLAG))
+
+
+def named_tensor_in(graph: bytes, name: bytes) -> bytes | None:
+    """Returns the `rpc_tensor` of that name in GRAPH_COMPUTE's body, which ends with an array of them."""
+    at = len(graph)
+    while (at := graph.rfind(name + b"\0", 0, at)) >= _NAME_OFFSET:
+        start = at - _NAME_OFFSET
+        if (len(graph) - start) % TENSOR_BYTES == 0:
+            return graph[start : start + TENSOR_BYTES]
+    return None
+
+
+def whole_read(tensor: bytes) -> bytes:
+    """Returns the body of a GET_TENSOR for all of an `rpc_tensor` without gaps."""
+    return tensor[:-_USE_COUNT_BYTES] + bytes(_USE_COUNT_BYTES) + RANGE.pack(0, tensor_at(tensor).contiguous_bytes)
 
 
 def read(source: Readable, size_bytes: int) -> bytes:

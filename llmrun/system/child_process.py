@@ -52,6 +52,7 @@ class Child:
     def __init__(self, module: str) -> None:
         env = {
             "GGML_NO_BACKTRACE": "1",  # or ggml starts gdb before it aborts
+            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages for large buffers, which a CPU reads faster
             **os.environ,
             "OPENBLAS_NUM_THREADS": "1",  # numpy's idle pool would only cost memory
             # -P keeps the working folder's files from shadowing modules; this keeps an uninstalled llmrun importable.

@@ -10,6 +10,8 @@ from typing import Any
 
 from benchmarks import baseline, pipeline, report, scaling
 from benchmarks.contests import CONTESTS, run_contest
+from benchmarks.disk_cache import measure_restart
+from benchmarks.draft_head import compare_with_head
 from benchmarks.draft_model import measure_draft_model
 from benchmarks.embedding import compare_embedding
 from benchmarks.empty_device_cache import measure_emptying
@@ -34,7 +36,18 @@ FORMAT_VERSION = 1  # of the file that --json writes
 
 _DEFAULT_LAPS = 6
 _PREFIX_WORKLOADS = {"shared": compare_shared_prompt, "turns": compare_conversations, "idle": compare_after_long_chat}
-_FEATURE_WORKLOADS = ("empty", "drafts", "tunnel", "own-files", "relay", "structure", "embedding", "limits")
+_FEATURE_WORKLOADS = (
+    "empty",
+    "restart",
+    "head",
+    "drafts",
+    "tunnel",
+    "own-files",
+    "relay",
+    "structure",
+    "embedding",
+    "limits",
+)
 _PLACEMENT_WORKLOADS = (*SPLITS, "sweep")
 _PIPELINE_WORKLOADS = {"pipeline": ROWS, "scaling": scaling.POINTS}
 
@@ -111,6 +124,7 @@ def _parse_arguments() -> argparse.Namespace:
         if args.contest or args.plot:
             parser.error("--contest and --plot don't go with this --workload; leave it out")
         args.laps = args.laps or _DEFAULT_LAPS
+        args.has_models = bool(args.models)
         args.models = args.models or _default_models(set(args.workload))
     elif has_settings:
         parser.error("the contests have their own models and flags; choose a --workload to set them")
@@ -198,6 +212,11 @@ def _measure_model(model: str, programs: Path, flags: list[str], args: argparse.
             results[name] = _PREFIX_WORKLOADS[name](fetch_model(model), programs, flags, args.laps, rng)
     if "drafts" in selected and is_first_model:
         results["drafts"] = measure_draft_model(args.laps, rng)
+    if "head" in selected:
+        own_model = fetch_model(model) if args.has_models else None
+        results["head"] = compare_with_head(own_model, programs, args.laps, rng)
+    if "restart" in selected:
+        results["restart"] = measure_restart(fetch_model(model), args.laps, rng)
     if "tunnel" in selected:
         results["tunnel"] = measure_tunnel(fetch_model(model), args.laps, rng)
     if "relay" in selected and is_first_model:

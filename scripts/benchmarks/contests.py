@@ -41,10 +41,12 @@ class Contest:
     laps: int
     hand_set_flags: tuple[str, ...]
     over_wifi: bool = False  # the model is split in halves over two workers
+    local_model: str = "smollm2:360m"
+    has_only_defaults: bool = False  # the other servers are left out, since a lap is long
 
     @property
     def model(self) -> str:
-        return "smollm2:135m" if self.over_wifi else "smollm2:360m"
+        return "smollm2:135m" if self.over_wifi else self.local_model
 
 
 def _without_penalties(workload: str) -> MakeBodies:
@@ -56,6 +58,13 @@ CONTESTS = {
     "Prose, eight users": Contest(_without_penalties("crowd"), laps=6, hand_set_flags=SLOT_FLAGS),
     "Code edit": Contest(code_edit, laps=6, hand_set_flags=(*SLOT_FLAGS, *_NGRAM_FLAGS)),
     "Long prompt": Contest(_without_penalties("long"), laps=3, hand_set_flags=SLOT_FLAGS),
+    "Long turn": Contest(_without_penalties("turn"), laps=4, hand_set_flags=(), has_only_defaults=True),
+    "Long turn, 1.7B": Contest(
+        _without_penalties("turn"), laps=3, hand_set_flags=(), local_model="smollm2:1.7b", has_only_defaults=True
+    ),
+    "Prose, 1.7B": Contest(
+        _without_penalties("chat"), laps=6, hand_set_flags=(), local_model="smollm2:1.7b", has_only_defaults=True
+    ),
     "Shared system prompt": Contest(shared_system_prompt, laps=2, hand_set_flags=(*SLOT_FLAGS, "-np", "1")),
     "Wi-Fi: prose": Contest(_without_penalties("chat"), laps=6, hand_set_flags=_SPLIT_FLAGS, over_wifi=True),
     "Wi-Fi: eight users": Contest(_without_penalties("crowd"), laps=4, hand_set_flags=_SPLIT_FLAGS, over_wifi=True),
@@ -110,8 +119,10 @@ def _start_servers(contest: Contest, programs: Path, stack: contextlib.ExitStack
     running = {
         DEFAULTS: stack.enter_context(servers.llama_server(programs, model, default_flags, match_llmrun=False)),
         OURS: stack.enter_context(servers.llmrun(model, our_flags)),
-        HAND_SET: stack.enter_context(servers.llama_server(programs, model, hand_set_flags, match_llmrun=False)),
     }
+    if contest.has_only_defaults:
+        return running
+    running[HAND_SET] = stack.enter_context(servers.llama_server(programs, model, hand_set_flags, match_llmrun=False))
     if not contest.over_wifi:  # llama-cpp-python can't use workers
         running[BINDINGS] = stack.enter_context(servers.bindings_server(model))
     return running

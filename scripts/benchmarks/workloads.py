@@ -148,5 +148,6 @@ WORKLOADS = {
     "chat": Workload(clients=1, output_tokens=96, prompt=question),
     "crowd": Workload(clients=8, output_tokens=48, prompt=question),
     "long": Workload(clients=1, output_tokens=32, prompt=functools.partial(document, 2000)),
+    "turn": Workload(clients=1, output_tokens=256, prompt=functools.partial(document, 2000)),
     "prompt": Workload(clients=1, output_tokens=4, prompt=functools.partial(document, 482)),  # 512 with the template
 }

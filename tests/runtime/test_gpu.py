@@ -7,7 +7,7 @@ from benchmarks.reference import reference_folder
 
 import llmrun
 from llmrun.planning.device_list import local_devices
-from tests.support import tiny
+from tests.support import tiny, tiny_heads
 from tests.support.plans import assert_as_planned
 from tests.support.processes import running_worker
 from tests.support.replies import GREEDY, assert_same, rescorer
@@ -156,3 +156,19 @@ def test_the_benchmark_runs(gpu, model_path, monkeypatch):
     monkeypatch.setattr("benchmarks.contests.fetch_model", lambda _: model_path)
     laps = run_contest("Prose, eight users", PROGRAMS, 1, random.Random(1))
     assert laps[OURS][0]["output_tokens"] == laps[DEFAULTS][0]["output_tokens"] == 8 * 48
+
+
+@pytest.mark.parametrize("kind", tiny_heads.KINDS)
+def test_a_head_drafts_on_the_gpu_and_on_a_gpu_worker_and_changes_no_reply(gpu, tmp_path, kind):
+    path = tiny_heads.write(kind, tmp_path)
+    options = {"max_tokens": 60, "ignore_eos": True, "cache_prompt": False, **GREEDY}
+    with running_worker(device=gpu) as worker, llmrun.load(path, context=1024, spec="off") as plain:
+        for placement in ({}, {"rpc": worker.address, "devices": [worker.address]}):
+            plan = llmrun.plan(path, context=1024, draft_tokens=3, **placement)
+            with llmrun.load(plan) as model:
+                streams = {each: model.stream_completion(each, **options) for each in ("Lb<j", "A tide: p`X", "eCd")}
+                for prompt, stream in streams.items():
+                    reply = stream.reply()
+                    assert reply.timings.draft_tokens_accepted > 15
+                    assert_same(reply, plain.complete(prompt, **options), rescorer(plain, prompt, **options))
+                assert plan.draft_device == (worker.address if placement else gpu) and not model.status()["recoveries"]

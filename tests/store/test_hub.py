@@ -1,12 +1,13 @@
 """These tests run pull, ls and rm against a hub on loopback."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.support import safetensors_model, tiny
+from tests.support import safetensors_model, tiny, tiny_heads
 from tests.support.hub import SocksProxy, running, running_hub
 from tests.support.processes import run_cli
 from tests.support.sockets import closed_port
@@ -158,3 +159,24 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, cli
     error = cli("pull", "me/t5", status=1).stderr
     assert all(part in error for part in ("T5Model", "t5 GGUF", "convert_hf_to_gguf.py"))
     assert hub.downloads == [("config.json", 0)]
+
+
+def test_pull_fetches_a_head_with_its_model_or_later_and_rm_removes_it(hub, cli, tmp_path):
+    model = tiny_heads.write("eagle3", tmp_path / "repo")
+    head = tiny_heads.head_path("eagle3", model)
+    publish(hub, "me/headed", tmp_path / "repo")
+    assert json.loads(cli("plan", "me/headed", "--json", "-c", 256).stdout)["drafter"] == "EAGLE-3 head"
+
+    snapshot = Path(cli("pull", "me/headed").stdout.strip()).parent
+    assert (snapshot / head.name).read_bytes() == head.read_bytes()
+    assert "EAGLE-3 head" in cli("plan", "me/headed", "-c", 256, online=False).stdout
+
+    (record,) = (tmp_path / "home" / "data" / "models").glob("*.json")
+    stored = json.loads(record.read_text())
+    record.write_text(json.dumps(stored | {"inputs": stored["files"]}))  # as an earlier release has left it
+    (snapshot / head.name).unlink()
+    cli("pull", "me/headed", online=False)
+    cli("pull", "me/headed")
+    assert (snapshot / head.name).exists()
+    cli("rm", "me/headed", online=False)
+    assert stored_bytes(tmp_path / "hf") == 0

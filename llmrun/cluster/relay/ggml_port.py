@@ -13,6 +13,7 @@ import numpy as np
 from llmrun.cluster.relay.known_answers import KnownAnswers
 from llmrun.cluster.relay.link import Answer, Flush, Graph, Link, Part, Request, Weights
 from llmrun.cluster.relay.model_files import ModelFiles
+from llmrun.cluster.relay.read_ahead import ReadAhead
 from llmrun.cluster.relay.step_deadline import Work
 from llmrun.cluster.relay.tickets import Awaited, Call, Ticket, Tickets
 from llmrun.cluster.wire import messages, top_logits
@@ -41,6 +42,7 @@ class GgmlPort:
         self._tickets = tickets
         self._files = files
         self._known = KnownAnswers()
+        self._read_ahead = ReadAhead()
         self._lock = threading.Lock()  # is held while a request is queued, so that none comes in its middle
         self._held: list[Part] = []  # requests that may wait for the next of another kind
         self._held_bytes = 0
@@ -79,7 +81,9 @@ class GgmlPort:
             self._held_bytes += len(body)
         else:
             self._hold(body)
+        self._read_ahead.forget()
         if command in frames.COMPUTING:
+            self._read_ahead.note_graph(command, body, self._tickets.hidden_names(self._worker))
             work = self._link.unanswered_work
             self._link.unanswered_work = work._replace(graphs=work.graphs + 1)
             self._files = None  # From here on, tensors follow from what people write, and must not reach a disk.
@@ -91,6 +95,7 @@ class GgmlPort:
 
     def _write(self, command: int, size_bytes: int, requests: frames.Readable) -> None:
         """Queues a SET_TENSOR or a SET_TENSOR_2D, whose data may be far too large to hold."""
+        self._read_ahead.forget()
         head = frames.read(requests, frames.TENSOR_HEAD_BYTES)
         self._hold(frames.HEAD.pack(command, size_bytes) + head)
         data_bytes = size_bytes - len(head)
@@ -154,7 +159,7 @@ class GgmlPort:
         rows = self._tickets.rows_to_issue(call, self._worker, tensor, size_bytes)
         if not rows:
             return None
-        answer = self._ask(frames.request(Command.GET_TENSOR, body), size_bytes, call)
+        answer = self._read_ahead.take(body) or self._ask(frames.request(Command.GET_TENSOR, body), size_bytes, call)
         ticket = Ticket(self._tickets.next_number(), answer, size_bytes, rows)
         call.open_tickets[ticket.number] = ticket
         return ticket
@@ -189,7 +194,13 @@ class GgmlPort:
 
     def _wait_for(self, call: Call | None, command: int, body: bytes) -> bytes:
         started = time.perf_counter()
-        data = self._ask(frames.request(command, body), _answer_bytes(command, body), call, blocks=True).result()
+        answer = self._ask(frames.request(command, body), _answer_bytes(command, body), call, blocks=True)
+        if call and command == Command.GET_TENSOR:
+            for later in self._read_ahead.take_expected():
+                self._read_ahead.add(
+                    later, self._ask(frames.request(command, later), _answer_bytes(command, later), call)
+                )
+        data = answer.result()
         self._known.learn(command, body, data)
         if command == Command.ALLOC_BUFFER:
             device, size_bytes = frames.ALLOCATION.unpack(body)

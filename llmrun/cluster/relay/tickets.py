@@ -115,6 +115,13 @@ class Tickets:
             return 0
         return size_bytes // (4 * call.shape.hidden_width) if source in self._hidden else 1
 
+    def hidden_names(self, worker: str) -> set[bytes]:
+        """Returns the names of the worker's tensors that the present call may read for hidden rows, with tickets."""
+        is_head = self.call.shape.is_head if self.call else None
+        return {
+            each.name for each in self._hidden & self._passed_on if (each.worker, each.is_head) == (worker, is_head)
+        }
+
     def frame_of(self, ticket: Ticket) -> bytearray:
         """Returns the answer for ggml. Each row has a ticket of its own, since llama.cpp may reorder them."""
         frame = bytearray(frames.LENGTH.size + ticket.size_bytes)
@@ -171,7 +178,8 @@ class Tickets:
     def _note_hidden_reads(self, call: Call, pieces: list[Logits]) -> None:
         """Accounts for one read of each tensor whose bytes are hidden rows.
 
-        The tensor must be an output of the graph, or this machine may have computed equal rows from it.
+        The tensor must be an output of the graph, or this machine may have computed equal rows from it. Of several
+        with the same bytes it is the last, since llama.cpp reads the hidden rows after it has computed all else.
         """
         if not (call.kept and pieces):
             return
@@ -179,8 +187,8 @@ class Tickets:
         for (size_bytes, start), sources in call.kept.items():
             outputs = [source for source in sources if source.is_output]
             if outputs and start in starts and size_bytes % pieces[0].nbytes == 0:
-                sources.remove(outputs[0])
-                self._hidden.add(outputs[0])
+                sources.remove(outputs[-1])
+                self._hidden.add(outputs[-1])
 
     def _ticket_in(self, row: Logits, issued: dict[int, Ticket]) -> tuple[Ticket, int] | None:
         start = row[: _TICKET.size // 4].tobytes()

@@ -4,6 +4,7 @@ On a sliding-window or recurrent model each sequence takes hundreds of megabytes
 States on disk are matched here too, as entries that take longer to load.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, NamedTuple, TypeAlias
@@ -20,6 +21,7 @@ from llmrun.types.sequence_state import SequenceState
 
 _MOST_ENTRIES = 64  # each is compared with each new prompt
 _UNNOTICED_S = 0.002  # a copy as quick as this needn't pay for itself
+_SPARE_USE_CHANCE = 0.1  # that a later prompt goes on from a spare checkpoint
 _LEAST_EVICTED_CELLS = 16  # a slot that holds no more of its own isn't worth an entry
 
 
@@ -125,6 +127,8 @@ class HostCache:
             return None
         partial = self._runner.has_partial_states
         cells = len(slot.keys) - self._checkpoint_before(slot, kind, len(slot.keys))
+        if kind is SlotKind.SPARE:
+            cells = math.ceil(cells * _SPARE_USE_CHANCE)
         return self._save(slot, kind, partial) if self._pays(slot, partial, cells) else None
 
     def would_save(self, slot: Slot) -> bool:

@@ -19,6 +19,7 @@ _FORGETTING_STEPS = 512  # after these a size that is out of use loses a sample,
 _MOST_RISE = 1.4  # the factor by which one step may raise the plain steps' time
 _SMOOTHING = 0.3  # the weight of one step in the plain steps' time
 _FIRST_EXTRA = 0.15  # of one draft token, before any has been tried
+_ATTENTION_SHARE = 0.5  # it is nearly 1 on a CPU, and nearly 0 on a GPU
 _SHALLOW_TOKENS = 256
 
 
@@ -71,7 +72,7 @@ class StepCostModel:
         self._costs: dict[BatchShape, _Costs] = {}
         self._steps = 0
         self._last_streams = 0  # 0 after a step with a prompt
-        self._last_draft_tokens = 0
+        self.last_draft_tokens = 0
         # The first plain step after a draft has an extra too, since over RPC it sends its graph again.
         self._return_samples = collections.deque([0.0], _MOST_SAMPLES)
         self.after_draft_extra = 0.0
@@ -97,7 +98,7 @@ class StepCostModel:
     def interrupt(self) -> None:
         """Notes a step with a prompt in it."""
         self._last_streams = 0
-        self._last_draft_tokens = 0
+        self.last_draft_tokens = 0
 
     def observe(self, shape: BatchShape, draft_tokens: int, seconds: float) -> None:
         """Learns from a step that had only streams."""
@@ -112,7 +113,7 @@ class StepCostModel:
         else:
             self._observe_plain(shape, seconds)
         self._last_streams = shape.streams
-        self._last_draft_tokens = draft_tokens
+        self.last_draft_tokens = draft_tokens
 
     def _observe_draft(self, shape: BatchShape, count: int, seconds: float) -> None:
         costs = self._costs[shape]
@@ -127,13 +128,13 @@ class StepCostModel:
 
     def _observe_plain(self, shape: BatchShape, seconds: float) -> None:
         costs = self._costs[shape]
-        if self._last_streams == shape.streams and not self._last_draft_tokens:
+        if self._last_streams == shape.streams and not self.last_draft_tokens:
             # Noise only ever adds time, and a plain step that seems slow would make every draft seem free.
             is_usual = self._is_fresh(costs) and seconds * _MOST_RISE > costs.plain_s
             weight = _SMOOTHING if is_usual else 1
             costs.plain_s += weight * (min(seconds, costs.plain_s * _MOST_RISE) - costs.plain_s)
             costs.plain_measured_at = self._steps
-        elif self._last_draft_tokens and costs.plain_measured_at >= 0:
+        elif self.last_draft_tokens and costs.plain_measured_at >= 0:
             self._add_return_sample(costs.extra_of(seconds))
         else:  # the first step after a change of shape is slow, if anything
             costs.plain_s = min(costs.plain_s, seconds)
@@ -142,7 +143,10 @@ class StepCostModel:
         return self._steps - costs.plain_measured_at <= _FRESH_STEPS
 
     def _guess_from_other_shapes(self, shape: BatchShape, count: int) -> float:
-        """Assumes that the draft takes the same seconds as in the most alike shape that has tried any."""
+        """Assumes that the draft takes the same seconds as in the most alike shape that has tried any.
+
+        Where this one is deeper, each draft token also takes a part of what that adds to a plain step's attention.
+        """
         tried = [each for each, costs in self._costs.items() if costs.samples and each != shape]
         if not tried:
             return float(_FIRST_EXTRA * count**0.75)
@@ -150,7 +154,11 @@ class StepCostModel:
         costs = self._costs[nearest]
         samples = costs.samples.get(count)
         extra = statistics.median_low(samples) if samples else costs.interpolate(count)
-        return (extra or 0) * costs.plain_s / self._costs[shape].plain_s
+        plain_s = self._costs[shape].plain_s
+        seconds = (extra or 0) * costs.plain_s
+        if nearest.streams == shape.streams and nearest.depth < shape.depth:
+            seconds += count * _ATTENTION_SHARE * max(0, plain_s - costs.plain_s) / shape.streams
+        return seconds / plain_s
 
     def _add_return_sample(self, extra: float) -> None:
         self._return_samples.append(extra)

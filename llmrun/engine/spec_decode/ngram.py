@@ -32,16 +32,25 @@ class NgramProposer(Proposer):
         self._least_chance = 0 if offers_unlikely else _HOPELESS_CHANCE
         self._matchers: dict[Request, _Matcher] = {}
         self._recent = ""
+        self._is_hurried = False
 
     def chances(self, request: Request, most: int) -> list[float]:
         matcher = self._matchers.get(request)
         if not matcher:
             matcher = _Matcher(_text_of(request.tokens[:-1]))
             self._matchers[request] = matcher
-        recent = self._recent if request.cache_prompt else ""
         for token in request.tokens[len(matcher.text) :]:
-            matcher.append(chr(token), recent)
+            self._search(request, matcher)
+            matcher.append(chr(token))
+        if not self._is_hurried:
+            self._search(request, matcher)
         return matcher.chances(most, self._least_chance)
+
+    def prepare(self, is_hurried: bool) -> None:
+        """A search that waits for this gives its first draft one token later, if that token goes on with the match."""
+        self._is_hurried = is_hurried
+        for request, matcher in self._matchers.items():
+            self._search(request, matcher)
 
     def draft(self, counts: Mapping[Request, int]) -> Mapping[Request, Sequence[int]]:
         drafts = {}
@@ -59,12 +68,17 @@ class NgramProposer(Proposer):
         self._matchers = {}
         self._recent = ""
 
+    def _search(self, request: Request, matcher: "_Matcher") -> None:
+        if matcher.needs_search:
+            matcher.search(self._recent if request.cache_prompt else "")
+
 
 class _Matcher:
     """Holds one request's text, and the place that its end matches. It learns from every guess, drafted or not."""
 
     def __init__(self, text: str) -> None:
         self.text = text
+        self.needs_search = False
         self._first_length = len(text)
         self._source: str | None = None  # the text that the match is in; None is the request's own
         self._next = 0  # the index in the source of the token after the match
@@ -72,8 +86,8 @@ class _Matcher:
         self._misses = _FIRST_MISSES
         self._exposure = _FIRST_EXPOSURE
 
-    def append(self, token: str, recent: str) -> None:
-        """Extends the match by the token, or searches for another if the token breaks it."""
+    def append(self, token: str) -> None:
+        """Extends the match by the token. If the token breaks it, there is none until the next `search`."""
         guess = self.continuation(1)
         self.text += token
         if guess:
@@ -85,7 +99,8 @@ class _Matcher:
         if guess:
             self._misses = self._misses * _KEPT_AT_A_MISS + 1
             self._exposure *= _KEPT_AT_A_MISS
-        self._search(recent)
+        self._match_length = 0
+        self.needs_search = True
 
     def continuation(self, count: int) -> str:
         """Returns up to that many of the tokens that follow the match."""
@@ -109,8 +124,9 @@ class _Matcher:
             chances.append(chance)
         return chances
 
-    def _search(self, recent: str) -> None:
+    def search(self, recent: str) -> None:
         """Finds the longest match for the text's end, and of several such the latest."""
+        self.needs_search = False
         text = self.text
         longest = min(len(text), _LONGEST_SEARCH)
         best = 0

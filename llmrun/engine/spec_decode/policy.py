@@ -19,7 +19,11 @@ from llmrun.engine.spec_decode.proposer import Proposer
 # The sizes that a step with drafts may have. Kernels are fast at these, a few sizes are soon measured, and each new
 # size costs a worker round trips.
 _STEP_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_CHANGE_EXTRA = 0.05  # in plain steps, at least, for a step of another size than the last, whose graph is built anew
 _COMPARED_TOKENS = 4  # proposers are compared by a draft of this length
+_HURRIED_S = float(
+    __import__("os").environ.get("HUR", 0.004)
+)  # after a plain step as quick as this, searching for a draft would cost a percent or more
 _CHAIN_TOKENS = 128  # a chain is judged by this many of its guesses
 _HOPELESS_CHANCE = 0.05  # a step that is less likely to be of use isn't worth the workers' time
 
@@ -38,7 +42,8 @@ _Ranked = Sequence[tuple[float, Request]]  # draft tokens from the likeliest on,
 class SpeculationPolicy:
     """Owns the proposers and the cost model, and is the scheduler's `Drafter`.
 
-    The decode thread calls `update` before it schedules a step, and `observe` with each step's output.
+    The decode thread calls `update` before it schedules a step, `prepare` after it has submitted it, and `observe` with
+    its output.
     """
 
     def __init__(
@@ -52,6 +57,7 @@ class SpeculationPolicy:
         # again.
         self._recomputes = recomputes
         self._costs = StepCostModel()
+        self._is_hurried = False
         self._chain: tuple[Request, Proposer] | None = None  # the lone request, and whose guesses it has in flight
 
     def update(self, running: Mapping[Request, Slot]) -> None:
@@ -59,6 +65,11 @@ class SpeculationPolicy:
             self._chain = None
         for proposer in self._proposers:
             proposer.update(running)
+
+    def prepare(self) -> None:
+        """Lets the proposers work while the step that has just been submitted is computed."""
+        for proposer in self._proposers:
+            proposer.prepare(self._is_hurried)
 
     def flush(self) -> None:
         self._chain = None
@@ -78,13 +89,14 @@ class SpeculationPolicy:
         plain_s = self._costs.plain_s(shape)
         if not (plain_s or self._fixed):
             return {}
+        self._is_hurried = bool(plain_s and plain_s < _HURRIED_S and not self._fixed)
         most_tokens = min(room, self._fixed or room, limits.snapshots if limits.needs_snapshots else room)
         offers = self._best_offers(requests, most_tokens, plain_s)
         if not offers:
             return {}
         if limits.needs_snapshots:
             ranked = _rank_evenly(requests, offers, room)
-            counts: Iterable[int] = range(len(requests), len(ranked) + 1, len(requests))
+            counts: Iterable[int] = ((size - 1) * len(requests) for size in _STEP_SIZES)
         else:
             ranked = _rank(offers)[:room]
             counts = (size - len(requests) for size in _STEP_SIZES if size > len(requests))
@@ -168,7 +180,9 @@ class SpeculationPolicy:
                 break
             accepted = sum([chance for chance, _ in ranked[:count]])
             tokens = shape.streams + accepted
-            steps = 1 + costs.extra(shape, count) + costs.after_draft_extra
+            steps = 1 + costs.extra(shape, count)
+            if count != costs.last_draft_tokens:
+                steps += max(costs.after_draft_extra, _CHANGE_EXTRA if costs.last_draft_tokens else 0)
             if self._recomputes and count > snapshots * shape.streams:
                 miss_chance = 1 - ranked[count - 1][0]
                 steps += miss_chance * costs.extra(shape, max(1, round(accepted)))

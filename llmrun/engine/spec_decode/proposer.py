@@ -33,5 +33,8 @@ class Proposer(abc.ABC):
     def update(self, running: Mapping[Request, Slot]) -> None:  # noqa: B027
         """Learns, before each step, what has become of its drafts and which requests are left."""
 
+    def prepare(self, is_hurried: bool) -> None:  # noqa: B027
+        """Works while a step is computed. Where steps are so quick that it `is_hurried`, it saves work for here."""
+
     def flush(self) -> None:  # noqa: B027
         """Forgets every text."""

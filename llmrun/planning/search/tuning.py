@@ -10,6 +10,8 @@ from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement_cost import Workload
 
 _LEAST_GAIN = 1.05
+_SHORT_CHAT = Workload(prompt_tokens=32, reply_tokens=128)
+_MOST_CHAT_SLOWDOWN = 1.1  # by the settings that suit the typical turn
 _LEAST_GAIN_OF_THREADS = 1.1  # of the steps that they compute
 
 
@@ -35,13 +37,21 @@ def best_threads(seconds: Mapping[int, float], usual: int) -> int:
 
 
 def best_tuning(sizes: Sizes, turn: Workload, weights: Mapping[bool, Rates], attention: Mapping[bool, Rates]) -> Tuning:
-    """Returns the quickest of the timed settings. The mappings are by whether repacking or flash attention is on."""
+    """Returns the quickest of the timed settings that hardly slow a short chat.
+
+    The mappings are by whether repacking or flash attention is on.
+    """
+    tunings = [Tuning(flash, repack) for flash in attention for repack in weights]
+    chat_s = {
+        each: turn_s(sizes, _SHORT_CHAT, weights[each.repack], attention[each.flash_attention]) for each in tunings
+    }
+    usual = max(tunings)
 
     def seconds(tuning: Tuning) -> float:
         changes = (not tuning.flash_attention) + (not tuning.repack)
         return turn_s(sizes, turn, weights[tuning.repack], attention[tuning.flash_attention]) * _LEAST_GAIN**changes
 
-    return min((Tuning(flash, repack) for flash in attention for repack in weights), key=seconds)
+    return min((each for each in tunings if chat_s[each] <= _MOST_CHAT_SLOWDOWN * chat_s[usual]), key=seconds)
 
 
 def turn_s(sizes: Sizes, turn: Workload, weights: Rates, attention: Rates) -> float:
