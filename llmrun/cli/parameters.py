@@ -10,9 +10,9 @@ from llmrun.cli.completion import model_names
 def value_flag(*names: str, metavar: str = "N", help: str) -> Any:
     """Returns a typer option that takes a value, and whose help says what happens without one.
 
-    A shell completes the names of models after a flag whose metavar is MODEL.
+    A shell completes the names of models after a flag whose metavar ends in MODEL.
     """
-    completion = model_names if metavar == "MODEL" else None
+    completion = model_names if metavar.endswith("MODEL") else None
     return typer.Option(*names, metavar=metavar, help=help, show_default=False, autocompletion=completion)
 
 

@@ -86,6 +86,10 @@ def context_params_of(
         total_sequences = max(count for count in range(1, total_sequences + 1) if tokens % count == 0)
         parallel = min(parallel, total_sequences)
 
+    # llama.cpp aborts unless a ubatch is longer than a draft that has snapshots, and a later ubatch overwrites them.
+    least_ubatch = min(ubatch_size, batch_size, context)
+    snapshots = max(0, min(options.snapshots, least_ubatch - 2)) if outputs <= ubatch_size else 0
+
     return ContextParams(
         context=context,
         parallel=parallel,
@@ -100,7 +104,7 @@ def context_params_of(
         rope=RopeOptions(**given_rope_options(options)),
         moe_cache_bytes=options.moe_cache_mib * MIB,
         threads_batch=options.threads_batch or 0,
-        snapshots=options.snapshots if outputs <= ubatch_size else 0,  # a later ubatch would overwrite them
+        snapshots=snapshots,
     )
 
 

@@ -10,7 +10,7 @@ from llmrun.engine.core import EngineCore
 from llmrun.engine.generation_inputs import GenerationInputs
 from llmrun.engine.input_processor import InputProcessor
 from llmrun.engine.kv.disk_cache import DEFAULT_BYTES, DiskCache
-from llmrun.engine.kv.disk_identity import identity_of
+from llmrun.engine.kv.disk_identity import head_identity_of, identity_of
 from llmrun.engine.kv.disk_saver import DiskSaver
 from llmrun.engine.kv.host_cache import CopyCosts, HostCache
 from llmrun.engine.kv.offload import KVOffload
@@ -140,7 +140,8 @@ def _disk_cache(loaded: Loaded, header: Header) -> DiskCache | None:
     most_bytes = DEFAULT_BYTES if options.disk_cache is None else options.disk_cache
     if not most_bytes:
         return None
-    return DiskCache(header.path, identity_of(header, options, loaded.target.context.state_format), most_bytes)
+    identity = identity_of(header, options, loaded.target.context.state_format)
+    return DiskCache(header.path, identity, head_identity_of(options.head), most_bytes)
 
 
 def _proposers(loaded: Loaded, head_cache: HeadCache | None) -> list[Proposer]:

@@ -79,7 +79,6 @@ class EngineCore(EngineLoop[Sequence[Request]]):
     def _quit(self) -> None:
         if self._saver and self._saver.is_due:
             self.drain()
-            self._scheduler.retract()
             self._saver.finish()
         super()._quit()
 

@@ -31,10 +31,11 @@ def load_head(target: NativeModel, head: Head, params: ModelParams, dry: bool = 
         model.adapters = []
     target.hidden_rows = _rows_for(head, model, target)
 
-    # A head's context keeps every cell, and has none of its model's recurrent states.
+    # A head's context keeps every cell in one pool, and has none of its model's recurrent states.
     model.head = head
     model.window = 0
     model.recurrent = False
+    model.shares_cells = True
     if head.kind is HeadKind.DFLASH:
         model.hidden_rows = None
     else:

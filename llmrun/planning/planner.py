@@ -171,7 +171,7 @@ class Planner:
 
     def _plan_of(self, recipe: Recipe, devices: tuple[DevicePlan, ...], why_unused: Callable[[str], str]) -> Plan:
         """Returns a plan without a prediction. `why_unused` gives the reason for an offered device that is left out."""
-        recipe = _with_fewer_idle_threads(recipe, devices[0])
+        recipe = _with_a_core_for_the_relay(recipe, devices)
         options = recipe.options
         used = {each.name for each in devices}
         unused = tuple(
@@ -298,13 +298,14 @@ class Planner:
         return 2 * CACHE_TYPES["q8_0"].bits / asked_bits
 
 
-def _with_fewer_idle_threads(recipe: Recipe, host: DevicePlan) -> Recipe:
-    """Takes threads from a CPU that has no block. Idle ones must be woken, and then spin on the relay's core."""
+def _with_a_core_for_the_relay(recipe: Recipe, devices: tuple[DevicePlan, ...]) -> Recipe:
+    """Takes a thread from a CPU whose blocks are all on workers, since idle ones spin while the relay needs a core."""
     options = recipe.options
-    if options.threads or host.blocks or options.params.cpu_experts or options.params.tensor_overrides:
+    holders = {device.name.partition("/")[0] for device in devices if device.blocks}
+    has_weights_here = options.params.cpu_experts or options.params.tensor_overrides
+    if options.threads or has_weights_here or not holders <= set(recipe.workers):
         return recipe
-    threads = max(1, default_threads() - 1) if host.output else 1
-    return replace(recipe, options=replace(options, threads=threads))
+    return replace(recipe, options=replace(options, threads=max(1, default_threads() - 1)))
 
 
 def _placement_of(plan: Plan, cluster: Cluster) -> Placement:

@@ -171,7 +171,10 @@ class _Tuner:
         if not self._has_reported:
             self._report("Timing the CPU's kernels. This is done once.")
             self._has_reported = True
-        timings = measure()
+        try:
+            timings = measure()
+        except (OSError, ModelError):  # there is no room for the file of zeros, or no kernel for its shape
+            return {}
         if look.share() > _MOST_BUSY_SHARE:
             return {}
         figures = {f"{name} decode": rates.decode_s for name, rates in timings.items()}

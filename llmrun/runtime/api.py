@@ -49,7 +49,8 @@ def unloaded(
         if params or keywords or presets or models_dir:
             raise ArgumentError("A Plan already holds every option. Give the options to llmrun.plan instead.")
         recipe = model.recipe
-        spec = model_spec_of(recipe.model, recipe.options, dict(recipe.settings), given_plan=model)
+        options = recipe.given_settings.applied_to(recipe.options) if recipe.given_settings else recipe.options
+        spec = model_spec_of(recipe.model, options, dict(recipe.settings), given_plan=model)
         return Model(Supervisor(recipe.name, spec), library)
     preset = library.resolve(model)
     options = library.with_draft_resolved(preset.options(params, keywords))

@@ -53,7 +53,7 @@ class ModelSpec:
     load_options: LoadOptions  # as they suit this model
     settings: Mapping[str, object]  # a preset's sampling defaults, on top of the publisher's
     given_plan: Plan | None  # that the user gave to `load`
-    stamps: FileStamps  # of the shards, the drafter and the adapters
+    stamps: FileStamps  # of the shards, a drafter that the user named, and the adapters
     header: Header
     drafter: Drafter
     analysis: TemplateAnalysis
@@ -131,7 +131,6 @@ def _read_spec(
     stamps = {file: _stamp_of(file) for file in files}
     header = checked_header(path, options)
     drafter = drafter_of(header, draft_path, options)
-    stamps = {file: _stamp_of(file) for file in (shard_paths(drafter.path) if drafter.path else ())} | stamps
     load_options = suited(options, header)
     analyses = _analyses_of(header, options.chat_template_file)
     defaults = _recommended_sampling(header).updated(settings)

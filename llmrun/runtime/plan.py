@@ -10,6 +10,7 @@ from typing import Any
 
 from llmrun.cluster.client.registry import WorkerRegistry
 from llmrun.config import checks
+from llmrun.config.cpu_settings import CpuSettings
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import ModelParams
 from llmrun.errors import ModelError, SilentWorkerError, WorkerError
@@ -69,6 +70,7 @@ def plan(
         result = make_plan(job, availability)
     busy = (f"Worker {name} is busy or off, so this plan goes by what is known of it from before." for name in silent)
     recipe = replace(result.recipe, model=seen.reference, name=preset.name, settings=tuple(preset.sampling.items()))
+    recipe = replace(recipe, given_settings=CpuSettings.of(checked))
     return replace(result, notes=(*seen.notes, *busy, *result.notes), _recipe=recipe)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from llmrun.store.convert.hf_config import WEIGHTS_INDEX, read_config, read_obje
 from llmrun.store.convert.job import ConversionJob
 from llmrun.store.convert.tokenizer_kind import tokenizer_kind
 from llmrun.store.gguf_kinds import peek_header
-from llmrun.store.heads import has_own_head, head_in_repository
+from llmrun.store.heads import has_own_head, head_in_repository, is_head_for
 from llmrun.store.model_files import gguf_models, matching_tag
 from llmrun.store.progress import progress
 from llmrun.store.quants import conversion_quant
@@ -184,12 +185,16 @@ def _from_gguf(source: Source, snapshot: "Snapshot", tag: str) -> Record:
 
 def _download_head(snapshot: "Snapshot", model: str) -> list[str]:
     """Downloads the repository's draft head, unless the model has one inside. The model runs without it too."""
+    from llmrun.store import hub
+
     names = head_in_repository(snapshot.sizes, model)
     header = peek_header(snapshot.folder / model) if names else None
     if not header or has_own_head(header):
         return []
     try:
-        return _download(snapshot, names)
+        with tempfile.TemporaryDirectory(prefix="llmrun-") as scratch:  # A name doesn't tell whether a head will do.
+            head = peek_header(hub.fetch_headers(snapshot, names, Path(scratch)))
+        return _download(snapshot, names) if head and is_head_for(head, header) else []
     except ModelError as error:
         _log.warning("%s\nThe model will run without its draft head. `llmrun pull` tries that again.", error)
         return []

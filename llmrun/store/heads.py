@@ -40,9 +40,15 @@ def find_head(target: Header) -> Head | None:
     paths = {path.relative_to(root).as_posix(): path for root, path in _files_near(target.path)}
     for name in _ranked(paths, target.path.name):
         header = peek_header(paths[name])
-        if header and (kind := head_kind(header)) and not _why_unsuitable(header, kind, target):
+        if header and is_head_for(header, target):
             return head_of(header, target)
     return None
+
+
+def is_head_for(header: Header, target: Header) -> bool:
+    """True for the file of a head that llmrun runs and that has the target's shape."""
+    kind = head_kind(header)
+    return bool(kind and not _why_unsuitable(header, kind, target))
 
 
 def has_own_head(header: Header) -> bool:

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -18,10 +18,14 @@ from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from llmrun.errors import ModelError
+from llmrun.store.gguf_header import holds_header
 from llmrun.store.gguf_kinds import candidate_sizes
 from llmrun.store.progress import progress
+from llmrun.store.synthetic_gguf import extend
 
 _LISTING_TIMEOUT_S = 15
+_FIRST_READ_BYTES = 2**18
+_MAX_HEADER_BYTES = 2**28
 _MAX_ATTEMPTS_WITHOUT_PROGRESS = 4
 _RETRY_STEP_S = 0.3
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
@@ -129,6 +133,28 @@ def read_part(snapshot: Snapshot, name: str, start: int, count: int) -> bytes:
     except Exception as error:
         raise _explain(snapshot.repo, error) from error
     return bytes(data[:count])
+
+
+def fetch_headers(snapshot: Snapshot, shards: Sequence[str], scratch: Path) -> Path:
+    """Writes a GGUF's files into `scratch` with a hole for their weights, and returns the first."""
+    for name in shards:
+        path = scratch / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(_read_header(snapshot, name))
+        extend(path, snapshot.files[name].size_bytes)
+    return scratch / shards[0]
+
+
+def _read_header(snapshot: Snapshot, name: str) -> bytes:
+    """Returns the start of a file, doubled in length until it holds the header, whose length GGUF doesn't state."""
+    start = b""
+    while True:
+        more = read_part(snapshot, name, len(start), max(_FIRST_READ_BYTES, len(start)))
+        if not more or len(start) > _MAX_HEADER_BYTES:
+            raise ModelError(f"The header of {name} in {snapshot.repo} doesn't end. Try another quant.")
+        start += more
+        if holds_header(start, snapshot.files[name].size_bytes):
+            return start
 
 
 def _is_safe_path(name: str) -> bool:

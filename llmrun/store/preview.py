@@ -4,26 +4,21 @@ For a GGUF on the hub, that is its real header. For safetensors, it is a header 
 weights are a hole in a sparse file.
 """
 
+import contextlib
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llmrun.errors import ModelError
 from llmrun.store.convert.hf_config import read_config, unsupported, with_sizes
 from llmrun.store.fetch import gguf_choice, on_disk
-from llmrun.store.gguf_header import holds_header
 from llmrun.store.heads import head_in_repository
 from llmrun.store.model_files import gguf_models
 from llmrun.store.quants import conversion_quant
 from llmrun.store.references import Source, parse
-from llmrun.store.synthetic_gguf import LlamaShape, extend, write_llama
+from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 
-if TYPE_CHECKING:
-    from llmrun.store.hub import Snapshot
-
-_FIRST_READ_BYTES = 2**18
-_MAX_HEADER_BYTES = 2**28
 _MAX_CONFIG_BYTES = 2**22
 _MAX_BLOCKS = 4096
 _SMALL_BLOCK_VALUES = 32  # in a block of Q5_0 or Q8_0
@@ -74,30 +69,13 @@ def _from_hub(source: Source, name: str, scratch: Path) -> Preview:
         return _from_config(source, scratch, name, scratch)
 
     models = gguf_models(sizes)
-    paths = []
-    for file in (*models[quant].shards, *head_in_repository(sizes, models[quant].path)):
-        path = scratch / file
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_download_header(snapshot, file))
-        extend(path, sizes[file])
-        paths.append(path)
+    path = hub.fetch_headers(snapshot, models[quant].shards, scratch)
+    if head := head_in_repository(sizes, models[quant].path):
+        with contextlib.suppress(ModelError):
+            hub.fetch_headers(snapshot, head, scratch)
     note = f"This is from the header of {quant} alone. Loading the model downloads it."
     quant_bytes = {tag: models[tag].size_bytes for tag in sorted(models, key=lambda tag: models[tag].size_bytes)}
-    return Preview(paths[0], name, (note,), quant_bytes)
-
-
-def _download_header(snapshot: "Snapshot", file: str) -> bytes:
-    """Returns the start of a file, doubled in length until it holds the header, whose length GGUF doesn't state."""
-    from llmrun.store import hub
-
-    start = b""
-    while True:
-        more = hub.read_part(snapshot, file, len(start), max(_FIRST_READ_BYTES, len(start)))
-        if not more or len(start) > _MAX_HEADER_BYTES:
-            raise ModelError(f"The header of {file} in {snapshot.repo} doesn't end. Try another quant.")
-        start += more
-        if holds_header(start, snapshot.files[file].size_bytes):
-            return start
+    return Preview(path, name, (note,), quant_bytes)
 
 
 def _from_config(source: Source, folder: Path, name: str, scratch: Path) -> Preview:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from llmrun.config.cpu_settings import CpuSettings
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.sequences import Sequences
 from llmrun.errors import ArgumentError
@@ -129,6 +130,7 @@ class Recipe:
     draft: Draft | None = None
     paired: tuple[Worker, ...] = ()  # the paired workers that the options name
     sequences: Sequences | None = None  # `options.parallel` stays as the user gave it
+    given_settings: CpuSettings | None = None  # the user's, for a load that can't follow the plan
 
     @property
     def workers(self) -> tuple[str, ...]:

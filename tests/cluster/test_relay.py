@@ -160,7 +160,7 @@ def test_a_tensor_that_this_machine_computes_on_is_waited_for(cluster, tiny_path
 def test_a_ticket_that_stays_on_this_machine_gives_no_output(cluster, tiny_path, monkeypatch):
     relay, _ = cluster
     with split_context(relay, tiny_path, output="CPU") as context:
-        monkeypatch.setattr(relay._tickets, "may_issue", lambda *_: True)
+        monkeypatch.setattr(relay._tickets, "rows_to_issue", lambda *_: 1)
         with pytest.raises(StrayTicketError, match="stayed on this machine"):
             context.submit([Span(0, 0, [1, 2], 1)])
 

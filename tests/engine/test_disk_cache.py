@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from llmrun.engine.kv.disk_saver import LEAST_S_VARIABLE
-from llmrun.engine.protocol import EmptyDeviceCache, FlushCache
+from llmrun.engine.protocol import EmptyDeviceCache, FlushCache, Pause
 from llmrun.store import prefix_files
 from tests.support.fake_engine import Engine
 
@@ -172,3 +172,21 @@ def test_only_the_owner_can_read_it():
     quit(engine)
     (path,) = files()
     assert [stat.S_IMODE(each.stat().st_mode) for each in (path, *path.parents[:3])] == [0o600, 0o700, 0o700, 0o700]
+
+
+def test_a_paused_request_is_written_too():
+    engine = started()
+    engine.submit(0, text(1), max_tokens=20)
+    for _ in range(8):
+        engine.step()
+    engine.control(Pause(retract=False))
+    engine.saver.finish()
+    assert started().ask(text(1))[0] == 299
+
+
+@pytest.mark.parametrize("first_has_head", [False, True])
+def test_an_entry_serves_with_another_drafter(first_has_head):
+    engine = started(head=first_has_head)
+    engine.ask(text(1))
+    quit(engine)
+    assert started(head=not first_has_head).ask(text(1), max_tokens=1)[0] == 299

@@ -131,7 +131,7 @@ def test_a_new_question_after_a_tool_loop_reuses_all_before_the_loops_reasoning(
 
 def test_checkpoints_are_as_far_apart_as_makes_each_pay():
     engine = small(recurrent=True)
-    engine.copy_s = 0.9  # as long as 90 tokens take, so that 180 pay for saving and loading
+    engine.copy_s = 0.09  # as long as 9 tokens take, so that 180 pay for saving and loading what is seldom used
     _, whole = engine.ask([1] * 200, max_tokens=400)
     assert len(engine.runner.saves) == 3
     assert engine.ask([*whole[:-3], 7])[0] == 200 + 2 * 192

@@ -144,8 +144,10 @@ def test_a_random_mix_of_requests_and_controls_hangs_none_and_leaks_no_cell(smal
 def test_speculation_changes_no_reply(small_pool, load, drafter):
     rng = random.Random(7)
     prompts = [list(rng.randbytes(rng.randint(5, 60))) for _ in range(6)]
-    # The model drafts for itself, but without the penalty, and so is wrong now and then. Lookup needs repetition.
-    skew = {"frequency_penalty": 0.1} if drafter == "model" else {"logit_bias": dict.fromkeys(b"abcd", 50)}
+    # Lookup needs repetition. The model drafts for itself, but is wrong where a draft repeats a penalised token.
+    skew = {"logit_bias": dict.fromkeys(b"abcd", 50)}
+    if drafter == "model":
+        skew = {"logit_bias": dict.fromkeys(b"abcdefghijkl", 50), "frequency_penalty": 0.5}
     options = {"max_tokens": 100, **skew, **OPTIONS, "top_logprobs": 100}
     with load(draft_tokens=3, draft_model=load.args[0] if drafter == "model" else None) as model:
         replies = [model.complete(prompts[0], **options)]

@@ -1,7 +1,9 @@
 """A prefix outlives its engine on every kind of model, and never reaches other weights."""
 
+import contextlib
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -80,3 +82,28 @@ def test_a_flush_forgets_it_even_while_no_engine_runs(tiny_path):
         assert any(prefix_files.folder_of(tiny_path).glob("*"))
         model.flush_cache()
         assert not prefix_files.folder_of(tiny_path).exists()
+
+
+def test_a_flush_waits_for_an_engine_that_is_writing_on_its_way_out(tiny_path):
+    with llmrun.load(tiny_path, **OPTIONS) as model, ThreadPoolExecutor(2) as threads:
+        model.complete(PROMPT, **SETTINGS)
+        pid = model.status()["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        unloading = threads.submit(model.unload)
+        wait_until(lambda: model.status()["pid"] is None)
+        flushing = threads.submit(model.flush_cache)
+        wait([flushing], timeout=0.3)
+        with contextlib.suppress(ProcessLookupError):  # it had written already, and was killed
+            os.kill(pid, signal.SIGCONT)
+        unloading.result()
+        flushing.result()
+        assert not prefix_files.folder_of(tiny_path).exists()
+
+
+def test_a_head_drafts_after_a_prefix_that_was_stored_without_it(tmp_path):
+    path = tiny_heads.write("mtp", tmp_path)
+    with llmrun.load(path, draft_model="none", **OPTIONS) as model:
+        cold = model.complete(PROMPT, **SETTINGS)
+    with llmrun.load(path, draft_tokens=7, **OPTIONS) as model:  # as many as llama.cpp aborts on, at this ubatch
+        assert assert_from_disk(model, cold).timings.draft_tokens_accepted > 0
+        assert model.status()["plan"]["drafter"] == "MTP head"

@@ -8,7 +8,7 @@ from chaos.faults import Fault, fault_injector
 
 import llmrun
 from llmrun.runtime.lifecycle import rebalance
-from tests.support.processes import wait_until
+from tests.support.processes import running_worker, wait_until
 from tests.support.replies import GREEDY, assert_same, rescorer
 
 SETTINGS = {"max_tokens": 400, "ignore_eos": True, **GREEDY}
@@ -70,3 +70,13 @@ def test_a_worker_that_stays_away_is_named(tiny_path, own_home):
         with pytest.raises(llmrun.WorkerError, match=r"waited 1\.5 seconds for attic"):
             stream.reply()
         assert model.status()["state"] == "stopped"
+
+
+def test_what_a_plan_chose_for_the_cpu_is_chosen_again_when_its_worker_is_lost(tiny_path):
+    with running_worker() as worker:
+        plan = llmrun.plan(tiny_path, context=256, rpc=worker.address, tensor_split=[1])
+        with llmrun.load(plan) as model:
+            assert "-t" in model.status()["plan"]["llama_server_flags"]
+            worker.kill()
+            model.complete("Hello", max_tokens=2)
+            assert "-t" not in model.status()["plan"]["llama_server_flags"]

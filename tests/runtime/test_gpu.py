@@ -120,6 +120,7 @@ def test_speculation_is_exact_where_the_kernels_are(gpu, tmp_path, kind):
     path = tiny.write(kind, tmp_path / "m.gguf")
     exact = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attention": "off", "ubatch_size": 3, "context": 1024}
     options = {"max_tokens": 100, "ignore_eos": True, "frequency_penalty": 1.0, **GREEDY}
+    options |= {"logit_bias": dict.fromkeys(b"abcdefgh", 50), "top_logprobs": 100}  # so that some drafts repeat a token
     prompt = list(random.Random(0).randbytes(40))
     with (
         llmrun.load(path, spec="off", **exact) as plain,

@@ -110,7 +110,7 @@ def test_after_a_stray_ticket_the_model_runs_one_step_at_a_time(tiny_path, worke
         "import sys\n"
         "if 'llmrun.engine' in sys.orig_argv:\n"
         "    from llmrun.cluster.relay.tickets import Tickets\n"
-        "    Tickets.may_issue = lambda *_: True\n"
+        "    Tickets.rows_to_issue = lambda *_: 1\n"
     )
     settings = {"max_tokens": 8, **GREEDY}
     with llmrun.load(tiny_path, context=256, local=True) as plain:

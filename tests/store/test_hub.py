@@ -100,7 +100,7 @@ def test_a_tag_finds_the_model_among_drafters_and_keeps_its_meaning_offline(hub,
     names = ("MTP/t-Q4_K_XL-MTP.gguf", "dspark-t-Q4_K_XL.gguf", "UD-Q4_K_XL/t-UD-Q4_K_XL.gguf", "t-Q8_0.gguf")
     hub.repos["me/mixed"] = {name: tiny_path.read_bytes() + name.encode() for name in names}
     path = cli("pull", "me/mixed:Q4_K_XL").stdout
-    assert hub.downloads == [("UD-Q4_K_XL/t-UD-Q4_K_XL.gguf", 0)]
+    assert [each.name for each in (tmp_path / "hf").glob("**/snapshots/**/*.gguf")] == ["t-UD-Q4_K_XL.gguf"]
     tags = ("", ":latest", ":q4_k_xl", ":UD-Q4_K_XL")
     assert cli("pull", *(f"me/mixed{tag}" for tag in tags), online=False).stdout == path * len(tags)
     cli("rm", "me/mixed:Q4_K_XL", online=False)

@@ -87,7 +87,7 @@ class Engine:
         self.runner.delay = delay
         self.pipeline = PipelinePolicy(depth)
         speculation = SpeculationPolicy(proposers, self.pipeline, 64, fixed, recomputes=recurrent)
-        self.disk = DiskCache(Path("model.gguf"), "fake", disk_bytes) if disk_bytes else None
+        self.disk = DiskCache(Path("model.gguf"), "fake", str(head), disk_bytes) if disk_bytes else None
         self.cache = prefix_cache(runner, host_bytes, bool(proposers), self.disk)
         self.announced = []
         self.saver = self.disk and DiskSaver(self.disk, self.cache, runner, costs, checkpoints, self.announced.append)
@@ -127,14 +127,14 @@ class Engine:
         if self.runner.is_open:
             assert [[key & _TOKEN_BITS for key in slot.keys] for slot in self.cache.pool.slots] == self.runner.tokens
             assert self.cache.pool.used == self.runner.used
-        rollbacks = self.cache._rollbacks.values() if self.runner.in_flight else ()
+        rollbacks = self.cache._rollbacks.values() if self.loop._in_flight else ()
         assert set(self.cache.pool.running) == {*self.scheduler.running.values(), *rollbacks}
         assert self.cache.host.size_bytes <= self.cache.host.most_bytes
 
     def finish(self):
         for _ in range(20000):
             self.step()
-            if self.scheduler.idle and not self.runner.in_flight:
+            if self.scheduler.idle and not self.loop._in_flight:
                 return
         raise AssertionError("the requests never finished")
 

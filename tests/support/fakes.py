@@ -47,6 +47,8 @@ def erring(logits, share):
 class FakeHandle:
     """A step that ends once the runner's `delay` of later ones have been submitted, or the loop waits for it."""
 
+    _is_owned = False
+
     def __init__(self, runner, output):
         self._runner = runner
         self._output = output
@@ -62,10 +64,15 @@ class FakeHandle:
         callback()
 
     def borrow(self):
-        assert self._runner.in_flight.pop(0) is self
-        return self._output
+        return self._output if self._is_owned else self._take()
 
     def result(self):
+        output = self.borrow()
+        self._is_owned = True
+        return output
+
+    def _take(self):
+        assert self._runner.in_flight.pop(0) is self
         return self._output
 
 
@@ -224,9 +231,7 @@ class FakeHead(FakeRunner):
             for token, (row,) in zip(before, span.hidden_inputs, strict=True):
                 assert row in (token, 0)
                 self.unknown_rows += row != token
-        handle = super().submit(spans)
-        handle.borrow()
-        output = handle.result()
+        output = super().submit(spans).result()
         output = output._replace(hidden={sequence: rows[-1:] for sequence, rows in output.hidden.items()})
         return SimpleNamespace(borrow=lambda: output)
 

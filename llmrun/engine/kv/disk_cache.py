@@ -29,6 +29,7 @@ class DiskEntry:
     keys: Keys
     is_partial: bool
     size_bytes: int
+    is_of_this_head: bool  # otherwise the present draft head, if there is one, goes on without these cells
     kind: SlotKind = SlotKind.BRANCH
     last_used: int = 0
     is_unusable: bool = False
@@ -47,7 +48,7 @@ class DiskEntry:
         prefix_files.touch(self.path)
         positions, data, head_data = members
         state = SequenceState(np.frombuffer(data, np.uint8), len(self.keys), self.is_partial, json.loads(positions))
-        return state._replace(head_data=np.frombuffer(head_data, np.uint8))
+        return state._replace(head_data=np.frombuffer(head_data, np.uint8)) if self.is_of_this_head else state
 
 
 def disk_s(size_bytes: int) -> float:
@@ -66,9 +67,10 @@ class DiskCache:
     Other processes may add and delete entries at any time. It sees that at each `refresh`.
     """
 
-    def __init__(self, model: Path, identity: str, most_bytes: int) -> None:
+    def __init__(self, model: Path, identity: str, head_identity: str, most_bytes: int) -> None:
         self._folder = prefix_files.folder_of(model)
         self._identity = identity
+        self._head_identity = head_identity
         self.most_bytes = most_bytes
         self._entries: dict[Path, DiskEntry] = {}
         self._writer = ThreadPoolExecutor(1, "llmrun_disk")
@@ -88,7 +90,7 @@ class DiskCache:
         self._wait()
         paths = prefix_files.entries_in(self._folder, self._identity)
         known = {entry.path: entry for entry in self.entries}
-        self._entries = {path: entry for path in paths if (entry := known.get(path) or _read_entry(path))}
+        self._entries = {path: entry for path in paths if (entry := known.get(path) or self._read_entry(path))}
 
     def _wait(self) -> None:
         if self._write:
@@ -97,7 +99,8 @@ class DiskCache:
     def write(self, keys: Keys, state: SequenceState) -> None:
         """Starts to store a state. `refresh` will list it."""
         self._wait()
-        about = json.dumps({"is_partial": state.is_partial, "size_bytes": state.size_bytes}).encode()
+        facts = {"is_partial": state.is_partial, "size_bytes": state.size_bytes, "head": self._head_identity}
+        about = json.dumps(facts).encode()
         members: dict[str, bytes | memoryview] = {
             "about": about,
             "keys": keys.tobytes(),
@@ -119,10 +122,10 @@ class DiskCache:
         for entry in self.entries:
             self.delete(entry)
 
-
-def _read_entry(path: Path) -> DiskEntry | None:
-    members = prefix_files.read_members(path, "about", "keys")
-    if not members:
-        return None
-    about, keys = members
-    return DiskEntry(path, array("q", keys), **json.loads(about))
+    def _read_entry(self, path: Path) -> DiskEntry | None:
+        members = prefix_files.read_members(path, "about", "keys")
+        if not members:
+            return None
+        facts = json.loads(members[0])
+        keys = array("q", members[1])
+        return DiskEntry(path, keys, facts["is_partial"], facts["size_bytes"], facts["head"] == self._head_identity)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from llmrun.config.heads import Head
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.rope import given_rope_options
 from llmrun.store.gguf_header import Header, shard_paths
@@ -11,15 +12,13 @@ from llmrun.store.records import digest
 def identity_of(header: Header, options: LoadOptions, backend: str) -> str:
     """Returns a short hash. `backend` has the version of llama.cpp, and the layout that it gave the cache.
 
-    The placement is no part of it, so an entry outlives a failover.
+    The placement and the drafter are no part of it, so an entry outlives a failover.
     """
-    head = options.head
-    files = [*shard_paths(header.path), *options.lora, *([head.path] if head and head.path else [])]
+    files = [*shard_paths(header.path), *options.lora]
     short_context = header.of_architecture("rope.scaling.original_context_length")
     parts = (
         backend,
         [_stamp(file) for file in files],
-        head and head.kind.name,
         options.cache_type_k,
         options.cache_type_v,
         sorted(given_rope_options(options).items()),
@@ -27,6 +26,11 @@ def identity_of(header: Header, options: LoadOptions, backend: str) -> str:
         short_context and (options.context or 0) > short_context,  # LongRoPE has other factors for a longer context
     )
     return digest(repr(parts))[:24]
+
+
+def head_identity_of(head: Head | None) -> str:
+    """Returns a short hash for the part of an entry that a draft head has made."""
+    return digest(repr(head and (head.kind.name, head.path and _stamp(head.path))))[:24]
 
 
 def _stamp(file: Path) -> tuple[int, ...]:

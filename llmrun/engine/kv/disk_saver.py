@@ -23,7 +23,7 @@ _Cached = Slot | HostEntry
 
 
 class DiskSaver:
-    """Writes in passes over the idle slots and the host cache. Only the decode thread calls it.
+    """Writes in passes over the slots and the host cache. The decode thread calls it, with no step in flight.
 
     `announce` is told whenever it starts or ceases to be likely that a pass would write something.
     """
@@ -50,7 +50,7 @@ class DiskSaver:
         self.is_due = False  # whether a pass is, or is under way
 
     def note_step(self, cells: int) -> None:
-        """Notes a step. A pass that was under way starts again later."""
+        """Notes a step, even while others are in flight. A pass that was under way starts again later."""
         self._pass = None
         self._computed_cells += cells
         if not self.is_due and self._unsaved_s + self._computed_cells * self._costs.token_s() >= self._least_s:
@@ -88,8 +88,8 @@ class DiskSaver:
     def _run_pass(self) -> Iterator[None]:
         """Yields after it starts each write. The latest conversation comes first, in case time runs out."""
         self._disk.refresh()
-        idle: list[_Cached] = [slot for slot in self._cache.pool.slots if slot.keys and not slot.in_use]
-        cached = [each for each in idle + self._cache.host.entries if not each.is_private]
+        slots: list[_Cached] = [slot for slot in self._cache.pool.slots if slot.keys]
+        cached = [each for each in slots + self._cache.host.entries if not each.is_private]
         unsaved_s = 0.0
         for conversation in sorted(_conversations(cached), key=lambda each: -each.last_used):
             stored = self._longest_stored(conversation.keys)

@@ -163,7 +163,8 @@ class HeadCache:
             self._restart(sequence, state.length)
             if cells.size:  # if this fails, the head goes on without them
                 self._head.load(sequence, SequenceState(cells, state.length, is_partial=False))
-        self._sequences[sequence].rows[-1] = row.copy().view(np.float32)
+        if row.size:  # a state from the disk may have been made without this head
+            self._sequences[sequence].rows[-1] = row.copy().view(np.float32)
         return True
 
     def clear(self) -> None:

@@ -10,7 +10,7 @@ from llmrun.engine.protocol import FlushCache
 from llmrun.errors import BusyError
 from llmrun.runtime.lifecycle import engine_controls, loads, reload, requests
 from llmrun.runtime.lifecycle.messages import Empty, Flush, Reload, Sink, TimedControl, Unload
-from llmrun.runtime.lifecycle.state import PendingControl, Phase, State
+from llmrun.runtime.lifecycle.state import EngineStatus, PendingControl, Phase, State
 
 
 def submit(state: State, id: int, action: TimedControl, sink: Sink) -> None:
@@ -63,6 +63,8 @@ def _is_paused_enough(state: State, action: TimedControl) -> bool:
 
 def _run(state: State, control: PendingControl) -> None:
     match control.action:
+        case Flush() if state.engine is EngineStatus.STOPPING:  # it may yet write to the disk cache
+            state.exit_waiters += (control.sink,)
         case Flush():
             engine_controls.send(state, FlushCache(), control.sink)
         case Empty():

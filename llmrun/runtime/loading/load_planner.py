@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from llmrun.cluster.client.registry import Availability
+from llmrun.config.cpu_settings import CpuSettings
 from llmrun.errors import AbsentWorkerError, ModelError
 from llmrun.planning.job import PlanJob
 from llmrun.runtime.model_spec import LoadHistory, ModelSpec
@@ -30,6 +31,8 @@ def plan_load(
 
     def plan_with(context: int | None) -> Plan:
         options = replace(availability.options, context=context)
+        if given_plan:
+            options = CpuSettings.of(given_plan.recipe.options).applied_to(options)
         draft, head = spec.drafter
         job = PlanJob(spec.header, options, availability.present, draft, sequences=most_sequences, head=head)
         is_wanted = history.uses_found_drafter and (not given_plan or given_plan.drafter)
