@@ -93,7 +93,7 @@ def requests_for_laps(
     if not editor:
         return list(itertools.islice(candidates, laps))
     # A separate copy of the model tries each prompt, so that no server has it in its cache.
-    with llmrun.load(editor, local=True) as spare_model:
+    with llmrun.load(editor, local=True, disk_cache="off") as spare_model:
         return list(itertools.islice((each for each in candidates if _makes_the_edit(spare_model, each[0])), laps))
 
 

@@ -24,7 +24,7 @@ def measure_restart(model: Path, laps: int, rng: random.Random) -> dict[str, Any
         for _ in range(laps):
             bodies: list[dict[str, Any]] = []
             for own in (cold, restarted):
-                with servers.llmrun(model, []) as server:
+                with servers.llmrun(model, ["--disk-cache", "10G"]) as server:
                     count = functools.partial(count_tokens, server.port)
                     bodies = bodies or _WORKLOAD.bodies(rng, count, penalties=False)
                     own.append(run_lap(server.port, bodies))

@@ -66,7 +66,10 @@ def _running(name: str, command: list[str], source: Path | None = None) -> Itera
 
     With `source`, the server and its children import from that folder first.
     """
-    variables = {**os.environ, "PYTHONPATH": str(source)} if source else None
+    # llmrun would otherwise find an earlier run's prompts on the disk, and write there during another server's lap.
+    variables = {**os.environ, "LLMRUN_DISK_CACHE": "off"}
+    if source:
+        variables["PYTHONPATH"] = str(source)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with (

@@ -21,9 +21,7 @@ from llmrun.engine.spec_decode.proposer import Proposer
 _STEP_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _CHANGE_EXTRA = 0.05  # in plain steps, at least, for a step of another size than the last, whose graph is built anew
 _COMPARED_TOKENS = 4  # proposers are compared by a draft of this length
-_HURRIED_S = float(
-    __import__("os").environ.get("HUR", 0.004)
-)  # after a plain step as quick as this, searching for a draft would cost a percent or more
+_HURRIED_S = 0.004  # between plain steps as quick as this, searching for a draft would cost about a percent
 _CHAIN_TOKENS = 128  # a chain is judged by this many of its guesses
 _HOPELESS_CHANCE = 0.05  # a step that is less likely to be of use isn't worth the workers' time
 
