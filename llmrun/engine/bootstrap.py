@@ -115,6 +115,7 @@ def _generating_loop(loaded: Loaded, header: Header, emit: Callable[[object], No
         checkpoints=_needs_checkpoints(target),
         outputs=params.outputs,
         attends_to_idle_cells=target.context.kind.attends_to_idle_cells,
+        is_on_cpu=len(loaded.plan.devices) == 1,
     )
     offload = KVOffload(memory, cache, scheduler, speculation, cache_folder())
     saver = None

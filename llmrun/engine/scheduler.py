@@ -36,6 +36,7 @@ class Scheduler:
         checkpoints: bool,
         outputs: int = 0,
         attends_to_idle_cells: bool = False,
+        is_on_cpu: bool = False,
     ) -> None:
         self._cache = cache
         self._pipeline = pipeline
@@ -45,6 +46,7 @@ class Scheduler:
         self._budget = budget  # the most cells in a step
         self._outputs = outputs  # the rows of logits in a step, if that is more than one for each request
         self._attends_to_idle_cells = attends_to_idle_cells
+        self._is_on_cpu = is_on_cpu
         # A sliding-window model can undo its latest step, but a later one may reuse the cells that this takes.
         self._undoes_only_latest_step = checkpoints and not cache.needs_rollbacks
         self._in_flight: collections.deque[ScheduledStep] = collections.deque()
@@ -149,7 +151,7 @@ class Scheduler:
             admission.preempt_youngest()
         admission.admit()
         if self._attends_to_idle_cells and admission.has_running_changed:
-            evict_idle_cells(self._cache)
+            evict_idle_cells(self._cache, self._is_on_cpu)
         admission.has_running_changed = False
         return True
 

@@ -219,3 +219,12 @@ def test_over_a_slow_link_a_conversation_outlasts_a_few_side_requests(side_reque
     for side in range(side_requests):
         engine.ask([2 + side] * 10, max_tokens=1)
     assert engine.ask([*long, 7])[0] == cached
+
+
+@pytest.mark.parametrize("is_on_cpu", [False, True])
+def test_on_a_cpu_even_a_short_idle_chat_leaves_the_pool_and_stays_cached(is_on_cpu):
+    engine = Engine(capacity=1024, host_bytes=10000, attends_to_idle_cells=True, is_on_cpu=is_on_cpu)
+    _, first = engine.ask([1] * 100)
+    engine.ask([2] * 20)
+    assert engine.cache.pool.used == (24 if is_on_cpu else 128)
+    assert engine.ask([*first, 3])[0] == 104

@@ -51,6 +51,7 @@ class Engine:
         window=False,
         host_bytes=0,
         attends_to_idle_cells=False,
+        is_on_cpu=False,
         depth=None,
         delay=0,
         head=False,
@@ -98,6 +99,7 @@ class Engine:
             budget,
             checkpoints,
             attends_to_idle_cells=attends_to_idle_cells,
+            is_on_cpu=is_on_cpu,
         )
         self.offload = KVOffload(self.memory, self.cache, self.scheduler, speculation, cache_folder())
         self.events = collections.defaultdict(list)

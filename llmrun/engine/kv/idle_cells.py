@@ -8,20 +8,21 @@ that lies above the cells that they free is moved down.
 from llmrun.engine.kv.prefix_cache import PrefixCache
 from llmrun.engine.kv.slot import Slot
 
-# Idle cells are left alone up to the larger of these two, since moving them would cost more than passing over them.
+# Idle cells are left alone up to the larger of a number and a share, since moving them would cost more.
 _TOLERATED_CELLS = 1024
+_TOLERATED_CELLS_ON_A_CPU = 64  # there, a few steps pass over a cell in the time that it takes to move it
 _TOLERATED_SHARE = 0.25  # of the running requests' cells
 # Over a slow link a slot can only be dropped. It is kept for this many ticks of the cache's clock, which is about a
 # dozen requests, so that a client's short side requests don't cost it the main conversation.
 _GRACE_TICKS = 32
 
 
-def evict_idle_cells(cache: PrefixCache) -> None:
+def evict_idle_cells(cache: PrefixCache, is_on_cpu: bool) -> None:
     """Frees the idle cells if there are many. The scheduler calls it before a step whose requests have changed."""
     pool = cache.pool
     running = pool.running
     needed = pool.cells_of(running)
-    tolerated = max(_TOLERATED_CELLS, _TOLERATED_SHARE * needed)
+    tolerated = max(_TOLERATED_CELLS_ON_A_CPU if is_on_cpu else _TOLERATED_CELLS, _TOLERATED_SHARE * needed)
     if not running:
         return
     if pool.used - needed > tolerated:
