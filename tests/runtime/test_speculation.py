@@ -1,7 +1,9 @@
 import pytest
 
 import llmrun
+from llmrun.store import draft_models
 from tests.support import tiny
+from tests.support.plans import used
 from tests.support.replies import GREEDY, assert_same, rescorer
 
 CODE = """\
@@ -64,3 +66,26 @@ def test_what_cannot_work_is_refused(tiny_path, tmp_path):
     for options in ({"spec": "off", "draft_tokens": 3}, {"draft_tokens": 0, "draft_model": tiny_path}, {"spec": "on"}):
         with pytest.raises(ValueError, match="spec"):
             llmrun.load(tiny_path, **options)
+
+
+@pytest.mark.slow
+def test_a_small_model_on_disk_drafts_if_it_is_predicted_to_pay_and_fits(tmp_path, monkeypatch, caplog):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'llmrun.cluster.planning_process' in sys.orig_argv:\n"
+        "    from llmrun.planning.search import drafter_value\n"
+        "    drafter_value.draft_model_pays = lambda *_: True\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(draft_models, "_LEAST_TARGET_BYTES", 0)
+    tiny.write("llama", tmp_path / "small.gguf")
+    monkeypatch.setattr(tiny, "BLOCKS", 60)
+    large = tiny.write("llama", tmp_path / "large.gguf")
+    options = {"models_dir": tmp_path, "context": 512, "local": True, "draft_tokens": 2}
+    with llmrun.load(large, **options) as model:
+        plan = model.status()["plan"]
+        assert model.complete("Hello", max_tokens=20, ignore_eos=True).timings.draft_tokens > 20
+    assert plan["drafter"] == "small.gguf" and "small.gguf drafts for this model" in caplog.text
+
+    tight = llmrun.plan(large, memory={"CPU": used(plan["devices"][0]) - 2**17}, ubatch_size=512, **options)
+    assert tight.drafter is None and "small.gguf is left out" in tight.notes[-1]
