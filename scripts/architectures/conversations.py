@@ -12,6 +12,7 @@ _SETTINGS: dict[str, Any] = {
     "seed": 1,
     "temperature": 1,
     "logit_bias": dict.fromkeys((5, 6, 7), 50),
+    "frequency_penalty": 1,  # a drafter leaves its own tokens out of that, so a model that drafts for itself errs too
     "ignore_eos": True,
     "logprobs": True,
 }
