@@ -48,6 +48,9 @@ class Workload:
         return Workload(typical.prompt_tokens, max(1, typical.reply_tokens // 4))
 
 
+SHORT_CHAT = Workload(prompt_tokens=32, reply_tokens=128)
+
+
 class Times(NamedTuple):
     first_token_s: float
     per_token_s: float

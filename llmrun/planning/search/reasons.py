@@ -8,11 +8,10 @@ from llmrun.planning.search import shared_memory
 from llmrun.planning.search.choice import choose
 from llmrun.planning.search.model_sizes import Sizes
 from llmrun.planning.search.placement import Placement, PlacementConstraints, Stages
-from llmrun.planning.search.placement_cost import Costs, Workload
+from llmrun.planning.search.placement_cost import SHORT_CHAT, Costs, Workload
 from llmrun.planning.search.topology import Cluster, Node
 from llmrun.types.plans import Predicted, PredictedTurn, Quant
 
-_SHORT_CHAT = Workload(prompt_tokens=32, reply_tokens=128)
 _PROMPT_ONLY = Workload(prompt_tokens=512, reply_tokens=1)
 _CLEARLY_FASTER = 0.95  # more than the penalty for a worker would explain
 _LEAST_SHOWN_TOKEN_S = 5e-5  # a smaller cost is given for the whole turn instead
@@ -21,7 +20,7 @@ _LEAST_SHOWN_TOKEN_S = 5e-5  # a smaller cost is given for the whole turn instea
 def predict(sizes: Sizes, cluster: Cluster, placement: Placement) -> Predicted:
     """Returns the placement's speeds for one request at a time."""
     typical = Workload.typical(placement.setup.context)
-    chat = Costs(sizes, cluster, placement.setup, _SHORT_CHAT).times(placement)
+    chat = Costs(sizes, cluster, placement.setup, SHORT_CHAT).times(placement)
     prompt = Costs(sizes, cluster, placement.setup, _PROMPT_ONLY).times(placement)
     turn = Costs(sizes, cluster, placement.setup, typical).times(placement)
     return Predicted(

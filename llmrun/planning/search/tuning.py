@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from llmrun.planning.search.model_sizes import Sizes
-from llmrun.planning.search.placement_cost import Workload
+from llmrun.planning.search.placement_cost import SHORT_CHAT, Workload
 
 _LEAST_GAIN = 1.05
-_SHORT_CHAT = Workload(prompt_tokens=32, reply_tokens=128)
 _MOST_CHAT_SLOWDOWN = 1.1  # by the settings that suit the typical turn
 _LEAST_GAIN_OF_THREADS = 1.1  # of the steps that they compute
 
@@ -43,7 +42,7 @@ def best_tuning(sizes: Sizes, turn: Workload, weights: Mapping[bool, Rates], att
     """
     tunings = [Tuning(flash, repack) for flash in attention for repack in weights]
     chat_s = {
-        each: turn_s(sizes, _SHORT_CHAT, weights[each.repack], attention[each.flash_attention]) for each in tunings
+        each: turn_s(sizes, SHORT_CHAT, weights[each.repack], attention[each.flash_attention]) for each in tunings
     }
     usual = max(tunings)
 
