@@ -197,3 +197,15 @@ def test_a_burst_starts_in_one_step_unless_that_would_stall_a_stream(head_start,
         engine.submit(id, [id] * 50)
     engine.step()
     assert engine.runner.computed == head_start + step_tokens
+
+
+def test_the_host_cache_keeps_its_bound_when_a_head_makes_states_larger_than_estimated():
+    saved = 0
+    for host_bytes in range(20, 400, 3):
+        engine = Engine(capacity=60, head=True, host_bytes=host_bytes)
+        for id in range(4):
+            engine.submit(id, [id] * 30, max_tokens=4)
+            engine.finish()
+            assert engine.cache.host.size_bytes <= host_bytes
+        saved += len(engine.cache.host.entries)
+    assert saved

@@ -263,6 +263,9 @@ class HostCache:
                     self.drop(earlier_turn)
         self.shrink(room_bytes - size_bytes, _MOST_ENTRIES - 1)
         state = self._runner.save(slot.sequence, len(slot.keys), partial=partial)
+        if state.size_bytes > room_bytes:  # with a draft head, the size above was an estimate
+            return None
+        self.shrink(room_bytes - state.size_bytes)
         entry = HostEntry(slot.keys[:], state, kind, slot.last_used, slot.opens_turn, slot.is_private)
         self.entries.append(entry)
         return entry
