@@ -77,6 +77,8 @@ def _build() -> Iterator[Finding]:
         yield Finding("error", "build", str(error).removesuffix(" Run `llmrun doctor`."), fix)
         return
     yield Finding("ok", "build", f"{build}, in {build.libraries}")
+    if not build.has_vision:
+        yield Finding("warning", "build", "It has no libmtmd, which images need.", "Run `llmrun setup`.")
     yield from _gpus(build, [each for each in devices if each.kind != "cpu"])
 
 

@@ -3,12 +3,13 @@
 To add an option, add one field to `LoadOptions`. `option.py` says what follows from it.
 """
 
+import operator
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from llmrun.config import checks, flag_parsers
 from llmrun.config.heads import Head
@@ -78,6 +79,10 @@ def _check_memory(name: str, value: object) -> tuple[tuple[str, int], ...]:
 def _check_draft_model(name: str, value: object) -> str | None:
     model = checks.c_text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
     return None if model == "auto" else model
+
+
+def _check_mmproj(name: str, value: object) -> Path | Literal[False]:
+    return False if value is False else checks.file(name, value)
 
 
 def _check_disk_cache(name: str, value: object) -> int:
@@ -201,6 +206,13 @@ class LoadOptions(RopeOptions, TemplateOptions):
         group=Group.MODEL,
         is_path=True,
     )
+    mmproj: Path | Literal[False] | None = option(  # noqa: RUF009
+        Flag("--mmproj", metavar="FILE", help="The projector for images; by default the one beside the model."),
+        Flag("--no-mmproj", dest="no_mmproj", type=bool, parse=operator.not_, help="Fetch and use no projector."),
+        check=_check_mmproj,
+        group=Group.MODEL,
+        is_path=True,
+    )
     chat_template_file: Path | None = option(  # noqa: RUF009
         Flag("--chat-template-file", metavar="FILE", help="A jinja template in place of the model's."),
         check=checks.file,
@@ -321,7 +333,7 @@ def load_options(params: ModelParams | None, keywords: Mapping[str, Any]) -> Loa
 def without_model_options(options: LoadOptions) -> LoadOptions:
     """Returns the options for a model other than the one that they were given for, such as its draft model."""
     unscaled: dict[str, Any] = dict.fromkeys(ROPE_OPTIONS)
-    return replace(options, lora=(), moe_cache_mib=0, head=None, snapshots=0, **unscaled)
+    return replace(options, lora=(), mmproj=False, moe_cache_mib=0, head=None, snapshots=0, **unscaled)
 
 
 def _placement(params: ModelParams, given: Mapping[str, Any]) -> ModelParams:

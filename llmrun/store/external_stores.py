@@ -29,6 +29,7 @@ class ExternalModel:
     quant: str
     origin: str  # the program whose folder it is in
     repo: str = ""  # on Hugging Face
+    projector: Path | None = None  # that Ollama's manifest names
 
 
 def external_models(folders: Iterable[Path]) -> Iterator[ExternalModel]:
@@ -43,6 +44,13 @@ def external_models(folders: Iterable[Path]) -> Iterator[ExternalModel]:
 def ollama_names(blob: Path) -> list[str]:
     """Returns the names under which Ollama keeps a file."""
     return [model.names[0] for model in _in_ollama() if model.files[0].name == Path(os.path.realpath(blob)).name]
+
+
+def ollama_projector(blob: Path) -> Path | None:
+    """Returns the projector that Ollama keeps for a model's file, if it is one of Ollama's and has one."""
+    name = Path(os.path.realpath(blob)).name
+    models = _in_ollama() if name.startswith("sha256-") else ()
+    return next((model.projector for model in models if model.projector and model.files[0].name == name), None)
 
 
 def _in_lm_studio() -> Iterator[ExternalModel]:
@@ -93,14 +101,20 @@ def _in_manifest(folder: Path, path: Path) -> Iterator[ExternalModel]:
         return folder / "blobs" / layer["digest"].replace(":", "-")
 
     manifest = _json(path)
-    files = [blob(each) for each in manifest["layers"] if each["mediaType"] == "application/vnd.ollama.image.model"]
+
+    def blobs(kind: str) -> list[Path]:
+        media_type = f"application/vnd.ollama.image.{kind}"
+        return [blob(each) for each in manifest["layers"] if each["mediaType"] == media_type]
+
+    files = blobs("model")
     quant = ""
     with contextlib.suppress(*_BAD_JSON_ERRORS):
         quant = str(_json(blob(manifest["config"]))["file_type"])
     registry, namespace, model, tag = path.parts[-4:]
     name = f"{registry}/{namespace}/{model}:{tag}".removeprefix("registry.ollama.ai/").removeprefix("library/")
     if len(files) == 1 and files[0].is_file():
-        yield ExternalModel((name, f"ollama/{name}"), tuple(files), quant, OLLAMA)
+        projector = next(iter(blobs("projector")), None)
+        yield ExternalModel((name, f"ollama/{name}"), tuple(files), quant, OLLAMA, projector=projector)
 
 
 def _in_repo(folder: Path, repo: str, origin: str) -> Iterator[ExternalModel]:

@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING
 from llmrun.errors import ModelError
 from llmrun.store import downloads
 from llmrun.store.convert.bert_config import MODULES, POOLING, wordpiece_options
-from llmrun.store.convert.hf_config import WEIGHTS_INDEX, read_config, read_object, weight_files
+from llmrun.store.convert.hf_config import PREPROCESSOR, WEIGHTS_INDEX, read_config, read_object, weight_files
 from llmrun.store.convert.job import ConversionJob
 from llmrun.store.convert.tokenizer_kind import tokenizer_kind
 from llmrun.store.gguf_kinds import peek_header
 from llmrun.store.heads import has_own_head, head_in_repository, is_head_for
 from llmrun.store.model_files import gguf_models, matching_tag
 from llmrun.store.progress import progress
+from llmrun.store.projectors import projector_in_repository
 from llmrun.store.quants import conversion_quant
-from llmrun.store.records import Record, own_path
+from llmrun.store.records import PROJECTOR_SUFFIX, Record, own_path
 from llmrun.store.references import Source, parse
 from llmrun.system import child_process
 from llmrun.toolchain import provision
@@ -38,37 +39,39 @@ _SMALL_FILES = (
     WEIGHTS_INDEX,
     MODULES,
     POOLING,
+    PREPROCESSOR,
 )
 
 _log = logging.getLogger("llmrun")
 
 
-def fetch_model(reference: str | os.PathLike[str]) -> Path:
+def fetch_model(reference: str | os.PathLike[str], with_projector: bool = True) -> Path:
     """Returns the path of the model's GGUF. A model that is on disk needs no network, and is not updated."""
     source = parse(reference)
-    return source if isinstance(source, Path) else fetch_source(source)
+    return source if isinstance(source, Path) else fetch_source(source, with_projector)
 
 
-def fetch_source(source: Source) -> Path:
+def fetch_source(source: Source, with_projector: bool = True) -> Path:
     """Does what `fetch_model` does, for a reference that has been parsed."""
-    record = on_disk(source) or _fetch_under_lock(source)
+    record = on_disk(source) or _fetch_under_lock(source, with_projector)
     return Path(record.files[0])
 
 
-def fetch_missing_head(reference: str | os.PathLike[str]) -> None:
-    """Downloads the draft head of a stored model that has none, if the hub can be reached and has one."""
+def fetch_missing_companions(reference: str | os.PathLike[str]) -> None:
+    """Downloads the draft head and the projector that a stored model lacks, if the hub can be reached and has them."""
     from llmrun.store import hub
 
     source = parse(reference)
     record = None if isinstance(source, Path) else on_disk(source)
-    if not record or record.inputs != record.files:  # It was converted, or has its head.
+    if not record or record.files[0] not in record.inputs:  # It was converted.
         return
     with contextlib.suppress(ModelError, OSError):
         snapshot = hub.latest(record.source)
         model = Path(record.files[0])
-        if model.is_relative_to(snapshot.folder):  # A later commit's head would not lie beside the model.
-            heads = _download_head(snapshot, model.relative_to(snapshot.folder).as_posix())
-            replace(record, inputs=record.files + heads).save()
+        if model.is_relative_to(snapshot.folder):  # A later commit's files would not lie beside the model.
+            name = model.relative_to(snapshot.folder).as_posix()
+            inputs = record.inputs + _download_head(snapshot, name) + _download_projector(snapshot, name)
+            replace(record, inputs=list(dict.fromkeys(inputs))).save()
 
 
 def is_on_disk(reference: str | os.PathLike[str]) -> bool:
@@ -109,14 +112,14 @@ def gguf_choice(source: Source, sizes: Mapping[str, int]) -> str | None:
     )
 
 
-def _fetch_under_lock(source: Source) -> Record:
+def _fetch_under_lock(source: Source, with_projector: bool) -> Record:
     from filelock import FileLock
 
     try:
         with FileLock(own_path(source.location, ".lock")):
             record = on_disk(source)  # Another process may have fetched it while this one waited.
             if not record:
-                record = _from_folder(source) if source.is_folder else _from_hub(source)
+                record = _from_folder(source) if source.is_folder else _from_hub(source, with_projector)
             record.save()
     except OSError as error:
         raise ModelError(f"{source.location} can't be stored: {error}. Set LLMRUN_HOME to use another disk.") from None
@@ -131,7 +134,7 @@ def _from_folder(source: Source) -> Record:
     return _convert(source, folder, weights_bytes, inputs=[], fingerprint=_fingerprint(folder))
 
 
-def _from_hub(source: Source) -> Record:
+def _from_hub(source: Source, with_projector: bool) -> Record:
     """Takes the model from the repository's latest commit, or from the cache if the hub can't be reached."""
     from llmrun.store import hub  # It is slow to import.
 
@@ -142,16 +145,16 @@ def _from_hub(source: Source) -> Record:
         if not cached:
             raise
         try:
-            return _from_snapshot(source, cached)
+            return _from_snapshot(source, cached, with_projector)
         except ModelError as error:
             raise ModelError(f"{unreachable}\nThe cached copy won't do: {error}") from None
-    return _from_snapshot(source, snapshot)
+    return _from_snapshot(source, snapshot, with_projector)
 
 
-def _from_snapshot(source: Source, snapshot: "Snapshot") -> Record:
+def _from_snapshot(source: Source, snapshot: "Snapshot", with_projector: bool) -> Record:
     sizes = snapshot.sizes
     if tag := gguf_choice(source, sizes):
-        return _from_gguf(source, snapshot, tag)
+        return _from_gguf(source, snapshot, tag, with_projector)
 
     # The configuration, the tokenizer and the quant are each checked before the large download.
     inputs = _download(snapshot, ["config.json"])
@@ -170,7 +173,7 @@ def _from_snapshot(source: Source, snapshot: "Snapshot") -> Record:
     return _convert(source, snapshot.folder, weights_bytes, inputs)
 
 
-def _from_gguf(source: Source, snapshot: "Snapshot", tag: str) -> Record:
+def _from_gguf(source: Source, snapshot: "Snapshot", tag: str, with_projector: bool) -> Record:
     """Downloads the model of that tag. Names that meant it before go on meaning it."""
     models = gguf_models(snapshot.sizes)
     files = _download(snapshot, list(models[tag].shards))
@@ -180,6 +183,8 @@ def _from_gguf(source: Source, snapshot: "Snapshot", tag: str) -> Record:
         is_default = is_default or earlier.default
         aliases.update(earlier.aliases)
     inputs = files + _download_head(snapshot, models[tag].path)
+    if with_projector:
+        inputs += _download_projector(snapshot, models[tag].path)
     return Record(source.location, tag, is_default, files=files, inputs=inputs, aliases=sorted(aliases - {tag}))
 
 
@@ -197,6 +202,15 @@ def _download_head(snapshot: "Snapshot", model: str) -> list[str]:
         return _download(snapshot, names) if head and is_head_for(head, header) else []
     except ModelError as error:
         _log.warning("%s\nThe model will run without its draft head. `llmrun pull` tries that again.", error)
+        return []
+
+
+def _download_projector(snapshot: "Snapshot", model: str) -> list[str]:
+    """Downloads the repository's projector, if it has one. The model runs without it too."""
+    try:
+        return _download(snapshot, projector_in_repository(snapshot.sizes, model))
+    except ModelError as error:
+        _log.warning("%s\nThe model will run without its projector for images. `llmrun pull` tries that again.", error)
         return []
 
 
@@ -220,15 +234,19 @@ def _convert(source: Source, folder: Path, weights_bytes: int, inputs: list[str]
     target = own_path(f"{source.location}:{quant}", ".gguf")
     unquantised = target.with_suffix(".unquantised")
     unfinished = target.with_suffix(".unfinished")
-    job = ConversionJob(folder, source.location, quant, unquantised, target=unfinished)
+    unfinished_projector = target.with_suffix(".unfinished-projector")
+    job = ConversionJob(folder, source.location, quant, unquantised, unfinished, unfinished_projector)
     provision.ensure()  # It may print, so it comes before the progress bar.
     try:
         with progress(f"Converting {Path(source.location).name} to {quant}") as show:
             child_process.call("llmrun.store.convert.converter", "converts the model", job, show)
+        if unfinished_projector.exists():
+            unfinished_projector.replace(target.with_suffix(PROJECTOR_SUFFIX))
         unfinished.replace(target)
     finally:
         unquantised.unlink(missing_ok=True)
         unfinished.unlink(missing_ok=True)
+        unfinished_projector.unlink(missing_ok=True)
     is_default = quant == default_quant
     return Record(source.location, quant, is_default, files=[str(target)], inputs=inputs, fingerprint=fingerprint)
 

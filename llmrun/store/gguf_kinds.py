@@ -8,6 +8,7 @@ from llmrun.config.heads import HeadKind
 from llmrun.errors import ModelError
 from llmrun.store.gguf_header import Header, read_header
 from llmrun.store.model_files import may_be_companion
+from llmrun.store.projector_headers import is_projector
 
 # These architectures read another model's hidden states. DSpark's heads have DFlash's.
 _HEAD_ARCHITECTURES = {"eagle3": HeadKind.EAGLE3, "dflash": HeadKind.DFLASH, "gemma4-assistant": HeadKind.ASSISTANT}
@@ -17,8 +18,8 @@ def why_no_model(header: Header) -> str | None:
     """Returns what the file is and what to do, as the rest of a sentence about it, or None if it is a model."""
     architecture = header.metadata.get("general.architecture")
     kind = header.metadata.get("general.type")
-    if kind == "mmproj" or architecture == "clip":
-        return "is a projector (mmproj) for images or audio, not a model. Give the model that it belongs to."
+    if is_projector(header):
+        return "is a projector for images or audio, not a model. Give the model that it belongs to; see also --mmproj."
     if kind == "adapter":
         return "is a LoRA adapter, not a model. Give the model itself; adapters go in --lora."
     if kind == "imatrix":

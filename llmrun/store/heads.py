@@ -1,15 +1,14 @@
 """This module finds a model's draft head: inside its file, beside it on disk, or among its repository's files."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
 
 from llmrun.config.heads import Head, HeadKind
 from llmrun.errors import ModelError
 from llmrun.store.gguf_header import Header, shard_names
 from llmrun.store.gguf_kinds import head_kind, peek_header
-from llmrun.store.model_files import by_model_name, may_be_companion, whole_models
+from llmrun.store.model_files import files_near, model_name_of, whole_models
 from llmrun.store.quants import named_quant, quant_rank
 
 _MOST_TOKENS = 16  # in a draft that is made token by token
@@ -37,7 +36,7 @@ def find_head(target: Header) -> Head | None:
     """Returns the head inside the model's file, or else the best one beside it that suits the model."""
     if has_own_head(target):
         return Head(HeadKind.MTP, str(target.metadata.get("general.architecture")), None, _MOST_TOKENS)
-    paths = {path.relative_to(root).as_posix(): path for root, path in _files_near(target.path)}
+    paths = files_near(target.path)
     for name in _ranked(paths, target.path.name):
         header = peek_header(paths[name])
         if header and is_head_for(header, target):
@@ -70,30 +69,10 @@ def _ranked(names: Iterable[str], model: str) -> list[str]:
         kinds = [index for index, word in enumerate(_WORDS) if re.search(word, name, re.IGNORECASE)]
         is_first_file = name.lower().endswith(".gguf") and name == shard_names(name)[0]
         if kinds and is_first_file and "mmproj" not in name.lower():
-            is_namesake = len(by_model_name([name, model])) == 1
+            is_namesake = model_name_of(name) == model_name_of(model)
             quant = named_quant(name)
             ranks[name] = (kinds[-1], not is_namesake, quant != named_quant(model), quant_rank(quant, 0), name)
     return sorted(ranks, key=ranks.__getitem__)
-
-
-def _files_near(model: Path) -> Iterator[tuple[Path, Path]]:
-    """Yields the files in the model's folder and in folders for heads there, each after the folder that was searched.
-
-    Publishers put a split model into a folder that is named after its quant, and the head above that.
-    """
-    folders = [model.parent, *([model.parent.parent] if named_quant(f"{model.parent.name}/") else [])]
-    for folder in folders:
-        for path in _listed(folder):
-            yield folder, path
-            if may_be_companion(str(PurePosixPath(path.name, "file"))):
-                yield from ((folder, each) for each in _listed(path))
-
-
-def _listed(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except OSError:  # It is a file, or can't be read.
-        return []
 
 
 def _why_unsuitable(header: Header, kind: HeadKind, target: Header) -> str | None:

@@ -9,7 +9,7 @@ import re
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from llmrun.store.gguf_header import shard_names, stem_of
 from llmrun.store.quants import is_floats, named_quant, quant_of, quant_rank
@@ -114,9 +114,36 @@ def by_model_name(paths: Iterable[str]) -> list[list[str]]:
     """Groups the files of unrelated models, so that each model's quants and drafter heads are together."""
     groups: dict[str, list[str]] = {}
     for path in paths:
-        name = _name_of(path).upper().replace(named_quant(path), "")
-        groups.setdefault(re.sub(rf"{_HEADS}|[-_.]", "", name, flags=re.IGNORECASE), []).append(path)
+        groups.setdefault(model_name_of(path), []).append(path)
     return list(groups.values())
+
+
+def model_name_of(path: str) -> str:
+    """Returns the part of a file's name that all quants of a model and of its drafter heads have in common."""
+    name = _name_of(path).upper().replace(named_quant(path), "")
+    return re.sub(rf"{_HEADS}|[-_.]", "", name, flags=re.IGNORECASE)
+
+
+def files_near(model: Path) -> dict[str, Path]:
+    """Returns the files in the model's folder and in folders for companions there, by their relative paths.
+
+    Publishers put a split model into a folder that is named after its quant, and its companions above that.
+    """
+    folders = [model.parent, *([model.parent.parent] if named_quant(f"{model.parent.name}/") else [])]
+    paths = []
+    for folder in folders:
+        for path in _listed(folder):
+            paths.append(path)
+            if may_be_companion(f"{path.name}/file"):
+                paths += _listed(path)
+    return {path.relative_to(folders[-1]).as_posix(): path for path in paths}
+
+
+def _listed(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError:  # It is a file, or can't be read.
+        return []
 
 
 def _name_of(path: str) -> str:

@@ -15,6 +15,7 @@ from llmrun.store.convert.hf_config import read_config, unsupported, with_sizes
 from llmrun.store.fetch import gguf_choice, on_disk
 from llmrun.store.heads import head_in_repository
 from llmrun.store.model_files import gguf_models
+from llmrun.store.projectors import projector_in_repository
 from llmrun.store.quants import conversion_quant
 from llmrun.store.references import Source, parse
 from llmrun.store.synthetic_gguf import LlamaShape, write_llama
@@ -70,9 +71,10 @@ def _from_hub(source: Source, name: str, scratch: Path) -> Preview:
 
     models = gguf_models(sizes)
     path = hub.fetch_headers(snapshot, models[quant].shards, scratch)
-    if head := head_in_repository(sizes, models[quant].path):
-        with contextlib.suppress(ModelError):
-            hub.fetch_headers(snapshot, head, scratch)
+    for find_companion in (head_in_repository, projector_in_repository):
+        if companion := find_companion(sizes, models[quant].path):
+            with contextlib.suppress(ModelError):
+                hub.fetch_headers(snapshot, companion, scratch)
     note = f"This is from the header of {quant} alone. Loading the model downloads it."
     quant_bytes = {tag: models[tag].size_bytes for tag in sorted(models, key=lambda tag: models[tag].size_bytes)}
     return Preview(path, name, (note,), quant_bytes)

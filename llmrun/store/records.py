@@ -13,6 +13,7 @@ from llmrun.system.paths import data_folder
 from llmrun.system.stored_json import read_json, write_json
 
 FORMAT_VERSION = 1
+PROJECTOR_SUFFIX = ".mmproj.gguf"  # of the projector beside a converted model
 
 
 @dataclass(frozen=True)

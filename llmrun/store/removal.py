@@ -8,7 +8,7 @@ from llmrun.store.downloads import Download, claimed, delete_file
 from llmrun.store.model_files import matching_tag
 from llmrun.store.prefix_files import forget_prefixes
 from llmrun.store.quants import quant_of
-from llmrun.store.records import own_path, records
+from llmrun.store.records import PROJECTOR_SUFFIX, own_path, records
 from llmrun.store.references import Source, parse
 
 
@@ -16,7 +16,7 @@ from llmrun.store.references import Source, parse
 class Removal:
     """The files of one model. Nothing is deleted until `delete`."""
 
-    own_files: list[Path]  # a converted GGUF, and then the record
+    own_files: list[Path]  # a converted GGUF and its projector, and then the record
     downloads: list[Download]
     foreign: list[Path]  # files of the model that stay, because another program downloaded them
     model: Path | None = None  # the GGUF, unless its pull never finished
@@ -49,7 +49,7 @@ def removal_of(source: Source) -> Removal | None:
     needed_by_others = {file for other in records() if other != record for file in other.inputs}
     deletable = {each.path: each for each in claimed(source.location) if each.path not in needed_by_others}
     if record:
-        own_files = [own_path(record.reference, suffix) for suffix in (".gguf", ".json")]
+        own_files = [own_path(record.reference, suffix) for suffix in (".gguf", PROJECTOR_SUFFIX, ".json")]
         foreign = [Path(file) for file in record.inputs if file not in needed_by_others and file not in deletable]
         downloads = [deletable[file] for file in record.inputs if file in deletable]
         return Removal(own_files, downloads, foreign, Path(record.files[0]))

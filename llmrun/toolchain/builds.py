@@ -46,6 +46,10 @@ class Build:
         return self._has("rpc")
 
     @property
+    def has_vision(self) -> bool:
+        return any(self.libraries.glob("*mtmd.*"))
+
+    @property
     def gpu_backends(self) -> list[str]:
         return [backend for library, backend in _GPU_BACKENDS.items() if self._has(library)]
 

@@ -37,7 +37,7 @@ def build_folder(kind: str, choice: BackendChoice) -> Path:
 
 def ensure_wheel(tools: Tools, choice: BackendChoice) -> Path:
     """Returns the wheel for that backend, and builds it unless an earlier run has."""
-    folder = build_folder("wheel", choice)
+    folder = build_folder("wheel-mtmd", choice)  # the folders of the kind "wheel" have no libmtmd
     say(f"llama.cpp backend: {choice.backend} ({choice.reason}), with RPC.")
     if not (folder / "dist").exists():
         check_machine()
@@ -51,7 +51,8 @@ def _build(tools: Tools, choice: BackendChoice, folder: Path) -> None:
     shutil.rmtree(source / "llama_cpp" / "lib", ignore_errors=True)
     folder.mkdir(exist_ok=True)
     lean = Path(shutil.copy(Path(__file__).with_name("lean.cmake"), folder)).as_posix()
-    args = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={lean}", *cmake_args(choice)]
+    vision = ["-DLLAVA_BUILD=ON", "-DMTMD_VIDEO=OFF"]  # with video, libmtmd would run ffmpeg
+    args = [*vision, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={lean}", *cmake_args(choice)]
     run(
         "Building llama.cpp (once; after Ctrl-C it resumes)",
         [tools.bin / "python", "-c", _BUILD_SCRIPT, folder / "unfinished", folder / "build"],

@@ -18,8 +18,8 @@ ModelNames = Annotated[
 
 
 def pull(models: ModelNames, presets: Presets = None, models_dir: ModelsDir = None) -> None:
-    """Fetch models and their draft heads, convert them if need be, and print their paths."""
-    from llmrun.store.fetch import fetch_missing_head, fetch_model, is_on_disk
+    """Fetch models with their draft heads and projectors, convert them if need be, and print their paths."""
+    from llmrun.store.fetch import fetch_missing_companions, fetch_model, is_on_disk
     from llmrun.store.gguf_header import read_header
     from llmrun.store.gguf_kinds import why_no_model
     from llmrun.store.library import Library
@@ -29,7 +29,7 @@ def pull(models: ModelNames, presets: Presets = None, models_dir: ModelsDir = No
     for model in models:
         reference = library.resolve(model).model
         if is_on_disk(reference):
-            fetch_missing_head(reference)
+            fetch_missing_companions(reference)
         path = fetch_model(reference)
         header = read_header(path)  # raises if the file is not a sound GGUF
         if caveat := why_no_model(header) or ollama_layout(header):  # It is no error, since an adapter has its use.

@@ -25,7 +25,8 @@ def setup(
         chosen_backend = builds.asked_backend()  # by an earlier --backend
         is_cpu_by_default = build and not build.gpu_backends and not chosen_backend
         has_unused_gpu = is_cpu_by_default and choose("").backend != "CPU"
-        if provision.lacking(rpc=True) or has_unused_gpu or os.environ.get("CMAKE_ARGS"):
+        lacks_vision = build and not build.has_vision
+        if provision.lacking(rpc=True) or lacks_vision or has_unused_gpu or os.environ.get("CMAKE_ARGS"):
             provision.set_up(chosen_backend)
         elif is_cpu_by_default:
             for name, missing_toolkit in gpus_present():

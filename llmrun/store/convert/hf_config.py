@@ -8,17 +8,19 @@ from typing import Any
 from llmrun.errors import ModelError
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
+PREPROCESSOR = "preprocessor_config.json"
 
 _LLAMA_ARCHITECTURES = ("LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM")
+_VISION_ARCHITECTURES = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
 _BERT_ARCHITECTURES = ("BertModel", "BertForSequenceClassification")
 
 
 def unsupported(name: str, reason: str) -> ModelError:
     """Returns the error for a model that can't be converted, with what the user can do instead."""
     return ModelError(
-        f"llmrun can't convert {name}: {reason}. It converts the Llama family and BERT, but runs any GGUF. To find "
-        f"one, search huggingface.co for '{Path(name).name} GGUF' and give llmrun that OWNER/REPO. To make one, run "
-        "convert_hf_to_gguf.py from llama.cpp's source."
+        f"llmrun can't convert {name}: {reason}. It converts the Llama family, SmolVLM and BERT, but runs any GGUF. "
+        f"To find one, search huggingface.co for '{Path(name).name} GGUF' and give llmrun that OWNER/REPO. To make "
+        "one, run convert_hf_to_gguf.py from llama.cpp's source."
     )
 
 
@@ -41,13 +43,16 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     """Returns the folder's config.json. Raises ModelError if its model can't be converted.
 
     A BERT's gains the key "is_bert". A Llama's gains "rope", which holds all its RoPE settings.
+    A SmolVLM's also has all keys of its Llama's, and gains "is_vision".
     """
     config = read_object(folder / "config.json")
     architectures = config.get("architectures")
     architecture = architectures[0] if architectures else config.get("model_type", "not named")
     if architecture in _BERT_ARCHITECTURES:
         return {**config, "is_bert": True}
-    if architecture not in _LLAMA_ARCHITECTURES:
+    if architecture in _VISION_ARCHITECTURES and isinstance(config.get("text_config"), dict):
+        config = _with_text_model_first(config, name)
+    elif architecture not in _LLAMA_ARCHITECTURES:
         raise unsupported(name, f"its architecture is {architecture}")
     if "quantization_config" in config:
         raise unsupported(name, "its weights are already quantised for another runtime")
@@ -60,6 +65,13 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     if rope["rope_type"] not in ("default", "linear", "llama3"):
         raise unsupported(name, f"it scales positions by {rope['rope_type']}")
     return {**config, "rope": rope}
+
+
+def _with_text_model_first(config: dict[str, Any], name: str) -> dict[str, Any]:
+    text = config["text_config"]
+    if text.get("model_type", "llama") != "llama":
+        raise unsupported(name, f"its text model is a {text['model_type']}")
+    return {"scale_factor": 2, "vision_config": {}, **config, **text, "is_vision": True}
 
 
 def with_sizes(config: dict[str, Any]) -> dict[str, Any]:
