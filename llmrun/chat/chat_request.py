@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llmrun.chat.messages import Conversation, Message, normalise
+from llmrun.chat.images.markers import ConversationImages
+from llmrun.chat.messages import Conversation, Message, normalise, with_images
 from llmrun.chat.schema_rewriting import for_grammar
 from llmrun.chat.schemas import schema_of
 from llmrun.chat.tool_calls.definitions import ToolSet, tool_set_of
@@ -37,6 +38,7 @@ class ChatRequest(TemplateOptions):
     response_format: ResponseFormat | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True  # the assistant's turn is opened, as it is for a message that is continued
+    images: ConversationImages = field(default_factory=ConversationImages)  # whose markers are in the messages
 
     def with_default_system(self, system: str | None) -> "ChatRequest":
         """Returns the request with that system prompt first, unless it is empty or the conversation has one."""
@@ -45,18 +47,23 @@ class ChatRequest(TemplateOptions):
         return replace(self, messages=[{"role": "system", "content": system}, *self.messages])
 
 
-def chat_request_of(messages: Conversation, system: str | None, options: Mapping[str, Any]) -> ChatRequest:
-    """Checks a chat's arguments, but for its sampling settings."""
+def chat_request_of(
+    messages: Conversation, system: str | None, options: Mapping[str, Any], sources: object = None
+) -> ChatRequest:
+    """Checks a chat's arguments, but for its sampling settings. `sources` are those of `images=`."""
     continues = _optional_flag("continue_final_message", options)
     adds_turn = _optional_flag("add_generation_prompt", options)
     if continues and adds_turn:
         raise ArgumentError("add_generation_prompt begins a new message, and continue_final_message doesn't. Pick one.")
+    images = ConversationImages()
+    checked = normalise(messages, system, images)
     return ChatRequest(
-        normalise(messages, system),
+        checked if sources is None else with_images(checked, sources, images),
         tool_set_of(options.get("tools"), options.get("tool_choice"), options.get("parallel_tool_calls")),
         format_of(options),
         continue_final_message=bool(continues),
         add_generation_prompt=bool(continues) or adds_turn is not False,
+        images=images,
         **vars(template_options_of(options)),
     )
 

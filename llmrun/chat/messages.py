@@ -1,8 +1,11 @@
 """Checks a conversation, and brings it into the form that templates expect."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from llmrun.chat.images.markers import IMAGE_PLACEHOLDER, ConversationImages
+from llmrun.chat.images.parts import IMAGE_TYPES, ImagePart
 from llmrun.chat.tool_calls.history import MAX_CALLS, checked_call, with_results_paired
 from llmrun.config import checks
 from llmrun.errors import ArgumentError
@@ -10,24 +13,29 @@ from llmrun.errors import ArgumentError
 Message = dict[str, Any]
 Conversation = str | Iterable[Mapping[str, Any]]
 
-IMAGE_PLACEHOLDER = "[An image was here. This model can't see images.]"
-
 MAX_MESSAGES = 2**14
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_KEYS = ("name", "reasoning_content", "tool_call_id")
 _OUTPUT_KEYS = ("annotations", "parsed", "provider_specific_fields", "cache_control")  # that clients add to a reply
-_IMAGES = ("image", "image_url", "input_image")
 
 
-def normalise(conversation: Conversation, system: str | None = None) -> list[Message]:
-    """Returns checked copies of the messages, each with plain text as its content. A string is one user message."""
+def normalise(
+    conversation: Conversation, system: str | None = None, images: ConversationImages | None = None
+) -> list[Message]:
+    """Returns checked copies of the messages, each with plain text as its content. A string is one user message.
+
+    Their images go into `images`, and leave markers in the text. Without that, they are as for a model without vision.
+    """
+    if images is None:
+        images = ConversationImages()
+        return images.as_placeholders(normalise(conversation, system, images))
     given = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
     entries = checks.items("messages", given)
     if len(entries) > MAX_MESSAGES:
         raise ArgumentError(f"There are {len(entries):,} messages. Give {MAX_MESSAGES:,} at most.")
     last = len(entries) - 1
-    messages = [_message(f"messages[{index}]", each, is_newest=index == last) for index, each in enumerate(entries)]
+    messages = [_message(f"messages[{index}]", each, index == last, images) for index, each in enumerate(entries)]
     if not messages:
         raise ArgumentError("messages is empty. Give at least one.")
     messages = with_results_paired(messages)
@@ -38,18 +46,34 @@ def normalise(conversation: Conversation, system: str | None = None) -> list[Mes
     return [{"role": "system", "content": checks.text("system", system)}, *messages]
 
 
-def text_of(name: str, content: object, *, is_newest: bool) -> str:
-    """Returns a message's content, which may be a list of parts, as one text. `name` is for errors.
+def with_images(messages: Sequence[Message], sources: object, images: ConversationImages) -> list[Message]:
+    """Returns the messages with the images of `images=` at the start of the user's last one."""
+    is_one = isinstance(sources, str | bytes | bytearray | memoryview) or not isinstance(sources, Iterable)
+    entries = [sources] if is_one else checks.items("images", sources)
+    markers = [images.add(ImagePart.of_argument(f"images[{index}]", each)) for index, each in enumerate(entries)]
+    last = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=None)
+    if not markers:
+        return list(messages)
+    if last is None:
+        raise ArgumentError("images go with the user's last message, and there is none. Add one.")
+    content = "\n".join([*markers, messages[last]["content"]])
+    return [*messages[:last], messages[last] | {"content": content}, *messages[last + 1 :]]
 
-    An image in the newest message is refused. An earlier one becomes a placeholder, since its client would send it
-    again with every later message, and the conversation could never go on.
-    """
+
+def parts_of(name: str, content: object, *, is_newest: bool) -> list[str | ImagePart]:
+    """Returns the texts and images of a message's content, which may be one text. `name` is for errors."""
     if not isinstance(content, list | tuple):
-        return checks.text(name, content)
-    return "\n".join(_part(f"{name}[{index}]", part, is_newest) for index, part in enumerate(content))
+        return [checks.text(name, content)]
+    return [_part(f"{name}[{index}]", part, is_newest) for index, part in enumerate(content)]
 
 
-def _message(name: str, message: object, is_newest: bool) -> Message:
+def text_of(name: str, content: object) -> str:
+    """Returns content that is only text, such as reasoning, as one text. An image in it becomes a placeholder."""
+    parts = parts_of(name, content, is_newest=False)
+    return "\n".join(part if isinstance(part, str) else IMAGE_PLACEHOLDER for part in parts)
+
+
+def _message(name: str, message: object, is_newest: bool, images: ConversationImages) -> Message:
     if not isinstance(message, Mapping):
         raise ArgumentError(f"{name} must have a role and content, but is {checks.brief(message)}.")
     # Clients send a reply back as they got it, with its unused fields empty.
@@ -66,19 +90,23 @@ def _message(name: str, message: object, is_newest: bool) -> Message:
     content = message.get("content")
     if content is None and role in ("assistant", "tool"):
         content = ""
-    result: Message = {"role": role, "content": text_of(f"{name}.content", content, is_newest=is_newest)}
+    parts = parts_of(f"{name}.content", content, is_newest=is_newest)
+    text = "\n".join(part if isinstance(part, str) else images.add(part) for part in parts)
+    result: Message = {"role": role, "content": text}
     result |= {key: checks.text(f"{name}.{key}", value) for key, value in extra.items()}
     if calls:
         result["tool_calls"] = [checked_call(f"{name}.tool_calls[{index}]", each) for index, each in enumerate(calls)]
     return result
 
 
-def _part(name: str, part: object, is_newest: bool) -> str:
+def _part(name: str, part: object, is_newest: bool) -> str | ImagePart:
+    if isinstance(part, ImagePart):  # a server's dialect has read it already
+        return part
     kind = part.get("type") if isinstance(part, Mapping) else None
-    if kind in _IMAGES:
-        if is_newest:
-            raise ArgumentError(f"{name} is an image ({kind}), and llmrun has no vision yet. Send text instead.")
-        return IMAGE_PLACEHOLDER
+    if isinstance(part, Mapping) and kind in IMAGE_TYPES:
+        return ImagePart.of_part(name, part, is_newest)
+    if isinstance(kind, str) and (medium := re.search("audio|video", kind)):
+        raise ArgumentError(f"{name} is {medium[0]} ({checks.brief(kind)}), which llmrun doesn't take. Leave it out.")
     if not isinstance(part, Mapping) or kind not in ("text", "input_text", "output_text"):
-        raise ArgumentError(f"{name} has type {checks.brief(kind)}, and llmrun reads only parts of type 'text'.")
+        raise ArgumentError(f"{name} has type {checks.brief(kind)}, and llmrun reads only parts of text and images.")
     return checks.text(f"{name}.text", part.get("text"))

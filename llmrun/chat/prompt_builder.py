@@ -17,13 +17,14 @@ from llmrun.config import checks
 from llmrun.config.template_options import NO_BUDGET, TemplateOptions
 from llmrun.errors import ArgumentError, RunawayError, TemplateError
 from llmrun.types.constraints import Constraint, ResponseFormat
+from llmrun.types.images import ImagePrompt
 
 
 @dataclass(frozen=True)
 class PreparedPrompt:
     """Holds a request as it is rendered for one model: the prompt, and what its reply may be."""
 
-    prompt: str | tuple[int, ...]
+    prompt: str | tuple[int, ...] | ImagePrompt
     outline: Outline
     constraint: Constraint | None
     reasoning_budget: int | None = None  # the most tokens of reasoning, or None for no limit
@@ -81,7 +82,7 @@ def build_chat_prompt(
     budget = None if options.reasoning_budget == NO_BUDGET else options.reasoning_budget
     if effort is False and reasoning and reasoning.reopens:
         budget = 0  # no prompt can keep such a model from reasoning in its next message
-    return PreparedPrompt(prompt, outline, constraint, budget)
+    return PreparedPrompt(request.images.cut(prompt) if request.images else prompt, outline, constraint, budget)
 
 
 def _begin_reply(

@@ -11,7 +11,17 @@ from typing import Any
 from llmrun.errors import ArgumentError
 
 # These say what one call is to do, not how llmrun is set up.
-_NOT_SETTINGS = ("--prompt", "--json", "--all", "--retime", "--timeout", "--address", "--print-unit", "--backend")
+_NOT_SETTINGS = (
+    "--prompt",
+    "--image",
+    "--json",
+    "--all",
+    "--retime",
+    "--timeout",
+    "--address",
+    "--print-unit",
+    "--backend",
+)
 # Someone who exports this for their own chats doesn't mean it for all the clients of a server.
 _FOR_CHAT_ALONE = ("--system",)
 

@@ -30,6 +30,7 @@ _SEGMENTS = (
     _Segment("weights", "blue", "█", "#"),
     _Segment("KV", "green", "▓", "="),
     _Segment("compute", "yellow", "▒", "+"),
+    _Segment("projector", "magenta", "░", "o"),
     _Segment("free", "dim", "·", "."),
 )
 
@@ -51,6 +52,8 @@ def _lines(plan: Plan, ascii_only: bool) -> Iterator[Text | str]:
         title = str(device)
         if device.name == plan.draft_device:
             title += f", with the {drafter_noun(plan)}"
+        if device.name == plan.projector_device:
+            title += f", with the projector {plan.projector}"
         yield Text(printable(title), "bold")
         yield from _bar(device, ascii_only)
     if plan.unused:
@@ -73,12 +76,14 @@ def _lines(plan: Plan, ascii_only: bool) -> Iterator[Text | str]:
 def _bar(device: DevicePlan, ascii_only: bool) -> Iterator[Text]:
     """Yields the bar and its legend."""
     free_bytes = max(0, device.budget_bytes - device.used_bytes)
-    amounts = (device.weights_bytes, device.kv_bytes, device.compute_bytes, free_bytes)
+    amounts = (device.weights_bytes, device.kv_bytes, device.compute_bytes, device.projector_bytes, free_bytes)
     # Rounding the edges, and not each width, keeps every bar equally long.
     edges = (round(_BAR_WIDTH * each / max(1, sum(amounts))) for each in itertools.accumulate(amounts, initial=0))
     bar = Text("  ")
     legend = Text()
     for segment, amount, (start, end) in zip(_SEGMENTS, amounts, itertools.pairwise(edges), strict=True):
+        if segment.name == "projector" and not amount:
+            continue
         mark = segment.ascii_mark if ascii_only else segment.unicode_mark
         bar.append(mark * (end - start), segment.colour)
         legend.append(f"  {mark}", segment.colour)

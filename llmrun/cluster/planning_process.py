@@ -16,12 +16,14 @@ def plan(order: tuple[PlanJob, RelayConfig], report: Callable[[str | Error], Non
     """Returns the plan. The loss of a worker is reported as progress, since the main thread is then stuck in C."""
     aligned_new.preload()  # before llama.cpp is loaded, so that the CPU is timed as the engine will run it
     from llmrun.planning.drafter_choice import plan_with_drafter
+    from llmrun.planning.projector_placement import make_room, with_projector
     from llmrun.planning.tuner import tuned
 
     job, config = order
     relay = Relay(job.workers, config, on_failure=report)
     job = replace(job, workers=relay.workers)
-    return tuned(job, plan_with_drafter(job, report), report)
+    room = make_room(job, lambda job: plan_with_drafter(job, report))
+    return with_projector(room._replace(plan=tuned(room.job, room.plan, report)))
 
 
 if __name__ == "__main__":

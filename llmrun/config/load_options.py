@@ -333,7 +333,7 @@ def load_options(params: ModelParams | None, keywords: Mapping[str, Any]) -> Loa
 def without_model_options(options: LoadOptions) -> LoadOptions:
     """Returns the options for a model other than the one that they were given for, such as its draft model."""
     unscaled: dict[str, Any] = dict.fromkeys(ROPE_OPTIONS)
-    return replace(options, lora=(), mmproj=False, moe_cache_mib=0, head=None, snapshots=0, **unscaled)
+    return replace(options, lora=(), mmproj=None, moe_cache_mib=0, head=None, snapshots=0, **unscaled)
 
 
 def _placement(params: ModelParams, given: Mapping[str, Any]) -> ModelParams:

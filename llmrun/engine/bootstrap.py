@@ -8,7 +8,7 @@ from llmrun.config.units import GIB, MIB
 from llmrun.engine.controls import Controls
 from llmrun.engine.core import EngineCore
 from llmrun.engine.generation_inputs import GenerationInputs
-from llmrun.engine.input_processor import InputProcessor
+from llmrun.engine.input_processor import ImageHandlers, InputProcessor
 from llmrun.engine.kv.disk_cache import DEFAULT_BYTES, DiskCache
 from llmrun.engine.kv.disk_identity import head_identity_of, identity_of
 from llmrun.engine.kv.disk_saver import DiskSaver
@@ -33,6 +33,10 @@ from llmrun.engine.spec_decode.jump_forward import JumpForwardProposer
 from llmrun.engine.spec_decode.ngram import NgramProposer
 from llmrun.engine.spec_decode.policy import SpeculationPolicy
 from llmrun.engine.spec_decode.proposer import Proposer
+from llmrun.engine.vision.encoder import ImageEncoder
+from llmrun.engine.vision.encoder_cache import EncoderCache
+from llmrun.engine.vision.inputs import ImageInputs
+from llmrun.engine.vision.projector_loader import ProjectorLoader
 from llmrun.errors import Error
 from llmrun.native.devices import free_bytes
 from llmrun.native.memory import CacheMemory
@@ -67,16 +71,43 @@ def start(load: Load, emit: Callable[[object], None], on_failure: Callable[[Erro
     context_length = loaded.target.context.params.context
     max_length = min(context_length, trained_context_of(loaded.plan.recipe.options, load.header) or context_length)
 
-    def engine_of(loop: EngineLoop[Work], prepare: Callable[[int, Generate | Embed], Work]) -> Engine:
-        controls = Controls(loop, loaded.plan.devices, lambda name: free_bytes(find(name, loaded.devices)))
-        input_processor = InputProcessor(loop, prepare, controls, model.vocabulary, emit)
+    projector = _projector_loader(loaded)
+
+    def free_bytes_of(name: str) -> int:
+        return free_bytes(find(name, loaded.devices))
+
+    def engine_of(
+        loop: EngineLoop[Work], prepare: Callable[[int, Generate | Embed], Work], images: ImageHandlers | None = None
+    ) -> Engine:
+        controls = Controls(loop, loaded.plan.devices, free_bytes_of, lambda: bool(projector and projector.is_loaded))
+        input_processor = InputProcessor(loop, prepare, controls, model.vocabulary, emit, images)
         return Engine(loop, input_processor, Ready(loaded.plan, max_length))
 
     if model.pooling:
         pooling_inputs = PoolingInputs(model.vocabulary, load.header, max_length)
         return engine_of(_embedding_loop(loaded, emit), pooling_inputs.prepare)
-    generation_inputs = GenerationInputs(model.vocabulary, max_length, emit)
-    return engine_of(_generating_loop(loaded, load.header, emit), generation_inputs.prepare)
+    if not projector:
+        inputs = GenerationInputs(model.vocabulary, max_length, emit, None)
+        return engine_of(_generating_loop(loaded, load.header, emit, None), inputs.prepare)
+    encoder_cache = EncoderCache()
+    encoder = ImageEncoder(projector, encoder_cache, emit)
+    inputs = GenerationInputs(
+        model.vocabulary, max_length, emit, ImageInputs(projector, model.vocabulary, encoder_cache)
+    )
+    loop = _generating_loop(loaded, load.header, emit, encoder)
+    return engine_of(loop, inputs.prepare, ImageHandlers(inputs.count, encoder.add_pixels))
+
+
+def _projector_loader(loaded: Loaded) -> ProjectorLoader | None:
+    """A projector that the user has named is loaded at once, so that a wrong one is refused at once."""
+    plan = loaded.plan
+    if not (plan.recipe.projector and plan.projector_device):
+        return None
+    gpu = None if plan.projector_device == CPU else find(plan.projector_device, loaded.devices)
+    loader = ProjectorLoader(loaded.target.model, plan.recipe.projector, gpu, loaded.target.context.params)
+    if plan.recipe.options.mmproj:
+        loader.get()
+    return loader
 
 
 def _embedding_loop(loaded: Loaded, emit: Emit) -> EmbeddingLoop:
@@ -88,7 +119,9 @@ def _embedding_loop(loaded: Loaded, emit: Emit) -> EmbeddingLoop:
     return EmbeddingLoop(context, memory, context.params.sequences, step_tokens, OutputBuffer(emit))
 
 
-def _generating_loop(loaded: Loaded, header: Header, emit: Callable[[object], None]) -> EngineCore:
+def _generating_loop(
+    loaded: Loaded, header: Header, emit: Callable[[object], None], encoder: ImageEncoder | None
+) -> EngineCore:
     target = loaded.target
     params = target.context.params
     head_cache = _head_cache(target)
@@ -122,7 +155,9 @@ def _generating_loop(loaded: Loaded, header: Header, emit: Callable[[object], No
     if disk:
         saver = DiskSaver(disk, cache, runner, costs, _needs_checkpoints(target), lambda is_due: emit(Unsaved(is_due)))
     output_buffer = OutputBuffer(emit)
-    return EngineCore(runner, scheduler, speculation, loaded.pipeline, offload, output_buffer, prefill_budget, saver)
+    return EngineCore(
+        runner, scheduler, speculation, loaded.pipeline, offload, output_buffer, prefill_budget, saver, encoder
+    )
 
 
 def _head_cache(target: LoadedModel) -> HeadCache | None:

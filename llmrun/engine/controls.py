@@ -12,7 +12,14 @@ from llmrun.types.plans import DeviceMemory, DevicePlan
 class Controls:
     """Runs on the decode thread, between steps. The parent decides when a control may run."""
 
-    def __init__(self, loop: EngineLoop[Any], devices: Sequence[DevicePlan], free_bytes: Callable[[str], int]) -> None:
+    def __init__(
+        self,
+        loop: EngineLoop[Any],
+        devices: Sequence[DevicePlan],
+        free_bytes: Callable[[str], int],
+        has_projector: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._has_projector = has_projector  # whether that is loaded now
         self._loop = loop
         self._devices = devices  # with the sizes that the load really took
         self._free_bytes = free_bytes  # asks the device of that name
@@ -25,7 +32,7 @@ class Controls:
             case FlushCache():
                 self._loop.flush_cache()
             case EmptyDeviceCache():
-                freed_bytes = sum(device.kv_bytes + device.compute_bytes for device in self._devices_now())
+                freed_bytes = sum(device.used_bytes - device.weights_bytes for device in self._devices_now())
                 self._loop.release_memory()
                 return freed_bytes
             case Pause():
@@ -43,11 +50,13 @@ class Controls:
         return None
 
     def _devices_now(self) -> Sequence[DevicePlan]:
+        devices = self._devices
         if self._loop.is_memory_released:
-            return [replace(device, kv_bytes=0, compute_bytes=0) for device in self._devices]
-        return self._devices
+            devices = [replace(device, kv_bytes=0, compute_bytes=0) for device in devices]
+        return devices if self._has_projector() else [replace(device, projector_bytes=0) for device in devices]
 
     def _memory_of(self, device: DevicePlan) -> DeviceMemory:
         left_of_budget = device.budget_bytes - device.used_bytes
         available = max(0, min(self._free_bytes(device.name), left_of_budget))
-        return DeviceMemory(device.weights_bytes, device.kv_bytes, device.compute_bytes, device.used_bytes, available)
+        compute_bytes = device.compute_bytes + device.projector_bytes  # emptying the cache frees both
+        return DeviceMemory(device.weights_bytes, device.kv_bytes, compute_bytes, device.used_bytes, available)

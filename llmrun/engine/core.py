@@ -17,6 +17,7 @@ from llmrun.engine.request import Request
 from llmrun.engine.scheduled_step import ScheduledStep
 from llmrun.engine.scheduler import Scheduler
 from llmrun.engine.spec_decode.policy import SpeculationPolicy
+from llmrun.engine.vision.encoder import EncodeJob, ImageEncoder, ImageError
 from llmrun.types.batch import StepHandle, StepOutput
 
 _QUICK_DRAFT_TOKENS = 8  # a step with more may take far longer than a plain one
@@ -47,6 +48,7 @@ class EngineCore(EngineLoop[Sequence[Request]]):
         output_buffer: OutputBuffer,
         prefill_budget: PrefillBudget,
         saver: DiskSaver | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         super().__init__(output_buffer)
         self._runner = runner
@@ -56,6 +58,7 @@ class EngineCore(EngineLoop[Sequence[Request]]):
         self._offload = offload
         self.prefill_budget = prefill_budget
         self._saver = saver
+        self._encoder = encoder
         self._last_step_at = 0.0
         self._in_flight: collections.deque[_InFlight] = collections.deque()
         self._was_awaited = True  # whether the devices are known to have finished the last step
@@ -83,10 +86,58 @@ class EngineCore(EngineLoop[Sequence[Request]]):
         super()._quit()
 
     def _step(self) -> None:
-        if not self._is_oldest_ready and not self._submit_next():
+        has_advanced = self._advance()
+        if self._encoder and (job := self._encoder.next_job(self._scheduler.running)):
+            self._encode(self._encoder, job)
+        elif not has_advanced:
             self._wait_for_step()
-        elif self._is_oldest_ready:
+
+    def _advance(self) -> bool:
+        """Submits a step, or finishes one, or both. It tells whether it could without waiting."""
+        if not self._is_oldest_ready and not self._submit_next():
+            return False
+        if self._is_oldest_ready:
             self._finish_oldest()
+        return True
+
+    def _encode(self, encoder: ImageEncoder, job: EncodeJob) -> None:
+        """Encodes a chunk of an image. After each slice of that, steps get as much time as the slice took."""
+        self._output_buffer.flush()
+        # While this is ahead, steps have their turn. One that overruns it is made up for in the next turns.
+        turn_ends_at = slice_started_at = time.perf_counter()
+
+        def between_slices() -> bool:
+            nonlocal turn_ends_at, slice_started_at
+            overrun_s = max(0, slice_started_at - turn_ends_at)
+            now = time.perf_counter()
+            turn_ends_at = now + (now - slice_started_at) - overrun_s
+            self._step_until(turn_ends_at)
+            slice_started_at = time.perf_counter()
+            return self._may_step and job.request.id in self._open_ids()
+
+        try:
+            seconds = encoder.encode(job, between_slices)
+        except ImageError as error:  # any other is a step's, and ends the engine as it does elsewhere
+            self._fail({job.request.id}, error.cause)
+            return
+        if self._saver and seconds:
+            self._saver.note_encoded(job.chunk.end - job.chunk.start, seconds)
+
+    def _step_until(self, deadline: float) -> None:
+        """Takes messages, and runs steps until that time or until none can run. It waits only for streams' steps."""
+        self.take_messages()
+        while self._may_step and (left_s := deadline - time.perf_counter()) > 0:
+            if not self._advance():
+                if not any(each.step.awaiting and not each.step.has_prompt for each in self._in_flight):
+                    break
+                self._in_flight[0].handle.when_ready(self.wake)
+                self._take_message(left_s)
+            self.take_messages()
+        self._output_buffer.flush()
+
+    @property
+    def _may_step(self) -> bool:
+        return self.has_work and not (self.paused or self._has_quit or self.is_memory_released)
 
     @property
     def _is_oldest_ready(self) -> bool:
@@ -109,8 +160,9 @@ class EngineCore(EngineLoop[Sequence[Request]]):
         return True
 
     def _wait_for_step(self) -> None:
-        """Waits until the oldest step has ended or a message has come, which may bring work for an idle stage."""
-        self._in_flight[0].handle.when_ready(self._wake)
+        """Waits until the oldest step has ended or a message has come, which may bring pixels or a request."""
+        if self._in_flight:
+            self._in_flight[0].handle.when_ready(self.wake)
         self._wait_for_message(self._output_buffer.time_left_s)
 
     def _finish_oldest(self) -> None:
@@ -149,6 +201,8 @@ class EngineCore(EngineLoop[Sequence[Request]]):
     def release_memory(self) -> None:
         if self._saver:
             self._saver.finish()
+        if self._encoder:
+            self._encoder.release_memory()
         self._offload.release(self.prefill_budget.prompt_token_s)
 
     def take_memory(self) -> None:
@@ -156,6 +210,8 @@ class EngineCore(EngineLoop[Sequence[Request]]):
 
     def flush_cache(self) -> None:
         self._offload.flush()
+        if self._encoder:
+            self._encoder.flush()
         if self._saver:
             self._saver.flush()
 

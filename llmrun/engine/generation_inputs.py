@@ -4,17 +4,21 @@ from collections.abc import Sequence
 
 from llmrun.engine.infill import InfillPrompts
 from llmrun.engine.output_buffer import Emit
-from llmrun.engine.protocol import Accepted, Embed, Generate
+from llmrun.engine.protocol import SEES_NO_IMAGES, Accepted, Embed, Generate
 from llmrun.engine.request import Request
 from llmrun.engine.sample.grammar_compiler import GrammarCompiler
+from llmrun.engine.vision.inputs import ImageInputs
+from llmrun.engine.vision.prompt_images import PromptImages
 from llmrun.errors import ArgumentError, ContextOverflowError
 from llmrun.native.vocabulary import Vocabulary
+from llmrun.types.images import ImagePrompt
 
 
 class GenerationInputs:
     """Prepares the work of `EngineCore`, on the input processor's threads."""
 
-    def __init__(self, vocabulary: Vocabulary, max_length: int, emit: Emit) -> None:
+    def __init__(self, vocabulary: Vocabulary, max_length: int, emit: Emit, images: ImageInputs | None) -> None:
+        self._images = images
         self._vocabulary = vocabulary
         self._max_length = max_length
         self._emit = emit
@@ -25,7 +29,7 @@ class GenerationInputs:
         """Returns the choices that have not finished yet, after telling the parent that the request is accepted."""
         if isinstance(command, Embed):
             raise ArgumentError("This model writes text. For vectors or scores, load one that is made for that.")
-        prompt = self._tokens_of(command)
+        prompt, images = self._tokens_of(id, command)
         self._check(prompt, command)
         grammar = self._grammars.compile(command.constraint, command.markers) if command.constraint else None
         choices = []
@@ -33,22 +37,39 @@ class GenerationInputs:
             if command.made and command.made[choice] is None:
                 continue
             matcher = grammar.copy() if grammar else None
-            choices.append(Request(id, choice, command, prompt, self._vocabulary, self._max_length, matcher))
+            choices.append(Request(id, choice, command, prompt, self._vocabulary, self._max_length, matcher, images))
         self._emit([(id, Accepted(len(prompt)))])
         return choices
 
-    def _tokens_of(self, command: Generate) -> Sequence[int]:
+    def count(self, prompt: ImagePrompt) -> int:
+        """Returns the cells that a prompt with images takes."""
+        tokens, _ = self._tokenize_with_images(prompt, owner=None)
+        return len(tokens)
+
+    def _tokens_of(self, id: int, command: Generate) -> tuple[Sequence[int], PromptImages | None]:
         prompt = command.prompt
+        if isinstance(prompt, ImagePrompt):
+            if command.sampling.prompt_logprobs:
+                raise ArgumentError("An image has no tokens to give prompt_logprobs for. Leave that out.")
+            return self._tokenize_with_images(prompt, owner=None if command.sampling.cache_prompt else id)
         if not isinstance(prompt, str):
-            return prompt
+            return prompt, None
         if command.infill:
-            return self._infill_prompts.tokens(prompt, command.infill, command.sampling.max_tokens)
-        start = self._vocabulary.enough_of(prompt, self._max_length)
-        tokens = self._vocabulary.prompt(start)
-        if len(start) < len(prompt):
-            estimate = len(tokens) * len(prompt) // len(start)
+            return self._infill_prompts.tokens(prompt, command.infill, command.sampling.max_tokens), None
+        self._refuse_if_far_too_long(prompt)
+        return self._vocabulary.prompt(prompt), None
+
+    def _tokenize_with_images(self, prompt: ImagePrompt, owner: int | None) -> tuple[list[int], PromptImages]:
+        if not self._images:
+            raise ArgumentError(SEES_NO_IMAGES)
+        self._refuse_if_far_too_long(prompt.text)
+        return self._images.tokenize(prompt, owner)
+
+    def _refuse_if_far_too_long(self, text: str) -> None:
+        start = self._vocabulary.enough_of(text, self._max_length)
+        if len(start) < len(text):
+            estimate = len(self._vocabulary.prompt(start)) * len(text) // len(start)
             raise ContextOverflowError(estimate, self._max_length, is_exact=False)
-        return tokens
 
     def _check(self, prompt: Sequence[int], command: Generate) -> None:
         if not prompt:

@@ -2,18 +2,39 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic
+from typing import Generic, NamedTuple
 
 from llmrun.engine.controls import Controls
 from llmrun.engine.loop import EngineLoop, Work
 from llmrun.engine.output_buffer import Emit
-from llmrun.engine.protocol import Answer, Cancel, Command, Detokenize, Embed, Failed, Generate, Quit, Tokenize
-from llmrun.errors import EngineError, Error
+from llmrun.engine.protocol import (
+    SEES_NO_IMAGES,
+    Answer,
+    Cancel,
+    Command,
+    CountImagePrompt,
+    Detokenize,
+    Embed,
+    Failed,
+    Generate,
+    Pixels,
+    Quit,
+    Tokenize,
+)
+from llmrun.errors import ArgumentError, EngineError, Error
 from llmrun.native.vocabulary import Vocabulary
+from llmrun.types.images import ImagePrompt
 
 _QUICK_LENGTH = 2**13  # characters or tokens, which take some milliseconds
 _MOST_COUNTED_TOKENS = 2**20
 _USUAL_CHARACTERS_PER_TOKEN = 4
+
+
+class ImageHandlers(NamedTuple):
+    """Carry out the commands that only a model with a projector takes."""
+
+    count: Callable[[ImagePrompt], int]
+    add_pixels: Callable[[int, Pixels], None]
 
 
 class InputProcessor(Generic[Work]):
@@ -30,13 +51,16 @@ class InputProcessor(Generic[Work]):
         controls: Controls,
         vocabulary: Vocabulary,
         emit: Emit,
+        images: ImageHandlers | None = None,
     ) -> None:
+        self._images = images
         self._loop = loop
         self._prepare = prepare
         self._controls = controls
         self._vocabulary = vocabulary
         self._emit = emit
-        # Grammars and long texts each get a thread, so that plain requests wait for neither.
+        # Images, grammars and long texts each get a thread, so that plain requests wait for none of them.
+        self._image_thread = ThreadPoolExecutor(1, "llmrun_images")
         self._grammar_thread = ThreadPoolExecutor(1, "llmrun_grammars")
         self._long_text_thread = ThreadPoolExecutor(1, "llmrun_texts")
         self._deferred: set[int] = set()  # the requests on those threads that have not been cancelled
@@ -50,14 +74,24 @@ class InputProcessor(Generic[Work]):
             self._loop.cancel(id)
 
     def handle(self, id: int, command: Command) -> None:
-        if isinstance(command, Generate) and command.constraint:
+        if isinstance(command, Pixels):
+            self._image_thread.submit(self._add_pixels, id, command)
+        elif isinstance(command, Generate | CountImagePrompt) and isinstance(command.prompt, ImagePrompt):
+            self._defer(self._image_thread, id, command)
+        elif isinstance(command, Generate) and command.constraint:
             self._defer(self._grammar_thread, id, command)
         elif _length_of(command) > _QUICK_LENGTH:
             self._defer(self._long_text_thread, id, command)
         else:
             self._carry_out(id, command)
 
+    def _add_pixels(self, id: int, pixels: Pixels) -> None:
+        assert self._images
+        self._images.add_pixels(id, pixels)
+        self._loop.wake()
+
     def _carry_out(self, id: int, command: Command) -> None:
+        assert not isinstance(command, Pixels)
         try:
             match command:
                 case Generate() | Embed():
@@ -69,6 +103,10 @@ class InputProcessor(Generic[Work]):
                     self._loop.quit()
                 case Tokenize():
                     self._emit([(id, Answer(self._tokenize(command)))])
+                case CountImagePrompt():
+                    if not self._images:
+                        raise ArgumentError(SEES_NO_IMAGES)
+                    self._emit([(id, Answer(self._images.count(command.prompt)))])
                 case Detokenize(tokens, as_pieces=True):
                     self._emit([(id, Answer([self._vocabulary.piece(token)[0] for token in tokens]))])
                 case Detokenize():
@@ -111,8 +149,8 @@ class InputProcessor(Generic[Work]):
 def _length_of(command: Command) -> int:
     """Returns the characters or tokens of a command that may be put off, and 0 for one that keeps its place."""
     match command:
-        case Generate():
-            return len(command.prompt) + (command.infill.characters if command.infill else 0)
+        case Generate(prompt=str() | tuple() as prompt):
+            return len(prompt) + (command.infill.characters if command.infill else 0)
         case Tokenize():
             return len(command.text)
         case Detokenize():

@@ -15,9 +15,9 @@ Work = TypeVar("Work")  # a request, as the input processor has prepared it for 
 class EngineLoop(abc.ABC, Generic[Work]):
     """Runs steps on the decode thread for as long as there is work.
 
-    Any thread may call `submit`, `cancel`, `call` and `quit`. They put a message in the inbox, which takes effect
-    before the next step. All other methods are for the decode thread, between steps. Those that free or forget cells
-    need a `drain` first.
+    Any thread may call `submit`, `cancel`, `call`, `wake` and `quit`. They put a message in the inbox, which takes
+    effect before the next step. All other methods are for the decode thread, between steps. Those that free or forget
+    cells need a `drain` first.
     """
 
     def __init__(self, output_buffer: OutputBuffer) -> None:
@@ -36,6 +36,10 @@ class EngineLoop(abc.ABC, Generic[Work]):
     def quit(self) -> None:
         """Has `run` return, once what should outlive the process has been saved."""
         self._inbox.put(self._quit)
+
+    def wake(self) -> None:
+        """Ends a wait for a message."""
+        self._inbox.put(lambda: None)
 
     def call(self, id: int, function: Callable[[], object]) -> None:
         """Runs the function on the decode thread, and answers that id with what it returns or raises."""
@@ -71,13 +75,15 @@ class EngineLoop(abc.ABC, Generic[Work]):
         try:
             self.take_memory()
         except Error as error:
-            ids = self._open_ids()
-            for id in ids:
-                self._abort(id)
-            self._output_buffer.add([(id, Failed(error)) for id in ids])
-            self._output_buffer.flush()
+            self._fail(self._open_ids(), error)
             return
         self._step()
+
+    def _fail(self, ids: set[int], error: Error) -> None:
+        for id in ids:
+            self._abort(id)
+        self._output_buffer.add([(id, Failed(error)) for id in ids])
+        self._output_buffer.flush()
 
     def drain(self) -> None:
         """Waits for the steps in flight, and sends the events that follow from them."""
@@ -103,10 +109,6 @@ class EngineLoop(abc.ABC, Generic[Work]):
             return False
         message()
         return True
-
-    def _wake(self) -> None:
-        """Ends a wait for a message. Any thread may call it."""
-        self._inbox.put(lambda: None)
 
     @property
     @abc.abstractmethod

@@ -92,7 +92,11 @@ def load_models(load: Load, on_weights: Callable[[WeightsSent], None], on_failur
         sizes = replace(plan.recipe.draft, devices=_real_sizes(draft, devices)).added_to(sizes)
     _check_budgets(plan, sizes)
     budgets = {device.name: device.budget_bytes for device in plan.devices}
-    sizes = tuple(replace(device, budget_bytes=budgets.get(device.name, 0)) for device in sizes)
+    reserved = {device.name: device.projector_bytes for device in plan.devices}
+    sizes = tuple(
+        replace(device, budget_bytes=budgets.get(device.name, 0), projector_bytes=reserved.get(device.name, 0))
+        for device in sizes
+    )
     real_plan = replace(plan, devices=sizes, predicted=plan.predicted or _rough_speed(target))
     return Loaded(target, draft, real_plan, devices, pipeline)
 

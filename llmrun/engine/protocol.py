@@ -14,10 +14,12 @@ from llmrun.outputs import Logprob
 from llmrun.store.gguf_header import Header
 from llmrun.text.reply_parts import ReplyOutline
 from llmrun.types.constraints import Constraint
+from llmrun.types.images import ImagePrompt
 from llmrun.types.plans import Plan
 from llmrun.types.workers import RelayConfig
 
 WRITES_NO_TEXT = "This model makes vectors or scores, and writes no text. Load a chat model."
+SEES_NO_IMAGES = "This model has no vision, since it has no projector. Send text instead."
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Infill:
 class Generate:
     """Asks for a reply. Accepted comes first, and then Steps until every choice has finished, or Failed at any time."""
 
-    prompt: str | tuple[int, ...]
+    prompt: str | tuple[int, ...] | ImagePrompt
     sampling: SamplingParams
     seed: int
     # By choice, what an earlier engine drew, to go on from. None is a choice that has finished.
@@ -93,6 +95,21 @@ class Tokenize:
     add_special: bool = False
     parse_special: bool = True
     as_prompt: bool = False  # asks for their number instead, which for a text beyond any context is an estimate
+
+
+@dataclass(frozen=True)
+class CountImagePrompt:
+    """Asks for the number of cells that a prompt with images takes."""
+
+    prompt: ImagePrompt
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Answers a NeedPixels, under its request's id. It has no answer."""
+
+    part: int
+    data: bytes | Error  # rows of RGB bytes, or why there are none
 
 
 @dataclass(frozen=True)
@@ -146,13 +163,20 @@ class Quit:
 
 
 Control = FlushCache | EmptyDeviceCache | Pause | Resume | ReportMemory | ReportSlots
-Command = Generate | Embed | Tokenize | Detokenize | Cancel | Quit | Control
+Command = Generate | Embed | Tokenize | CountImagePrompt | Pixels | Detokenize | Cancel | Quit | Control
 
 
 class Unsaved(NamedTuple):
     """Comes between lists of events, and says whether from now on the engine should get a Quit before it is killed."""
 
     is_likely: bool
+
+
+class NeedPixels(NamedTuple):
+    """Comes between lists of events, and asks for the pixels of one of a request's images."""
+
+    request_id: int
+    part: int  # the image's index among the prompt's parts
 
 
 class Accepted(NamedTuple):

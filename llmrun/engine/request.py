@@ -20,6 +20,7 @@ from llmrun.engine.sample.logprobs import logprob_of
 from llmrun.engine.sample.sampler import Sampler
 from llmrun.engine.stop_strings import StopStrings
 from llmrun.engine.tokenizer import Tokenizer
+from llmrun.engine.vision.prompt_images import PromptImages
 from llmrun.errors import Error
 from llmrun.outputs import Logprob
 from llmrun.text.reply_parts import ReplyParts
@@ -42,6 +43,7 @@ class Request:
         vocabulary: Tokenizer,
         max_length: int,
         grammar: GrammarMatcher | None = None,
+        images: PromptImages | None = None,
     ) -> None:
         self.id = id
         self._choice = choice
@@ -50,6 +52,9 @@ class Request:
         self._vocabulary = vocabulary
         self.tokens = list(prompt)  # the prompt, and then the reply
         self.keys = token_keys(prompt)  # what the prefix cache compares
+        self.images = images
+        if images:
+            images.mark(self.keys)
         self.prompt_length = len(prompt)
         self._max_length = max_length
         if self._sampling.max_tokens is not None:
@@ -61,7 +66,8 @@ class Request:
         self._ends_at_control = bool(infill) and may_end_anywhere
         self._line_limits = LineLimits(infill.indent, infill.seconds) if infill else None
         last_filter = InfillFilter(vocabulary) if infill and infill.ends_when_unsure and may_end_anywhere else None
-        self._sampler = Sampler(self._sampling, command.seed, choice, prompt, vocabulary, grammar, last_filter)
+        text = images.without_images(prompt) if images else prompt
+        self._sampler = Sampler(self._sampling, command.seed, choice, text, vocabulary, grammar, last_filter)
 
         outline = command.outline
         budget = command.reasoning_budget
@@ -132,6 +138,8 @@ class Request:
 
     def span(self, sequence: int, start: int, end: int, draft: Sequence[int]) -> Span:
         """Returns the span that computes its cells from `start` to `end`, and then the draft, which joins `guesses`."""
+        if self.images and (span := self.images.span(sequence, start, end)):
+            return span
         inputs = self.tokens[start:end]
         inputs += draft
         if self.is_scoring or start >= len(self.tokens):
@@ -145,7 +153,8 @@ class Request:
         is_steered = self._budget is not None and self._budget.is_spent
         needs_whole_rows = self._sampling.logprobs or self.is_scoring or is_steered
         top_logits_suffice = self._sampler.top_logits_suffice and not needs_whole_rows
-        return Span(sequence, start, inputs, outputs, None, None, top_logits_suffice)
+        positions = self.images.text_positions(start, len(inputs)) if self.images else None
+        return Span(sequence, start, inputs, outputs, positions, None, top_logits_suffice)
 
     def update_from_logits(self, span: Span, rows: Rows, cuts: Sequence[RowCut | None] = ()) -> list[Step | Failed]:
         """Takes the rows of its oldest span in flight, which it may change, and returns an event for each token.

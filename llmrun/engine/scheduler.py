@@ -77,7 +77,7 @@ class Scheduler:
     def schedule(self, shared_budget: int, drafter: Drafter) -> ScheduledStep | None:
         """Decides on the next step. `shared_budget` caps a step that mixes a prompt with other requests.
 
-        It returns None if the next must wait for one in flight. With none in flight and a request open, it never does.
+        It returns None if the next must wait for one in flight, or if every request waits for an image to be encoded.
         """
         if not self._prepare_slots():
             return None
@@ -170,7 +170,7 @@ class Scheduler:
     def _streams_and_prompts(self) -> tuple[list[Request], dict[Request, int]]:
         """Returns the requests that lack one cell, longest waiting first, and those that lack more.
 
-        Each of the latter comes with the most cells that it may get. The others await a step in flight.
+        Each of the latter comes with the most cells that it may get. The others await a step in flight, or an image.
         """
         streams = []
         prompts = {}
@@ -181,7 +181,10 @@ class Scheduler:
             elif end > len(slot.keys):
                 if checkpoints := self._admission.checkpoints.get(request):
                     end = checkpoints.next_stop(end)
-                prompts[request] = end - len(slot.keys)
+                if request.images:
+                    end = request.images.span_end(len(slot.keys), end)
+                if end > len(slot.keys):
+                    prompts[request] = end - len(slot.keys)
         streams.sort(key=lambda request: request.last_step)
         return streams, prompts
 
@@ -195,9 +198,15 @@ class Scheduler:
             budget = self._pipeline.piece_tokens(backlog, max(len(each.keys) for each in prompts), budget)
         if len(self._in_flight) >= self._pipeline.prompt_depth(budget):
             return None
-        counts = divide_budget(streams, prompts, budget, min(budget, shared_budget), is_alone)
+        if whole := next(filter(self._needs_whole_span, prompts), None):
+            counts = dict.fromkeys(streams[: self._budget - prompts[whole]], 1) | {whole: prompts[whole]}
+        else:
+            counts = divide_budget(streams, prompts, budget, min(budget, shared_budget), is_alone)
         self._limit_scoring(counts)
         return self._make_step(counts, drafts={})
+
+    def _needs_whole_span(self, request: Request) -> bool:
+        return request.images is not None and request.images.needs_whole_span(len(self.running[request].keys))
 
     def _limit_scoring(self, counts: dict[Request, int]) -> None:
         """A request that scores its prompt needs a row of logits for every cell, so such requests share the rows."""
@@ -212,6 +221,7 @@ class Scheduler:
         if self._in_flight and sum(bool(step.awaiting) and not step.has_prompt for step in self._in_flight) >= groups:
             return None
         del streams[min(self._budget, math.ceil(len(self.running) / groups)) :]
+        self._cache.make_room(len(streams))  # already, since Gemma 4's head looks for free cells in the model's pool
         limits = self._draft_limits(streams, groups)
         proposed = drafter.propose(streams, limits)
         drafts: Drafts = {
@@ -253,6 +263,8 @@ class Scheduler:
     def _guess_step(self, drafter: Drafter) -> ScheduledStep | None:
         """Returns a step of guesses that go on from the lone request's steps in flight, where they can be undone."""
         ((request, slot),) = self.running.items()
+        if len(slot.keys) < len(request.keys):  # it waits for an image
+            return None
         draft = drafter.extend(request, self._admission.spare_cells(at_most=self._budget), len(self._in_flight))
         if not draft or (self._undoes_only_latest_step and not self._cache.move_rollback(slot, len(request.keys))):
             return None

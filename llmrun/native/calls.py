@@ -74,15 +74,16 @@ def _one_after_another(timings: Sequence[StepTiming]) -> StepTiming:
 def _split_by_kind(model: NativeModel, batch: Batch) -> list[Batch]:
     """Groups the spans that one `llama_decode` can take together, which are usually all of them.
 
-    A `llama_batch` holds either tokens or embeddings. Besides, a call on a sliding-window model must be one
-    ubatch (see `context_params_of`), and a ubatch of a recurrent model holds only spans of one length.
+    A `llama_batch` holds either tokens or embeddings, and a call is causal or not as a whole. Besides, a call on a
+    sliding-window model must be one ubatch (see `context_params_of`), and a ubatch of a recurrent model holds only
+    spans of one length.
     """
     if len(batch) == 1:
         return [batch]
     by_length = bool(model.window and model.recurrent)
-    calls: dict[tuple[bool, int], list[Span]] = {}
+    calls: dict[tuple[bool, bool, int], list[Span]] = {}
     for span in batch:
-        kind = (isinstance(span.inputs, np.ndarray), len(span.inputs) if by_length else 0)
+        kind = (isinstance(span.inputs, np.ndarray), span.is_causal, len(span.inputs) if by_length else 0)
         calls.setdefault(kind, []).append(span)
     return list(calls.values())
 

@@ -200,6 +200,9 @@ class Context:
 
     def load(self, sequence: int, state: SequenceState) -> bool:
         """Makes a sequence what the saved one was. If that fails, it returns False and the sequence is empty."""
+        if state.is_partial and self._positions.cut_position(sequence, state.length) is None:  # it ends in an image
+            self.rewind(sequence, 0)
+            return False
         end = state.positions[-1] + 1 if state.positions else state.length
         self._last_starts = {}
         self._snapshots.forget(sequence)
@@ -229,11 +232,22 @@ class Context:
         struct = self._batch.fill(spans)
         if self.snapshots:
             self._snapshots.note_call(spans)
-        if self._window_pool:
-            self._window_pool.reserve(self.pointer, struct.n_tokens)
+        borrows_cells = self._model.head and not self._model.head.kind.keeps_cells
+        owner = self._target if self._target and borrows_cells else self
+        if owner._window_pool:
+            owner._window_pool.reserve(owner.pointer, struct.n_tokens)
+            owner._last_starts = {}
         if self._model.window:
             self._last_starts = {span.sequence: span.start for span in spans}
-        return self._compute(struct, spans)
+        if spans[0].is_causal:
+            return self._compute(struct, spans)
+        if struct.n_tokens > self.params.ubatch_size:
+            raise EngineError("An image is larger than a ubatch. This is a bug in llmrun.")
+        llama.llama_set_causal_attn(self.pointer, False)
+        try:
+            return self._compute(struct, spans)
+        finally:
+            llama.llama_set_causal_attn(self.pointer, True)
 
     def _compute(self, struct: Any, spans: Batch, encodes: bool = False) -> StepHandle:
         compute = llama.llama_decode if self._memory and not encodes else llama.llama_encode

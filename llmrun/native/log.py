@@ -10,12 +10,13 @@ from llmrun.native.library import llama
 from llmrun.system.child_process import VERBOSE_VARIABLE
 
 # These are values of ggml_log_level.
+_DEBUG = 1
 _WARNING = 3
 _ERROR = 4
 _CONTINUED = 5  # more of the message before
 
 
-@dataclass
+@dataclass(eq=False)
 class Transcript:
     """Holds what llama.cpp logged during a `recording`."""
 
@@ -55,7 +56,13 @@ def _receive(level: int, raw: bytes, _: object) -> None:
         print(text, end="", file=sys.stderr, flush=True)
 
 
+def _receive_unless_debug(level: int, raw: bytes, data: object) -> None:
+    if level != _DEBUG:
+        _receive(level, raw, data)
+
+
 _callback = llama.llama_log_callback(_receive)
+callback_without_debug = llama.llama_log_callback(_receive_unless_debug)  # for libmtmd, whose debug lines have prompts
 
 
 @contextlib.contextmanager
@@ -70,7 +77,7 @@ def recording(quiet: bool = False) -> Iterator[Transcript]:
     try:
         yield transcript
     finally:
-        _transcripts.pop()
+        _transcripts.remove(transcript)  # another thread may have begun a later one
 
 
 @contextlib.contextmanager

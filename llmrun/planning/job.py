@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from llmrun.config.heads import Head
 from llmrun.config.load_options import LoadOptions
+from llmrun.config.projector import Projector
 from llmrun.config.sequences import Sequences
 from llmrun.store.gguf_header import Header
 from llmrun.types.workers import Worker
@@ -29,6 +30,7 @@ class PlanJob:
     freeable: Mapping[str, int] = field(default_factory=dict)  # to be counted as free on all but plain workers
     quant_bytes: dict[str, int] = field(default_factory=dict)  # the sizes of a repository's quants, by quant name
     head: Head | None = None  # in place of a `draft`
+    projector: Projector | None = None
 
     @property
     def has_found_drafter(self) -> bool:

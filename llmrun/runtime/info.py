@@ -30,7 +30,7 @@ class Info(_WithSpec):
     width: int  # of its vectors
     trained_context: int
     context: int  # of one request. Before the first load, it is the most that may be chosen.
-    capabilities: tuple[str, ...]  # of "completion", "insert", "tools", "thinking", "embedding" and "rerank"
+    capabilities: tuple[str, ...]  # of "completion", "insert", "tools", "thinking", "vision", "embedding" and "rerank"
     chat_template: str
     parallel: int  # requests that run at once. Before the first load, it too is the most that may be chosen.
 
@@ -82,4 +82,6 @@ def _capabilities(spec: ModelSpec) -> tuple[str, ...]:
         capabilities.append("tools")
     if spec.analysis.reasoning:
         capabilities.append("thinking")
+    if spec.vision.projector:
+        capabilities.append("vision")
     return tuple(capabilities)

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any, Self
 
 from llmrun.chat.chat_request import CHAT_OPTIONS, chat_request_of
+from llmrun.chat.images.parts import ImageSource
 from llmrun.chat.messages import Conversation
 from llmrun.config import checks
 from llmrun.config.load_options import lora_files
-from llmrun.engine.protocol import Detokenize, Infill, Ready, SlotReport, Tokenize
+from llmrun.engine.protocol import CountImagePrompt, Detokenize, Infill, Ready, SlotReport, Tokenize
 from llmrun.errors import ArgumentError
 from llmrun.outputs import Reply, Results
 from llmrun.runtime import inputs
@@ -26,6 +27,7 @@ from llmrun.store.library import Library, PathName
 from llmrun.store.prefix_files import forget_prefixes
 from llmrun.system.ram import free_ram_bytes
 from llmrun.types.devices import CPU
+from llmrun.types.images import ImagePrompt
 from llmrun.types.plans import DeviceMemory, Plan
 
 PAUSE_MODES = ("in_place", "retract", "abort")
@@ -34,7 +36,8 @@ PAUSE_MODES = ("in_place", "retract", "abort")
 class Model:
     """Made by `llmrun.load` or a Pool. Safe from several threads, whose requests then share each step.
 
-    `stream` and `stream_completion` never block, so coroutines use those. Settings are the fields of `Sampling`.
+    `stream` and `stream_completion` never wait for the engine, so coroutines use those. Settings are the fields of
+    `Sampling`.
     """
 
     def __init__(self, supervisor: Supervisor, library: Library, aliases: tuple[str, ...] = ()) -> None:
@@ -54,18 +57,33 @@ class Model:
         state = self._supervisor.state
         return info_of(state.spec, state.ready)
 
-    def chat(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Reply:
+    def chat(
+        self,
+        messages: Conversation,
+        *,
+        system: str | None = None,
+        images: Iterable[ImageSource] | None = None,
+        **options: Any,
+    ) -> Reply:
         """Answers one user message, or a list of messages with `role` and `content`.
 
+        `images` are paths, files' bytes or Pillow images, which go before the text of the user's last message.
         Besides the settings, it takes `tools`, `tool_choice`, `parallel_tool_calls`, `reasoning`, `reasoning_budget`,
         `chat_template_kwargs`, `add_generation_prompt`, `continue_final_message`, and one of `schema`, `regex` and
         `grammar`.
         """
-        return self.stream(messages, system=system, **options).reply()
+        return self.stream(messages, system=system, images=images, **options).reply()
 
-    def stream(self, messages: Conversation, *, system: str | None = None, **options: Any) -> Stream:
+    def stream(
+        self,
+        messages: Conversation,
+        *,
+        system: str | None = None,
+        images: Iterable[ImageSource] | None = None,
+        **options: Any,
+    ) -> Stream:
         """Starts what `chat` does, and returns a Stream of the reply as it is written."""
-        request = chat_request_of(messages, system, options)
+        request = chat_request_of(messages, system, options, images)
         return inputs.generate(self._supervisor, self, lambda spec: spec.chat_prompt(request), options, CHAT_OPTIONS)
 
     def complete(self, prompt: str | Iterable[int], *, suffix: str | None = None, **options: Any) -> Reply:
@@ -106,13 +124,23 @@ class Model:
         """Returns the text of these token ids."""
         return str(inputs.ask(self._supervisor, Detokenize(inputs.token_ids("tokens", tokens))))
 
-    def count_tokens(self, messages: Conversation, *, system: str | None = None, **options: Any) -> int:
+    def count_tokens(
+        self,
+        messages: Conversation,
+        *,
+        system: str | None = None,
+        images: Iterable[ImageSource] | None = None,
+        **options: Any,
+    ) -> int:
         """Returns the length of the prompt that `chat` would make. It takes `chat`'s options, but for the settings."""
         checks.known_names("option of count_tokens", options, CHAT_OPTIONS)
-        request = chat_request_of(messages, system, options)
+        request = chat_request_of(messages, system, options, images)
 
         def render(spec: ModelSpec) -> lifecycle.Rendering:
-            return lifecycle.Rendering(Tokenize(str(spec.chat_prompt(request).prompt), as_prompt=True))
+            prompt = spec.chat_prompt(request).prompt
+            if isinstance(prompt, ImagePrompt):
+                return lifecycle.Rendering(CountImagePrompt(prompt))
+            return lifecycle.Rendering(Tokenize(str(prompt), as_prompt=True))
 
         return int(self._supervisor.call(self._supervisor.rendered(render)))
 
@@ -263,7 +291,8 @@ def token_pieces(model: Model, tokens: Iterable[int]) -> list[bytes]:
 def render_chat(model: Model, messages: Conversation, *, system: str | None = None, **options: Any) -> str:
     """Returns the prompt that `chat` would make, and loads nothing. It takes the options of `count_tokens`."""
     checks.known_names("option of a chat's prompt", options, CHAT_OPTIONS)
-    return str(model._supervisor.state.spec.chat_prompt(chat_request_of(messages, system, options)).prompt)
+    prompt = model._supervisor.state.spec.chat_prompt(chat_request_of(messages, system, options)).prompt
+    return prompt.text if isinstance(prompt, ImagePrompt) else str(prompt)
 
 
 def busy_slots(model: Model) -> list[SlotReport]:

@@ -18,8 +18,10 @@ from llmrun.engine.protocol import WRITES_NO_TEXT
 from llmrun.errors import ArgumentError
 from llmrun.runtime.drafters import Drafter, drafter_of
 from llmrun.runtime.header_checks import checked_header, suited
+from llmrun.runtime.projectors import projector_for
 from llmrun.store.fetch import fetch_model
 from llmrun.store.gguf_header import Header, shard_paths
+from llmrun.store.projectors import Found
 from llmrun.types.plans import Plan
 
 # The sampling settings that a publisher can recommend, with their keys under `general.sampling` in the header.
@@ -56,6 +58,7 @@ class ModelSpec:
     stamps: FileStamps  # of the shards, a drafter that the user named, and the adapters
     header: Header
     drafter: Drafter
+    vision: Found
     analysis: TemplateAnalysis
     tool_analysis: TemplateAnalysis | None  # of the GGUF's separate template for requests with tools
     defaults: SamplingParams
@@ -68,6 +71,10 @@ class ModelSpec:
         analysis = self.analysis
         if request.tools.shown and self.tool_analysis and self.tool_analysis.lists_tools:  # a broken one lists none
             analysis = self.tool_analysis
+        if request.images and self.vision.projector:
+            request = replace(request, messages=request.images.checked(request.messages))
+        elif request.images:
+            request = replace(request, messages=request.images.as_placeholders(request.messages, self.vision.why_none))
         return build_chat_prompt(analysis, request.with_default_system(self.options.system), self.options)
 
     def has_tokens_of(self, other: "ModelSpec") -> bool:
@@ -106,8 +113,8 @@ def model_spec_of(
     given_plan: Plan | None = None,
 ) -> ModelSpec:
     """Reads a model's files, which it fetches if need be, and refuses options that don't suit them."""
-    path = fetch_model(reference)
-    draft_path = fetch_model(options.named_draft) if options.named_draft else None
+    path = fetch_model(reference, with_projector=options.mmproj is None)
+    draft_path = fetch_model(options.named_draft, with_projector=False) if options.named_draft else None
     if os.path.exists(reference):  # noqa: PTH110
         reference = os.path.abspath(reference)  # noqa: PTH100 - it must outlive a change of the working folder
     return _read_spec(reference, path, draft_path, options, settings, given_plan)
@@ -131,11 +138,12 @@ def _read_spec(
     stamps = {file: _stamp_of(file) for file in files}
     header = checked_header(path, options)
     drafter = drafter_of(header, draft_path, options)
+    vision = projector_for(header, options)
     load_options = suited(options, header)
     analyses = _analyses_of(header, options.chat_template_file)
     defaults = _recommended_sampling(header).updated(settings)
     return ModelSpec(
-        reference, options, load_options, settings, given_plan, stamps, header, drafter, *analyses, defaults
+        reference, options, load_options, settings, given_plan, stamps, header, drafter, vision, *analyses, defaults
     )
 
 

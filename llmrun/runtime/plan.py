@@ -20,6 +20,7 @@ from llmrun.rpc.probe import DEADLINE_S, probe_each
 from llmrun.runtime.drafters import drafter_of
 from llmrun.runtime.header_checks import checked_header, suited
 from llmrun.runtime.planner_client import make_plan
+from llmrun.runtime.projectors import projector_for
 from llmrun.store.library import Library, PathName
 from llmrun.store.preview import preview
 from llmrun.types.plans import Plan
@@ -66,6 +67,7 @@ def plan(
             afresh=checks.flag("retime", retime),
             quant_bytes=seen.quant_bytes,
             head=head,
+            projector=projector_for(header, checked).projector,
         )
         result = make_plan(job, availability)
     busy = (f"Worker {name} is busy or off, so this plan goes by what is known of it from before." for name in silent)

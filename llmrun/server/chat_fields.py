@@ -8,6 +8,7 @@ from typing import Any
 
 from llmrun import ArgumentError
 from llmrun.chat.chat_request import CHAT_OPTIONS
+from llmrun.chat.images.parts import IMAGE_TYPES, SOURCE_KEYS
 from llmrun.config.checks import brief
 from llmrun.server.http import Json
 from llmrun.server.ignored_fields import note_ignored
@@ -92,10 +93,20 @@ def _known_part(part: Json, where: str) -> Json:
     if kind == "tool_reference":  # the result of a search for tools, all of which are in the prompt already
         fields = supported_fields(part, ("type", "name", "tool_name"), _PART_METADATA, where=where)
         return {"type": "text", "text": f"The tool {fields.get('tool_name', fields.get('name'))} is available."}
+    if kind in IMAGE_TYPES:
+        _note_unknown_image_fields(part, where)
     if not isinstance(kind, str) or kind not in _TEXT_FIELDS:
         return part
     fields = supported_fields(part, ("type", _TEXT_FIELDS[kind]), _PART_METADATA, where=where)
     return {"type": "text", "text": fields.get(_TEXT_FIELDS[kind])}
+
+
+def _note_unknown_image_fields(part: Json, where: str) -> None:
+    """A `detail` is among them, unless it is left to the server."""
+    for fields in (part, part.get("image_url"), part.get("source")):
+        if isinstance(fields, dict):
+            hints = ("type", "media_type", "cache_control", *(["detail"] if fields.get("detail") == "auto" else []))
+            supported_fields(fields, SOURCE_KEYS, hints, where=where)
 
 
 def _known_call(call: object, where: str) -> object:

@@ -3,7 +3,7 @@
 from llmrun.config.units import KIB, MIB
 
 HEAD_BYTES = 64 * KIB  # a request's line and headers
-BODY_BYTES = 32 * MIB
+BODY_BYTES = 64 * MIB
 # Parsing takes far more memory for a value than for its text. These are counted in the whole body, strings included.
 BODY_BRACKETS = 2**19  # and keys
 BODY_COMMAS = 2**21

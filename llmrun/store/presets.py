@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmrun.config import checks
-from llmrun.config.load_options import OPTION_NAMES, LoadOptions, load_options
+from llmrun.config.load_options import OPTION_NAMES, PATH_OPTION_NAMES, LoadOptions, load_options
 from llmrun.config.model_params import ModelParams
 from llmrun.config.sampling_params import DEFAULTABLE, SamplingParams
 from llmrun.config.template_options import template_options_of
@@ -16,8 +16,6 @@ from llmrun.errors import ArgumentError
 from llmrun.system.stored_json import version_fault
 
 FORMAT_VERSION = 1
-
-_PATH_OPTIONS = {"lora", "chat_template_file", "draft_model"}
 
 
 @dataclass(frozen=True)
@@ -124,7 +122,7 @@ class _Parser:
             with self._errors_at(*keys, "sampling", setting):
                 SamplingParams().updated({setting: value})
         load = dict(self._table((*keys, "load"), "load option", OPTION_NAMES))
-        for option in load.keys() & _PATH_OPTIONS:
+        for option in load.keys() & PATH_OPTION_NAMES:
             value = load[option]
             if isinstance(value, list):
                 load[option] = [self._relative_to_file(each) for each in value]

@@ -18,10 +18,10 @@ _QUANTS = ("Q8_0", "F16", "FP16", "", "BF16")  # the best first. Older processor
 
 
 class Found(NamedTuple):
-    """A model's projector, or else a sentence on why the file that looked like it is not."""
+    """A model's projector, or else a sentence on why there is none, such as that a file doesn't suit the model."""
 
     projector: Projector | None = None
-    mismatch: str | None = None
+    why_none: str = ""
 
 
 def named_projector(path: Path, model: Header) -> Projector:
@@ -45,7 +45,7 @@ def find_projector(model: Header) -> Found:
         if not reason:
             return Found(projector_of(header))
         mismatches.append(f"{path.name} {reason}.")
-    return Found(mismatch=next(iter(mismatches), None))
+    return Found(why_none=next(iter(mismatches), ""))
 
 
 def projector_in_repository(sizes: Mapping[str, int], model: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""This package holds the plain values that processes and packages exchange: devices, workers, plans and batches.
+"""This package holds the plain values that processes and packages exchange: devices, workers, plans, batches, images.
 
 It may use `config`, `system` and `errors`.
 """

@@ -13,6 +13,7 @@ Rows: TypeAlias = NDArray[np.float32]  # two dimensions, with a row for each tok
 Positions: TypeAlias = NDArray[np.int32]
 
 NO_ROWS: Rows = np.empty((0, 0), np.float32)
+IMAGE_TOKEN = 0  # stands for a cell of embeddings wherever a token is needed for each cell, as by a drafter
 
 
 class Span(NamedTuple):
@@ -27,6 +28,7 @@ class Span(NamedTuple):
     positions: Positions | None = None
     hidden_inputs: Rows | None = None  # for a draft head, the hidden state that goes with each token
     top_logits_suffice: bool = False  # whether its rows may come with only their highest logits, and a `RowCut`
+    is_causal: bool = True  # otherwise each of its cells attends to all of them, and they must fit into one ubatch
 
 
 Batch: TypeAlias = Sequence[Span]

@@ -6,6 +6,7 @@ from typing import Any
 
 from llmrun.config.cpu_settings import CpuSettings
 from llmrun.config.load_options import LoadOptions
+from llmrun.config.projector import Projector
 from llmrun.config.sequences import Sequences
 from llmrun.errors import ArgumentError
 from llmrun.types.workers import Worker
@@ -23,10 +24,11 @@ class DevicePlan:
     compute_bytes: int
     budget_bytes: int = 0  # the most that the planner may use there
     moe_cache_bytes: int = 0  # the part of `compute_bytes` that caches experts
+    projector_bytes: int = 0  # kept free for the projector's weights and buffers, which the first image loads
 
     @property
     def used_bytes(self) -> int:
-        return self.weights_bytes + self.kv_bytes + self.compute_bytes
+        return self.weights_bytes + self.kv_bytes + self.compute_bytes + self.projector_bytes
 
     def __str__(self) -> str:
         parts = []
@@ -131,6 +133,7 @@ class Recipe:
     paired: tuple[Worker, ...] = ()  # the paired workers that the options name
     sequences: Sequences | None = None  # `options.parallel` stays as the user gave it
     given_settings: CpuSettings | None = None  # the user's, for a load that can't follow the plan
+    projector: Projector | None = None
 
     @property
     def workers(self) -> tuple[str, ...]:
@@ -156,6 +159,8 @@ class Plan:
     spare_sequences: int = 0  # beyond one for each slot; they keep cached prefixes and checkpoints on the devices
     _recipe: Recipe | None = field(default=None, repr=False)
     drafter: str | None = None  # the kind of head, or the draft model's file
+    projector: str | None = None  # its file's name, if the model sees images
+    projector_device: str | None = None  # the device that encodes them
 
     @property
     def recipe(self) -> Recipe:
@@ -172,8 +177,9 @@ class Plan:
         parts = [str(device) for device in self.devices if device.blocks or device.output]
         experts = f"; experts of {self.cpu_experts} blocks in RAM" if self.cpu_experts else ""
         draft = f"; the {drafter_noun(self)} on {self.draft_device}" if self.draft_device else ""
+        projector = f"; the projector on {self.projector_device}" if self.projector_device else ""
         slots = "1 slot" if self.parallel == 1 else f"{self.parallel} slots"
-        return f"{', '.join(parts)}{experts}{draft}; {slots}; context {self.context}"
+        return f"{', '.join(parts)}{experts}{draft}{projector}; {slots}; context {self.context}"
 
 
 def drafter_noun(plan: Plan) -> str:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import baseline, pipeline, report, scaling
+from benchmarks import baseline, pipeline, report, scaling, vision
 from benchmarks.contests import CONTESTS, run_contest
 from benchmarks.disk_cache import measure_restart
 from benchmarks.draft_head import compare_with_head
@@ -47,6 +47,7 @@ _FEATURE_WORKLOADS = (
     "structure",
     "embedding",
     "limits",
+    "vision",
 )
 _PLACEMENT_WORKLOADS = (*SPLITS, "sweep")
 _PIPELINE_WORKLOADS = {"pipeline": ROWS, "scaling": scaling.POINTS}
@@ -134,6 +135,8 @@ def _parse_arguments() -> argparse.Namespace:
 def _default_models(workloads: set[str]) -> list[str]:
     if workloads.issubset(_PLACEMENT_WORKLOADS):
         return ["smollm2:135m"]
+    if workloads == {"vision"}:
+        return [vision.DEFAULT_MODEL]
     if workloads.intersection(LOCAL_WORKLOADS):
         return ["smollm2:360m", "smollm2:1.7b"]
     return ["smollm2:360m"]
@@ -227,6 +230,8 @@ def _measure_model(model: str, programs: Path, flags: list[str], args: argparse.
         results["structure"] = measure_structured_output(fetch_model(model), args.laps, rng)
     if "embedding" in selected and is_first_model:
         results["embedding"] = compare_embedding(programs, args.laps, rng)
+    if "vision" in selected:
+        results["vision"] = vision.compare_vision(fetch_model(model), programs, args.laps, rng)
     if "limits" in selected:
         results["limits"] = measure_limits(fetch_model(model))
     if "empty" in selected:

@@ -1,7 +1,8 @@
 import pytest
 
 from llmrun import ArgumentError
-from llmrun.chat.messages import IMAGE_PLACEHOLDER, normalise
+from llmrun.chat.images.markers import IMAGE_PLACEHOLDER
+from llmrun.chat.messages import normalise
 from tests.support import templates
 from tests.support.grammars import allows, analysis_of, prepare, read
 

@@ -66,6 +66,13 @@ def test_a_head_drafts_on_after_its_worker_is_lost(tmp_path):
         assert_same(reply, plain.complete(PROMPTS[0], **settings), rescorer(plain, PROMPTS[0], **settings), 0.05)
 
 
+def test_gemma_4s_head_drafts_in_a_pool_that_idle_chats_have_filled(tmp_path):
+    with llmrun.load(tiny_heads.write("assistant", tmp_path), context=256, draft_tokens=3, local=True) as model:
+        for letter in "abcd":
+            model.complete(letter * 90, **SETTINGS | {"max_tokens": 60, "cache_prompt": True})
+        assert model.status()["recoveries"] == 0 and model.status()["plan"]["drafter"]
+
+
 def test_a_head_that_would_cost_context_is_left_out_with_the_reason_unless_it_is_named(tmp_path):
     path = tiny_heads.write("eagle3", tmp_path)
     plain = llmrun.plan(path, draft_model="none", local=True, ubatch_size=64)

@@ -97,7 +97,7 @@ class Machine:
         size = next((size for size in spec.settings["sizes"] if size <= left), None)
         if size is None:
             raise ModelError("It doesn't fit.")
-        device = SimpleNamespace(name="CPU", used_bytes=size, weights_bytes=size, budget_bytes=left)
+        device = SimpleNamespace(name="CPU", used_bytes=size, weights_bytes=size, projector_bytes=0, budget_bytes=left)
         recipe = SimpleNamespace(workers=(), paired=(), options=spec.options, sequences=None)
         return SimpleNamespace(devices=[device], notes=(), context=size, recipe=recipe)
 

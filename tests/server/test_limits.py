@@ -100,7 +100,7 @@ def test_a_request_past_a_limit_is_refused_by_its_name(tiny_server, path, body, 
 
 def test_a_body_is_too_large_whether_or_not_it_says_so(tiny_server):
     def pieces():
-        yield from [b" " * 2**20] * 33
+        yield from [b" " * 2**20] * 65
 
     for content in (b"".join(pieces()), pieces()):
         response = httpx.post(f"{tiny_server.url}/v1/messages", content=content, timeout=60)

@@ -74,7 +74,7 @@ def test_with_a_key_and_the_keyboard_alone(visit, server):
     page.keyboard.type("What is the capital of France?\n")
     expect(page.locator("article footer")).to_contain_text("tokens at")
     expect(page.locator("article.assistant")).to_contain_text("Paris")
-    for key in ("Tab", "Tab", "Tab", "Enter"):
+    for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):
         page.keyboard.press(key)
     expect(page.locator("#events")).to_contain_text("Cache flushed.")
 

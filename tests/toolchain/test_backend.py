@@ -113,6 +113,7 @@ def test_a_missing_part_of_vulkan_is_named_before_any_build(machine, monkeypatch
     with pytest.raises(SetupError, match=f"needs {part} .*apt install"):
         backend.choose("", "vulkan")
 
+    (tmp_path / "libmtmd.so").touch()
     cpu_build = builds.Build(tmp_path, "")
     (finding,) = diagnostics._gpus(cpu_build, [])
     assert finding.fix.startswith(f"Install {words}")

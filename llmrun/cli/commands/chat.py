@@ -23,6 +23,9 @@ def chat(
         str | None,
         value_flag("-p", "--prompt", metavar="TEXT", help="Answer this and exit. Piped text is added to it."),
     ] = None,
+    images: Annotated[
+        list[str] | None, value_flag("--image", metavar="FILE", help="An image for the first message. Repeat for more.")
+    ] = None,
     temperature: Annotated[
         float | None, value_flag("--temperature", "--temp", help="0 takes the likeliest token.")
     ] = None,
@@ -33,7 +36,7 @@ def chat(
     ] = None,
 ) -> None:
     """Talk to a model. With -p or a pipe, print one plain reply."""
-    from llmrun.cli.interactive.conversation import Conversation
+    from llmrun.cli.interactive.conversation import Conversation, check_sees
     from llmrun.cli.interactive.reasoning_view import answer_after_reasoning
     from llmrun.runtime.api import unloaded
     from llmrun.store.library import Library
@@ -48,12 +51,16 @@ def chat(
     for name, value in (("temperature", temperature), ("max_tokens", max_tokens), ("seed", seed)):
         if value is not None:
             conversation.set(name, value)
+    for path in images or ():
+        conversation.attach(path)
     interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
     question = "" if interactive else _question(prompt)
 
     if keywords.get("parallel") is None and "parallel" not in from_preset:
         keywords = keywords | {"parallel": 1}  # a chat sends one request at a time
     with unloaded(model, **keywords) as loaded:
+        if images:
+            check_sees(loaded)
         say(f"Loading {loaded.name}...")
         say(f"{loaded.load()}.")
         if interactive:
@@ -61,7 +68,7 @@ def chat(
 
             Repl(loaded, conversation).run()
             return
-        stream = loaded.stream(question, system=conversation.system, **conversation.settings)
+        stream = loaded.stream([conversation.message_of(question)], system=conversation.system, **conversation.settings)
         on_terminal = sys.stdout.isatty()
         for text in answer_after_reasoning(stream, lambda text: print(text, end="", file=sys.stderr, flush=True)):
             print(printable(text) if on_terminal else text, end="", flush=True)

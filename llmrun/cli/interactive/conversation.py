@@ -4,10 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from llmrun.chat.images.markers import ConversationImages
+from llmrun.chat.images.parts import data_url_part
 from llmrun.chat.messages import Message, normalise
 from llmrun.config import checks
 from llmrun.config.sampling_params import DEFAULTABLE, SETTINGS, STRING_SETTINGS
 from llmrun.errors import ArgumentError, ContextOverflowError
+from llmrun.runtime.info import spec_of
 from llmrun.runtime.model import Model
 from llmrun.system.stored_json import read_json, write_json
 
@@ -25,6 +28,7 @@ class Conversation:
         self.system = None if system is None else checks.text("system", system)
         self.messages: list[Message] = []
         self.settings: dict[str, Any] = {}
+        self.attached: list[dict[str, Any]] = []  # the parts with the images for the next question
         self._first_in_prompt = 0  # the index of the first message that the model still sees
 
     def set(self, name: str, value: object) -> None:
@@ -46,9 +50,19 @@ class Conversation:
             value = text  # `stop=42` means the string
         self.set(name.replace("-", "_"), value)
 
+    def attach(self, path: str | Path) -> None:
+        """Reads an image for the next question. The chat keeps a copy, so the file may change or go."""
+        self.attached.append(data_url_part(path))
+
+    def message_of(self, question: str) -> Message:
+        """Returns the user's message for a question, with the attached images."""
+        content = [*self.attached, {"type": "text", "text": question}] if self.attached else question
+        return {"role": "user", "content": content}
+
     def clear(self) -> None:
         """Forgets the messages. The system prompt and the settings stay."""
         self.messages = []
+        self.attached = []
         self._first_in_prompt = 0
 
     def fit(self, model: Model, question: str) -> tuple[list[Message], int]:
@@ -56,7 +70,7 @@ class Conversation:
 
         A turn is a user's message with what follows it. Raises ContextOverflowError if the question alone is too long.
         """
-        messages = [*self.messages, {"role": "user", "content": question}]
+        messages = [*self.messages, self.message_of(question)]
         later = range(self._first_in_prompt + 1, len(messages))
         turn_starts = [self._first_in_prompt, *(index for index in later if messages[index]["role"] == "user")]
         # A quarter of the context is kept for the reply, unless max_tokens says that it needs less.
@@ -80,7 +94,8 @@ class Conversation:
         return messages[self._first_in_prompt :], dropped
 
     def add_turn(self, question: str, answer: str) -> None:
-        self.messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        self.messages += [self.message_of(question), {"role": "assistant", "content": answer}]
+        self.attached = []
 
     def save(self, path: Path) -> None:
         """Writes the chat to a file. It may replace an earlier chat, but raises ArgumentError for any other file."""
@@ -109,9 +124,21 @@ class Conversation:
             checks.known_names("field of a saved chat", saved, ("system", "settings", "messages"))
             messages = checks.items("messages", saved.get("messages"))
             conversation = cls(saved.get("system"))
-            conversation.messages = normalise(messages) if messages else []
+            images = ConversationImages()
+            checked = normalise(messages, None, images) if messages else []
+            conversation.messages = list(messages) if images else checked
             for name, value in checks.pairs("settings", saved.get("settings", {})):
                 conversation.set(checks.text("A setting's name", name), value)
         except ArgumentError as error:
             raise ArgumentError(f"In {path}: {error}") from None
         return conversation
+
+
+def check_sees(model: Model) -> None:
+    """Raises ArgumentError if the model has no vision. It loads nothing."""
+    vision = spec_of(model.info()).vision
+    if not vision.projector:
+        raise ArgumentError(
+            f"{model.name} has no vision: {vision.why_none} Give its projector with --mmproj, or take a model that "
+            "sees, such as gemma3:4b."
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import signal
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 from rich.console import Console
 
 from llmrun import ArgumentError, Error, Model, Reply, Stream
-from llmrun.cli.interactive.conversation import Conversation
+from llmrun.cli.interactive.conversation import Conversation, check_sees
 from llmrun.cli.interactive.line_editor import LineEditor
 from llmrun.cli.interactive.markdown import show_markdown
 from llmrun.cli.interactive.reasoning_view import answer_after_reasoning
@@ -28,6 +29,7 @@ _HELP = '''\
 /clear            Forget the conversation. The system prompt and the settings stay.
 /system [TEXT]    Show the system prompt, or set it. `/system none` removes it.
 /set [NAME VALUE] Show the settings, or change one, such as `/set temperature 0.2`. `default` resets it.
+/image FILE       Send an image with the next message. `/image none` takes it back.
 /save FILE        Write the conversation to a file.
 /load FILE        Go on with a saved one.
 /flush            Forget the cached prompts. The conversation stays.
@@ -54,6 +56,7 @@ class Repl:
             "/clear": self._clear,
             "/system": self._system,
             "/set": self._set,
+            "/image": self._image,
             "/save": self._save,
             "/load": self._load,
             "/flush": self._flush,
@@ -130,6 +133,14 @@ class Repl:
             note += f"\nNames: {', '.join(DEFAULTABLE)}"
         return note
 
+    def _image(self, text: str) -> str:
+        if text == "none":
+            self._conversation.attached = []
+        else:
+            check_sees(self._model)
+            self._conversation.attach(_path("/image", text, "photo.jpg"))
+        return f"The next message will have {len(self._conversation.attached)} image(s)."
+
     def _save(self, text: str) -> str:
         path = _path("/save", text)
         self._conversation.save(path)
@@ -182,10 +193,12 @@ def _no_echo() -> Iterator[None]:
             termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
-def _path(command: str, text: str) -> Path:
+def _path(command: str, text: str, example: str = "chat.json") -> Path:
     if not text:
-        raise ArgumentError(f"{command} needs a file's name, such as `{command} chat.json`.")
+        raise ArgumentError(f"{command} needs a file's name, such as `{command} {example}`.")
     path = Path(text.strip("\"'"))
+    if sys.platform != "win32" and not os.path.lexists(path):  # a terminal escapes the name of a dropped file
+        path = Path(re.sub(r"\\(.)", r"\1", str(path)))
     with contextlib.suppress(RuntimeError):  # there is no such user
         return path.expanduser()
     return path

@@ -11,6 +11,8 @@
 A sliding-window model can also go back as far as llama.cpp has not yet reused the cells behind the window.
 """
 
+from collections.abc import Callable
+
 from llmrun.engine.kv.prefix_cache import Checkpoint, PrefixCache
 from llmrun.engine.kv.slot import Slot, SlotKind
 
@@ -25,10 +27,19 @@ class Checkpoints:
     A state can only be copied between steps, so the scheduler ends each span at `next_stop`.
     """
 
-    def __init__(self, cache: PrefixCache, slot: Slot, prompt_length: int, length: int, branch: int) -> None:
+    def __init__(
+        self,
+        cache: PrefixCache,
+        slot: Slot,
+        prompt_length: int,
+        length: int,
+        branch: int,
+        edge_before: Callable[[int], int] | None = None,
+    ) -> None:
         """At `branch`, the prompt parts from an earlier one. Others are likely to part there too.
 
-        `length` includes what there is of the reply, as after a preemption.
+        `length` includes what there is of the reply, as after a preemption. `edge_before` moves a place that is inside
+        an image to that image's start.
         """
         self._cache = cache
         self._slot = slot
@@ -46,6 +57,8 @@ class Checkpoints:
             cache.keep_as_branch(earlier)
         if branch >= cached + _BEFORE_END_TOKENS:
             self.add_branch(branch)
+        if edge_before:
+            self._due = {edge: kind for due, kind in self._due.items() if (edge := edge_before(due)) >= max(1, cached)}
         self._next_move = length + _REPLY_TOKENS
         self._reply_checkpoint: Checkpoint | None = None
         self._reply_checkpoint_last_used = 0  # as this request left it, to notice another's use of it

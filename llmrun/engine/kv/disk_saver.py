@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from llmrun.engine.kv.disk_cache import DiskCache, DiskEntry, disk_s, fits_in_ram
 from llmrun.engine.kv.host_cache import CopyCosts, HostEntry
-from llmrun.engine.kv.keys import Keys, common_prefix
+from llmrun.engine.kv.keys import Keys, common_prefix, count_image_cells
 from llmrun.engine.kv.prefix_cache import PrefixCache
 from llmrun.engine.kv.slot import Slot, SlotKind
 from llmrun.engine.model_runner import ModelRunner
@@ -45,7 +45,8 @@ class DiskSaver:
         self._announce = announce
         self._least_s = float(os.environ.get(LEAST_S_VARIABLE, _LEAST_S))
         self._computed_cells = 0  # since the last pass
-        self._unsaved_s = 0.0  # the most that any conversation lacked on the disk after the last pass
+        self._unsaved_s = 0.0  # the most that any conversation lacked on the disk after the last pass, and images since
+        self._image_cell_s = 0.0  # to encode one cell of the latest image
         self._pass: Iterator[None] | None = None
         self.is_due = False  # whether a pass is, or is under way
 
@@ -55,6 +56,11 @@ class DiskSaver:
         self._computed_cells += cells
         if not self.is_due and self._unsaved_s + self._computed_cells * self._costs.token_s() >= self._least_s:
             self._set_due(True)
+
+    def note_encoded(self, cells: int, seconds: float) -> None:
+        """Notes the encoding of an image's cells, which a stored state saves too."""
+        self._image_cell_s = seconds / cells
+        self._unsaved_s += seconds
 
     def advance(self) -> None:
         """Goes on with a pass that is due. It copies one state at most, and doesn't wait for the disk."""
@@ -98,7 +104,7 @@ class DiskSaver:
                 yield from self._write(conversation, partial=False)
                 self._delete_outdated(conversation.keys)
             else:
-                unsaved_s = max(unsaved_s, (len(conversation.keys) - stored) * self._costs.token_s())
+                unsaved_s = max(unsaved_s, self._compute_s(conversation.keys[stored:]))
             if self._needs_checkpoints:
                 yield from self._write_checkpoints(conversation, cached, is_new)
         self._end_pass(min(unsaved_s, self._least_s / 2))
@@ -127,14 +133,17 @@ class DiskSaver:
         return common[path]
 
     def _pays(self, cached: _Cached, cells: int, partial: bool) -> bool:
-        """Tells whether a state is worth storing, if it would save computing that many cells."""
-        compute_s = cells * self._costs.token_s()
+        """Tells whether a state is worth storing, if it would save computing that many of its last cells."""
+        compute_s = self._compute_s(cached.keys[len(cached.keys) - cells :])
         if not cells or compute_s < self._least_s:
             return False
         size_bytes = self._size_bytes(cached, partial)
         ranges = self._cache.pool.ranges_of(cached) if isinstance(cached, Slot) and not partial else 0
         write_s = self._costs.copy_s(size_bytes, ranges) + disk_s(size_bytes)
         return not self._least_s or 2 * write_s <= compute_s  # the other half is for reading
+
+    def _compute_s(self, keys: Keys) -> float:
+        return len(keys) * self._costs.token_s() + count_image_cells(keys) * self._image_cell_s
 
     def _size_bytes(self, cached: _Cached, partial: bool) -> int:
         if isinstance(cached, HostEntry):
@@ -169,8 +178,7 @@ class DiskSaver:
         """Tells whether a whole state has too little that these cells lack. Its reply may have come back changed."""
         if self._needs_checkpoints and not self._runner.has_partial_states:  # it may be a checkpoint
             return False
-        own_cells = len(entry.keys) - common_prefix(entry.keys, keys)
-        return own_cells * self._costs.token_s() <= self._least_s
+        return self._compute_s(entry.keys[common_prefix(entry.keys, keys) :]) <= self._least_s
 
 
 def _conversations(cached: list[_Cached]) -> list[_Cached]:

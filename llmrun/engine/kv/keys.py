@@ -1,9 +1,10 @@
 """Defines the keys that the prefix cache compares: one signed 64-bit number for each cell of a sequence.
 
 Two sequences may share their first cells if those cells have the same keys. A token's key is its id. A cell that holds
-anything else, such as a row of an image's embeddings, needs a negative key that is a hash of its content.
+a row of an image's embeddings has a negative key, which is a hash of its content.
 """
 
+import hashlib
 from array import array
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -16,6 +17,16 @@ Keys: TypeAlias = "array[int]"
 def token_keys(tokens: Iterable[int] = ()) -> Keys:
     """Returns the keys of cells that hold these tokens."""
     return array("q", tokens)
+
+
+def image_keys(content: str, cells: int) -> Keys:
+    """Returns the keys of the cells of an image's chunk. `content` must name all that its rows depend on."""
+    first = int.from_bytes(hashlib.sha256(content.encode()).digest()[:8]) >> 2
+    return array("q", range(-1 - first, -1 - first - cells, -1))
+
+
+def count_image_cells(keys: Keys) -> int:
+    return int(np.count_nonzero(np.asarray(keys) < 0))
 
 
 def common_prefix(a: Keys, b: Keys) -> int:

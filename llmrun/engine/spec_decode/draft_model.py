@@ -169,7 +169,7 @@ class DraftModelProposer(Proposer):
             known = [token if token < self._vocabulary_size else 0 for token in tokens]
             outputs = 1 if start + len(tokens) >= len(request.tokens) else 0
             spans[request] = Span(slot.sequence, start, known, outputs)
-            self._cache.pool.extend(slot, token_keys(tokens))
+            self._cache.pool.extend(slot, request.keys[start : start + len(tokens)] or token_keys(tokens))
         if not spans:
             return {}
         batch = list(spans.values())

@@ -13,7 +13,7 @@ import numpy as np
 
 from llmrun.engine.model_runner import ModelRunner
 from llmrun.engine.spec_decode.head_steps import DraftOrder, HeadSteps, LastCell, Unread
-from llmrun.types.batch import Batch, Span, StepHandle, StepOutput
+from llmrun.types.batch import IMAGE_TOKEN, Batch, Span, StepHandle, StepOutput
 from llmrun.types.logits import Logits
 from llmrun.types.sequence_state import NO_BYTES, SequenceState
 
@@ -179,7 +179,8 @@ class HeadCache:
             raise RuntimeError("An output was taken before that of an earlier step.")
         for span in step.batch:
             rows = output.hidden.get(span.sequence, ())
-            tokens = span.inputs[len(span.inputs) - len(rows) :]  # some heads get rows only for cells with logits
+            inputs = [IMAGE_TOKEN] * len(span.inputs) if isinstance(span.inputs, np.ndarray) else span.inputs
+            tokens = inputs[len(inputs) - len(rows) :]  # some heads get rows only for cells with logits
             start = span.start + len(span.inputs) - len(rows)
             if self._sequences[span.sequence].end != start:
                 self._restart(span.sequence, start)

@@ -11,7 +11,9 @@ class Resident:
     """A snapshot of one loaded model. It is compared and hashed by identity."""
 
     planned_bytes: Mapping[str, int]  # by device
-    held_bytes: Mapping[str, int]  # less than planned while its device cache is empty
+    held_bytes: Mapping[
+        str, int
+    ]  # less than planned while its device cache is empty, and by a projector that may not be loaded
     workers: tuple[str, ...]  # the plain ones, each of which serves one model at a time
     is_busy: bool
     last_used: float
@@ -20,7 +22,9 @@ class Resident:
 def resident(plan: Plan, is_emptied: bool, is_busy: bool, last_used: float) -> Resident:
     """Returns the snapshot of a model that was loaded by this plan."""
     planned_bytes = {each.name: each.used_bytes for each in plan.devices}
-    held_bytes = {each.name: each.weights_bytes for each in plan.devices} if is_emptied else planned_bytes
+    held_bytes = {
+        each.name: each.weights_bytes if is_emptied else each.used_bytes - each.projector_bytes for each in plan.devices
+    }
     return Resident(planned_bytes, held_bytes, plan.recipe.options.params.rpc, is_busy, last_used)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from llmrun.engine.protocol import Command, Detokenize, Drawn, Embed, Finish, Generate, Pooled, Step
 from llmrun.runtime.lifecycle.messages import Render, Sink
 from llmrun.runtime.model_spec import ModelSpec
+from llmrun.types.images import ImagePrompt
 
 CANCELLED = Finish("cancelled", 0, 0.0, 0.0)
 
@@ -59,7 +60,7 @@ class RequestState(NamedTuple):
         if isinstance(command, Embed):
             return not all(isinstance(text, str) for text in command.texts)
         if isinstance(command, Generate):
-            return self.has_begun or not isinstance(command.prompt, str) or bool(command.sampling.logit_bias)
+            return self.has_begun or isinstance(command.prompt, tuple) or bool(command.sampling.logit_bias)
         return isinstance(command, Detokenize)
 
     @property
@@ -68,6 +69,8 @@ class RequestState(NamedTuple):
         if not isinstance(self.command, Generate):
             return 0
         prompt = self.command.prompt
+        if isinstance(prompt, ImagePrompt):
+            prompt = prompt.text
         guess = len(prompt.encode()) // _BYTES_PER_TOKEN if isinstance(prompt, str) else len(prompt)
         drawn = max((choice.length for choice in self.choices if choice is not None), default=0)
         reply_tokens = self.command.sampling.max_tokens or drawn + _UNLIMITED_REPLY_TOKENS

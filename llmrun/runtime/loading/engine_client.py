@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 
 from llmrun.cluster.client import sessions
-from llmrun.engine.protocol import Command, Event, Load, Quit, Ready, Unsaved
+from llmrun.engine.protocol import Command, Event, Load, NeedPixels, Quit, Ready, Unsaved
 from llmrun.errors import EngineError, Error, KilledError, OutOfMemoryError
 from llmrun.runtime.loading.load_progress import LoadProgress
+from llmrun.runtime.loading.pixel_sender import PixelSender
 from llmrun.system.child_process import Child
 from llmrun.types.workers import WeightsSent
 
@@ -26,6 +27,7 @@ class EngineClient:
         self._child = Child("llmrun.engine")
         self._child.send(load)
         self._messages = self._child.messages()
+        self._pixels = PixelSender(self._child.send)
         self._has_unsaved = False
         self._deadline = threading.Timer(_MOST_QUIT_S, self._child.kill)
         self._deadline.daemon = True
@@ -45,15 +47,18 @@ class EngineClient:
 
     def events(self) -> Iterator[list[tuple[int, Event]]]:
         """Yields the engine's events until the process ends, and then raises why it did."""
-        while isinstance(message := next(self._messages, None), list | Unsaved):
+        while isinstance(message := next(self._messages, None), list | Unsaved | NeedPixels):
             if isinstance(message, Unsaved):
                 self._has_unsaved = message.is_likely
+            elif isinstance(message, NeedPixels):
+                self._pixels.answer(message)
             else:
                 yield message
         raise self._cause_of_end(message)
 
     def send(self, id: int, command: Command) -> None:
         """Queues a command without blocking."""
+        self._pixels.note(id, command)
         self._child.send((id, command))
 
     def end(self) -> None:

@@ -35,6 +35,7 @@ def plan_load(
             options = CpuSettings.of(given_plan.recipe.options).applied_to(options)
         draft, head = spec.drafter
         job = PlanJob(spec.header, options, availability.present, draft, sequences=most_sequences, head=head)
+        job = replace(job, projector=spec.vision.projector)
         is_wanted = history.uses_found_drafter and (not given_plan or given_plan.drafter)
         if job.has_found_drafter and not is_wanted:
             job = job.without_drafter()

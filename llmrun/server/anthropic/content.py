@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from llmrun.chat.messages import text_of
+from llmrun.chat.messages import parts_of, text_of
 from llmrun.server.chat_fields import known_parts
 from llmrun.server.http import Json
 from llmrun.server.ignored_fields import note_ignored
@@ -32,29 +32,41 @@ def chat_messages(name: str, role: str, content: str | list[Json], is_newest: bo
                 calls.append({"id": call.get("id"), "function": {"name": call.get("name"), "arguments": arguments}})
             case "thinking" | "redacted_thinking":
                 thinking = _fields(block, "thinking").get("thinking", "")
-                reasoning.append(text_of(f"The thinking in {name}", thinking, is_newest=False))
+                reasoning.append(text_of(f"The thinking in {name}", thinking))
             case str(kind) if kind.endswith(("_tool_use", "_tool_result")):  # an earlier use of Anthropic's tools
                 note_ignored(f"messages[].content[{kind}]")
             case _:
                 parts.append(block)
     if parts or not has_results:
-        text = text_of_blocks(f"{name}.content", parts, _BLOCKS, is_newest)
-        yield {"role": role, "content": text, "reasoning_content": "".join(reasoning), "tool_calls": calls}
+        own = _content(f"{name}.content", parts, _BLOCKS, is_newest)
+        yield {"role": role, "content": own, "reasoning_content": "".join(reasoning), "tool_calls": calls}
 
 
-def text_of_blocks(name: str, content: object, where: str, is_newest: bool) -> str:
+def text_of_blocks(name: str, content: object, where: str) -> str:
     """Returns a text, or the text of blocks, which may be documents of plain text and search results."""
-    if isinstance(content, list):
-        content = known_parts([part for block in content for part in _parts(block)], where)
-    return text_of(name, content, is_newest=is_newest)
+    return text_of(name, _plain_parts(content, where))
+
+
+def _content(name: str, content: object, where: str, is_newest: bool, lead: str = "") -> str | list[object]:
+    """Returns a chat message's content, which starts with `lead`. It is one text unless it has images."""
+    parts = parts_of(name, _plain_parts(content, where), is_newest=is_newest)
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return lead + "\n".join(texts)
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in (lead, *parts) if part]
+
+
+def _plain_parts(content: object, where: str) -> object:
+    if not isinstance(content, list):
+        return content
+    return known_parts([part for block in content for part in _parts(block)], where)
 
 
 def _tool_message(name: str, block: Json, is_newest: bool) -> Json:
     result = _fields(block, "tool_use_id", "content", "is_error")
-    text = text_of_blocks(f"A tool_result in {name}", result.get("content") or "", f"{_BLOCKS}.content[]", is_newest)
-    if result.get("is_error"):
-        text = f"Error: {text}"
-    return {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": text}
+    lead = "Error: " if result.get("is_error") else ""
+    content = _content(f"A tool_result in {name}", result.get("content") or "", f"{_BLOCKS}.content[]", is_newest, lead)
+    return {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": content}
 
 
 def _parts(block: object) -> list[Any]:

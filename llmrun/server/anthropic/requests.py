@@ -71,7 +71,7 @@ class MessagesRequest(ReasoningFields, extra="allow"):
 
     def conversation(self) -> list[Json]:
         """Returns the system prompt and the messages as chat messages."""
-        system = text_of_blocks("system", self.system or "", "system[]", is_newest=False)
+        system = text_of_blocks("system", self.system or "", "system[]")
         system = _BILLING_LINE.sub("", system)
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         for index, message in enumerate(self.messages):

@@ -114,7 +114,7 @@ def _props_of(model: Model) -> Json:
         "chat_template": info.chat_template,
         "bos_token": spec.header.special_tokens.get("bos_token", ""),
         "eos_token": spec.header.special_tokens.get("eos_token", ""),
-        "modalities": {"vision": False, "video": False, "audio": False},
+        "modalities": {"vision": "vision" in info.capabilities, "video": False, "audio": False},
         "capabilities": list(info.capabilities),
         "endpoint_slots": True,
         "endpoint_metrics": True,

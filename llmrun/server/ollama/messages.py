@@ -32,9 +32,10 @@ def context_of(messages: Sequence[Json]) -> list[int]:
     """Returns the `context` with which a client of /api/generate continues this conversation.
 
     Ollama's holds the prompt's tokens, and clients only hand it back. This one holds the messages' text, so that the
-    next prompt is the template's own for the whole conversation.
+    next prompt is the template's own for the whole conversation. Like Ollama's, it has no images.
     """
-    data = json.dumps(messages, ensure_ascii=False, separators=(",", ":")).encode()
+    texts = [each | {"content": _without_images(each["content"])} for each in messages]
+    data = json.dumps(texts, ensure_ascii=False, separators=(",", ":")).encode()
     data += b" " * (-len(data) % _BYTES_PER_NUMBER)
     return [int.from_bytes(data[at : at + _BYTES_PER_NUMBER]) for at in range(0, len(data), _BYTES_PER_NUMBER)]
 
@@ -50,15 +51,20 @@ def messages_in(context: Sequence[int]) -> list[Json]:
         ) from None
 
 
+def _without_images(content: Any) -> Any:
+    return content[-1]["text"] if isinstance(content, list) else content
+
+
 def _chat_message(message: Json) -> Json:
-    """Returns a message in OpenAI's form. Its images become one empty part, for the Python API to refuse or mark."""
+    """Returns a message in OpenAI's form. Its images become parts before its text."""
     result = {_RENAMED_KEYS.get(key, key): value for key, value in message.items() if key != "images"}
     if isinstance(role := result.get("role"), str):
         result["role"] = role.lower()
     if not result.get("content"):
         result["content"] = ""
     if message.get("images"):
-        result["content"] = [{"type": "image"}, {"type": "text", "text": result["content"]}]
+        images = [{"type": "image", "data": each} for each in checks.items("images", message["images"])]
+        result["content"] = [*images, {"type": "text", "text": result["content"]}]
     return result
 
 

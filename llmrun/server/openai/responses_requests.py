@@ -152,7 +152,7 @@ def _add_item(messages: list[Json], name: str, item: Json) -> None:
         case "message":
             content = known_parts(item.get("content"), "input[].content[]")
             if item.get("role") == "assistant":
-                _add_text(messages, "content", text_of(f"{name}.content", content or "", is_newest=False))
+                _add_text(messages, "content", text_of(f"{name}.content", content or ""))
             else:
                 messages.append({"role": item.get("role"), "content": content})
         case "reasoning":
@@ -191,4 +191,4 @@ def _reasoning_text(name: str, item: Json) -> str:
     parts = item.get("content") or item.get("summary") or []
     if isinstance(parts, list):
         parts = [each | {"type": "text"} for each in parts if isinstance(each, dict)]
-    return text_of(f"{name}.content", known_parts(parts, "input[].content[]"), is_newest=False)
+    return text_of(f"{name}.content", known_parts(parts, "input[].content[]"))

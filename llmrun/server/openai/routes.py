@@ -124,4 +124,8 @@ def _model_card(name: str, info: Info | None, created_at: int) -> Json:
         # Each client has its own name for the context.
         card |= dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), info.context)
         card["meta"] = {"n_ctx": info.context, "n_ctx_train": info.trained_context}
+        # The first is where llama-server's and OpenRouter's clients look, and the second where Anthropic's do.
+        sees = "vision" in info.capabilities
+        card["architecture"] = {"input_modalities": ["text", "image"] if sees else ["text"]}
+        card["capabilities"] = {"image_input": {"supported": sees}}
     return card

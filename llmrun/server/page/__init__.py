@@ -1,7 +1,7 @@
 """This package serves the web page, as plain files that need no build. They hold no secret, and so need no key.
 
-`main.js` starts the page. It uses `chat.js` and `markdown.js` for the conversation, and `cluster.js` for the picture of
-the model. They reach the server only through `api.js`, by the same routes as any other client.
+`main.js` starts the page. It uses `chat.js`, `images.js` and `markdown.js` for the conversation, and `cluster.js` for
+the picture of the model. They reach the server only through `api.js`, by the same routes as any other client.
 """
 
 from pathlib import Path
@@ -13,7 +13,9 @@ from llmrun.server.routing import Router
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     # The second line of defence for a model's text: nothing inline runs, and nothing is fetched from elsewhere.
-    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }

@@ -2,6 +2,7 @@
 
 import { call, events } from "./api.js";
 import { byId, element } from "./dom.js";
+import { picture, returnImages, startImages, takeImages } from "./images.js";
 import { markdown } from "./markdown.js";
 
 const STORAGE_KEY = "chat-v1";
@@ -14,6 +15,7 @@ let running = null; // the AbortController of the reply in progress
 
 /** Draws the stored conversation, and wires the composer's keys and buttons. */
 export function startChat() {
+  startImages();
   for (const message of messages) draw(addBubble(message.role), message);
   byId("composer").onsubmit = (event) => {
     event.preventDefault();
@@ -38,10 +40,13 @@ export function startChat() {
   };
 }
 
-/** Sends the composer's text. If no reply comes at all, the text goes back there, to be sent again. */
+/** Sends the composer's text and images. If no reply comes at all, they go back there, to be sent again. */
 async function send() {
-  const question = { role: "user", content: byId("prompt").value };
-  if (!question.content.trim()) return;
+  const images = await takeImages();
+  const text = byId("prompt").value;
+  if (!text.trim() && !images.length) return;
+  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const question = { role: "user", content: images.length ? parts : text };
   byId("prompt").value = "";
   log.querySelector(".unanswered")?.remove();
 
@@ -63,7 +68,8 @@ async function send() {
   } else {
     questionBubble.remove();
     replyBubble.classList.add("unanswered");
-    byId("prompt").value ||= question.content;
+    byId("prompt").value ||= text;
+    returnImages(images);
   }
 }
 
@@ -127,9 +133,14 @@ function addBubble(role) {
 function draw(bubble, { role, content, reasoning_content }, ...after) {
   const isFollowing = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_MARGIN_PX;
   const reasoning = reasoning_content ? [element("aside", { ariaLabel: "Reasoning" }, reasoning_content)] : [];
-  const text = element("div", {}, role === "user" ? content : markdown(content));
+  const text = element("div", {}, role === "user" ? questionNodes(content) : markdown(content));
   bubble.replaceChildren(...reasoning, text, ...after);
   if (isFollowing) log.scrollTop = log.scrollHeight;
+}
+
+function questionNodes(content) {
+  if (typeof content === "string") return content;
+  return content.map((part) => (part.image_url ? picture(part.image_url.url) : part.text));
 }
 
 function setRunning(controller) {

@@ -1,0 +1,95 @@
+// Holds the images for the next message, which the user has pasted, dropped or picked.
+
+import { byId, element, setText } from "./dom.js";
+
+// Each turn sends all images again, and the tab stores them. So a large file is scaled to what models take at most.
+const LARGE_BYTES = 2 ** 20;
+const KEPT_PIXELS = 2 ** 22;
+const JPEG_QUALITY = 0.92;
+
+let attached = []; // data: URLs
+let reading = Promise.resolve(); // of the files that are not among those yet
+
+/** Wires pasting, dropping and the button. */
+export function startImages() {
+  byId("attach").onclick = () => byId("files").click();
+  byId("files").onchange = ({ target }) => {
+    addFiles(target.files);
+    target.value = "";
+  };
+  addEventListener("paste", (event) => {
+    // Text that is copied from an office program comes with a picture of itself.
+    const { files, types } = event.clipboardData;
+    if (!files.length || types.includes("text/rtf")) return;
+    event.preventDefault();
+    addFiles(files);
+  });
+  for (const type of ["dragover", "drop"]) {
+    addEventListener(type, (event) => {
+      if (!event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault(); // or the browser would leave the page for the file
+      if (type === "drop") addFiles(event.dataTransfer.files);
+    });
+  }
+}
+
+/** Returns the attached images, once all have been read, and leaves none attached. */
+export async function takeImages() {
+  await reading;
+  const taken = attached;
+  setAttached([]);
+  return taken;
+}
+
+/** Attaches images again whose message got no reply. */
+export function returnImages(urls) {
+  setAttached([...urls, ...attached]);
+}
+
+export function picture(url) {
+  return element("img", { src: url, alt: "An attached image" });
+}
+
+function addFiles(files) {
+  setText(byId("attach-error"), "");
+  for (const file of [...files]) {
+    reading = reading.then(async () => {
+      try {
+        const url = await dataUrl(await scaledDown(file));
+        setAttached([...attached, url]);
+      } catch {
+        setText(byId("attach-error"), `${file.name} is not an image that this browser reads. Use JPEG, PNG or WebP.`);
+      }
+    });
+  }
+}
+
+/** Returns the file, or a JPEG of it if it is large. It throws if the file is no image. */
+async function scaledDown(file) {
+  const bitmap = await createImageBitmap(file);
+  if (file.size <= LARGE_BYTES) return file;
+  const scale = Math.min(1, Math.sqrt(KEPT_PIXELS / (bitmap.width * bitmap.height)));
+  const canvas = new OffscreenCanvas(Math.ceil(bitmap.width * scale), Math.ceil(bitmap.height * scale));
+  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
+  pen.fillRect(0, 0, canvas.width, canvas.height);
+  pen.drawImage(bitmap, 0, 0, canvas.width, canvas.height);
+  return canvas.convertToBlob({ type: "image/jpeg", quality: JPEG_QUALITY });
+}
+
+function dataUrl(blob) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = reject;
+    reader.readAsDataURL(blob);
+  });
+}
+
+function setAttached(urls) {
+  attached = urls;
+  const buttons = urls.map((url, index) => {
+    const onclick = () => setAttached(attached.toSpliced(index, 1));
+    return element("button", { type: "button", title: "Remove", ariaLabel: "Remove this image", onclick }, picture(url));
+  });
+  byId("attached").replaceChildren(...buttons);
+}
