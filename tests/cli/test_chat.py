@@ -8,7 +8,7 @@ import pytest
 from llmrun.cli.main import commands
 from llmrun.runtime import api
 from llmrun.store.library import Library
-from tests.support import tiny
+from tests.support import tiny, tiny_vision
 from tests.support.processes import LLMRUN, run_cli
 
 FRANCE = "What is the capital of France?"
@@ -187,3 +187,31 @@ def test_reasoning_goes_to_standard_error(tiny_path, tmp_path):
     only_x = 'logit_bias={"120": 99}'
     result = run_cli("chat", tiny_path, "--chat-template-file", template, "-p", "Hi", "-n", 5, "--set", only_x)
     assert result.stdout == "\n" and "xxxxx" in result.stderr
+
+
+@pytest.mark.slow
+def test_images_go_with_the_next_message_and_into_a_saved_chat(terminal, tmp_path):
+    def prompt_tokens(printed):
+        return int(re.search(r"of (\d+) prompt tokens", printed)[1])
+
+    photo = tmp_path / "my photo.png"
+    tiny_vision.picture(1).save(photo)
+    chat = terminal(tiny_vision.write("gemma3", tmp_path), "--image", photo, "-n", 1, "-c", 1024, "--local")
+    assert "will have 2 image(s)" in chat.enter(f"/image {tmp_path}/my\\ photo.png")
+    assert "not an image" in chat.enter(f"/image {__file__}")
+    first = prompt_tokens(chat.enter("Hi"))
+    assert first > 2 * tiny_vision.GEMMA3_TOKENS
+    chat.enter(f"/save {tmp_path / 'chat.json'}")
+    chat.enter(f"/image '{photo}'")
+    chat.enter("/image none")
+    photo.unlink()
+    second = prompt_tokens(chat.enter("So"))
+    assert first < second < first + tiny_vision.GEMMA3_TOKENS
+    chat.enter(f"/load {tmp_path / 'chat.json'}")
+    assert prompt_tokens(chat.enter("So")) == second
+
+
+def test_an_image_for_a_model_without_vision_is_refused_before_the_load(tiny_path, tmp_path):
+    tiny_vision.picture(1).save(tmp_path / "a.png")
+    result = run_cli("chat", tiny_path, "--image", tmp_path / "a.png", "-p", "Hi")
+    assert result.returncode == 2 and "has no vision" in result.stderr and "Loading" not in result.stderr

@@ -7,7 +7,7 @@ from benchmarks.reference import reference_folder
 
 import llmrun
 from llmrun.planning.device_list import local_devices
-from tests.support import tiny, tiny_heads
+from tests.support import tiny, tiny_heads, tiny_vision
 from tests.support.plans import assert_as_planned
 from tests.support.processes import running_worker
 from tests.support.replies import GREEDY, assert_same, rescorer
@@ -173,3 +173,13 @@ def test_a_head_drafts_on_the_gpu_and_on_a_gpu_worker_and_changes_no_reply(gpu, 
                     assert reply.timings.draft_tokens_accepted > 15
                     assert_same(reply, plain.complete(prompt, **options), rescorer(plain, prompt, **options))
                 assert plan.draft_device == (worker.address if placement else gpu) and not model.status()["recoveries"]
+
+
+@pytest.mark.parametrize("kind", tiny_vision.KINDS)
+def test_images_are_encoded_on_the_gpu_beside_a_stream_as_on_the_cpu(gpu, tmp_path, kind):
+    path = tiny_vision.write(kind, tmp_path)
+    asked = {"images": [tiny_vision.picture(1)], **tiny_vision.SETTINGS, "max_tokens": 1}
+    with llmrun.load(path, **tiny_vision.EXACT) as model, llmrun.load(path, devices=[], **tiny_vision.EXACT) as on_cpu:
+        assert (model.load().projector_device, on_cpu.load().projector_device) == (gpu, "CPU")
+        with model.stream("Hi", max_tokens=1000, ignore_eos=True):
+            tiny_vision.assert_equal_replies(model.chat("Hi", **asked), on_cpu.chat("Hi", **asked), tolerance=0.05)

@@ -1,13 +1,18 @@
 """The web page, in Chromium."""
 
+import base64
 import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 from benchmarks.machines import machine
+from benchmarks.pictures import png
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support import tiny_vision
 from tests.support.processes import running_server
 
 CHROMIUM = os.environ.get("LLMRUN_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
@@ -130,3 +135,44 @@ def test_the_cluster_its_controls_and_a_failover(visit, tiny_path, own_home):
         expect(page.locator("#events")).to_contain_text("Failover")
         expect(page.locator("#blocks div")).to_have_text(["CPU 0–5"])
         expect(page.locator("#devices .away")).to_contain_text("attic")
+
+
+SEND_FILE = """([kind, data]) => {
+    const files = new DataTransfer();
+    const bytes = Uint8Array.from(atob(data), (each) => each.charCodeAt(0));
+    files.items.add(new File([bytes], "a.png", {type: "image/png"}));
+    const init = {clipboardData: files, dataTransfer: files, bubbles: true, cancelable: true};
+    document.activeElement.dispatchEvent(kind === "paste" ? new ClipboardEvent(kind, init) : new DragEvent(kind, init));
+}"""
+
+
+def test_images_are_picked_pasted_and_dropped_and_come_back_if_they_are_refused(visit, tiny_server, tmp_path):
+    noise = png(Image.fromarray(np.random.default_rng(0).integers(0, 256, (700, 900, 3), np.uint8)))
+    small = base64.b64encode(png(tiny_vision.picture(1))).decode()
+    with running_server(tiny_vision.write("gemma3", tmp_path), "-c", 512, "--local") as server:
+        page = visit(server.url)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Image").click()
+        files = {"large.png": noise, "notes.png": b"text"}
+        chooser.value.set_files([{"name": x, "mimeType": "image/png", "buffer": data} for x, data in files.items()])
+        expect(page.locator("#attach-error")).to_contain_text("notes.png is not an image")
+        for kind in ("paste", "drop", "drop"):
+            page.evaluate(SEND_FILE, [kind, small])
+        expect(page.locator("#attached img")).to_have_count(4)
+        page.get_by_role("button", name="Remove this image").last.click()
+        page.get_by_text("Settings").click()
+        page.locator("#max_tokens").fill("20")
+        page.locator("#prompt").fill("Hi")
+        page.keyboard.press("Enter")
+        expect(page.locator("article footer")).to_contain_text("0 of 302 prompt tokens")  # 94 for each image
+        expect(page.locator("#send")).to_have_text("Send")
+        page.reload()
+        expect(page.locator("#attached img")).to_have_count(0)
+        expect(page.locator("article.user img")).to_have_count(3)
+        expect(page.locator("article.user img").first).to_have_js_property("naturalWidth", 900)
+
+    page = visit(tiny_server.url)
+    page.evaluate(SEND_FILE, ["paste", small])
+    page.keyboard.press("Enter")
+    expect(page.locator("article .error")).to_contain_text("no vision")
+    expect(page.locator("#attached img")).to_have_count(1)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import safetensors_model, tiny, tiny_heads
+from tests.support import safetensors_model, tiny, tiny_heads, tiny_vision
 from tests.support.hub import SocksProxy, running, running_hub
 from tests.support.processes import run_cli
 from tests.support.sockets import closed_port
@@ -47,7 +47,7 @@ def test_pull_takes_all_shards_of_a_sensible_quant_and_then_needs_no_network(hub
     folder = tmp_path / "shards"
     folder.mkdir()
     tiny.write("llama", folder / "t-Q4_K_M.gguf", shards=3)
-    hub.repos["me/split"] = {"t-Q2_K.gguf": b"2", "t-F16.gguf": b"16", "mmproj-Q4_K_M.gguf": b"m"}
+    hub.repos["me/split"] = {"t-Q2_K.gguf": b"2", "t-F16.gguf": b"16"}
     publish(hub, "me/split", folder, "Q4_K_M/")
 
     assert "100%" in cli("pull", "me/split").stderr
@@ -179,4 +179,18 @@ def test_pull_fetches_a_head_with_its_model_or_later_and_rm_removes_it(hub, cli,
     cli("pull", "me/headed")
     assert (snapshot / head.name).exists()
     cli("rm", "me/headed", online=False)
+    assert stored_bytes(tmp_path / "hf") == 0
+
+
+def test_a_projector_is_planned_pulled_and_removed_with_its_model(hub, cli, tmp_path):
+    publish(hub, "me/sees", tiny_vision.write("gemma3", tmp_path / "sees").parent)
+    assert "with the projector mmproj-F32.gguf" in cli("plan", "me/sees", "--local").stdout
+    cli("chat", "me/sees", "--no-mmproj", "-p", "hi", "-n", 1, "--local")
+    assert not list((tmp_path / "hf").rglob("mmproj*"))
+
+    cli("pull", "me/sees")
+    tiny_vision.picture(1).save(tmp_path / "a.png")
+    cli("chat", "me/sees", "--image", tmp_path / "a.png", "-p", "hi", "-n", 1, "--local", online=False)
+    assert [line.split()[0] for line in cli("ls").stdout.splitlines()[1:]] == ["me/sees:F32"]
+    cli("rm", "me/sees")
     assert stored_bytes(tmp_path / "hf") == 0

@@ -57,7 +57,10 @@ class Engine:
         head=False,
         snapshots=0,
         disk_bytes=0,
+        vision=None,
     ):
+        self.vision = vision
+        self._image_cells = {}  # what the runner should hold for each key
         self.capacity = capacity
         self.copy_s = 0  # of any state; a token takes 10 ms to compute
         checkpoints = recurrent or window
@@ -107,27 +110,50 @@ class Engine:
             self._record, itertools.count(step_s, step_s).__next__
         )  # slow steps hold nothing back
         self.loop = EngineCore(
-            runner, self.scheduler, speculation, self.pipeline, self.offload, output_buffer, PrefillBudget(), self.saver
+            runner,
+            self.scheduler,
+            speculation,
+            self.pipeline,
+            self.offload,
+            output_buffer,
+            PrefillBudget(),
+            self.saver,
+            vision and vision.encoder,
         )
+        if vision:  # the parent's answer would end a wait for it
+            next_job = vision.encoder.next_job
+            vision.encoder.next_job = lambda running: (next_job(running), vision.needs and self.loop.wake())[0]
         self.control = Controls(self.loop, devices=(), free_bytes=len).carry_out
 
     def _record(self, events):
         for id, event in events:
             self.events[id].append(event)
 
-    def request(self, id, prompt, **options):
+    def request(self, id, prompt, images=None, **options):
         command = Generate("", SamplingParams(ignore_eos=True).updated(options), seed=id)
-        return Request(id, 0, command, prompt, VOCABULARY, self.capacity)
+        return Request(id, 0, command, prompt, VOCABULARY, self.capacity, images=images)
 
     def submit(self, id, prompt, **options):
         self.loop.submit([self.request(id, prompt, **options)])
 
+    def submit_images(self, id, parts, **options):
+        """Returns what the prompt's cells should hold."""
+        tokens, images, cells = self.vision.tokenize(id, parts, None if options.get("cache_prompt", True) else id)
+        request = self.request(id, tokens, images, **options)
+        self._image_cells |= zip(request.keys, cells, strict=True)
+        self.loop.submit([request])
+        return cells
+
     def step(self):
+        if self.vision:
+            self.vision.send_pixels()
         self.loop.take_messages()
         if self.loop.has_work:
             self.loop.step()
         if self.runner.is_open:
-            assert [[key & _TOKEN_BITS for key in slot.keys] for slot in self.cache.pool.slots] == self.runner.tokens
+            slots = self.cache.pool.slots
+            cells = [[self._image_cells.get(key, key & _TOKEN_BITS) for key in slot.keys] for slot in slots]
+            assert cells == self.runner.tokens
             assert self.cache.pool.used == self.runner.used
         rollbacks = self.cache._rollbacks.values() if self.loop._in_flight else ()
         assert set(self.cache.pool.running) == {*self.scheduler.running.values(), *rollbacks}

@@ -129,8 +129,9 @@ class FakeRunner:
         self._snapshot_starts = self._last_starts.copy() if has_snapshots else {}
         self._undone -= self._last_starts.keys()
         for span in spans:
-            assert span.inputs and span.start == len(self.cells[span.sequence])
-            self.cells[span.sequence] += [(next(self._numbers), token) for token in span.inputs]
+            assert len(span.inputs) and span.start == len(self.cells[span.sequence])
+            tokens = span.inputs[:, 0].tolist() if isinstance(span.inputs, np.ndarray) else span.inputs
+            self.cells[span.sequence] += [(next(self._numbers), token) for token in tokens]
         assert self.used <= self.capacity
         if self.on_step:
             self.on_step(sum(len(span.inputs) for span in spans))
@@ -140,13 +141,13 @@ class FakeRunner:
         return FakeHandle(self, output if self.delay else output._replace(logits=self._lent))
 
     def _output(self, spans):
-        """A hidden row has just its token."""
+        """A hidden row has just its token, which for a row of an image is 0."""
         rows = []
         for span in spans:
             tokens = [token for _, token in self.cells[span.sequence]]
             for end in range(len(tokens) - span.outputs, len(tokens)):
                 rows.append(self.logits(tokens[: end + 1]))
-        hidden = {span.sequence: np.array(span.inputs, np.float32)[:, None] for span in spans}
+        hidden = {span.sequence: _hidden_rows(span) for span in spans}
         may_cut = self.top_logits and all(span.top_logits_suffice for span in spans if span.outputs)
         cuts = [self._cut(row) for row in rows] if may_cut else ()
         return StepOutput(np.array(rows), hidden, cuts=cuts, timing=self.timing_of(spans))
@@ -234,6 +235,11 @@ class FakeHead(FakeRunner):
         output = super().submit(spans).result()
         output = output._replace(hidden={sequence: rows[-1:] for sequence, rows in output.hidden.items()})
         return SimpleNamespace(borrow=lambda: output)
+
+
+def _hidden_rows(span):
+    is_image = isinstance(span.inputs, np.ndarray)
+    return np.zeros(span.inputs.shape, np.float32) if is_image else np.array(span.inputs, np.float32)[:, None]
 
 
 def _digest(tokens):
