@@ -12,6 +12,7 @@ import pytest
 from reference import PATH, reference
 
 from llmrun.cli.main import commands
+from tests.support import tiny_vision
 from tests.support.processes import running_server
 
 ROOT = Path(__file__).parent.parent
@@ -64,6 +65,7 @@ def small_models(own_home, tmp_path, monkeypatch, model_path, tiny_path, embedde
         "smollm2:135m": model_path,
         "smollm2:360m": tiny_path,
         "smollm2:1.7b": tiny_path,
+        "smolvlm:256m": tiny_vision.write("gemma3", tmp_path / "sees"),
         "all-minilm": embedder_path,
         "ms-marco-minilm": reranker_path,
     }
@@ -74,6 +76,7 @@ def small_models(own_home, tmp_path, monkeypatch, model_path, tiny_path, embedde
     for name in ("big.gguf", "small.gguf"):
         (tmp_path / name).symlink_to(tiny_path)
     (tmp_path / "notes.txt").write_text("Some notes.")
+    tiny_vision.picture(1).save(tmp_path / "photo.jpg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("LLMRUN_MAX_TOKENS", "8")

@@ -18,7 +18,7 @@ _GEMMA3_MERGE = 4  # its files don't state it
 _WITHOUT_WIDTH = ("mlp", "ldp", "ldpv2", "resampler", "adapter")
 # The start of the architectures that a type is made for. Other families have models of the same widths.
 _FAMILIES = {
-    **dict.fromkeys(("qwen2vl_merger", "qwen2.5vl_merger"), ("qwen2vl",)),
+    **dict.fromkeys(("qwen2vl_merger", "qwen2.5vl_merger"), ("qwen2vl", "llama")),
     "qwen3vl_merger": ("qwen3vl", "qwen35", "qwen4"),
     "gemma3": ("gemma3",),
     **dict.fromkeys(("gemma4v", "gemma4uv"), ("gemma4",)),

@@ -20,13 +20,13 @@ _MESSAGE = {"role": "user", "content": "Some words for a message. " * 4}
 
 # Each has a route, and a function that makes the body.
 _REFUSED: dict[str, tuple[str, Callable[[], Body]]] = {
-    "A body of 33 MiB": (_COMPLETE, lambda: {"prompt": "a" * 33 * MIB}),
-    "A prompt of 30 MiB": (_COMPLETE, lambda: {"prompt": "word " * 6 * MIB}),
+    "A body of 65 MiB": (_COMPLETE, lambda: {"prompt": "a" * 65 * MIB}),
+    "A prompt of 60 MiB": (_COMPLETE, lambda: {"prompt": "word " * 12 * MIB}),
     "2 million token ids": (_COMPLETE, lambda: {"prompt": [1] * 2_000_000}),
     "8 million empty lists": (_COMPLETE, lambda: {"prompt": "a", "metadata": [[]] * 8_000_000}),
     "100,000 messages": ("/v1/chat/completions", lambda: {"messages": [_MESSAGE] * 100_000}),
     "A million stop strings": (_COMPLETE, lambda: {"prompt": "a", "stop": ["a"] * 10**6}),
-    "A schema of 30 MiB": (_COMPLETE, lambda: {"prompt": "a", "json_schema": {"enum": ["a" * 30] * 900_000}}),
+    "A schema of 60 MiB": (_COMPLETE, lambda: {"prompt": "a", "json_schema": {"enum": ["a" * 30] * 1_800_000}}),
 }
 # These functions take a factor for the body's size.
 _ANSWERED: dict[str, tuple[str, Callable[[int], Body]]] = {

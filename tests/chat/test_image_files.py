@@ -54,6 +54,7 @@ SAME_PICTURE = {
     "a JPEG with EXIF rotation": lambda: turned("JPEG"),
     "a WebP with EXIF rotation": lambda: turned("WEBP"),
     "a Pillow image with EXIF rotation": lambda: Image.open(io.BytesIO(turned("JPEG"))),
+    "a PNG with faulty EXIF data": lambda: saved(UPRIGHT, "PNG", exif=b"Exif\0\0faulty"),
     "a JPEG in CMYK": lambda: saved(UPRIGHT.convert("CMYK"), "JPEG", quality=95),
     "a progressive JPEG": lambda: saved(UPRIGHT, "JPEG", progressive=True, quality=95),
     "a phone's JPEG with a second picture": lambda: saved(UPRIGHT, "MPO", save_all=True, append_images=[UPRIGHT]),

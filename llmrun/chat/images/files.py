@@ -3,6 +3,7 @@
 A client sends every image of a conversation again with each turn, so a file that has been seen is only hashed.
 """
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -68,14 +69,16 @@ class ImageFile:
         """Returns the name of its content, once all of it has been found sound."""
         image = _seen.get(self.sha256)
         if not image:
-            image, _ = _decoded(self)
+            with _decoding:
+                image, _ = _decoded(self)
             if len(_seen) >= _SEEN_FILES:
                 _seen.clear()
             _seen[self.sha256] = image
         return image
 
     def pixels(self) -> bytes:
-        _, pixels = _decoded(self)
+        with _decoding:
+            _, pixels = _decoded(self)
         return pixels
 
 
@@ -112,7 +115,7 @@ def _check_size(name: str, picture: PIL.Image.Image) -> None:
 
 @functools.lru_cache(_DECODED_IMAGES)
 def _decoded(file: ImageFile) -> tuple[Image, bytes]:
-    with _decoding, _opened(file) as picture:
+    with _opened(file) as picture:
         try:
             picture.draft(None, _kept_size(picture))  # a JPEG can be decoded at a fraction of its size
             plain = _plain(picture)
@@ -127,7 +130,9 @@ def _decoded(file: ImageFile) -> tuple[Image, bytes]:
 
 def _plain(picture: PIL.Image.Image) -> PIL.Image.Image:
     """Returns a picture's first frame as a viewer shows it on white, in RGB. It may change the picture."""
-    PIL.ImageOps.exif_transpose(picture, in_place=True)
+    picture.load()
+    with contextlib.suppress(Exception):  # faulty EXIF data spoils no pixel
+        PIL.ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode.startswith("I;16"):  # Pillow would clip its values to 255
         picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     mode = "RGBa" if picture.has_transparency_data else "RGB"  # colours that are multiplied by alpha scale rightly

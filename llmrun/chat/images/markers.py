@@ -79,7 +79,7 @@ class ConversationImages:
                 try:
                     check(part.file)
                 except ArgumentError as error:
-                    if number not in answered:
+                    if part.is_newest or number not in answered:
                         raise
                     _log.warning("An earlier image is left out of the prompt. %s", error)
                     del sound[number]

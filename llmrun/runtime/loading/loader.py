@@ -157,7 +157,7 @@ class Loader:
         local_gpus = [device for device in others if device.name.partition("/")[0] not in failed.recipe.workers]
         fullest = min(local_gpus, key=lambda device: device.budget_bytes - device.used_bytes, default=host)
         device = next((device for device in failed.devices if device.name == error.device), fullest)
-        self._caps[device.name] = int(device.used_bytes * error.share)
+        self._caps[device.name] = int((device.used_bytes - device.projector_bytes) * error.share)
         self._shortage = OutOfMemoryError(str(error), device.name)
 
     def _with_full_workers(self, error: ModelError | AbsentWorkerError) -> Error:
