@@ -207,8 +207,8 @@ class LoadOptions(RopeOptions, TemplateOptions):
         is_path=True,
     )
     mmproj: Path | Literal[False] | None = option(  # noqa: RUF009
-        Flag("--mmproj", metavar="FILE", help="The projector for images; by default the one beside the model."),
         Flag("--no-mmproj", dest="no_mmproj", type=bool, parse=operator.not_, help="Fetch and use no projector."),
+        Flag("--mmproj", metavar="FILE", help="The projector for images; by default the one beside the model."),
         check=_check_mmproj,
         group=Group.MODEL,
         is_path=True,

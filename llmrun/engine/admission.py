@@ -115,9 +115,9 @@ class Admission:
         self.has_running_changed = True
         request.start(len(slot.keys))
         if self._takes_checkpoints:
-            edge_before = request.images.edge_before if request.images else None
+            edge_after = request.images.edge_after if request.images else None
             checkpoints = Checkpoints(
-                self._cache, slot, request.prompt_length, len(request.keys), match.longest_seen, edge_before
+                self._cache, slot, request.prompt_length, len(request.keys), match.longest_seen, edge_after
             )
             checkpoints.take_if_due()
             self.checkpoints[request] = checkpoints

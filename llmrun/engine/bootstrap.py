@@ -71,7 +71,7 @@ def start(load: Load, emit: Callable[[object], None], on_failure: Callable[[Erro
     context_length = loaded.target.context.params.context
     max_length = min(context_length, trained_context_of(loaded.plan.recipe.options, load.header) or context_length)
 
-    projector = _projector_loader(loaded)
+    projector = _projector_loader(loaded, emit)
 
     def free_bytes_of(name: str) -> int:
         return free_bytes(find(name, loaded.devices))
@@ -98,13 +98,15 @@ def start(load: Load, emit: Callable[[object], None], on_failure: Callable[[Erro
     return engine_of(loop, inputs.prepare, ImageHandlers(inputs.count, encoder.add_pixels))
 
 
-def _projector_loader(loaded: Loaded) -> ProjectorLoader | None:
+def _projector_loader(loaded: Loaded, emit: Callable[[object], None]) -> ProjectorLoader | None:
     """A projector that the user has named is loaded at once, so that a wrong one is refused at once."""
     plan = loaded.plan
     if not (plan.recipe.projector and plan.projector_device):
         return None
     gpu = None if plan.projector_device == CPU else find(plan.projector_device, loaded.devices)
-    loader = ProjectorLoader(loaded.target.model, plan.recipe.projector, gpu, loaded.target.context.params)
+    target = loaded.target
+    threads = plan.recipe.projector_threads
+    loader = ProjectorLoader(target.model, plan.recipe.projector, gpu, threads, target.context.params, emit)
     if plan.recipe.options.mmproj:
         loader.get()
     return loader

@@ -103,25 +103,26 @@ class EngineCore(EngineLoop[Sequence[Request]]):
     def _encode(self, encoder: ImageEncoder, job: EncodeJob) -> None:
         """Encodes a chunk of an image. After each slice of that, steps get as much time as the slice took."""
         self._output_buffer.flush()
-        # While this is ahead, steps have their turn. One that overruns it is made up for in the next turns.
-        turn_ends_at = slice_started_at = time.perf_counter()
+        slice_started_at = time.perf_counter()
+        encoding_s = 0.0
+        owed_s = 0.0  # to the steps. It is negative after a step that overran its turn.
 
         def between_slices() -> bool:
-            nonlocal turn_ends_at, slice_started_at
-            overrun_s = max(0, slice_started_at - turn_ends_at)
+            nonlocal slice_started_at, encoding_s, owed_s
             now = time.perf_counter()
-            turn_ends_at = now + (now - slice_started_at) - overrun_s
+            encoding_s += now - slice_started_at
+            turn_ends_at = now + owed_s + (now - slice_started_at)
             self._step_until(turn_ends_at)
             slice_started_at = time.perf_counter()
-            return self._may_step and job.request.id in self._open_ids()
+            owed_s = min(0, turn_ends_at - slice_started_at)
+            return self._may_step and job.request_id in self._open_ids()
 
         try:
-            seconds = encoder.encode(job, between_slices)
+            if encoder.encode(job, between_slices) and self._saver:
+                encoding_s += time.perf_counter() - slice_started_at
+                self._saver.note_encoded(job.chunk.end - job.chunk.start, encoding_s)
         except ImageError as error:  # any other is a step's, and ends the engine as it does elsewhere
-            self._fail({job.request.id}, error.cause)
-            return
-        if self._saver and seconds:
-            self._saver.note_encoded(job.chunk.end - job.chunk.start, seconds)
+            self._fail({job.request_id}, error.cause)
 
     def _step_until(self, deadline: float) -> None:
         """Takes messages, and runs steps until that time or until none can run. It waits only for streams' steps."""

@@ -1,15 +1,14 @@
 """Turns a `Generate` command into its choices: it tokenises and checks the prompt, and compiles the grammar."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llmrun.engine.infill import InfillPrompts
-from llmrun.engine.output_buffer import Emit
-from llmrun.engine.protocol import SEES_NO_IMAGES, Accepted, Embed, Generate
+from llmrun.engine.protocol import SEES_NO_IMAGES, Accepted, Embed, Generate, Notice
 from llmrun.engine.request import Request
 from llmrun.engine.sample.grammar_compiler import GrammarCompiler
 from llmrun.engine.vision.inputs import ImageInputs
 from llmrun.engine.vision.prompt_images import PromptImages
-from llmrun.errors import ArgumentError, ContextOverflowError
+from llmrun.errors import ArgumentError, ContextOverflowError, Error
 from llmrun.native.vocabulary import Vocabulary
 from llmrun.types.images import ImagePrompt
 
@@ -17,7 +16,9 @@ from llmrun.types.images import ImagePrompt
 class GenerationInputs:
     """Prepares the work of `EngineCore`, on the input processor's threads."""
 
-    def __init__(self, vocabulary: Vocabulary, max_length: int, emit: Emit, images: ImageInputs | None) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, max_length: int, emit: Callable[[object], None], images: ImageInputs | None
+    ) -> None:
         self._images = images
         self._vocabulary = vocabulary
         self._max_length = max_length
@@ -59,11 +60,18 @@ class GenerationInputs:
         self._refuse_if_far_too_long(prompt)
         return self._vocabulary.prompt(prompt), None
 
-    def _tokenize_with_images(self, prompt: ImagePrompt, owner: int | None) -> tuple[list[int], PromptImages]:
-        if not self._images:
-            raise ArgumentError(SEES_NO_IMAGES)
+    def _tokenize_with_images(self, prompt: ImagePrompt, owner: int | None) -> tuple[list[int], PromptImages | None]:
+        """A conversation goes on without its old images if the projector can't be used, as it would with none."""
         self._refuse_if_far_too_long(prompt.text)
-        return self._images.tokenize(prompt, owner)
+        try:
+            if not self._images:
+                raise ArgumentError(SEES_NO_IMAGES)
+            return self._images.tokenize(prompt, owner)
+        except Error as error:
+            if prompt.placeholder is None:
+                raise
+            self._emit(Notice(f"Earlier images are left out of a prompt. {error}"))
+        return self._vocabulary.prompt(prompt.text_with(prompt.placeholder)), None
 
     def _refuse_if_far_too_long(self, text: str) -> None:
         start = self._vocabulary.enough_of(text, self._max_length)

@@ -179,6 +179,12 @@ class NeedPixels(NamedTuple):
     part: int  # the image's index among the prompt's parts
 
 
+class Notice(NamedTuple):
+    """Comes between lists of events, or before Ready, and is a warning for the user's log."""
+
+    text: str
+
+
 class Accepted(NamedTuple):
     """Says that a Generate has passed its checks, and is queued."""
 

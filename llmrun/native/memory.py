@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import os
-import sys
 from collections.abc import Callable, Mapping
 from typing import IO
 
@@ -12,6 +11,7 @@ from llmrun.native.context import Context
 from llmrun.native.copy_time import CopyTime
 from llmrun.native.devices import free_bytes
 from llmrun.native.library import llama
+from llmrun.system.ram import return_freed_memory
 from llmrun.types.devices import Device
 from llmrun.types.plans import DevicePlan
 
@@ -36,8 +36,7 @@ class CacheMemory:
                 context.close()
         for device in self._holders:  # a worker frees buffers in its own time, but before it answers this
             free_bytes(device)
-        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):  # glibc's alone
-            trim(0)
+        return_freed_memory()
 
     def take(self) -> None:
         """Opens the contexts again. If a device has no room, all stay closed and it raises ModelError."""

@@ -22,7 +22,12 @@ from llmrun.types.devices import Device
 from llmrun.types.images import Image
 
 _NODES_PER_SLICE = 16  # about half of one of the encoder's blocks
-_GEMMA4_LEAST_TOKENS = 70  # libmtmd refuses a most that is below its least
+# libmtmd scales a small image up to 70 tokens and then rounds up, which a ubatch below this size may not hold.
+_ROOMY_UBATCH = 128
+
+
+class EncodingError(Exception):
+    """Says that the encoder has failed, as for lack of memory. Its projector must not encode again."""
 
 
 class NativeChunk:
@@ -52,6 +57,7 @@ class NativeProjector:
         mtmd = _mtmd()
         self._name = projector.path.name
         self._width = model.input_width
+        self._vocabulary = model.vocabulary
         self._slices = _Slices()
         self._callback = llama.ggml_backend_sched_eval_callback(self._slices.on_node)
         params = mtmd.mtmd_context_params_default()
@@ -62,7 +68,7 @@ class NativeProjector:
         params.cb_eval = self._callback
         if projector.is_resizable and not projector.is_causal and projector.most_tokens > ubatch:
             params.image_max_tokens = ubatch
-            params.image_min_tokens = ubatch if ubatch < _GEMMA4_LEAST_TOKENS else -1
+            params.image_min_tokens = max(1, ubatch // 2) if ubatch < _ROOMY_UBATCH else -1
         with recording() as log:
             self._pointer: int = mtmd.mtmd_init_from_file(os.fsencode(projector.path), model.pointer, params)
         if not self._pointer:
@@ -71,7 +77,8 @@ class NativeProjector:
                 "model as --mmproj."
             )
         weakref.finalize(self, mtmd.mtmd_free, self._pointer)
-        self.log = log.text
+        if any("failed to allocate" in line for line in log.errors):  # libmtmd goes on, and crashes on the first image
+            raise ModelError(f"The projector {self._name} has no room for its buffers. Free some memory.")
         self.is_on_gpu = gpu is not None
         self.is_causal = not mtmd.mtmd_decode_use_non_causal(self._pointer, None)
         self.has_mrope: bool = mtmd.mtmd_decode_use_mrope(self._pointer)
@@ -86,19 +93,19 @@ class NativeProjector:
         with contextlib.ExitStack() as stack:
             structs = []
             for index, part in enumerate(parts):
-                struct = mtmd.mtmd_input_part()
                 if isinstance(part, str):
-                    data = part.encode()
-                    struct.text = ctypes.pointer(mtmd.mtmd_input_text(data, len(data), False, True))
-                else:
-                    rgb = ctypes.cast(ctypes.c_char_p(pixels.get(index)), ctypes.POINTER(ctypes.c_uint8))
-                    struct.bitmap = mtmd.mtmd_bitmap_init(part.width, part.height, rgb)
-                    stack.callback(mtmd.mtmd_bitmap_free, struct.bitmap)
-                    mtmd.mtmd_bitmap_set_id(struct.bitmap, str(index).encode())
-                structs.append(ctypes.pointer(struct))
+                    texts = (each.encode() for each in self._vocabulary.quick_parts(part))
+                    given = (mtmd.mtmd_input_text(data, len(data), False, True) for data in texts)
+                    structs += [mtmd.mtmd_input_part(text=ctypes.pointer(text)) for text in given]
+                    continue
+                rgb = ctypes.cast(ctypes.c_char_p(pixels.get(index)), ctypes.POINTER(ctypes.c_uint8))
+                bitmap = mtmd.mtmd_bitmap_init(part.width, part.height, rgb)
+                stack.callback(mtmd.mtmd_bitmap_free, bitmap)
+                mtmd.mtmd_bitmap_set_id(bitmap, str(index).encode())
+                structs.append(mtmd.mtmd_input_part(bitmap=bitmap))
             chunks = mtmd.mtmd_input_chunks_init()
             stack.callback(mtmd.mtmd_input_chunks_free, chunks)
-            array = (ctypes.POINTER(mtmd.mtmd_input_part) * len(structs))(*structs)
+            array = (ctypes.POINTER(mtmd.mtmd_input_part) * len(structs))(*map(ctypes.pointer, structs))
             with recording() as log:
                 if mtmd.mtmd_tokenize_from_parts(self._pointer, chunks, array, len(structs), False):
                     raise ModelError(f"The projector {self._name} can't take an image: {log.reason}. Try another size.")
@@ -106,15 +113,17 @@ class NativeProjector:
             return [_copy_of(mtmd.mtmd_input_chunks_get(chunks, index)) for index in range(count)]
 
     def encode(self, chunk: NativeChunk, between_slices: Callable[[], bool]) -> Rows | None:
-        """Returns a row for each of the chunk's cells, or None if it fails or `between_slices` returns False.
+        """Returns a row for each of the chunk's cells, or None if `between_slices` has returned False.
 
         That is called on this thread after each slice of the work, and may compute with other contexts.
         """
         mtmd = _mtmd()
         self._slices.start(between_slices)
         status = mtmd.mtmd_encode_chunk(self._pointer, chunk.pointer)
-        if not self._slices.finish() or status:
+        if not self._slices.finish():
             return None
+        if status:
+            raise EncodingError
         return np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self._pointer), (chunk.cells, self._width)).copy()
 
 

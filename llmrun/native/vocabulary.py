@@ -54,11 +54,17 @@ class Vocabulary:
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
         """Returns the text's tokens. `add_special` frames them, and `parse_special` reads control tokens as such."""
-        if text.count("<") + text.count("[") <= _MOST_MARKERS:
+        parts = self.quick_parts(text, parse_special)
+        if len(parts) == 1:
             return self._tokenize(text, add_special, parse_special)
         before, after = self.frame() if add_special else ([], [])
-        parts = (self._tokenize(each, False, parse_special) for each in self._parts(text, parse_special))
-        return [*before, *itertools.chain.from_iterable(parts), *after]
+        runs = (self._tokenize(each, False, parse_special) for each in parts)
+        return [*before, *itertools.chain.from_iterable(runs), *after]
+
+    def quick_parts(self, text: str, parse_special: bool = True) -> list[str]:
+        """Returns the text in parts that llama.cpp tokenises quickly, and to the same tokens. Usually there is one."""
+        has_few_markers = text.count("<") + text.count("[") <= _MOST_MARKERS
+        return [text] if has_few_markers else list(self._parts(text, parse_special))
 
     def _parts(self, text: str, parse_special: bool) -> Iterator[str]:
         """Cuts the text just before special tokens, where llama.cpp cuts too, so that the tokens stay the same."""

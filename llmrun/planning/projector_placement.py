@@ -15,6 +15,7 @@ from llmrun.errors import ModelError
 from llmrun.planning.job import PlanJob
 from llmrun.planning.search import drafter_value
 from llmrun.planning.search.budgets import over_budget
+from llmrun.system.machine import default_threads
 from llmrun.types.devices import CPU
 from llmrun.types.plans import DevicePlan, Plan
 
@@ -72,13 +73,15 @@ def with_projector(room: Room) -> Plan:
         notes.append(f"The first image will take {needed} of RAM for the projector, beyond the budget of {CPU}.")
     if not (projector.is_causal or projector.is_resizable) and plan.ubatch_size < projector.most_tokens:
         notes.append(f"Images need -ub {projector.most_tokens} or more, and will be refused.")
+    # The model's own threads may leave a core to the relay, which has little to do while an image is encoded.
+    threads = plan.recipe.options.threads_batch or room.job.options.threads or default_threads()
     return replace(
         plan,
         projector=projector.path.name,
         projector_device=device.name,
         notes=(*plan.notes, *notes),
         llama_server_flags=flags,
-        _recipe=replace(plan.recipe, projector=projector),
+        _recipe=replace(plan.recipe, projector=projector, projector_threads=threads),
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llmrun.chat.images.markers import NO_PROJECTOR
 from llmrun.cluster.client.registry import WorkerRegistry
 from llmrun.config import checks
 from llmrun.config.cpu_settings import CpuSettings
@@ -57,6 +58,7 @@ def plan(
             draft_path = draft_seen.path
             checked = replace(checked, draft_model=draft_seen.reference)
         draft, head = drafter_of(header, draft_path, checked)
+        vision = projector_for(header, checked)
         job = PlanJob(
             header,
             suited(checked, header),
@@ -67,13 +69,15 @@ def plan(
             afresh=checks.flag("retime", retime),
             quant_bytes=seen.quant_bytes,
             head=head,
-            projector=projector_for(header, checked).projector,
+            projector=vision.projector,
         )
         result = make_plan(job, availability)
     busy = (f"Worker {name} is busy or off, so this plan goes by what is known of it from before." for name in silent)
     recipe = replace(result.recipe, model=seen.reference, name=preset.name, settings=tuple(preset.sampling.items()))
     recipe = replace(recipe, given_settings=CpuSettings.of(checked))
-    return replace(result, notes=(*seen.notes, *busy, *result.notes), _recipe=recipe)
+    is_mismatch = checked.mmproj is None and not vision.projector and vision.why_none != NO_PROJECTOR
+    blind = [f"The model will see no images: {vision.why_none}"] if is_mismatch else []
+    return replace(result, notes=(*seen.notes, *busy, *result.notes, *blind), _recipe=recipe)
 
 
 @contextlib.contextmanager

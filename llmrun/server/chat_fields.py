@@ -16,7 +16,7 @@ from llmrun.server.request_fields import Unsupported, supported_fields
 
 _MESSAGE_FIELDS = ("role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id")
 _MESSAGE_METADATA = ("annotations", "refusal", "parsed", "provider_specific_fields", "cache_control")
-_MESSAGE_UNSUPPORTED: Unsupported = dict.fromkeys(("function_call", "audio"), ({}, [], "", False))
+_MESSAGE_UNSUPPORTED: Unsupported = dict.fromkeys(("function_call", "audio", "images"), ({}, [], "", False))
 # For each type of part that is only text, the field that holds it.
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _PART_METADATA = ("annotations", "logprobs", "parsed", "citations", "cache_control")

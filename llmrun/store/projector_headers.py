@@ -11,11 +11,11 @@ _RESIZABLE = {
     "gemma4v": (3, 1120),
     "gemma4uv": (1, 1120),
 }
-_NON_CAUSAL = ("gemma3", "gemma4v", "gemma4uv")
+_NON_CAUSAL = ("gemma3", "gemma4v", "gemma4uv", "sensenova_u1", "deepseek4v")
 _CAUSAL_GEMMA4_WIDTHS = (1536, 2560)  # of E2B and E4B
 _GEMMA3_MERGE = 4  # its files don't state it
 # LLaVA's and MiniCPM's own converters wrote these types, with another number than the model's width.
-_WITHOUT_WIDTH = ("mlp", "ldp", "ldpv2", "resampler", "adapter")
+_WITHOUT_WIDTH = ("ldp", "ldpv2", "resampler", "adapter")
 # The start of the architectures that a type is made for. Other families have models of the same widths.
 _FAMILIES = {
     **dict.fromkeys(("qwen2vl_merger", "qwen2.5vl_merger"), ("qwen2vl", "llama")),
@@ -38,10 +38,14 @@ def why_unsuitable(header: Header, model: Header) -> str | None:
         return "is not a projector (mmproj)"
     if not header.metadata.get("clip.has_vision_encoder"):
         return "has no encoder for images, and llmrun takes no audio"
-    width = _number(header, "projection_dim")
+    width = _width_of(header)
     model_width = model.of_architecture("embedding_length")
-    if width and width != model_width and _type_of(header) not in _WITHOUT_WIDTH:
+    if width and width != model_width:
         return f"is a projector for a model of width {width}, and {model.path.name} has width {model_width}"
+    layers = len({name.split(".")[2] for name in header.tensor_names if name.startswith("v.deepstack.")})
+    model_layers = model.of_architecture("n_deepstack_layers") or 0
+    if _type_of(header) == "qwen3vl_merger" and layers != model_layers:  # as between Qwen3-VL and Qwen3.5
+        return f"is a projector for a model with {layers} DeepStack layers, and {model.path.name} has {model_layers}"
     return None
 
 
@@ -75,6 +79,13 @@ def projector_of(header: Header) -> Projector:
         is_causal=kind not in _NON_CAUSAL or is_small_gemma4,
         is_resizable=kind in _RESIZABLE,
     )
+
+
+def _width_of(header: Header) -> int:
+    """Returns the width of the model that it is for, or 0 if the header doesn't tell."""
+    if _type_of(header) == "mlp":  # LLaVA's, whose last layer tells
+        return header.tensor_bytes.get("mm.2.bias", 0) // _FLOAT_BYTES
+    return 0 if _type_of(header) in _WITHOUT_WIDTH else _number(header, "projection_dim")
 
 
 def _type_of(header: Header) -> str:

@@ -1,5 +1,6 @@
 """This module finds a model's projector: beside it on disk, in Ollama's manifest, or among its repository's files."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,8 @@ from llmrun.store.quants import named_quant
 _WORD = re.compile(r"mmproj|projector", re.IGNORECASE)
 _QUANTS = ("Q8_0", "F16", "FP16", "", "BF16")  # the best first. Older processors and GPUs are slow with BF16.
 
+_log = logging.getLogger("llmrun")
+
 
 class Found(NamedTuple):
     """A model's projector, or else a sentence on why there is none, such as that a file doesn't suit the model."""
@@ -26,9 +29,14 @@ class Found(NamedTuple):
 
 def named_projector(path: Path, model: Header) -> Projector:
     """Describes the projector that the user has named. Raises ModelError if it doesn't suit the model."""
-    header = read_header(path)
+    try:
+        header = read_header(path)
+    except ModelError as error:
+        raise ModelError(f"--mmproj takes a projector's GGUF. {error}") from None
     if reason := why_unsuitable(header, model):
         raise ModelError(f"{path.name} {reason}. Take the one that was published with the model, or omit --mmproj.")
+    if reason := why_foreign(header, model):
+        _log.warning("%s %s. Unless they were published together, it will misread images.", path.name, reason)
     return projector_of(header)
 
 
@@ -69,13 +77,14 @@ def _ranked(names: Iterable[str], model: str) -> list[str]:
     ggufs = [name for name in names if name.lower().endswith(".gguf") and not PurePosixPath(name).name.startswith(".")]
     projectors = [name for name in ggufs if _WORD.search(name) and name != model]
     models = set(ggufs) - set(projectors)
-    other_names = {model_name_of(name) for name in models} - {model_name_of(model)}
+    other_names = {model_name_of(name) for name in models}
     other_folders = {PurePosixPath(name).parent for name in models} - set(PurePosixPath(model).parents)
     ranks = {}
     for name in projectors:
         folder = PurePosixPath(name).parent
         own_name = _WORD.sub("", model_name_of(name))
-        if own_name not in other_names and folder not in other_folders:
+        is_anothers = own_name in other_names and not model_name_of(model).startswith(own_name)  # as its variants' do
+        if not is_anothers and folder not in other_folders:
             quant = named_quant(name)
             preference = _QUANTS.index(quant) if quant in _QUANTS else len(_QUANTS)
             is_namesake = own_name == model_name_of(model)

@@ -99,3 +99,9 @@ def _read_figures(path: Path) -> dict[str, int]:
         return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
     except (OSError, ValueError, IndexError):
         return {}
+
+
+def return_freed_memory() -> None:
+    """Has glibc give the system what this process has freed. Other C libraries need no telling."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

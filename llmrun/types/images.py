@@ -22,11 +22,16 @@ class ImagePrompt:
 
     parts: tuple[str | Image, ...]
     readers: Mapping[Image, Callable[[], bytes]] = field(default_factory=dict)  # each returns rows of RGB bytes
+    # For a model whose projector proves unusable, what stands for each image. It is None if the last message has one.
+    placeholder: str | None = None
 
     @property
     def text(self) -> str:
         """Returns the prompt with llama.cpp's marker in place of each image."""
-        return "".join(part if isinstance(part, str) else "<__media__>" for part in self.parts)
+        return self.text_with("<__media__>")
+
+    def text_with(self, placeholder: str) -> str:
+        return "".join(part if isinstance(part, str) else placeholder for part in self.parts)
 
     def __reduce__(self) -> tuple[type["ImagePrompt"], tuple[object, ...]]:
-        return ImagePrompt, (self.parts,)
+        return ImagePrompt, (self.parts, {}, self.placeholder)

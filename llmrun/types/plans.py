@@ -134,6 +134,7 @@ class Recipe:
     sequences: Sequences | None = None  # `options.parallel` stays as the user gave it
     given_settings: CpuSettings | None = None  # the user's, for a load that can't follow the plan
     projector: Projector | None = None
+    projector_threads: int = 1
 
     @property
     def workers(self) -> tuple[str, ...]:

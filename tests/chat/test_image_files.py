@@ -76,6 +76,7 @@ def test_each_kind_of_file_gives_the_upright_picture_on_white(kind):
 
 def test_sixteen_bits_and_half_transparency_keep_their_greys():
     assert pixels_of(png(Image.fromarray(np.full((4, 4), 0x4000, np.uint16)))).max() == 0x40
+    assert pixels_of(saved(Image.new("I;16", (4, 4), 7), "PNG", transparency=7)).min() == 255
     assert np.abs(pixels_of(png(Image.new("LA", (4, 4), (100, 128)))) - 177).max() <= 1
 
 
@@ -104,6 +105,8 @@ def test_a_screenshot_is_kept_whole_and_a_strip_is_stretched(size, kept):
         (saved(UPRIGHT.resize((640, 320)), "JPEG")[:2000], "cut short"),
         (png_that_claims(9000, 9000), "9000 x 9000 pixels"),
         (png_that_claims(60_000, 60_000), "more than 80,000,000 pixels"),
+        (png_that_claims(1, 300_000), "on a side"),
+        (saved(Image.new("F", (4, 4)), "TIFF"), "32 bits"),
         (b"RIFF\0\0\0\0WAVEfmt ", "is audio"),
         (b"\0\0\0\x18ftypmp42", "is a video"),
         (b"\0\0\0\x18ftypheic", "HEIC"),

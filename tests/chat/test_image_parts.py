@@ -77,7 +77,7 @@ def test_a_string_in_a_part_is_never_opened_or_fetched(prompt_of, tmp_path):
         ({"type": "image_url", "image_url": "data:video/mp4;base64,AAAA"}, r"content\[0\] is video"),
         ({"type": "input_image", "file_id": "file-1"}, "holds no image"),
         ({"type": "image_url", "image_url": {"url": 7}}, "holds no image"),
-        ({"type": "image_url", "image_url": "data:image/png;base64,é"}, "not base64"),
+        ({"type": "image_url", "image_url": "data:image/png;base64,é"}, "not an image's base64"),
     ],
 )
 def test_what_is_no_image_is_refused_by_name(prompt_of, part, message):

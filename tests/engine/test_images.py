@@ -160,3 +160,19 @@ def test_the_time_to_encode_counts_towards_storing_a_prefix(own_home, monkeypatc
         engine.finish()
         engine.saver.finish()
         assert len(engine.disk.entries) == stored
+
+
+def test_another_question_about_a_large_image_goes_on_from_the_images_end():
+    engine = Engine(capacity=2000, budget=256, recurrent=True, vision=FakeVision())
+    for id, question in enumerate(["What is in this image?", "Name all of its colours."]):
+        engine.submit_images(id, ["See: ", image("poster", 600), question], max_tokens=1)
+        engine.finish()
+    assert engine.cached(1) == 605
+
+
+def test_an_idle_chat_is_trimmed_to_the_start_of_an_image_and_not_into_it():
+    engine = Engine(capacity=100, vision=FakeVision())
+    engine.submit_images(0, ["a" * 40, image("poster", 40), "?"], max_tokens=1)
+    engine.finish()
+    engine.ask([1] * 30, max_tokens=1)
+    assert sorted(len(slot.keys) for slot in engine.cache.pool.slots)[-2:] == [30, 40]

@@ -3,9 +3,11 @@
 import ctypes
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from benchmarks import servers
 from benchmarks.client import ask
@@ -94,10 +96,12 @@ def test_log_probabilities_are_those_of_libmtmds_own_helper(path, plain):
     reply = plain.chat(TWO_IMAGES, **COLD)
     assert [each.logprob for each in reply.logprobs[::5]] == pytest.approx(logprobs_by_libmtmd(path, reply), abs=0.002)
     assert plain.count_tokens(TWO_IMAGES) == reply.usage.prompt_tokens
+    counts = [plain.count_tokens("<s>" * markers, images=[picture(1)]) for markers in (1, 5001)]  # cut into parts
+    assert counts[1] - counts[0] == 5000
 
 
 @pytest.mark.skipif(not (PROGRAMS / "llama-server").exists(), reason="scripts/bench has not been run")
-@pytest.mark.parametrize("ubatch", [512, 96])
+@pytest.mark.parametrize("ubatch", [512, 128])
 def test_replies_are_llama_servers(path, ubatch):
     flags = ["--mmproj", str(tiny_vision.projector_path(path)), "-t", "1", "-np", "1", "-ub", str(ubatch)]
     flags += ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
@@ -220,11 +224,28 @@ def test_the_projector_is_planned_and_takes_memory_only_from_the_first_image_on(
         assert model.chat("Hi", max_tokens=1).tokens
 
 
-def test_an_image_that_no_ubatch_holds_is_refused(tmp_path):
+def test_an_image_that_no_ubatch_holds_is_refused_or_scaled_down(tmp_path, caplog):
     with llmrun.load(tiny_vision.write("gemma3", tmp_path), local=True, context=512, ubatch_size=32) as model:
         assert "Images need -ub 64" in model.load().notes[-1]
         with pytest.raises(llmrun.ArgumentError, match="-ub 64 or more"):
             model.chat("Hi", images=[picture(1)])
+        later = [*about(picture(1)), {"role": "assistant", "content": "A"}, {"role": "user", "content": "So?"}]
+        assert model.chat(later, max_tokens=1).tokens and "Earlier images are left out" in caplog.text
+    with llmrun.load(tiny_vision.write("gemma4", tmp_path / "4"), local=True, context=512, ubatch_size=64) as model:
+        assert model.chat("Hi", images=[picture(1), picture(1, (900, 700))], max_tokens=1).tokens
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits another process's memory")
+def test_a_projector_without_room_for_its_buffers_fails_only_its_request(tmp_path):
+    path = tiny_vision.write("gemma3", tmp_path)
+    tiny_vision.write_projector("gemma3", tiny_vision.projector_path(path), tiny.WIDTH, is_large=True)
+    with llmrun.load(path, local=True, context=512) as model:
+        assert 2**30 < model.load().devices[0].projector_bytes < 1.1 * 2**30
+        engine = psutil.Process(model.status()["pid"])
+        engine.rlimit(psutil.RLIMIT_AS, (engine.memory_info().vms + 600 * 2**20,) * 2)
+        with pytest.raises(llmrun.ModelError, match="no room for its buffers"):
+            model.chat("Hi", images=[picture(1)])
+        assert model.chat("Hi", max_tokens=1).tokens and model.status()["recoveries"] == 0
 
 
 def test_a_projector_can_be_named_or_left_out_and_a_wrong_one_is_refused_by_name(tmp_path):

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from llmrun.store.gguf_header import read_header
 from llmrun.store.library import Library
+from llmrun.store.projector_headers import why_unsuitable
 from llmrun.store.projectors import find_projector, projector_in_repository
 from tests.support import tiny, tiny_vision
 
@@ -33,6 +35,8 @@ def lay_out(folder, model, names):
         (["X-Q4_0.gguf", "mmproj/F16.gguf"], "mmproj/F16.gguf"),
         (["X-Q4_0.gguf", "Y-Q4_0.gguf", "mmproj-Q8_0.gguf", "mmproj-X-F32.gguf"], "mmproj-X-F32.gguf"),
         (["X-Q4_0.gguf", "Y-Q4_0.gguf", "mmproj-Y-F16.gguf"], None),
+        (["X.i1-Q4_0.gguf", "X.Q8_0.gguf", "X.mmproj-f16.gguf"], "X.mmproj-f16.gguf"),
+        (["X-Q4_0.gguf", "mtp.gguf", "Q8_0.gguf", "mmproj-F16.gguf"], "mmproj-F16.gguf"),
         (["X/X-Q4_0.gguf", "Y/Y-Q4_0.gguf", "Y/mmproj-F16.gguf"], None),
         (["X-Q4_0.gguf"], None),
     ],
@@ -76,3 +80,11 @@ def test_ollamas_manifest_names_it(model, tmp_path, monkeypatch):
     manifest.parent.mkdir(parents=True)
     manifest.write_text(json.dumps({"layers": layers}))
     assert find_projector(read_header(Library().resolve("owl").model)).projector.path.name == "sha256-bb"
+
+
+def test_qwen3_vls_projector_does_not_suit_a_qwen35_of_its_width(tmp_path):
+    path = tiny_vision.write("qwen35", tmp_path)
+    own = read_header(tiny_vision.projector_path(path))
+    deep = replace(own, tensor_bytes=own.tensor_bytes | {"v.deepstack.5.fc1.weight": 4, "v.deepstack.5.fc2.weight": 4})
+    assert why_unsuitable(own, read_header(path)) is None
+    assert "1 DeepStack layers" in why_unsuitable(deep, read_header(path))

@@ -9,6 +9,7 @@ from llmrun.engine.protocol import Pixels
 from llmrun.engine.vision.encoder import ImageEncoder
 from llmrun.engine.vision.encoder_cache import EncoderCache
 from llmrun.engine.vision.inputs import ImageInputs
+from llmrun.native.projector import EncodingError
 from llmrun.types.images import Image, ImagePrompt
 
 SLICES = 3
@@ -84,6 +85,6 @@ class FakeVision:
                 return None
         if self.failures:
             self.failures -= 1
-            return None
+            raise EncodingError
         self.encoded.append(chunk.name)
         return chunk.rows

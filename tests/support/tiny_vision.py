@@ -49,8 +49,13 @@ def logprobs(reply):
     return [each.logprob for drawn in reply.logprobs for each in drawn.top]
 
 
-def write_projector(kind, path, model_width, seed=0):
+def write_projector(kind, path, model_width, seed=0, is_large=False):
+    """A large one of Gemma 3's kind has few weights, and needs a buffer of 1 GiB."""
     kind_name, settings, shapes = {"qwen35": _qwen, "gemma3": _gemma3, "gemma4": _gemma4}[kind](model_width)
+    if is_large:
+        settings = {"projector.scale_factor": 16, "image_size": 128 * _PATCH, "feed_forward_length": 2**14}
+        shapes |= _layer("v.blk.0.ffn_up", 2**14, _WIDTH) | _layer("v.blk.0.ffn_down", _WIDTH, 2**14)
+        shapes["v.position_embd.weight"] = (128**2, _WIDTH)
     usual = {
         "embedding_length": _WIDTH,
         "feed_forward_length": 2 * _WIDTH,

@@ -19,10 +19,13 @@ import PIL.ImageOps
 
 from llmrun.config.units import MIB, size
 from llmrun.errors import ArgumentError
+from llmrun.system.ram import return_freed_memory
 from llmrun.types.images import Image
 
 MAX_FILE_BYTES = 128 * MIB
-MAX_PIXELS = 80_000_000
+MAX_PIXELS = 52_000_000
+MAX_JPEG_PIXELS = 80_000_000  # it is decoded at a fraction of its size
+MAX_SIDE = 2**18
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow has others, for which it runs programs
 _SAVE_AS = "Save it as JPEG, PNG or WebP."
@@ -39,7 +42,9 @@ _MOST_ASPECT = 128  # a thinner strip is stretched, since libmtmd aborts where i
 _SEEN_FILES = 4096
 _DECODED_IMAGES = 2  # that are kept, since the engine asks for a new image's pixels just after they were checked
 
-_decoding = threading.Semaphore(2)  # each may take hundreds of megabytes
+# A large image takes hundreds of megabytes and a second or two, for which small ones needn't wait.
+_decoding_large = threading.Lock()
+_decoding_small = threading.Lock()
 _seen: dict[bytes, Image] = {}  # by the file's hash
 
 
@@ -69,17 +74,22 @@ class ImageFile:
         """Returns the name of its content, once all of it has been found sound."""
         image = _seen.get(self.sha256)
         if not image:
-            with _decoding:
-                image, _ = _decoded(self)
+            image, _ = self._decode()
             if len(_seen) >= _SEEN_FILES:
                 _seen.clear()
             _seen[self.sha256] = image
         return image
 
     def pixels(self) -> bytes:
-        with _decoding:
-            _, pixels = _decoded(self)
+        _, pixels = self._decode()
         return pixels
+
+    def _decode(self) -> tuple[Image, bytes]:
+        with _decoding_large if self.header_pixels() > _KEPT_PIXELS else _decoding_small:
+            try:
+                return _decoded(self)
+            finally:
+                return_freed_memory()  # or each of a server's threads would keep its peak
 
 
 def file_of_picture(name: str, picture: PIL.Image.Image) -> ImageFile:
@@ -89,7 +99,7 @@ def file_of_picture(name: str, picture: PIL.Image.Image) -> ImageFile:
     try:
         _plain(picture.copy()).save(file, "BMP")
     except Exception as error:
-        raise ArgumentError(f"{name} can't be read: {error}. Open it again.") from None
+        raise ArgumentError(f"{name} can't be read ({error!r}). Give one that is still open, or in RGB.") from None
     return ImageFile.of(name, file.getvalue())
 
 
@@ -100,17 +110,23 @@ def _opened(file: ImageFile) -> PIL.ImageFile.ImageFile:
     try:
         picture = PIL.Image.open(io.BytesIO(file.data), formats=_FORMATS)
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
-        raise ArgumentError(f"{file.name} has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
+        raise ArgumentError(f"{file.name} has more than {MAX_JPEG_PIXELS:,} pixels. Scale it down.") from None
     except Exception:  # Pillow has many kinds of error for a damaged header
-        raise ArgumentError(f"{file.name} is damaged, or is not an image that llmrun reads. {_SAVE_AS}") from None
+        raise ArgumentError(
+            f"{file.name} is not an image of a kind that llmrun reads, or is damaged. {_SAVE_AS}"
+        ) from None
     _check_size(file.name, picture)
     return picture
 
 
 def _check_size(name: str, picture: PIL.Image.Image) -> None:
     width, height = picture.size
-    if not 0 < width * height <= MAX_PIXELS:
-        raise ArgumentError(f"{name} has {width} x {height} pixels. Give one of 1 to {MAX_PIXELS:,} pixels.")
+    most = MAX_JPEG_PIXELS if picture.format in ("JPEG", "MPO") else MAX_PIXELS
+    if not 0 < width * height <= most or max(width, height) > MAX_SIDE:
+        limits = f"{most:,} in all and {MAX_SIDE:,} on a side"
+        raise ArgumentError(f"{name} has {width} x {height} pixels, and the limits are {limits}. Resize it.")
+    if picture.mode in ("I", "F"):
+        raise ArgumentError(f"{name} has samples of 32 bits, whose range is unknown. Save it with 8 or 16.")
 
 
 @functools.lru_cache(_DECODED_IMAGES)
@@ -134,7 +150,10 @@ def _plain(picture: PIL.Image.Image) -> PIL.Image.Image:
     with contextlib.suppress(Exception):  # faulty EXIF data spoils no pixel
         PIL.ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode.startswith("I;16"):  # Pillow would clip its values to 255
-        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        values = np.asarray(picture)
+        greys = (values >> 8).astype(np.uint8)
+        greys[values == picture.info.get("transparency", -1)] = 255
+        picture = PIL.Image.fromarray(greys)
     mode = "RGBa" if picture.has_transparency_data else "RGB"  # colours that are multiplied by alpha scale rightly
     if mode == "RGBa" and picture.mode != "RGBA":
         picture = picture.convert("RGBA")

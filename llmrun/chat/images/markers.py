@@ -18,7 +18,7 @@ UNREADABLE_PLACEHOLDER = "[An image was here, which could not be read.]"
 NO_PROJECTOR = "no projector (mmproj) was found for it."
 
 MAX_IMAGES = 512  # in one conversation
-MAX_TOTAL_PIXELS = 2**31  # of their files together
+MAX_TOTAL_PIXELS = 2**30  # of their files together
 
 _log = logging.getLogger("llmrun")
 
@@ -75,7 +75,7 @@ class ConversationImages:
             total_pixels += file.header_pixels()
 
         for check in (count_pixels, lambda file: file.image()):  # all headers come first, since decoding takes time
-            for number, part in list(sound.items()):
+            for number, part in reversed(list(sound.items())):  # the newest are the likeliest to be at fault
                 try:
                     check(part.file)
                 except ArgumentError as error:
@@ -100,7 +100,8 @@ class ConversationImages:
             file = self._parts[int(number)].file
             parts += [file.image(), text]
             readers[file.image()] = file.pixels
-        return ImagePrompt(tuple(filter(None, parts)), readers) if readers else prompt
+        placeholder = None if any(part.is_newest for part in self._parts) else IMAGE_PLACEHOLDER
+        return ImagePrompt(tuple(filter(None, parts)), readers, placeholder) if readers else prompt
 
     @property
     def _pattern(self) -> str:

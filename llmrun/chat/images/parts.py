@@ -25,7 +25,7 @@ IMAGE_TYPES = ("image", "image_url", "input_image")
 SOURCE_KEYS = ("image", "image_url", "source", "url", "data", "path")  # that hold the image, or an object that does
 
 _DATA_URL = re.compile(r"data:(?P<type>[^;,]{0,100})[^,]{0,200};base64,", re.IGNORECASE)
-_SEND_THE_DATA = "Send the image itself, as base64 in a data: URL. In Python, give a pathlib.Path or use images=."
+_SEND_THE_DATA = "Send the image itself, as base64 in a data: URL."
 
 
 class ImagePart:
@@ -66,7 +66,8 @@ class ImagePart:
         if isinstance(source, str):
             return ImageFile.of(self.name, _decoded_text(self.name, source))
         if not isinstance(source, os.PathLike):
-            raise ArgumentError(f"{self.name} holds no image, but {checks.brief(source)}. {_SEND_THE_DATA}")
+            kinds = "In Python, it may also be a pathlib.Path, bytes or a Pillow image."
+            raise ArgumentError(f"{self.name} holds no image's data. {_SEND_THE_DATA} {kinds}")
         path = checks.file("An image", source)
         try:
             with path.open("rb") as opened:
@@ -94,5 +95,6 @@ def _decoded_text(name: str, text: str) -> bytes:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise ArgumentError(
-            f"{name} is not base64, and llmrun fetches no URL and opens no path that a message names. {_SEND_THE_DATA}"
+            f"{name} is not an image's base64: llmrun fetches no URL and opens no path that a message names. "
+            f"{_SEND_THE_DATA}"
         ) from None

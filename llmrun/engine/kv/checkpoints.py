@@ -34,12 +34,12 @@ class Checkpoints:
         prompt_length: int,
         length: int,
         branch: int,
-        edge_before: Callable[[int], int] | None = None,
+        edge_after: Callable[[int], int] | None = None,
     ) -> None:
         """At `branch`, the prompt parts from an earlier one. Others are likely to part there too.
 
-        `length` includes what there is of the reply, as after a preemption. `edge_before` moves a place that is inside
-        an image to that image's start.
+        `length` includes what there is of the reply, as after a preemption. `edge_after` moves a place that is inside
+        an image to that image's end.
         """
         self._cache = cache
         self._slot = slot
@@ -57,8 +57,8 @@ class Checkpoints:
             cache.keep_as_branch(earlier)
         if branch >= cached + _BEFORE_END_TOKENS:
             self.add_branch(branch)
-        if edge_before:
-            self._due = {edge: kind for due, kind in self._due.items() if (edge := edge_before(due)) >= max(1, cached)}
+        if edge_after:
+            self._due = {edge_after(length): kind for length, kind in self._due.items()}
         self._next_move = length + _REPLY_TOKENS
         self._reply_checkpoint: Checkpoint | None = None
         self._reply_checkpoint_last_used = 0  # as this request left it, to notice another's use of it

@@ -25,6 +25,13 @@ def image_keys(content: str, cells: int) -> Keys:
     return array("q", range(-1 - first, -1 - first - cells, -1))
 
 
+def outside_images(keys: Keys, length: int) -> int:
+    """Returns a length below that of the keys, or else the start of the image's chunk that it would cut in two."""
+    while length > 0 and keys[length] < 0 and keys[length - 1] == keys[length] + 1:
+        length -= 1
+    return length
+
+
 def count_image_cells(keys: Keys) -> int:
     return int(np.count_nonzero(np.asarray(keys) < 0))
 

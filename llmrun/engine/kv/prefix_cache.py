@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from llmrun.engine.kv.host_cache import HostCache, HostEntry, HostMatch, SavedState
-from llmrun.engine.kv.keys import Keys, common_prefix
+from llmrun.engine.kv.keys import Keys, common_prefix, outside_images
 from llmrun.engine.kv.pool import KVPool
 from llmrun.engine.kv.slot import Slot, SlotKind
 
@@ -189,7 +189,7 @@ class PrefixCache:
             if excess <= 0:
                 return
             if len(slot.keys) > pool.shared_with(slot, running):
-                length = len(slot.keys) - excess
+                length = outside_images(slot.keys, len(slot.keys) - excess)
                 if length < pool.shared_with(slot, pool.slots):  # all that would be left is in another slot too
                     length = 0
                 self.host.offer(slot)

@@ -5,7 +5,6 @@ would each start a thread for every core, and both would wait for their deschedu
 """
 
 import contextlib
-import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, InvalidStateError
@@ -18,7 +17,7 @@ from llmrun.engine.vision.encoder_cache import EncoderCache
 from llmrun.engine.vision.projector_loader import ProjectorLoader
 from llmrun.engine.vision.prompt_images import ImageChunk, PromptImages
 from llmrun.errors import EngineError, Error, ModelError
-from llmrun.native.projector import NativeChunk, NativeProjector
+from llmrun.native.projector import EncodingError, NativeChunk
 from llmrun.types.images import Image
 
 
@@ -39,7 +38,8 @@ class _Resized(NamedTuple):
 class EncodeJob(NamedTuple):
     """A chunk that can be encoded now."""
 
-    request: Request
+    request_id: int
+    images: PromptImages
     chunk: ImageChunk
     resized: _Resized
     needed: set[Hashable]  # the cache keys of all chunks that running requests are about to read
@@ -76,7 +76,7 @@ class ImageEncoder:
                 served.add(request.images)
                 resized = self._resized_for(request.id, request.images, lacking.part)
                 if resized.chunks.done():
-                    ready.append(EncodeJob(request, lacking, resized, needed))
+                    ready.append(EncodeJob(request.id, request.images, lacking, resized, needed))
             needed.update(each.cache_key for each in chunks)
         return next(iter(ready), None)
 
@@ -89,39 +89,35 @@ class ImageEncoder:
         with contextlib.suppress(InvalidStateError):  # it was asked for twice
             try:
                 resized.chunks.set_result(self._resize(images, pixels))
-            except Exception as error:  # the decode thread raises it
-                resized.chunks.set_exception(error)
+            except Exception as error:  # the decode thread raises it. Its traceback would keep the prompt alive.
+                resized.chunks.set_exception(error.with_traceback(None))
 
-    def encode(self, job: EncodeJob, between_slices: Callable[[], bool]) -> float:
-        """Puts a chunk's rows into the cache, and returns the seconds that this took, without those between slices.
+    def encode(self, job: EncodeJob, between_slices: Callable[[], bool]) -> bool:
+        """Puts a chunk's rows into the cache, and tells whether it has. Raises ImageError if it never will.
 
-        It returns 0 if `between_slices` has stopped it by returning False, or if the chunk is to be tried again.
+        `between_slices` stops it by returning False. A GPU that fails leaves the chunk for the CPU's turn.
         """
         try:
             tiles = job.resized.chunks.result()
             projector = self._loader.get()
         except Error as error:
+            del self._resized[job.images]
             raise ImageError(error) from None
-        goes_on = True
-        lent_s = 0.0
-
-        def lend() -> bool:
-            nonlocal goes_on, lent_s
-            lent_at = time.perf_counter()
-            goes_on = between_slices()
-            lent_s += time.perf_counter() - lent_at
-            return goes_on
-
-        started_at = time.perf_counter()
-        rows = projector.encode(tiles[job.chunk.start], lend)
+        try:
+            rows = projector.encode(tiles[job.chunk.start], between_slices)
+        except EncodingError:
+            if projector.is_on_gpu:
+                self._loader.leave_gpu()
+                return False
+            self._loader.unload()
+            message = f"The projector {self._loader.name} failed on an image. Free some memory, or send a smaller one."
+            raise ImageError(ModelError(message)) from None
         if rows is None:
-            if goes_on:
-                self._on_failure(projector)
-            return 0
+            return False
         self._cache.put(job.chunk.cache_key, rows, job.needed)
-        if job.chunk.start == max(tiles) and job.request.images:
-            del self._resized[job.request.images]
-        return time.perf_counter() - started_at - lent_s
+        if job.chunk.start == max(tiles):
+            del self._resized[job.images]
+        return True
 
     def flush(self) -> None:
         """Forgets the encoded images."""
@@ -153,10 +149,3 @@ class ImageEncoder:
         if [tile.cells for tile in tiles] != [chunk.end - chunk.start for chunk in chunks]:
             raise EngineError(f"The projector {self._loader.name} cuts an image otherwise than its size says.")
         return {chunk.start: tile for chunk, tile in zip(chunks, tiles, strict=True)}
-
-    def _on_failure(self, projector: NativeProjector) -> None:
-        """A GPU whose memory has been taken since the plan was made leaves the work to the CPU."""
-        if not projector.is_on_gpu:
-            message = f"The projector {self._loader.name} failed on an image. Free some memory, or send a smaller one."
-            raise ImageError(ModelError(message))
-        self._loader.leave_gpu()

@@ -1,10 +1,12 @@
 """Loads a model's projector when an image first needs it, so that a model that gets only text pays nothing for it."""
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from llmrun.config.context_params import ContextParams
 from llmrun.config.projector import Projector
+from llmrun.engine.protocol import Notice
 from llmrun.errors import ModelError
 from llmrun.native.model import NativeModel
 from llmrun.native.projector import NativeProjector
@@ -14,11 +16,20 @@ from llmrun.types.devices import Device
 class ProjectorLoader:
     """Holds the loaded projector. Any thread may call it, and one that has the projector keeps it from being freed."""
 
-    def __init__(self, model: NativeModel, projector: Projector, gpu: Device | None, params: ContextParams) -> None:
+    def __init__(
+        self,
+        model: NativeModel,
+        projector: Projector,
+        gpu: Device | None,
+        threads: int,
+        params: ContextParams,
+        warn: Callable[[Notice], None],
+    ) -> None:
         self._model = model
         self._projector = projector
         self._gpu = gpu
-        self._threads = params.threads_batch or params.threads
+        self._threads = threads
+        self._warn = warn
         self.name = projector.path.name
         self.ubatch_size = min(params.ubatch_size, params.batch_size)
         self.identity = _identity_of(projector.path)  # changes with the file
@@ -40,7 +51,9 @@ class ProjectorLoader:
         self._loaded = None
 
     def leave_gpu(self) -> None:
-        """Has the projector load on the CPU from now on."""
+        """Has the projector load on the CPU from now on, and tells the user."""
+        if self._gpu:
+            self._warn(Notice(f"{self._gpu.name} has no room for {self.name}. Until a reload, the CPU encodes images."))
         self._gpu = None
         self._loaded = None
 
@@ -52,7 +65,7 @@ class ProjectorLoader:
         except ModelError:
             if not self._gpu:
                 raise
-        self._gpu = None
+        self.leave_gpu()
         return self._load()
 
 

@@ -56,10 +56,10 @@ class PromptImages:
         chunk = self._first_after(cell)
         return chunk if chunk and chunk.start <= cell else None
 
-    def edge_before(self, length: int) -> int:
-        """Returns the length, or the start of the chunk that it would cut in two."""
+    def edge_after(self, length: int) -> int:
+        """Returns the length, or the end of the chunk that it would cut in two."""
         chunk = self.chunk_at(length)
-        return chunk.start if chunk else length
+        return chunk.end if chunk and chunk.start < length else length
 
     def span_end(self, start: int, end: int) -> int:
         """Returns how far towards `end` one span can go. That is `start` itself until the rows there are encoded."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from llmrun.types.plans import Plan
+from llmrun.types.plans import DevicePlan, Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -11,9 +11,7 @@ class Resident:
     """A snapshot of one loaded model. It is compared and hashed by identity."""
 
     planned_bytes: Mapping[str, int]  # by device
-    held_bytes: Mapping[
-        str, int
-    ]  # less than planned while its device cache is empty, and by a projector that may not be loaded
+    held_bytes: Mapping[str, int]  # less than planned while its device cache is empty
     workers: tuple[str, ...]  # the plain ones, each of which serves one model at a time
     is_busy: bool
     last_used: float
@@ -21,10 +19,8 @@ class Resident:
 
 def resident(plan: Plan, is_emptied: bool, is_busy: bool, last_used: float) -> Resident:
     """Returns the snapshot of a model that was loaded by this plan."""
-    planned_bytes = {each.name: each.used_bytes for each in plan.devices}
-    held_bytes = {
-        each.name: each.weights_bytes if is_emptied else each.used_bytes - each.projector_bytes for each in plan.devices
-    }
+    planned_bytes = {each.name: _certain_bytes(each) for each in plan.devices}
+    held_bytes = {each.name: each.weights_bytes for each in plan.devices} if is_emptied else planned_bytes
     return Resident(planned_bytes, held_bytes, plan.recipe.options.params.rpc, is_busy, last_used)
 
 
@@ -34,7 +30,7 @@ def victims(plan: Plan, residents: Sequence[Resident]) -> list[Resident]:
     The plan's budgets must be as if all residents were gone. Each then stays if it fits in what is left: busy ones are
     considered first, and then the most recently used.
     """
-    left_bytes = {each.name: each.budget_bytes - each.used_bytes for each in plan.devices}
+    left_bytes = {each.name: each.budget_bytes - _certain_bytes(each) for each in plan.devices}
     needed_workers = set(plan.recipe.options.params.rpc)
     leaving = []
     for each in sorted(residents, key=lambda each: (each.is_busy, each.last_used), reverse=True):
@@ -45,3 +41,8 @@ def victims(plan: Plan, residents: Sequence[Resident]) -> list[Resident]:
         else:
             left_bytes = left_if_kept
     return leaving[::-1]
+
+
+def _certain_bytes(device: DevicePlan) -> int:
+    """Leaves out a projector's, since no model is unloaded for images that may never come."""
+    return device.used_bytes - device.projector_bytes

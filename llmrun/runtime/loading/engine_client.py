@@ -1,11 +1,13 @@
 """Holds one engine process, from the side of the user's process."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from llmrun.cluster.client import sessions
-from llmrun.engine.protocol import Command, Event, Load, NeedPixels, Quit, Ready, Unsaved
+from llmrun.engine.protocol import Command, Event, Load, NeedPixels, Notice, Quit, Ready, Unsaved
 from llmrun.errors import EngineError, Error, KilledError, OutOfMemoryError
 from llmrun.runtime.loading.load_progress import LoadProgress
 from llmrun.runtime.loading.pixel_sender import PixelSender
@@ -13,6 +15,8 @@ from llmrun.system.child_process import Child
 from llmrun.types.workers import WeightsSent
 
 _MOST_QUIT_S = 25  # for an engine to finish its step and write its prefixes to the disk
+
+_log = logging.getLogger("llmrun")
 
 
 class EngineClient:
@@ -26,7 +30,7 @@ class EngineClient:
         self._progress = LoadProgress(load.plan, on_progress)
         self._child = Child("llmrun.engine")
         self._child.send(load)
-        self._messages = self._child.messages()
+        self._messages = _without_notices(self._child.messages())
         self._pixels = PixelSender(self._child.send)
         self._has_unsaved = False
         self._deadline = threading.Timer(_MOST_QUIT_S, self._child.kill)
@@ -85,3 +89,12 @@ class EngineClient:
         if self._child.was_killed():
             return KilledError(f"The engine {cause}")
         return EngineError(f"The engine {cause}{advice}")
+
+
+def _without_notices(messages: Iterator[Any]) -> Iterator[Any]:
+    """Yields an engine's messages, but for its notices, which it logs."""
+    for message in messages:
+        if isinstance(message, Notice):
+            _log.warning("%s", message.text)
+        else:
+            yield message

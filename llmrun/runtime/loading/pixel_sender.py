@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 
 from llmrun.engine.protocol import Command, Generate, NeedPixels, Pixels
-from llmrun.errors import Error
+from llmrun.errors import EngineError, Error
 from llmrun.types.images import Image, ImagePrompt
 
 
@@ -33,4 +33,6 @@ class PixelSender:
             data: bytes | Error = prompt.readers[image]()
         except Error as error:
             data = error
+        except Exception as error:  # without an answer, the request would wait for ever
+            data = EngineError(f"An image could not be decoded again: {error!r}. Send the request again.")
         self._send((need.request_id, Pixels(need.part, data)))

@@ -8,6 +8,7 @@ import { markdown } from "./markdown.js";
 const STORAGE_KEY = "chat-v1";
 const FOLLOW_MARGIN_PX = 60; // the log keeps scrolling with a reply while it is this near its end
 const FINISH_NOTES = { length: " Cut off by the length limit.", cancelled: " Aborted." };
+const LOST_IMAGE = { type: "text", text: "[An image was here, which the page could not keep.]\n" };
 
 const log = byId("messages");
 let messages = JSON.parse(sessionStorage.getItem(STORAGE_KEY) ?? "[]"); // replaced, and never changed in place
@@ -149,11 +150,14 @@ function setRunning(controller) {
   log.ariaBusy = String(Boolean(running));
 }
 
+/** Stores the conversation. Where its images don't fit, its text alone outlasts a reload. */
 function setMessages(newMessages) {
   messages = newMessages;
-  try {
-    sessionStorage.setItem(STORAGE_KEY, JSON.stringify(messages));
-  } catch {
-    // The conversation is too long to be stored, and lasts until a reload.
+  for (const replacer of [undefined, (_, value) => (value?.image_url ? LOST_IMAGE : value)]) {
+    try {
+      return sessionStorage.setItem(STORAGE_KEY, JSON.stringify(messages, replacer));
+    } catch {
+      // It is too long to be stored.
+    }
   }
 }

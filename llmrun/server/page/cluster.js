@@ -3,7 +3,7 @@
 import { byId, element, setChildren, setText } from "./dom.js";
 
 // Each name is both a label and a class in style.css.
-const MEMORY_FIELDS = { weights: "weights_bytes", KV: "kv_bytes", compute: "compute_bytes" };
+const MEMORY_FIELDS = { weights: "weights_bytes", KV: "kv_bytes", compute: "compute_bytes", projector: "projector_bytes" };
 const COLOUR_COUNT = 6; // of the classes colour-N in style.css
 const MIB = 2 ** 20;
 const GIB = 2 ** 30;
@@ -96,7 +96,8 @@ function deviceCard(device, model) {
 
 /** Returns the parts of a device's memory. An unloaded model holds none, and an emptied one only its weights. */
 function heldMemory(device, { state, emptied }) {
-  return Object.entries(MEMORY_FIELDS).map(([name, field]) => {
+  const fields = Object.entries(MEMORY_FIELDS).filter(([name, field]) => name !== "projector" || device[field]);
+  return fields.map(([name, field]) => {
     const isHeld = state !== "unloaded" && (!emptied || field === "weights_bytes");
     return { name, bytes: isHeld ? device[field] : 0 };
   });

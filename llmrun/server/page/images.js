@@ -36,6 +36,7 @@ export function startImages() {
 /** Returns the attached images, once all have been read, and leaves none attached. */
 export async function takeImages() {
   await reading;
+  setText(byId("attach-error"), "");
   const taken = attached;
   setAttached([]);
   return taken;
@@ -58,16 +59,16 @@ function addFiles(files) {
         const url = await dataUrl(await scaledDown(file));
         setAttached([...attached, url]);
       } catch {
-        setText(byId("attach-error"), `${file.name} is not an image that this browser reads. Use JPEG, PNG or WebP.`);
+        setText(byId("attach-error"), `${file.name} is not an image that this browser reads, or is damaged.`);
       }
     });
   }
 }
 
-/** Returns the file, or a JPEG of it if it is large. It throws if the file is no image. */
+/** Returns the file, or a JPEG of it if it is large or of a rare kind. It throws if the file is no image. */
 async function scaledDown(file) {
   const bitmap = await createImageBitmap(file);
-  if (file.size <= LARGE_BYTES) return file;
+  if (file.size <= LARGE_BYTES && /jpeg|png|webp|gif/.test(file.type)) return file;
   const scale = Math.min(1, Math.sqrt(KEPT_PIXELS / (bitmap.width * bitmap.height)));
   const canvas = new OffscreenCanvas(Math.ceil(bitmap.width * scale), Math.ceil(bitmap.height * scale));
   const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
