@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Image(NamedTuple):
     """Names an image by its content. That and its size are all that a cached one needs."""
 
-    digest: str  # of its size and its pixels
+    digest: str  # of its pixels
     width: int
     height: int
 

@@ -183,6 +183,11 @@ class Plan:
         return f"{', '.join(parts)}{experts}{draft}{projector}; {slots}; context {self.context}"
 
 
+def bytes_without_projector(device: DevicePlan) -> int:
+    """Returns the bytes that a load takes at once. Other models make no room for images that may never come."""
+    return device.used_bytes - device.projector_bytes
+
+
 def drafter_noun(plan: Plan) -> str:
     """Returns what the plan's drafter is, to follow "the"."""
     return plan.drafter if plan.drafter and plan.drafter.endswith(" head") else "draft model"

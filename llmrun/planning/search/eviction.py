@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from llmrun.types.plans import DevicePlan, Plan
+from llmrun.types.plans import Plan, bytes_without_projector
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Resident:
 
 def resident(plan: Plan, is_emptied: bool, is_busy: bool, last_used: float) -> Resident:
     """Returns the snapshot of a model that was loaded by this plan."""
-    planned_bytes = {each.name: _certain_bytes(each) for each in plan.devices}
+    planned_bytes = {each.name: bytes_without_projector(each) for each in plan.devices}
     held_bytes = {each.name: each.weights_bytes for each in plan.devices} if is_emptied else planned_bytes
     return Resident(planned_bytes, held_bytes, plan.recipe.options.params.rpc, is_busy, last_used)
 
@@ -30,7 +30,7 @@ def victims(plan: Plan, residents: Sequence[Resident]) -> list[Resident]:
     The plan's budgets must be as if all residents were gone. Each then stays if it fits in what is left: busy ones are
     considered first, and then the most recently used.
     """
-    left_bytes = {each.name: each.budget_bytes - _certain_bytes(each) for each in plan.devices}
+    left_bytes = {each.name: each.budget_bytes - bytes_without_projector(each) for each in plan.devices}
     needed_workers = set(plan.recipe.options.params.rpc)
     leaving = []
     for each in sorted(residents, key=lambda each: (each.is_busy, each.last_used), reverse=True):
@@ -41,8 +41,3 @@ def victims(plan: Plan, residents: Sequence[Resident]) -> list[Resident]:
         else:
             left_bytes = left_if_kept
     return leaving[::-1]
-
-
-def _certain_bytes(device: DevicePlan) -> int:
-    """Leaves out a projector's, since no model is unloaded for images that may never come."""
-    return device.used_bytes - device.projector_bytes

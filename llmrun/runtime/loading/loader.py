@@ -27,7 +27,7 @@ from llmrun.runtime.loading.pool_admission import Ticket
 from llmrun.runtime.model_spec import LoadHistory, ModelSpec
 from llmrun.runtime.planner_client import Neighbours
 from llmrun.toolchain import provision
-from llmrun.types.plans import Plan, drafter_noun
+from llmrun.types.plans import Plan, bytes_without_projector, drafter_noun
 
 _MOST_REPLANS = 4  # after running out of memory
 _MOST_RETRIES = 4  # after losing a worker or the process
@@ -157,7 +157,7 @@ class Loader:
         local_gpus = [device for device in others if device.name.partition("/")[0] not in failed.recipe.workers]
         fullest = min(local_gpus, key=lambda device: device.budget_bytes - device.used_bytes, default=host)
         device = next((device for device in failed.devices if device.name == error.device), fullest)
-        self._caps[device.name] = int((device.used_bytes - device.projector_bytes) * error.share)
+        self._caps[device.name] = int(bytes_without_projector(device) * error.share)
         self._shortage = OutOfMemoryError(str(error), device.name)
 
     def _with_full_workers(self, error: ModelError | AbsentWorkerError) -> Error:
