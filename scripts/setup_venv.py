@@ -1,5 +1,7 @@
 """Brings the checkout's .venv up to date. With --dev, the test tools are installed too.
 
+It takes the flags of `llmrun setup`, so that a first `scripts/run setup --build` fetches no archive on its way.
+
 It runs before every `scripts/run`, perhaps with no package installed. So it uses only the standard library, and imports
 llmrun's toolchain only when there is work to do.
 """
@@ -14,7 +16,10 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 STAMP = VENV / "llmrun-setup.json"  # records what the last finished set-up was made from
 
-_INPUT_FILES = ("pyproject.toml", "uv.lock", "llmrun/toolchain/aligned_new.cpp")
+INTERRUPTED = 130  # the exit status after Ctrl-C
+
+_INPUT_FILES = ("pyproject.toml", "uv.lock")
+_BINDINGS = "llama-cpp-python"
 
 
 def main() -> int:
@@ -42,46 +47,101 @@ def main() -> int:
     from llmrun.toolchain import builds
 
     try:
-        install(cmake_args, dev=dev)
-        if cmake_args != done.get("cmake_args"):  # new CMAKE_ARGS override an earlier `llmrun setup`
+        has_new_args = cmake_args != done.get("cmake_args")
+        install(cmake_args, dev=dev, keeps_build=not has_new_args)
+        if has_new_args:  # new CMAKE_ARGS override an earlier `llmrun setup`
             builds.forget(VENV)
     except (SetupError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nStopped. Run the same command to go on from here.", file=sys.stderr)
-        return 130
+        return INTERRUPTED
     unfinished = STAMP.with_suffix(".tmp")
     unfinished.write_text(json.dumps(wanted), encoding="utf-8")
     unfinished.replace(STAMP)
     return 0
 
 
-def install(cmake_args: str, *, dev: bool) -> None:
-    """Installs the locked packages and llmrun's own build of llama-cpp-python into .venv."""
-    from llmrun.toolchain import aligned_new
-    from llmrun.toolchain.backend import choose
+def install(cmake_args: str, *, dev: bool, keeps_build: bool) -> None:
+    """Installs the locked packages into .venv, and llama.cpp unless a whole build is there to keep."""
     from llmrun.toolchain.steps import exclusively, run
-    from llmrun.toolchain.tools import bin_folder, ensure_tools
-    from llmrun.toolchain.wheel import ensure_wheel
+    from llmrun.toolchain.tools import bin_folder
 
     with exclusively():
-        tools = ensure_tools()
-        wheel = ensure_wheel(tools, choose(cmake_args))
-        uv = tools.bin / "uv"
-        sync = ["sync", "--frozen", "--inexact", "--compile-bytecode", "--no-install-package=llama-cpp-python"]
-        sync.append(f"--python={sys.executable}")
-        if not dev:
-            sync.append("--no-dev")
-        run("Installing Python packages into .venv", [uv, *sync], cwd=ROOT, env={"UV_PROJECT_ENVIRONMENT": str(VENV)})
-        replace = ["pip", "install", "--no-deps", "--reinstall", "--compile-bytecode"]
-        run("Installing llama.cpp into .venv", [uv, *replace, f"--python={VENV}", wheel], cwd=ROOT)
-        aligned_new.build(VENV)
+        _sync("Installing Python packages into .venv", f"--no-install-package={_BINDINGS}", dev=dev)
+        if not (keeps_build and _has_whole_build()):
+            _install_llama_cpp(cmake_args, dev=dev)
         # These imports write bytecode whatever PYTHONDONTWRITEBYTECODE says, which saves a second at each start.
         modules = ("cli.main", "cli.interactive.repl", "engine.bootstrap", "runtime.api", "server.app")
         imports = "; ".join(f"import llmrun.{each}" for each in modules)
         python = bin_folder(VENV) / "python"
         run("Checking the installation", [python, "-c", imports], cwd=ROOT, env={"PYTHONDONTWRITEBYTECODE": ""})
+
+
+def _sync(title: str, *flags: str, dev: bool) -> None:
+    from llmrun.toolchain.steps import run
+    from llmrun.toolchain.tools import ensure_uv
+
+    sync = ["sync", "--frozen", "--inexact", "--compile-bytecode", f"--python={sys.executable}", *flags]
+    if not dev:
+        sync.append("--no-dev")
+    run(title, [ensure_uv(), *sync], cwd=ROOT, env={"UV_PROJECT_ENVIRONMENT": str(VENV)})
+
+
+def _has_whole_build() -> bool:
+    """True if .venv has the pinned llama-cpp-python, with all the libraries that llmrun uses."""
+    from llmrun.toolchain.builds import Build, libraries_of
+    from llmrun.toolchain.source import VERSION
+
+    folders = (*VENV.glob("lib/*/site-packages"), VENV / "Lib" / "site-packages")
+    pinned = [each for each in folders if (each / f"llama_cpp_python-{VERSION}.dist-info").exists()]
+    return any(build.has_rpc and build.has_vision for build in (Build(libraries_of(each), VERSION) for each in pinned))
+
+
+def _install_llama_cpp(cmake_args: str, *, dev: bool) -> None:
+    """Installs the bindings with the libraries of an archive, or else llmrun's own build of both."""
+    from llmrun.toolchain import prebuilt
+    from llmrun.toolchain.backend import choose
+    from llmrun.toolchain.steps import run
+    from llmrun.toolchain.tools import ensure_uv
+    from llmrun.toolchain.wheel import ensure_wheel
+
+    backend, compiles = _flags_of_setup()
+    if not compiles and (archives := prebuilt.candidates(backend, cmake_args)):
+        without_libraries = f"--config-settings-package={_BINDINGS}:wheel.cmake=false"
+        _sync(f"Installing {_BINDINGS}'s Python files", without_libraries, f"--reinstall-package={_BINDINGS}", dev=dev)
+        if _install_archive([each.name for each in archives]):
+            return
+    wheel = ensure_wheel(choose(cmake_args, backend))
+    replace = ["pip", "install", "--no-deps", "--reinstall", "--compile-bytecode"]
+    run("Installing llama.cpp into .venv", [ensure_uv(), *replace, f"--python={VENV}", wheel], cwd=ROOT)
+
+
+def _install_archive(names: list[str]) -> bool:
+    """Returns whether one of the archives works, and is installed. The child process says why any doesn't."""
+    import subprocess
+
+    from llmrun.toolchain.tools import bin_folder
+
+    command = [str(bin_folder(VENV) / "python"), str(ROOT / "scripts" / "setup_archive.py"), *names]
+    status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+    if status == INTERRUPTED:
+        raise KeyboardInterrupt
+    return status == 0
+
+
+def _flags_of_setup() -> tuple[str | None, bool]:
+    """Returns the values of --backend and --build. `llmrun setup` reports a wrong flag afterwards."""
+    import argparse
+
+    from llmrun.toolchain.backend import BACKEND_NAMES
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--backend", nargs="?", type=str.lower)
+    parser.add_argument("--build", action="store_true")
+    flags, _ = parser.parse_known_args()
+    return flags.backend if flags.backend in BACKEND_NAMES else None, flags.build
 
 
 if __name__ == "__main__":

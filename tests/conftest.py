@@ -11,6 +11,8 @@ from tests.support.processes import run_cli, running_worker
 
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_VK_VISIBLE_DEVICES": ""}
 GIVEN = dict(os.environ)
+# Most tests count on placements and on rounding that are the CPU's. An archive's backends look for GPUs at import.
+os.environ.update(NO_GPUS)
 
 # These download, convert or start something that takes many seconds.
 SLOW_FIXTURES = {"model_path", "embedder_path", "reranker_path", "workers", "own_home", "gpu", "browser"}
@@ -37,6 +39,7 @@ def home(tmp_path_factory):
         folder = tmp_path_factory.mktemp("home")
         patch.setenv("LLMRUN_HOME", str(folder))
         patch.setenv("LLMRUN_NO_MDNS", "1")  # but for tests in network namespaces of their own
+        patch.setenv("LLMRUN_PREBUILT", "off")
         patch.setenv("OMP_WAIT_POLICY", "passive")  # threads that spin would starve the tests beside them
         # The test files that run side by side fill the cores. On tiny models, a second thread doubles the CPU time.
         patch.setenv("OMP_THREAD_LIMIT", "1")
@@ -46,8 +49,6 @@ def home(tmp_path_factory):
         patch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
         unproxied = GIVEN.get("no_proxy") or GIVEN.get("NO_PROXY", "")  # the lower-case one wins
         patch.setenv("no_proxy", f"{unproxied},127.0.0.1,localhost")
-        for name, value in NO_GPUS.items():  # most tests count on placements and on rounding that are the CPU's
-            patch.setenv(name, value)
         yield folder
 
 
@@ -75,7 +76,7 @@ def model_path(home, pulled_home):
     """SmolLM2-135M-Instruct at Q8_0, converted anew."""
     if given := os.environ.get("LLMRUN_TEST_MODEL"):
         return Path(given)
-    return pulled(pulled_home, "smollm2:135m")
+    return pulled(pulled_home, "HuggingFaceTB/SmolLM2-135M-Instruct")  # its short name prefers a published GGUF
 
 
 @pytest.fixture(scope="session")

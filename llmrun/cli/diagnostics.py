@@ -22,7 +22,8 @@ from llmrun.system import child_process
 from llmrun.system.paths import cache_folder, data_folder
 from llmrun.system.sockets import bind
 from llmrun.toolchain import backend, builds, provision
-from llmrun.toolchain.source import VERSION
+from llmrun.toolchain.installation import this_installation
+from llmrun.toolchain.source import COMMIT, SHORT_COMMIT, VERSION
 from llmrun.toolchain.wheel import check_machine
 from llmrun.types.devices import Device
 from llmrun.types.workers import Worker
@@ -63,20 +64,24 @@ def _build() -> Iterator[Finding]:
     if lack := provision.lacking(rpc=True):
         yield Finding("warning", "build", lack, "Run `llmrun setup`. The first command that needs it would, too.")
         try:
-            check_machine()
+            if not provision.archives_to_try():
+                check_machine()
         except SetupError as error:
             yield _failed("build", error, "Install a C++ compiler.")
-    if not build or build.version != VERSION:
+    if not build or build.version != VERSION or not (build.has_libraries or build.is_named_by_variable):
         return
     try:
-        devices = child_process.call("llmrun.planning.device_list_process", "lists the devices", None)
+        devices, commit = child_process.call("llmrun.planning.device_list_process", "lists the devices", None)
     except Error as error:
-        fix = (
-            "Mend what it names, such as a driver, or build anew: `llmrun setup --backend cpu`, or your GPU's backend."
-        )
+        fix = "Mend what it names, such as a driver, or run `llmrun setup --backend cpu`, or with your GPU's backend."
         yield Finding("error", "build", str(error).removesuffix(" Run `llmrun doctor`."), fix)
         return
+    installation = this_installation(commit)
+    yield Finding("ok", "build", str(installation))
     yield Finding("ok", "build", f"{build}, in {build.libraries}")
+    if not COMMIT.startswith(installation.commit):
+        text = f"llmrun is made for llama.cpp {COMMIT[:SHORT_COMMIT]}, and may crash with another."
+        yield Finding("warning", "build", text, "Run `llmrun setup --backend NAME`, with cpu or your GPU's backend.")
     if not build.has_vision:
         yield Finding("warning", "build", "It has no libmtmd, which images need.", "Run `llmrun setup`.")
     yield from _gpus(build, [each for each in devices if each.kind != "cpu"])
@@ -90,6 +95,10 @@ def _gpus(build: builds.Build, usable: Sequence[Device]) -> Iterator[Finding]:
     if built := " and ".join(build.gpu_backends):
         fix = "Install or mend the GPU's driver, and check variables such as CUDA_VISIBLE_DEVICES."
         yield Finding("warning", "gpu", f"The build is for {built}, but finds no such device.", fix)
+    elif (archives := provision.archives_to_try()) and archives[0].backend != "CPU":
+        name = archives[0].backend
+        fix = f"Run `llmrun setup --backend {name.lower()}`, which needs no toolkit."
+        yield Finding("warning", "gpu", f"There is a {name} device, but the build is for the CPU alone.", fix)
     elif present := backend.gpus_present():
         # Prefer a backend whose toolkit is already installed.
         name, missing_toolkit = min(present, key=lambda each: each[1] is not None)
@@ -97,8 +106,8 @@ def _gpus(build: builds.Build, usable: Sequence[Device]) -> Iterator[Finding]:
         fix = f"Install {missing_toolkit}, and run {command}." if missing_toolkit else f"Run {command}."
         yield Finding("warning", "gpu", f"There is a {name} device, but the build is for the CPU alone.", fix)
     elif vendors := _gpu_vendors():
-        fix = "Install its driver, with CUDA for NVIDIA and otherwise the Vulkan SDK. Then run `llmrun setup`."
-        yield Finding("warning", "gpu", f"There is a GPU by {vendors[0]}, but no tool of its driver answers.", fix)
+        fix = "Install its driver (for AMD and Intel, `mesa-vulkan-drivers`). Then run `llmrun setup`."
+        yield Finding("warning", "gpu", f"There is a GPU by {vendors[0]}, but its driver doesn't answer.", fix)
     else:
         yield Finding("ok", "gpu", "None was found, so this machine computes on its CPU.")
 
@@ -182,13 +191,14 @@ def _workers(rpc: Sequence[str]) -> Iterator[Finding]:
             yield _failed("worker", answer, fix)
         else:
             yield _reached(answer)
+            yield Finding("ok", "worker", f"{answer.name}: {answer.installation or answer.why_no_installation}")
     if not (rpc or peers):
         yield Finding("ok", "worker", "None is paired. To add a machine, run `llmrun worker` there.")
 
 
 def _reached(worker: Worker) -> Finding:
     round_trip_s = worker.round_trip_s or 0
-    text = f"{worker.name} has the same version, and answers in {duration(round_trip_s)}."
+    text = f"{worker.name} has the same version of RPC, and answers in {duration(round_trip_s)}."
     if round_trip_s > _SLOW_LINK_S:
         return Finding("warning", "worker", f"{text} Each token waits that long.", "Connect it by cable.")
     return Finding("ok", "worker", text)

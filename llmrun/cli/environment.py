@@ -21,6 +21,7 @@ _NOT_SETTINGS = (
     "--address",
     "--print-unit",
     "--backend",
+    "--build",
 )
 # Someone who exports this for their own chats doesn't mean it for all the clients of a server.
 _FOR_CHAT_ALONE = ("--system",)

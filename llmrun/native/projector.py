@@ -34,7 +34,7 @@ class NativeChunk:
     """Owns a copy of an `mtmd_input_chunk` of an image: all of it, or one of its tiles."""
 
     def __init__(self, pointer: int) -> None:
-        mtmd = _mtmd()
+        mtmd = mtmd_bindings()
         self.pointer: int = mtmd.mtmd_input_chunk_copy(pointer)
         weakref.finalize(self, mtmd.mtmd_input_chunk_free, self.pointer)
         self.part = int(mtmd.mtmd_input_chunk_get_id(pointer))  # the image's index among the prompt's parts
@@ -43,7 +43,7 @@ class NativeChunk:
 
     def mrope_positions(self, first: int) -> Positions:
         """Returns the rows t, y, x and z of its cells' positions, for a chunk that starts at that position."""
-        mtmd = _mtmd()
+        mtmd = mtmd_bindings()
         positions = (mtmd.mtmd_decoder_pos * self.cells)()
         mtmd.mtmd_helper_image_get_decoder_pos(mtmd.mtmd_input_chunk_get_tokens_image(self.pointer), first, positions)
         t, x, y, z = np.frombuffer(positions, np.int32).reshape(-1, 4).T
@@ -54,7 +54,7 @@ class NativeProjector:
     """Owns an `mtmd_context`, which is freed with it. Any thread may `split`, and only the decode thread `encode`."""
 
     def __init__(self, model: NativeModel, projector: Projector, gpu: Device | None, threads: int, ubatch: int) -> None:
-        mtmd = _mtmd()
+        mtmd = mtmd_bindings()
         self._name = projector.path.name
         self._width = model.input_width
         self._vocabulary = model.vocabulary
@@ -89,7 +89,7 @@ class NativeProjector:
         Only the parts that have `pixels` are resized, and can be encoded. The chunks of the others follow from their
         sizes.
         """
-        mtmd = _mtmd()
+        mtmd = mtmd_bindings()
         with contextlib.ExitStack() as stack:
             structs = []
             for index, part in enumerate(parts):
@@ -117,7 +117,7 @@ class NativeProjector:
 
         That is called on this thread after each slice of the work, and may compute with other contexts.
         """
-        mtmd = _mtmd()
+        mtmd = mtmd_bindings()
         self._slices.start(between_slices)
         status = mtmd.mtmd_encode_chunk(self._pointer, chunk.pointer)
         if not self._slices.finish():
@@ -161,7 +161,7 @@ class _Slices:
 
 
 def _copy_of(chunk: int) -> list[int] | NativeChunk:
-    mtmd = _mtmd()
+    mtmd = mtmd_bindings()
     if mtmd.mtmd_input_chunk_get_type(chunk) != mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
         return NativeChunk(chunk)
     count = ctypes.c_size_t()
@@ -170,7 +170,7 @@ def _copy_of(chunk: int) -> list[int] | NativeChunk:
 
 
 @functools.cache
-def _mtmd() -> Any:
+def mtmd_bindings() -> Any:
     """Returns the bindings, which load the library. A model that gets no image never needs it."""
     if libraries := os.environ.get(LIBRARY_VARIABLE):
         os.environ.setdefault("MTMD_CPP_LIB", libraries)

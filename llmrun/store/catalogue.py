@@ -16,6 +16,7 @@ class Entry:
     about: str
     tested: bool
     reserved: bool = False  # The name means this entry even if another program has a usable model of that name.
+    published: str | None = None  # a repository with GGUFs of the safetensors in `repo`
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,14 @@ class Catalogue:
 
     default: str
     entries: dict[str, Entry]
+
+    def entry_for(self, repo: str) -> Entry | None:
+        return next((each for each in self.entries.values() if each.repo == repo), None)
+
+    def published_for(self, repo: str) -> str | None:
+        """Returns the repository that has GGUFs of this one's safetensors, if its entry names one."""
+        entry = self.entry_for(repo)
+        return entry.published if entry else None
 
 
 @functools.cache

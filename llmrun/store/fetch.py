@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from llmrun.errors import ModelError
 from llmrun.store import downloads
+from llmrun.store.catalogue import catalogue
 from llmrun.store.convert.bert_config import MODULES, POOLING, wordpiece_options
 from llmrun.store.convert.hf_config import PREPROCESSOR, WEIGHTS_INDEX, read_config, read_object, weight_files
 from llmrun.store.convert.job import ConversionJob
@@ -19,12 +20,12 @@ from llmrun.store.convert.tokenizer_kind import tokenizer_kind
 from llmrun.store.gguf_kinds import peek_header
 from llmrun.store.heads import has_own_head, head_in_repository, is_head_for
 from llmrun.store.model_files import gguf_models, matching_tag
-from llmrun.store.progress import progress
 from llmrun.store.projectors import projector_in_repository
 from llmrun.store.quants import conversion_quant
 from llmrun.store.records import PROJECTOR_SUFFIX, Record, own_path
 from llmrun.store.references import Source, parse
 from llmrun.system import child_process
+from llmrun.system.progress import progress
 from llmrun.toolchain import provision
 
 if TYPE_CHECKING:
@@ -112,6 +113,23 @@ def gguf_choice(source: Source, sizes: Mapping[str, int]) -> str | None:
     )
 
 
+def published_snapshot(source: Source) -> "Snapshot | None":
+    """Returns the files of a repository that has the quant which would otherwise be converted, if one can be had."""
+    from llmrun.store import hub
+
+    repo = catalogue().published_for(source.location) if source.quant else None
+    if not repo:
+        return None
+    with contextlib.suppress(ModelError):
+        try:
+            snapshot: Snapshot | None = hub.latest(repo)
+        except hub.HubUnreachableError:
+            snapshot = hub.cached(repo)
+        if snapshot and gguf_choice(source, snapshot.sizes):
+            return snapshot
+    return None
+
+
 def _fetch_under_lock(source: Source, with_projector: bool) -> Record:
     from filelock import FileLock
 
@@ -138,6 +156,13 @@ def _from_hub(source: Source, with_projector: bool) -> Record:
     """Takes the model from the repository's latest commit, or from the cache if the hub can't be reached."""
     from llmrun.store import hub  # It is slow to import.
 
+    if published := published_snapshot(source):
+        try:
+            return _from_snapshot(source, published, with_projector)
+        except hub.HubUnreachableError:
+            raise  # The download will resume, where the safetensors would start from nothing.
+        except ModelError as error:
+            _log.warning("%s\nConverting %s instead.", error, source.location)
     try:
         snapshot = hub.latest(source.location)
     except hub.HubUnreachableError as unreachable:
@@ -177,7 +202,9 @@ def _from_gguf(source: Source, snapshot: "Snapshot", tag: str, with_projector: b
     """Downloads the model of that tag. Names that meant it before go on meaning it."""
     models = gguf_models(snapshot.sizes)
     files = _download(snapshot, list(models[tag].shards))
-    is_default = tag == next(iter(models))
+    # A published GGUF stands in for a conversion, so the safetensors' name alone keeps its meaning.
+    entry = catalogue().entry_for(source.location) if snapshot.repo != source.location else None
+    is_default = tag == (entry.quant if entry else next(iter(models)))
     aliases = {source.quant or tag}
     if earlier := Source(source.location, tag).stored():
         is_default = is_default or earlier.default

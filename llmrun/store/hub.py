@@ -1,13 +1,11 @@
 """This module downloads files of a Hugging Face repository into the ordinary Hugging Face cache."""
 
 import contextlib
-import hashlib
+import functools
 import os
 import re
-import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +18,13 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from llmrun.errors import ModelError
 from llmrun.store.gguf_header import holds_header
 from llmrun.store.gguf_kinds import candidate_sizes
-from llmrun.store.progress import progress
 from llmrun.store.synthetic_gguf import extend
+from llmrun.system.download import Chunks, body_from, range_headers, resume_until_whole, sha256_of
+from llmrun.system.progress import progress
 
 _LISTING_TIMEOUT_S = 15
 _FIRST_READ_BYTES = 2**18
 _MAX_HEADER_BYTES = 2**28
-_MAX_ATTEMPTS_WITHOUT_PROGRESS = 4
-_RETRY_STEP_S = 0.3
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 _PROXY_URL = re.compile(r"(https?|socks5h?)://.*|(?!.*://).*", re.IGNORECASE)  # With no scheme, it is HTTP.
 
@@ -208,58 +205,28 @@ def _download_checked(snapshot: Snapshot, name: str, partial: Path) -> None:
     """Returns once the partial file is whole and has the listed SHA-256."""
     file = snapshot.files[name]
     url = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
-    partial.touch()
     with progress(f"Downloading {name}", file.size_bytes, file.sha256) as show:
         for _ in range(2):  # The part from an earlier run may be what is damaged.
-            _resume_until_whole(url, partial, file.size_bytes, show)
-            with partial.open("rb") as data:
-                if hashlib.file_digest(data, "sha256").hexdigest() == file.sha256:
-                    return
+            resume_until_whole(partial, file.size_bytes, functools.partial(_chunks, url), _is_permanent, show)
+            if sha256_of(partial) == file.sha256:
+                return
             partial.write_bytes(b"")
     raise ModelError(f"{name} of {snapshot.repo} arrived damaged twice. Check any proxy, and try again.")
 
 
-def _resume_until_whole(url: str, partial: Path, size_bytes: int, show: Callable[[float], None]) -> None:
-    """Appends to the partial file until it is whole, or until several attempts in a row have added nothing."""
-    failures = 0
-    while (bytes_before := partial.stat().st_size) < size_bytes:
-        problem: Exception = ConnectionError("the server sent no data")
-        try:
-            _append(url, partial, size_bytes, show)
-        except OSError as error:
-            is_server_error = isinstance(error, errors.HfHubHTTPError) and error.response.status_code >= 500
-            if not is_server_error:  # A refusal or a fault of the disk would only happen again.
-                raise
-            problem = error
-        except Exception as error:  # These come from the HTTP client, which differs between versions of the library.
-            problem = error
-        failures = 0 if partial.stat().st_size > bytes_before else failures + 1
-        if failures == _MAX_ATTEMPTS_WITHOUT_PROGRESS:
-            raise problem
-        time.sleep(_RETRY_STEP_S * failures)
+def _is_permanent(error: Exception) -> bool:
+    """True for a refusal or a fault of the disk, which would only happen again."""
+    is_server_error = isinstance(error, errors.HfHubHTTPError) and error.response.status_code >= 500
+    return isinstance(error, OSError) and not is_server_error
 
 
-def _append(url: str, partial: Path, size_bytes: int, show: Callable[[float], None]) -> None:
-    with partial.open("ab") as sink, contextlib.closing(_chunks(url, sink.tell())) as chunks:
-        for chunk in chunks:
-            sink.write(chunk)
-            show(sink.tell() / size_bytes)
-            if sink.tell() > size_bytes:  # The hash will refuse it, and a server must not fill the disk.
-                return
-
-
-def _chunks(url: str, first: int, last: int | None = None) -> Generator[bytes, None, None]:
+def _chunks(url: str, first: int, last: int | None = None) -> Chunks:
     """Yields a file from byte `first` on. A server without ranges goes on past `last`."""
-    wanted = f"bytes={first}-{'' if last is None else last}"
-    headers = {**build_hf_headers(), "Accept-Encoding": "identity", "Range": wanted}
+    headers = {**build_hf_headers(), **range_headers(first, last)}
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with hf.get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
         hf_raise_for_status(response)
-        # A server without ranges starts from the beginning.
-        skip_bytes = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else first
-        for chunk in response.iter_bytes():
-            yield chunk[skip_bytes:]
-            skip_bytes = max(0, skip_bytes - len(chunk))
+        yield from body_from(response, first)
 
 
 def _repo_folder(repo: str) -> Path:

@@ -12,7 +12,7 @@ from typing import Any
 
 from llmrun.errors import ModelError
 from llmrun.store.convert.hf_config import read_config, unsupported, with_sizes
-from llmrun.store.fetch import gguf_choice, on_disk
+from llmrun.store.fetch import gguf_choice, on_disk, published_snapshot
 from llmrun.store.heads import head_in_repository
 from llmrun.store.model_files import gguf_models
 from llmrun.store.projectors import projector_in_repository
@@ -57,7 +57,7 @@ def _from_hub(source: Source, name: str, scratch: Path) -> Preview:
     from llmrun.store import hub  # It is slow to import.
 
     try:
-        snapshot = hub.latest(source.location)
+        snapshot = published_snapshot(source) or hub.latest(source.location)
     except hub.HubUnreachableError:
         cached = hub.cached(source.location)
         if not cached:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmrun.errors import ModelError
+from llmrun.store.catalogue import catalogue
 from llmrun.store.downloads import Download, claimed, delete_file
 from llmrun.store.model_files import matching_tag
 from llmrun.store.prefix_files import forget_prefixes
@@ -47,7 +48,8 @@ def removal_of(source: Source) -> Removal | None:
     """Does what `removal` does for a reference that has been parsed, but returns None if nothing is stored."""
     record = source.stored()
     needed_by_others = {file for other in records() if other != record for file in other.inputs}
-    deletable = {each.path: each for each in claimed(source.location) if each.path not in needed_by_others}
+    repos = filter(None, (source.location, catalogue().published_for(source.location)))
+    deletable = {each.path: each for repo in repos for each in claimed(repo) if each.path not in needed_by_others}
     if record:
         own_files = [own_path(record.reference, suffix) for suffix in (".gguf", PROJECTOR_SUFFIX, ".json")]
         foreign = [Path(file) for file in record.inputs if file not in needed_by_others and file not in deletable]

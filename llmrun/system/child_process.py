@@ -9,6 +9,7 @@ the parent. For one call with one result, the parent uses `call` and the child `
 import collections
 import contextlib
 import logging
+import math
 import os
 import pickle
 import queue
@@ -58,6 +59,9 @@ class Child:
             # -P keeps the working folder's files from shadowing modules; this keeps an uninstalled llmrun importable.
             "PYTHONPATH": os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), _uninstalled_root()))),
         }
+        if folders := env.get("LD_LIBRARY_PATH"):
+            # An empty entry, as `LD_LIBRARY_PATH=/opt/lib:$LD_LIBRARY_PATH` leaves, means the working folder.
+            env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders.split(os.pathsep)))
         if _log.isEnabledFor(logging.DEBUG):
             env[VERBOSE_VARIABLE] = "1"
         python = sys.executable
@@ -135,10 +139,17 @@ class Child:
                     _log.debug("%s", line)
 
 
-def call(module: str, purpose: str, argument: object, on_progress: Callable[[Any], None] | None = None) -> Any:
+def call(
+    module: str,
+    purpose: str,
+    argument: object,
+    on_progress: Callable[[Any], None] | None = None,
+    timeout_s: float = math.inf,
+) -> Any:
     """Runs a module that ends in `answer(function)` as a child, and returns or raises what the function does.
 
-    If the child dies, raises EngineError or KilledError with a message that begins "The process that {purpose}".
+    If the child dies, or sends nothing for `timeout_s`, raises EngineError or KilledError with a message that begins
+    "The process that {purpose}".
     """
     child = Child(module)
     inbox: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
@@ -154,7 +165,7 @@ def call(module: str, purpose: str, argument: object, on_progress: Callable[[Any
     try:
         child.send((argument,))  # in a tuple, since the argument may be None
         _start_thread(forward)
-        while message := next_of(inbox):
+        while message := next_of(inbox, timeout_s):
             kind, value = message
             if kind == "result":
                 return value
@@ -165,6 +176,8 @@ def call(module: str, purpose: str, argument: object, on_progress: Callable[[Any
         cause = child.cause_of_death()
         error_type = KilledError if child.was_killed() else EngineError
         raise error_type(f"The process that {purpose} {cause}")
+    except TimeoutError:
+        raise EngineError(f"The process that {purpose} gave no answer in {timeout_s:g} seconds.") from None
     finally:
         child.stop()
 

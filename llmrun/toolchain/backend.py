@@ -67,6 +67,12 @@ def gpus_present() -> list[tuple[str, str | None]]:
     return [(each.name, each.missing_toolkit()) for each in _BACKENDS if each.has_device()]
 
 
+def nvidia_gpus() -> list[tuple[str, str]]:
+    """Returns the driver's version and the compute capability of each NVIDIA GPU."""
+    listing = _output("nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
+    return re.findall(r"^([\d.]+), ([\d.]+)$", listing, re.MULTILINE)
+
+
 @functools.cache
 def processor() -> str:
     """Returns the CPU's architecture and instruction sets, which a native build depends on.
@@ -175,8 +181,12 @@ def _locates_vulkan(user_args: tuple[str, ...]) -> bool:
 
 
 def _has_vulkan_gpu() -> bool:
-    # Software renderers report DEVICE_TYPE_CPU, and are slower than the CPU backend.
-    return bool(re.search(r"DEVICE_TYPE_\w+_GPU", _output("vulkaninfo", "--summary")))
+    """True if ggml would use a device. It takes a software renderer, which is slower than the CPU, only if told to."""
+    kinds = _output(sys.executable, "-I", "-S", str(Path(__file__).with_name("vulkan_devices.py"))).split()
+    visible = os.environ.get("GGML_VK_VISIBLE_DEVICES")
+    if visible is None:
+        return "gpu" in kinds
+    return bool(kinds and visible.strip())
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ from llmrun.toolchain.source import VERSION
 FORMAT_VERSION = 1
 LIBRARY_VARIABLE = "LLAMA_CPP_LIB_PATH"  # the bindings' own
 
+_ARCHIVE_NOTE = "llmrun-archive.json"  # lies among an archive's libraries, so that it goes wherever they are copied
+
 # The keys are the names of ggml's libraries.
 _GPU_BACKENDS = {
     "cuda": "CUDA",
@@ -32,6 +34,8 @@ _GPU_BACKENDS = {
     "opencl": "OPENCL",
 }
 
+_site_on_trial: Path | None = None
+
 
 @dataclass(frozen=True)
 class Build:
@@ -40,6 +44,31 @@ class Build:
     libraries: Path
     version: str
     is_own: bool = False  # whether `llmrun setup` made it
+
+    @property
+    def has_libraries(self) -> bool:
+        """False if only the bindings' Python files are installed."""
+        return any(self.libraries.glob("*llama.*"))
+
+    @property
+    def is_from_archive(self) -> bool:
+        return (self.libraries / _ARCHIVE_NOTE).exists()
+
+    @property
+    def is_named_by_variable(self) -> bool:
+        """True if the user has pointed the bindings at these libraries."""
+        return bool(os.environ.get(LIBRARY_VARIABLE)) and not self.is_own
+
+    @property
+    def origin(self) -> str:
+        """Returns where the libraries came from, in words."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            note = read_json(self.libraries / _ARCHIVE_NOTE, FORMAT_VERSION)
+            return f"the archive {note['archive']} from {note['source']}"
+        if self.is_named_by_variable:
+            return f"from the folder in {LIBRARY_VARIABLE}"
+        # No published wheel has RPC.
+        return "compiled from source" if self.has_rpc else "installed with llama-cpp-python"
 
     @property
     def has_rpc(self) -> bool:
@@ -63,22 +92,60 @@ class Build:
 
 def in_use() -> Build | None:
     """Returns the build that a child process would load, or None if there is none."""
-    from importlib.metadata import version  # It is slow to import, and an engine needs only `own_site`.
-
     if site := own_site():
-        return Build(site / "llama_cpp" / "lib", VERSION, is_own=True)
+        return Build(libraries_of(site), VERSION, is_own=True)
+    libraries = libraries_in_use()
+    version = installed_version()
+    return Build(libraries, version) if libraries and version else None
+
+
+def libraries_in_use() -> Path | None:
+    """Returns the folder of `in_use`'s libraries. It is quicker, since it reads no package's metadata."""
+    if site := own_site():
+        return libraries_of(site)
+    package = installed_package()
+    return Path(os.environ.get(LIBRARY_VARIABLE) or package / "lib").absolute() if package else None
+
+
+def libraries_of(site: Path) -> Path:
+    """Returns the libraries' folder in a folder that `llama_cpp` is imported from."""
+    return site / "llama_cpp" / "lib"
+
+
+def installed_package() -> Path | None:
+    """Returns the folder of this environment's `llama_cpp`, or None."""
     with contextlib.suppress(ImportError, ValueError):
         spec = importlib.util.find_spec("llama_cpp")
         if spec and spec.origin:
-            libraries = Path(os.environ.get(LIBRARY_VARIABLE) or Path(spec.origin).with_name("lib"))
-            return Build(libraries, version("llama-cpp-python"))
+            return Path(spec.origin).parent
     return None
+
+
+def installed_version() -> str | None:
+    """Returns the version of this environment's llama-cpp-python, or None."""
+    from importlib.metadata import PackageNotFoundError, version  # It is slow to import.
+
+    try:
+        return version("llama-cpp-python")
+    except PackageNotFoundError:
+        return None
 
 
 def own_site() -> Path | None:
     """Returns the folder to import llmrun's own build from, if there is one for this version and processor."""
-    site = _record().get("sites", {}).get(_build_key())
+    site = _site_on_trial or _record().get("sites", {}).get(_build_key())
     return Path(site) if site and Path(site, "llama_cpp").is_dir() else None
+
+
+def try_out(site: Path) -> None:
+    """Makes this process alone use the build in `site`. Call it before `llmrun.native` is imported."""
+    global _site_on_trial
+    _site_on_trial = site
+
+
+def note_archive(libraries: Path, archive: str, source: str) -> None:
+    """Records which archive the libraries were unpacked from, and where that was fetched."""
+    write_json(libraries / _ARCHIVE_NOTE, FORMAT_VERSION, {"archive": archive, "source": source})
 
 
 def asked_backend() -> str | None:
@@ -86,15 +153,20 @@ def asked_backend() -> str | None:
     return _record().get("backend")
 
 
+def asked_to_compile() -> bool:
+    """True if the last set-up was asked to compile, with `--build`. That outlasts an upgrade too."""
+    return bool(_record().get("compile"))
+
+
 def has_failed() -> bool:
     """True if a set-up that was started only for a GPU has failed, so that it is not started again by itself."""
     return _record().get("failed") == _build_key()
 
 
-def use(site: Path, backend: str | None) -> None:
-    """Makes this Python environment use the build in `site` from now on, and records the backend asked for."""
+def use(site: Path, backend: str | None, compiles: bool) -> None:
+    """Makes this Python environment use the build in `site` from now on, and records what was asked for."""
     sites = _record().get("sites", {}) | {_build_key(): str(site)}
-    _update(sites=sites, backend=backend, failed=None)
+    _update(sites=sites, backend=backend, compile=compiles, failed=None)
 
 
 def note_failure() -> None:

@@ -1,4 +1,4 @@
-"""This module makes llmrun's own build when the installed one lacks something. The installed one never changes."""
+"""This module gets llmrun its own build when the installed one lacks something. The installed one never changes."""
 
 import contextlib
 import os
@@ -11,11 +11,11 @@ from typing import Any
 
 from llmrun.errors import NoRpcError, SetupError
 from llmrun.system import child_process
-from llmrun.toolchain import aligned_new, builds
+from llmrun.toolchain import aligned_new, builds, prebuilt
+from llmrun.toolchain.archives import Archive
 from llmrun.toolchain.backend import BACKEND_NAMES, BackendChoice, choose, names_a_backend
 from llmrun.toolchain.source import VERSION
 from llmrun.toolchain.steps import exclusively, say
-from llmrun.toolchain.tools import ensure_tools
 from llmrun.toolchain.wheel import ensure_wheel
 
 _lock = threading.Lock()
@@ -44,9 +44,9 @@ def ensure(rpc: bool = False) -> None:
         reason = shortfall or _unused_gpu()
         if not reason:
             return
-        say(f"{reason} Running `llmrun setup`, which builds llama.cpp once, in llmrun's own folder.")
+        say(f"{reason} Running `llmrun setup`, which puts llama.cpp into llmrun's own folder, once.")
         try:
-            set_up(builds.asked_backend())
+            set_up(builds.asked_backend(), builds.asked_to_compile())
         except SetupError as error:
             if shortfall:
                 raise
@@ -62,6 +62,8 @@ def lacking(rpc: bool) -> str | None:
         return "llama-cpp-python is not installed."
     if build.version != VERSION:
         return f"llama-cpp-python {build.version} is installed, and llmrun needs {VERSION}."
+    if not build.has_libraries and not build.is_named_by_variable:
+        return "llama.cpp's libraries are not installed yet."
     asked = builds.asked_backend()
     if asked and not build.is_own:
         return f"The build for {asked} is gone, or is of an older llama.cpp."
@@ -76,30 +78,51 @@ def _unused_gpu() -> str | None:
     # No published wheel has RPC, so somebody has chosen the backend of a build that does.
     if not build or build.has_rpc or build.gpu_backends or builds.has_failed():
         return None
-    backend = choose("").backend
+    backend = best_backend()
     return None if backend == "CPU" else f"The installed llama-cpp-python can't use this machine's {backend} device."
 
 
-def set_up(backend: str | None) -> None:
-    """Builds llama-cpp-python, or reuses an earlier build, and makes this environment use it. Raises SetupError."""
-    choice = _choose_backend(backend)
+def best_backend() -> str:
+    """Returns the name of the backend that a set-up would try first."""
+    archives = archives_to_try()
+    return archives[0].backend if archives else choose("").backend
+
+
+def archives_to_try() -> list[Archive]:
+    """Returns the archives that a set-up with no flags and no earlier --backend would try, best first."""
+    if builds.asked_to_compile():
+        return []
+    return prebuilt.candidates(_backend_to_keep(), os.environ.get("CMAKE_ARGS", ""), quiet=True)
+
+
+def set_up(backend: str | None, compiles: bool = False) -> None:
+    """Makes this environment use an archive, or else a build, which may be an earlier one. Raises SetupError.
+
+    With `compiles`, no archive is tried.
+    """
+    cmake_args = os.environ.get("CMAKE_ARGS", "")
     try:
         with exclusively():
-            wheel = ensure_wheel(ensure_tools(), choice)
-            site = wheel.parent.with_name("site")
-            if not site.exists():
-                _unpack(wheel, site)
-            builds.use(site, backend)
+            archives = [] if compiles else prebuilt.candidates(backend or _backend_to_keep(), cmake_args)
+            site = prebuilt.first_working_site(archives) or _compiled_site(_choose_backend(backend, cmake_args))
+            builds.use(site, backend, compiles)
     except OSError as error:
         raise SetupError(f"The set-up failed: {error}. Mend that, or set LLMRUN_HOME to another folder.") from None
 
 
-def _choose_backend(asked: str | None) -> BackendChoice:
-    """Unless the user names a backend, this keeps the GPU backend of the build in use, or else detects one."""
-    cmake_args = os.environ.get("CMAKE_ARGS", "")
+def _backend_to_keep() -> str | None:
+    """Returns the GPU backend that the build in use was compiled for. An archive's may only have been second best."""
+    build = builds.in_use()
+    return build.gpu_backends[0].lower() if build and build.gpu_backends and not build.is_from_archive else None
+
+
+def _choose_backend(asked: str | None, cmake_args: str) -> BackendChoice:
+    """Unless the user names a backend, this detects one. It never gives up a GPU that the build in use has."""
     build = builds.in_use()
     if asked or names_a_backend(cmake_args) or not build or not build.gpu_backends:
         return choose(cmake_args, asked)
+    if build.is_from_archive and (detected := choose(cmake_args)).backend != "CPU":
+        return detected
     current = build.gpu_backends[0].lower()
     if current in BACKEND_NAMES:
         return choose(cmake_args, current)
@@ -109,6 +132,14 @@ def _choose_backend(asked: str | None) -> BackendChoice:
             "with the CMAKE_ARGS of that build, or choose a --backend."
         )
     return choose(cmake_args)
+
+
+def _compiled_site(choice: BackendChoice) -> Path:
+    wheel = ensure_wheel(choice)
+    site = wheel.parent.with_name("site")
+    if not site.exists():
+        _unpack(wheel, site)
+    return site
 
 
 def _unpack(wheel: Path, site: Path) -> None:

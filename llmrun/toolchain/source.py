@@ -1,14 +1,15 @@
 """This module pins and downloads the source of llama-cpp-python, which holds llama.cpp."""
 
 import shutil
-import tarfile
 from pathlib import Path
 
-from llmrun.toolchain.steps import run, say, toolchain_folder
+from llmrun.toolchain.steps import run, say, toolchain_folder, unpack
 from llmrun.toolchain.tools import Tools
 
 VERSION = "0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+COMMIT = "f5e6915c28f10330885fcb9243a93ae98d3115ab"  # of the llama.cpp in it
+SHORT_COMMIT = 7  # the fewest characters to which git shortens a hash
 
 
 def ensure_source(tools: Tools) -> Path:
@@ -30,9 +31,7 @@ def ensure_source(tools: Tools) -> Path:
         env=tools.env,
     )
     say("Unpacking it...")
-    with tarfile.open(scratch / f"{source.name}.tar.gz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # missing before Python 3.11.4
-        archive.extractall(scratch)
+    unpack(scratch / f"{source.name}.tar.gz", scratch)
     (scratch / source.name).rename(source)
     shutil.rmtree(scratch)
     return source

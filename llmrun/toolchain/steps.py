@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+import tarfile
 import time
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -56,6 +58,17 @@ def run(
         last_lines = log.read_text(encoding="utf-8").splitlines()[-_TAIL_LINES:]
         tail = "\n".join(line[:_TAIL_LINE_CHARACTERS] for line in last_lines)
         raise SetupError(f"{title} failed:\n{tail}\nThe whole output is in {log}. Fix the cause and run this again.")
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Unpacks a zip file or a tar file into the folder. No member can land outside it."""
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            zipped.extractall(folder)
+    else:
+        with tarfile.open(archive) as tar:
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # missing before Python 3.11.4
+            tar.extractall(folder)
 
 
 @contextlib.contextmanager

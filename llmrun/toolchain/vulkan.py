@@ -13,6 +13,8 @@ _PACKAGES = (
     "`apt install glslc libvulkan-dev spirv-headers`, "
     "`dnf install glslc vulkan-headers vulkan-loader-devel spirv-headers-devel`, or LunarG's Vulkan SDK"
 )
+_NEEDED_EXTENSION = b"VK_EXT_layer_settings"
+_NEWER_HEADERS = "newer headers of Vulkan than Debian 12's (LunarG's Vulkan SDK, named in VULKAN_SDK)"
 
 
 class _Part(NamedTuple):
@@ -36,7 +38,7 @@ def missing_parts(glslc: str | None) -> str | None:
         if not any(any(prefix.glob(pattern)) for prefix in prefixes for pattern in part.patterns):
             missing.append(part.name)
     if not missing:
-        return None
+        return None if _has_recent_headers(prefixes) else _NEWER_HEADERS
     *others, last = missing
     names = f"{', '.join(others)} and {last}" if others else last
     return f"{names} ({_PACKAGES})"
@@ -45,6 +47,12 @@ def missing_parts(glslc: str | None) -> str | None:
 def is_located_by(cmake_args: Iterable[str]) -> bool:
     """True if these arguments have CMake look for the SDK's parts in places of their own."""
     return any(map(_LOCATING_ARGUMENT.search, cmake_args))
+
+
+def _has_recent_headers(prefixes: list[Path]) -> bool:
+    """True unless the first headers that CMake would find lack an extension that ggml's source uses."""
+    headers = (prefix / "include/vulkan/vulkan_core.h" for prefix in prefixes)
+    return next((_NEEDED_EXTENSION in each.read_bytes() for each in headers if each.exists()), True)
 
 
 def _prefixes(glslc: str | None) -> list[Path]:

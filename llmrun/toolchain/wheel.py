@@ -12,8 +12,9 @@ from llmrun.errors import SetupError
 from llmrun.toolchain.backend import BackendChoice, processor
 from llmrun.toolchain.source import VERSION, ensure_source
 from llmrun.toolchain.steps import run, say, toolchain_folder
-from llmrun.toolchain.tools import Tools
+from llmrun.toolchain.tools import Tools, ensure_tools
 
+_KIND = "wheel-mtmd"  # the folders of the kind "wheel" have no libmtmd
 _BUILD_SCRIPT = """
 import sys
 from scikit_build_core.build import build_wheel
@@ -35,13 +36,18 @@ def build_folder(kind: str, choice: BackendChoice) -> Path:
     return toolchain_folder() / f"{kind}-{VERSION}-{choice.backend.lower()}-{digest}"
 
 
-def ensure_wheel(tools: Tools, choice: BackendChoice) -> Path:
+def is_built(choice: BackendChoice) -> bool:
+    """True if `ensure_wheel` has nothing to compile."""
+    return (build_folder(_KIND, choice) / "dist").exists()
+
+
+def ensure_wheel(choice: BackendChoice) -> Path:
     """Returns the wheel for that backend, and builds it unless an earlier run has."""
-    folder = build_folder("wheel-mtmd", choice)  # the folders of the kind "wheel" have no libmtmd
+    folder = build_folder(_KIND, choice)
     say(f"llama.cpp backend: {choice.backend} ({choice.reason}), with RPC.")
-    if not (folder / "dist").exists():
+    if not is_built(choice):
         check_machine()
-        _build(tools, choice, folder)
+        _build(ensure_tools(), choice, folder)
     return next((folder / "dist").glob("*.whl"))
 
 

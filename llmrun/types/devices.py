@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from llmrun.errors import ArgumentError, did_you_mean
 from llmrun.types.workers import Worker
@@ -44,6 +45,13 @@ class Device:
     @property
     def is_paired(self) -> bool:
         return bool(self.worker and self.worker.paired)
+
+
+class DeviceList(NamedTuple):
+    """What a child process says of this machine: its devices, and the commit of the llama.cpp that found them."""
+
+    devices: list[Device]
+    commit: str
 
 
 def remote_devices(workers: Iterable[Worker]) -> list[Device]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from llmrun.types.installation import Installation
+
 
 @dataclass(frozen=True)
 class Paired:
@@ -17,6 +19,7 @@ class Paired:
     # under the name that the worker knows it by. It is only for showing, and empty from a worker too old to say.
     holders: tuple[tuple[str, int], ...] = field(default=(), compare=False)
     sends_top_logits: bool = False  # whether it can send a row's highest logits in place of the whole row
+    installation: Installation | None = field(default=None, compare=False)  # None from a worker too old to say
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,15 @@ class Worker:
     paired: Paired | None = None  # If it is set, `address` is empty.
     round_trip_s: float | None = field(default=None, compare=False)  # of one exchange, so too noisy to plan with
     relay_address: str = field(default="", compare=False)  # where this process's llama.cpp reaches it instead
+
+    @property
+    def installation(self) -> Installation | None:
+        return self.paired.installation if self.paired else None
+
+    @property
+    def why_no_installation(self) -> str:
+        """Returns why its software is unknown, for a worker whose `installation` is None."""
+        return "its llmrun is too old to name its build" if self.paired else "a plain worker can't name its build"
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from llmrun.errors import Error
 from llmrun.system.paths import cache_folder
-from llmrun.toolchain.source import VERSION
+from llmrun.toolchain.source import VERSION, ensure_source
 from llmrun.toolchain.steps import run
+from llmrun.toolchain.tools import ensure_tools
 from llmrun.toolchain.wheel import find_compiler
 
 _SOURCE = Path(__file__).with_suffix(".c")
@@ -59,6 +60,8 @@ def _ensure_library() -> Path:
         library.parent.mkdir(parents=True, exist_ok=True)
         unfinished = library.with_suffix(f".{os.getpid()}")
         headers = Path(sysconfig.get_path("platlib"), "include")  # llama-cpp-python installs ggml's here
+        if not (headers / "ggml.h").exists():  # An archive has none.
+            headers = ensure_source(ensure_tools()) / "vendor" / "llama.cpp" / "ggml" / "include"
         # Linking libstdc++ would load it before the worker's own allocator.
         flags = ["-x", "c", "-O2", "-shared", "-fPIC", "-Wl,--as-needed", f"-I{headers}"]
         compiler = shlex.split(find_compiler())

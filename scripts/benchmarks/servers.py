@@ -34,11 +34,16 @@ class Server:
 
 
 def llmrun(
-    models: Path | Sequence[Path], flags: Sequence[str], source: Path | None = None
+    models: Path | Sequence[Path], flags: Sequence[str], source: Path | None = None, python: Path | None = None
 ) -> contextlib.AbstractContextManager[Server]:
-    """Runs `llmrun serve` without the user's paired workers. With `source`, it is the llmrun in that folder."""
+    """Runs `llmrun serve` without the user's paired workers.
+
+    With `source`, it is the llmrun in that folder, and with `python` that of another environment.
+    """
     paths = map(str, [models] if isinstance(models, Path) else models)
-    return _running("llmrun", [sys.executable, "-m", "llmrun", "serve", *paths, "--local", *flags], source)
+    return _running(
+        "llmrun", [str(python or sys.executable), "-m", "llmrun", "serve", *paths, "--local", *flags], source
+    )
 
 
 def llama_server(
@@ -57,7 +62,10 @@ def bindings_server(model: Path) -> contextlib.AbstractContextManager[Server]:
     flags += ["--interrupt_requests", "false"]  # by default a new request cuts the running stream off
     flags += ["--verbose", "false"]
     flags += ["--n_gpu_layers", "-1"]  # by default it leaves a GPU idle
-    return _running("llama-cpp-python", [sys.executable, "-m", "llama_cpp.server", "--model", str(model), *flags])
+    start = (
+        "import llmrun.native, runpy; runpy.run_module('llama_cpp.server', run_name='__main__')"  # on llmrun's build
+    )
+    return _running("llama-cpp-python", [sys.executable, "-c", start, "--model", str(model), *flags])
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from llmrun.cluster.wire.weight_dedup import Sender
 from llmrun.rpc import frames
 from llmrun.rpc.protocol import CAPABILITY_BYTES, Command
 from llmrun.system.sockets import split_endpoint
+from llmrun.toolchain.source import COMMIT
 from tests.support.processes import run_cli, wait_until
 
 pytestmark = pytest.mark.usefixtures("own_home")
@@ -42,7 +43,11 @@ def answer_to(connection, data):
 def test_a_pairing_from_its_code_to_its_withdrawal_on_each_side(own_home):
     with machine("attic", paired=False) as attic:
         assert "Paired with attic" in run_cli("pair", "llmrun", "pair", attic.code).stderr
-        listed = json.loads(run_cli("devices", "--json").stdout)["devices"][0]
+        listing = json.loads(run_cli("devices", "--json").stdout)
+        here, there = listing["machines"]
+        assert there == here | {"worker": "attic"} and here["commit"] == COMMIT[:7]
+        assert f"attic: llmrun {here['llmrun']}, llama.cpp {COMMIT[:7]} for " in run_cli("doctor", "--port", 0).stdout
+        listed = listing["devices"][0]
         assert (listed["name"], listed["state"]) == ("attic", "ready") and listed["round_trip_s"] > 0
         secrets = [path for home in (own_home, attic.home) for path in home.rglob("identity.pem")]
         assert [path.stat().st_mode & 0o077 for path in secrets] == [0, 0]

@@ -10,7 +10,7 @@ from llmrun.planning.search.placement_cost import Costs
 from llmrun.planning.search.topology import Cluster
 from llmrun.planning.search.unified_memory import with_system_figures
 from llmrun.system.ram import AmdCard, Ram, measure_ram
-from llmrun.types.devices import Device
+from llmrun.types.devices import Device, DeviceList
 from llmrun.types.plans import DevicePlan
 from tests.support.described import sizes_of
 
@@ -120,7 +120,7 @@ def test_linux_tells_the_sizes_of_amds_gpus(tmp_path):
 def worker_on(monkeypatch, described, count):
     devices, ram = described
     monkeypatch.setattr(memory_budget.provision, "ensure", lambda rpc: None)
-    monkeypatch.setattr(memory_budget, "_list_devices", lambda _: devices[:count])
+    monkeypatch.setattr(memory_budget, "_list_devices", lambda _: DeviceList(devices[:count], ""))
     monkeypatch.setattr(memory_budget, "measure_ram", lambda: ram)
     monkeypatch.setattr(memory_budget, "free_ram_bytes", lambda: ram.free_bytes)
     return memory_budget.MemoryBudget((), threads=1)

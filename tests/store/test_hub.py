@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from llmrun.store.catalogue import catalogue
 from tests.support import safetensors_model, tiny, tiny_heads, tiny_vision
 from tests.support.hub import SocksProxy, running, running_hub
 from tests.support.processes import run_cli
@@ -194,3 +195,21 @@ def test_a_projector_is_planned_pulled_and_removed_with_its_model(hub, cli, tmp_
     assert [line.split()[0] for line in cli("ls").stdout.splitlines()[1:]] == ["me/sees:F32"]
     cli("rm", "me/sees")
     assert stored_bytes(tmp_path / "hf") == 0
+
+
+def test_a_published_gguf_is_taken_in_place_of_a_conversion(hub, cli, tiny_path, tmp_path):
+    entry = catalogue().entries["smollm2:360m"]
+    safetensors_model.write(folder := tmp_path / "safetensors")
+    publish(hub, entry.repo, folder)
+    hub.repos[entry.published] = {"m-q8_0.gguf": tiny_path.read_bytes(), "m-q4_k_m.gguf": tiny_path.read_bytes() + b"4"}
+    assert "header of Q8_0" in cli("plan", "smollm2:360m").stdout
+    cli("pull", "smollm2:360m", "smollm2:360m:q4_k_m")
+    assert {name for name, _ in hub.downloads} == set(hub.repos[entry.published])
+    assert Path(cli("pull", entry.repo, online=False).stdout.strip()).read_bytes() == tiny_path.read_bytes()
+    assert [line.split()[0] for line in cli("ls").stdout.splitlines()[1:]] == [f"{entry.repo}:Q4_K_M", "smollm2:360m"]
+    cli("rm", "smollm2:360m", "smollm2:360m:q4_k_m")
+    assert stored_bytes(tmp_path / "hf") == 0
+
+    assert "Converting" in cli("pull", "smollm2:360m:f16").stderr  # a quant that is not published
+    del hub.repos[entry.published]
+    assert "Converting" in cli("pull", "smollm2:360m").stderr

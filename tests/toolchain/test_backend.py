@@ -12,7 +12,7 @@ from llmrun.toolchain.steps import run
 from llmrun.toolchain.wheel import build_folder, cmake_args
 
 NVIDIA = {"nvidia-smi": "GPU 0: NVIDIA GeForce RTX 3060"}
-VULKAN_GPU = {"vulkaninfo": "PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU"}
+VULKAN_GPU = {"python": "gpu"}  # what vulkan_devices.py prints
 VULKAN_FILES = {
     "Vulkan's headers": "include/vulkan/vulkan.hpp",
     "Vulkan's library": "lib/x86_64-linux-gnu/libvulkan.so",
@@ -40,6 +40,8 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.delenv("GGML_VK_VISIBLE_DEVICES")
+    monkeypatch.setattr(backend.sys, "executable", str(tmp_path / "python"))
     monkeypatch.setattr(backend, "_find", lambda name, *_: str(tmp_path / name) if (tmp_path / name).exists() else None)
     monkeypatch.setattr(backend.platform, "machine", lambda: "x86_64")
     return install
@@ -53,8 +55,8 @@ def machine(monkeypatch, tmp_path):
         ({**NVIDIA, "nvcc": ""}, "", "CUDA", "toolkit and a device"),
         ({**NVIDIA, "nvcc": ""}, "-DGGML_CUDA=off", "CPU", "turns GGML_CUDA off"),
         ({**NVIDIA, "nvcc": ""}, "-D GGML_VULKAN:BOOL=1", "Vulkan", "CMAKE_ARGS"),
-        ({**NVIDIA, "glslc": "", "vulkaninfo": "PHYSICAL_DEVICE_TYPE_DISCRETE_GPU"}, "", "Vulkan", "toolkit"),
-        ({"glslc": "", "vulkaninfo": "PHYSICAL_DEVICE_TYPE_CPU"}, "", "CPU", "no GPU"),
+        ({**NVIDIA, "glslc": "", "python": "software gpu"}, "", "Vulkan", "toolkit"),
+        ({"glslc": "", "python": "software"}, "", "CPU", "no GPU"),
     ],
 )
 def test_a_backend_needs_its_toolkit_and_a_device(machine, programs, user, chosen, reason):
@@ -123,6 +125,23 @@ def test_a_missing_part_of_vulkan_is_named_before_any_build(machine, monkeypatch
     monkeypatch.delenv("CMAKE_ARGS", raising=False)
     setup()
     assert words in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(("devices", "visible", "chosen"), [("software", "0", "Vulkan"), ("gpu", "", "CPU")])
+def test_vulkan_has_the_devices_that_ggml_is_told_to_see(machine, monkeypatch, devices, visible, chosen):
+    machine(glslc="", python=devices)
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", visible)
+    assert backend.choose("").backend == chosen
+
+
+def test_headers_of_vulkan_that_are_too_old_are_named_before_any_build(machine, tmp_path):
+    machine(glslc="", **VULKAN_GPU)
+    header = tmp_path / "usr/include/vulkan/vulkan_core.h"
+    header.write_text("#define VK_HEADER_VERSION 239")
+    with pytest.raises(SetupError, match="newer headers"):
+        backend.choose("", "vulkan")
+    header.write_text("#define VK_EXT_layer_settings 1")
+    assert backend.choose("").backend == "Vulkan"
 
 
 def test_vulkans_files_may_be_in_its_sdk(machine, monkeypatch, tmp_path):

@@ -22,7 +22,7 @@ def installed(own_home, tmp_path, monkeypatch):
     libraries = tmp_path / "lib"
     package = Path(llama_cpp.__file__).parent
 
-    def ensure_wheel(_, choice):
+    def ensure_wheel(choice):
         built.append(choice.backend)
         wheel = tmp_path / choice.backend / "dist" / "built.whl"
         wheel.parent.mkdir(parents=True, exist_ok=True)
@@ -36,7 +36,6 @@ def installed(own_home, tmp_path, monkeypatch):
     monkeypatch.delenv("CMAKE_ARGS", raising=False)
     monkeypatch.setattr(backend, "_output", lambda *_: "")
     monkeypatch.setattr(backend, "_find", lambda *_: None)
-    monkeypatch.setattr(provision, "ensure_tools", lambda: None)
     monkeypatch.setattr(provision, "ensure_wheel", ensure_wheel)
     return libraries, built
 
@@ -68,16 +67,25 @@ def test_a_users_gpu_is_not_lost_to_a_build_without_its_toolkit(installed, monke
     assert not built and not builds.in_use().is_own
 
 
+def test_asking_to_compile_outlasts_an_upgrade(installed, monkeypatch):
+    _, built = installed
+    provision.set_up(None, compiles=True)
+    monkeypatch.setattr(builds, "VERSION", f"{VERSION}.1")
+    monkeypatch.setattr(provision.prebuilt, "candidates", lambda *_, **__: pytest.fail("an archive was looked for"))
+    provision.ensure(rpc=True)
+    assert built == ["CPU", "CPU"]
+
+
 def test_a_gpus_build_is_tried_once_and_a_chosen_backend_outlasts_an_upgrade(installed, monkeypatch):
     _, built = installed
     monkeypatch.setattr(backend, "_output", lambda *_: "GPU 0: NVIDIA")
     monkeypatch.setattr(backend, "_find", lambda name, *_: name)
     monkeypatch.setattr(vulkan, "missing_parts", lambda _: None)
     with monkeypatch.context() as patch:
-        patch.setattr(provision, "ensure_tools", Mock(side_effect=SetupError("It failed.")))
+        patch.setattr(provision, "ensure_wheel", Mock(side_effect=SetupError("It failed.")))
         provision.ensure()
         provision.ensure()
-        assert provision.ensure_tools.call_count == 1 and not builds.in_use().is_own
+        assert provision.ensure_wheel.call_count == 1 and not builds.in_use().is_own
     provision.set_up("vulkan")
     monkeypatch.setattr(builds, "VERSION", f"{VERSION}.1")
     provision.ensure()

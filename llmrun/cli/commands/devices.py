@@ -13,8 +13,10 @@ from llmrun.errors import WorkerError
 
 if TYPE_CHECKING:
     from llmrun.types.devices import Device
+    from llmrun.types.workers import Worker
 
 _HEADER = ("NAME", "KIND", "STATE", "FREE", "TOTAL", "LINK", "DESCRIPTION")
+_MACHINES_HEADER = ("MACHINE", "LLMRUN", "LLAMA.CPP", "BACKEND", "BUILD")
 
 
 class _Row(NamedTuple):
@@ -42,8 +44,9 @@ def devices(
     from llmrun.cluster.client.probe import probe_paired
     from llmrun.cluster.pairing import discovery
     from llmrun.cluster.pairing.peers import paired_workers
-    from llmrun.planning.device_list import local_devices
+    from llmrun.planning.device_list import list_devices
     from llmrun.rpc.probe import probe_each
+    from llmrun.toolchain.installation import this_installation
     from llmrun.types.devices import remote_devices
     from llmrun.types.workers import Worker
 
@@ -56,7 +59,7 @@ def devices(
         plain_answers = probe_each(endpoints)
         answers = dict(zip(endpoints, plain_answers, strict=True))
         answers.update(zip((peer.name for peer in peers), probe_paired(peers), strict=True))
-        own_devices = local_devices()
+        own_devices, commit = list_devices()
 
     workers = [each for each in answers.values() if isinstance(each, Worker)]
     ready = [_ready_row(device) for device in (*remote_devices(workers), *own_devices)]
@@ -74,11 +77,20 @@ def devices(
                 _Row(name, "remote", "unpaired", description, total_bytes=total_bytes, address=seen.endpoints[0])
             )
 
+    own = this_installation(commit)
     if as_json:
-        listing = {"devices": [row._asdict() for row in ready], "unavailable": [row._asdict() for row in unavailable]}
+        machines = [(None, own), *((each.name, each.installation) for each in workers)]
+        unknown = dict.fromkeys(own._fields)
+        listing = {
+            "devices": [row._asdict() for row in ready],
+            "unavailable": [row._asdict() for row in unavailable],
+            "machines": [{"worker": name, **(each._asdict() if each else unknown)} for name, each in machines],
+        }
         print(json.dumps(listing, indent=2))
     else:
         print_table(_HEADER, map(_cells, (*ready, *unavailable)))
+        print()
+        print_table(_MACHINES_HEADER, [("this one", *own), *map(_machine_cells, workers)])
         if any(row.state == "unpaired" for row in unavailable):
             say("To use an unpaired worker, run `llmrun pair` on its machine, and paste here what that prints.")
     # A paired worker may be away, but one that was named on the command line is expected to answer.
@@ -95,6 +107,10 @@ def _ready_row(device: "Device") -> _Row:
         return row
     address = worker.paired.endpoint if worker.paired else worker.address
     return row._replace(address=address, round_trip_s=worker.round_trip_s)
+
+
+def _machine_cells(worker: "Worker") -> tuple[str, ...]:
+    return worker.name, *(worker.installation or ("?", "?", "?", worker.why_no_installation))
 
 
 def _cells(row: _Row) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from llmrun.cluster.pairing.peers import Peer, client_folder, paired_workers
 from llmrun.cluster.wire import messages
 from llmrun.errors import Error, WorkerError
 from llmrun.rpc.protocol import MAX_WORKER_DEVICES
+from llmrun.types.installation import Installation
 from llmrun.types.workers import Paired, Worker
 
 # A worker has this long to describe itself once it has acknowledged, since asking its GPUs starts a process.
@@ -79,6 +80,7 @@ def _describe(peer: Peer, connection: ssl.SSLSocket, endpoint: str, briefly: boo
         lendable_bytes=tuple(_clamped_bytes(each["lendable_bytes"]) for each in devices),
         holders=_holders(answer),
         sends_top_logits=messages.TOP_LOGITS in messages.features_in(answer),
+        installation=_installation(answer),
     )
     memory = tuple((_clamped_bytes(each["free_bytes"]), _clamped_bytes(each["total_bytes"])) for each in devices)
     cpus = tuple(index for index, each in enumerate(devices) if each["is_cpu"])
@@ -89,6 +91,12 @@ def _holders(answer: messages.Message) -> tuple[tuple[str, int], ...]:
     """Returns who holds the worker's memory, largest first. An older worker leaves the field out."""
     holders = [(messages.text(each["name"]), _clamped_bytes(each["held_bytes"])) for each in answer.get("holders", ())]
     return tuple(sorted(holders, key=lambda holder: holder[1], reverse=True))
+
+
+def _installation(answer: messages.Message) -> Installation | None:
+    """Returns the software that the worker runs. An older worker leaves the field out."""
+    fields = answer.get("installation")
+    return Installation(*(messages.text(fields[name]) for name in Installation._fields)) if fields else None
 
 
 def _clamped_bytes(value: int) -> int:

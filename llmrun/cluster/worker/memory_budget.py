@@ -17,7 +17,7 @@ from llmrun.planning.search.unified_memory import with_ram_divided, with_system_
 from llmrun.system import child_process
 from llmrun.system.ram import free_ram_bytes, measure_ram
 from llmrun.toolchain import provision
-from llmrun.types.devices import CPU, Device
+from llmrun.types.devices import CPU, Device, DeviceList
 
 _RESERVED = 0  # stands in place of a buffer's address until ggml has answered, since no buffer lies at 0
 
@@ -57,7 +57,7 @@ class MemoryBudget:
 
     def __init__(self, names: Sequence[str], threads: int, cap_bytes: float = math.inf) -> None:
         provision.ensure(rpc=True)
-        self.devices = _list_devices(RpcConfig(tuple(names), threads, with_ram=True))
+        self.devices, self.commit_of_build = _list_devices(RpcConfig(tuple(names), threads, with_ram=True))
         self.rpc_config = RpcConfig(tuple(each.name for each in self.devices), threads)
         self._cap_bytes = cap_bytes
         self._lock = threading.Lock()
@@ -79,7 +79,8 @@ class MemoryBudget:
         """
         has_gpu = not all(each.is_processor for each in self.devices)
         if has_gpu and not skip_gpus:
-            self.devices = _list_devices(self.rpc_config)  # A process that stayed would hold GPU memory itself.
+            # A process that stayed would hold GPU memory itself.
+            self.devices = _list_devices(self.rpc_config).devices
         measured = []
         with self._lock:
             left_bytes = self._left_bytes()
@@ -147,5 +148,6 @@ class MemoryBudget:
         return max(0, free_ram_bytes() - untouched_bytes)
 
 
-def _list_devices(config: RpcConfig) -> list[Device]:
-    return list(child_process.call("llmrun.cluster.worker.rpc_server", "lists the devices", config))
+def _list_devices(config: RpcConfig) -> DeviceList:
+    found: DeviceList = child_process.call("llmrun.cluster.worker.rpc_server", "lists the devices", config)
+    return found

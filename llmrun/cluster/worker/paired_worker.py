@@ -34,6 +34,7 @@ from llmrun.errors import Error, WorkerError
 from llmrun.system import sockets
 from llmrun.system.machine import machine_id
 from llmrun.system.sockets import split_endpoint
+from llmrun.toolchain.installation import this_installation
 
 DEFAULT_PORT = 50060
 
@@ -83,6 +84,7 @@ class PairedWorker:
         self._cache = WeightCache(state.cache_folder, cache_bytes)
         self._sessions: dict[_SessionKey, Session] = {}
         self._is_draining = False
+        self._installation = this_installation(budget.commit_of_build)
 
     def run(self, listening_socket: socket.socket) -> NoReturn:
         """Serves clients until it is interrupted, and prints what it holds whenever that changes."""
@@ -209,7 +211,14 @@ class PairedWorker:
             }
             for index, (device, lendable_bytes) in enumerate(measured)
         ]
-        messages.send(connection, machine=machine_id(), devices=devices, holders=self._holders(), features=FEATURES)
+        messages.send(
+            connection,
+            machine=machine_id(),
+            devices=devices,
+            holders=self._holders(),
+            features=FEATURES,
+            installation=self._installation._asdict(),
+        )
 
     def _holders(self) -> list[messages.Message]:
         """Returns each client that holds memory, with its bytes over all of its sessions, largest first."""

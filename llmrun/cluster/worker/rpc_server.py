@@ -13,26 +13,27 @@ from llmrun.cluster.worker.rpc_config import RpcConfig
 from llmrun.errors import ArgumentError, WorkerError
 from llmrun.system.child_process import answer, leave
 from llmrun.toolchain import aligned_new
-from llmrun.types.devices import CPU, Device, find
+from llmrun.types.devices import CPU, Device, DeviceList, find
 
 # A plain worker probes its client after 15 s of silence, and gives it up after three more probes, 5 s apart.
 # macOS calls the first option TCP_KEEPALIVE.
 _KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPALIVE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
-def serve(config: RpcConfig, announce: Callable[[list[Device]], None]) -> list[Device]:
+def serve(config: RpcConfig, announce: Callable[[list[Device]], None]) -> DeviceList:
     """Returns the chosen devices if `config` has no address. Otherwise it announces them, and serves for ever."""
     aligned_new.preload()
     if config.only_port:
         os.environ["GGML_RPC_NO_RDMA"] = "1"  # RDMA would go round the tunnel.
     # These load llama.cpp, which must come after the allocator.
     from llmrun.native.devices import local_devices, serve_rpc
+    from llmrun.native.library import commit
     from llmrun.native.log import recording
 
     with recording():
         devices = _choose_devices(config, local_devices())
     if not config.address:
-        return devices
+        return DeviceList(devices, commit())
     announce(devices)
     counter = itertools.count()
     serve_rpc(config.address, devices, config.threads, lambda: _on_accept(config, is_first=next(counter) == 0))

@@ -17,8 +17,8 @@ from llmrun.server.ollama.dialect import DIALECT
 from llmrun.server.ollama.requests import NamingRequest, PullRequest
 from llmrun.server.routing import Router
 from llmrun.store.client_names import matching_name, source_of
-from llmrun.store.progress import Progress, watched_by
 from llmrun.store.removal import removal_of
+from llmrun.system.progress import Progress, watched_by
 from llmrun.system.terminal import printable
 
 _REPORT_INTERVAL_S = 0.2
