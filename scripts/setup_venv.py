@@ -18,7 +18,7 @@ STAMP = VENV / "llmrun-setup.json"  # records what the last finished set-up was 
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 
-_INPUT_FILES = ("pyproject.toml", "uv.lock")
+_INPUT_FILES = ("pyproject.toml", "uv.lock", "llmrun/toolchain/aligned_new.cpp")
 _BINDINGS = "llama-cpp-python"
 
 
@@ -65,6 +65,7 @@ def main() -> int:
 
 def install(cmake_args: str, *, dev: bool, keeps_build: bool) -> None:
     """Installs the locked packages into .venv, and llama.cpp unless a whole build is there to keep."""
+    from llmrun.toolchain import aligned_new
     from llmrun.toolchain.steps import exclusively, run
     from llmrun.toolchain.tools import bin_folder
 
@@ -72,6 +73,7 @@ def install(cmake_args: str, *, dev: bool, keeps_build: bool) -> None:
         _sync("Installing Python packages into .venv", f"--no-install-package={_BINDINGS}", dev=dev)
         if not (keeps_build and _has_whole_build()):
             _install_llama_cpp(cmake_args, dev=dev)
+        aligned_new.build_if_possible(VENV)
         # These imports write bytecode whatever PYTHONDONTWRITEBYTECODE says, which saves a second at each start.
         modules = ("cli.main", "cli.interactive.repl", "engine.bootstrap", "runtime.api", "server.app")
         imports = "; ".join(f"import llmrun.{each}" for each in modules)

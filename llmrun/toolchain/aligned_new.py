@@ -4,12 +4,14 @@ ggml's CPU backend takes its scratch memory from new[], which aligns to 16 bytes
 miss a cache line, the vector loads of flash attention straddle two, and long prompts are computed more slowly.
 """
 
+import contextlib
 import ctypes
 import os
 import shlex
 import sys
 from pathlib import Path
 
+from llmrun.errors import SetupError
 from llmrun.toolchain.builds import own_site
 from llmrun.toolchain.steps import run
 from llmrun.toolchain.wheel import find_compiler
@@ -25,9 +27,15 @@ def library_path(environment: Path) -> Path:
 def build(environment: Path) -> None:
     """Compiles the allocator into that environment. It does nothing on other systems than Linux."""
     if sys.platform == "linux":
-        library_path(environment).parent.mkdir(exist_ok=True)
         compiler = shlex.split(find_compiler())
+        library_path(environment).parent.mkdir(exist_ok=True)
         run("Building the allocator", [*compiler, "-O2", "-shared", "-fPIC", SOURCE, "-o", library_path(environment)])
+
+
+def build_if_possible(environment: Path) -> None:
+    """Does what `build` does if a compiler works. An archive needs none, and without this is a few percent slower."""
+    with contextlib.suppress(SetupError, OSError):
+        build(environment)
 
 
 def preload() -> None:

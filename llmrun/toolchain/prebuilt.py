@@ -15,7 +15,7 @@ from pathlib import Path
 from llmrun.errors import Error, SetupError
 from llmrun.system import child_process
 from llmrun.system.terminal import printable
-from llmrun.toolchain import archives, builds, mirror, wheel
+from llmrun.toolchain import aligned_new, archives, builds, mirror, wheel
 from llmrun.toolchain.archives import Archive
 from llmrun.toolchain.backend import choose
 from llmrun.toolchain.source import VERSION, ensure_source
@@ -120,6 +120,7 @@ def _install(archive: Archive, source: mirror.Mirror, site: Path) -> None:
             _unpack_flat(file, libraries)
         builds.note_archive(libraries, archive.name, str(source))
         _check(unfinished, archive)
+        aligned_new.build_if_possible(unfinished)
         shutil.rmtree(site, ignore_errors=True)
         unfinished.rename(site)
     finally:

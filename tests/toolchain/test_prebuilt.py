@@ -75,8 +75,8 @@ def test_each_bad_archive_gets_a_line_and_the_next_is_tried(folder, monkeypatch,
     for name, (_, words) in faults.items():
         (line,) = (each for each in said if each.startswith(f"The archive {name} won't do"))
         assert words in line and "doctor" not in line
-    assert all(each.startswith(("Taking", "Downloading", "The archive")) for each in said)
-    assert "computes correctly on" in said[-1]
+    assert all(each.startswith(("Taking", "Downloading", "The archive", "Building the allocator")) for each in said)
+    assert any(each.startswith("The archive cpu has RPC, and computes correctly on") for each in said)
 
     build = builds.in_use()
     assert build.origin == f"the archive cpu from {server.url}" and (build.libraries / "libcudart.txt").exists()
