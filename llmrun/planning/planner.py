@@ -24,7 +24,7 @@ from llmrun.planning.job import PlanJob
 from llmrun.planning.profile import draft_placement
 from llmrun.planning.profile.memory_estimator import Estimate, MemoryEstimator
 from llmrun.planning.profile.profiler import Profiler
-from llmrun.planning.profile.timing import benchmark_of
+from llmrun.planning.profile.trials import benchmark_of
 from llmrun.planning.search import reasons, shortfall
 from llmrun.planning.search.budgets import HOST_POOL, over_budget
 from llmrun.planning.search.checked_choice import choose_checked

@@ -22,7 +22,7 @@ from llmrun.planning.job import PlanJob
 from llmrun.planning.profile import cpu_variants
 from llmrun.planning.profile.profile_cache import recall_figures, remember
 from llmrun.planning.profile.sizing import survey
-from llmrun.planning.profile.timing import benchmark_of
+from llmrun.planning.profile.trials import benchmark_of
 from llmrun.planning.search.budgets import over_budget
 from llmrun.planning.search.placement_cost import Workload
 from llmrun.planning.search.tuning import Rates, best_threads, best_tuning

@@ -1,14 +1,20 @@
 """Checks how a device's speed is worked out from the times of its steps."""
 
-from dataclasses import asdict, make_dataclass
+import math
+from dataclasses import asdict, make_dataclass, replace
 
 import pytest
 
-from llmrun.config.units import GIB
+from llmrun import ModelParams
+from llmrun.config.context_params import context_params_of
+from llmrun.config.load_options import LoadOptions
+from llmrun.config.units import GIB, MIB
 from llmrun.native.devices import local_devices
 from llmrun.native.graph import Work
+from llmrun.planning.profile import timing, trials
 from llmrun.planning.profile.profile_cache import recall_figures, remember
-from llmrun.planning.profile.timing import Figures, Trial, speed_from
+from llmrun.planning.profile.timing import Figures, speed_from
+from llmrun.planning.profile.trials import Trial
 from llmrun.planning.search.topology import DEFAULT_SPEED, Link, Speed
 from llmrun.types.devices import CPU, find
 
@@ -45,3 +51,13 @@ def test_a_speed_that_was_stored_without_the_share_still_opens(own_home):
     del figures["shared_read_time"]
     remember({"device": "old"}, make_dataclass("Earlier", figures)(**figures))
     assert recall_figures({"device": "old"}, Speed) == DEFAULT_SPEED
+
+
+@pytest.mark.parametrize(("limit_s", "is_large", "tokens"), [(0, False, 64), (math.inf, True, 512)])
+def test_only_a_slow_gpu_is_timed_at_a_cpus_sizes(monkeypatch, tmp_path, limit_s, is_large, tokens):
+    monkeypatch.setattr(timing, "_SLOW_GPU_STEP_S", limit_s)
+    monkeypatch.setattr(trials, "_CPU_ROOM_BYTES", 16 * MIB)
+    gpu = replace(find(CPU, local_devices()), kind="gpu")
+    benchmark = trials.Benchmark(context_params_of(LoadOptions(ModelParams()), 256), weight_type=8, width=512)
+    trial = timing._shrunk_if_slow(trials.trial_for(gpu, Link(), benchmark, 24 * GIB), tmp_path / "probe.gguf")
+    assert (trial.is_large, trial.prefill_tokens) == (is_large, tokens)

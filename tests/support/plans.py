@@ -9,7 +9,7 @@ from llmrun.native.devices import all_devices
 from llmrun.planning.profile.profile_cache import remember
 from llmrun.planning.profile.profiler import speed_key
 from llmrun.planning.profile.sizing import survey
-from llmrun.planning.profile.timing import benchmark_of
+from llmrun.planning.profile.trials import benchmark_of
 from llmrun.planning.search.topology import Speed
 from llmrun.rpc.probe import probe
 from llmrun.store.gguf_header import read_header

@@ -9,7 +9,8 @@ from llmrun.errors import OutOfMemoryError
 from llmrun.native.bench import time_transfers
 from llmrun.native.library import llama
 from llmrun.planning.profile.profile_cache import recall_figures, remember
-from llmrun.planning.profile.timing import Benchmark, Trial, time_devices, trial_for
+from llmrun.planning.profile.timing import time_devices
+from llmrun.planning.profile.trials import Benchmark, Trial, trial_for
 from llmrun.planning.search.topology import DEFAULT_SPEED, Cluster, Link, Node, Speed
 from llmrun.types.devices import Device, find
 

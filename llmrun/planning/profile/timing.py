@@ -12,24 +12,21 @@ import math
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from llmrun.config.context_params import ContextParams
 from llmrun.config.model_params import ModelParams
-from llmrun.config.units import MIB
 from llmrun.native.bench import ZeroModel
 from llmrun.native.context import Context
 from llmrun.native.graph import Work, read_graph
 from llmrun.native.model import NativeModel
-from llmrun.planning.profile.sizing import F32_BYTES, Survey
+from llmrun.planning.profile.trials import Trial
 from llmrun.planning.search.model_sizes import CELL_PADDING, MASK_BYTES_PER_CELL
 from llmrun.planning.search.step_time import SENT_BYTES_PER_NODE
-from llmrun.planning.search.topology import Link, Speed
+from llmrun.planning.search.topology import Speed
 from llmrun.store.synthetic_gguf import LlamaShape, write_llama
 from llmrun.types.batch import Span
-from llmrun.types.devices import Device
 from llmrun.types.layout import Layout
 
 # Each model at each depth runs a burst of steps in every round. A burst ends at either of its limits.
@@ -37,85 +34,17 @@ _ROUNDS = 3
 _BURST_STEPS = 7
 _BURST_S = 0.06
 
-_LEAST_ROOM_BYTES = 16 * MIB  # what the smallest models take, with their buffers
-_CPU_ROOM_BYTES = 176 * MIB
-_GPU_ROOM_BYTES = 1280 * MIB
+# A GPU that takes this long for a CPU's step of prefill, as an old integrated one does, would take seconds for a GPU's.
+_SLOW_GPU_STEP_S = 0.04
 _MOST_BYTES_PER_S = 3e12  # no device's memory is taken to be faster
 _F16 = 1  # a ggml type
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    """Holds what the synthetic models have in common with the real one, so that their figures hold for it."""
-
-    context_params: ContextParams  # for its threads and its kind of attention
-    weight_type: int  # a ggml type
-    width: int
-
-
-def benchmark_of(survey: Survey, context_params: ContextParams) -> Benchmark:
-    """Returns a model's benchmark. Its width is rounded to a power of two, so that similar models share figures."""
-    model_width = survey.sizes.activation_bytes // F32_BYTES
-    width = 2 ** round(math.log2(model_width))
-    return Benchmark(context_params, survey.weight_type, min(4096, max(512, width)))
-
-
-@dataclass(frozen=True)
-class Trial:
-    """The sizes at which one device runs a benchmark, within `room_bytes`."""
-
-    device: Device
-    link: Link
-    benchmark: Benchmark
-    room_bytes: int
-
-    @property
-    def is_large(self) -> bool:
-        """Whether it has the larger sizes that a GPU needs to be busy."""
-        return not self.device.is_processor and self.room_bytes >= 1024 * MIB
-
-    @property
-    def prefill_tokens(self) -> int:
-        """The tokens in a step of prefill."""
-        return 64 if self.device.is_processor else min(512, max(64, self.room_bytes // MIB))
-
-    @property
-    def depth(self) -> int:
-        """The tokens in the KV cache when attention is timed."""
-        return 4096 if self.is_large else 1024
-
-    def wide_model(self, bytes_per_weight: float) -> LlamaShape:
-        """Returns as many blocks as fit beside the thin model. They are narrower than the benchmark's if none would."""
-        room_bytes = self.room_bytes * (0.5 if self.is_large else 0.8) - _LEAST_ROOM_BYTES / 2
-
-        def blocks_that_fit(width: int) -> int:
-            weights = 11.5 * width**2  # 2.5 in attention and 9 in the feed-forward network
-            kv_bytes = 512 * width
-            return int(room_bytes / (weights * bytes_per_weight + kv_bytes))
-
-        width = self.benchmark.width
-        while blocks_that_fit(width) < 1 and width > 256:
-            width //= 2
-        blocks = min(64, max(1, blocks_that_fit(width)))
-        return _shape(blocks, width, hidden=3 * width, heads=width // 64, kv_heads=width // 256, head_size=64)
-
-    def thin_model(self) -> LlamaShape:
-        if self.is_large:
-            return _shape(blocks=12, width=256, hidden=256, heads=32, kv_heads=8, head_size=128)
-        blocks = min(6, self.room_bytes // _LEAST_ROOM_BYTES)
-        return _shape(blocks, width=256, hidden=256, heads=8, kv_heads=2, head_size=64)
-
-
-def trial_for(device: Device, link: Link, benchmark: Benchmark, limit_bytes: float) -> Trial | None:
-    """Returns the device's trial, or None if it has too little memory to be timed."""
-    room_bytes = int(min(limit_bytes, _CPU_ROOM_BYTES if device.is_processor else _GPU_ROOM_BYTES))
-    return Trial(device, link, benchmark, room_bytes) if room_bytes >= _LEAST_ROOM_BYTES else None
 
 
 def time_devices(trials: Sequence[Trial]) -> list[Speed]:
     """Returns a speed for each trial, in two or three seconds each. Raises OutOfMemoryError if one doesn't fit."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="llmrun-")))
+        trials = [_shrunk_if_slow(trial, folder / f"probe-{index}.gguf") for index, trial in enumerate(trials)]
         runs = [_start_runs(trial, folder / f"{index}.gguf", stack) for index, trial in enumerate(trials)]
         for _ in range(_ROUNDS):
             for run in itertools.chain(*runs):
@@ -158,6 +87,10 @@ class _Run:
         # Each begins with a new batch shape, so it reuses no graph that another context on the worker has replaced.
         self._decode_bursts.append(self._burst(tokens=1))
         self._prefill_bursts.append(self._burst(self._trial.prefill_tokens))
+
+    def has_quick_prefill(self, limit_s: float) -> bool:
+        """True if a step of prefill can be that quick. The first may compile kernels, or wake the device."""
+        return any(self._step_s(self._depth, self._trial.prefill_tokens) < limit_s for _ in range(_ROUNDS))
 
     def time_piece(self) -> None:
         """Times a burst of steps whose arithmetic takes about as long as reading the weights. It follows `time_bursts`.
@@ -210,41 +143,50 @@ class _Run:
         return seconds - link.round_trip_s - MASK_BYTES_PER_CELL * tokens * cells / link.up_bytes_per_s
 
 
+def _shrunk_if_slow(trial: Trial, path: Path) -> Trial:
+    """Returns a GPU's trial at smaller sizes if it would take minutes, and otherwise as it is."""
+    if trial.device.is_processor:
+        return trial
+    small = trial.for_slow_gpu()
+    with contextlib.ExitStack() as stack:
+        run = _start_run(small, _load(small, small.wide_model(), path, stack), 0, stack)
+        return trial if run.has_quick_prefill(_SLOW_GPU_STEP_S) else small
+
+
 def _start_runs(trial: Trial, path: Path, stack: contextlib.ExitStack) -> tuple[_Run, _Run, _Run]:
     """Returns the runs of the wide model, and of the thin one at both depths. The stack closes what they hold."""
-    import gguf
+    wide = _load(trial, trial.wide_model(), path, stack)
+    thin = _load(trial, trial.thin_model(), path, stack)
+    return (
+        _start_run(trial, wide, 0, stack),
+        _start_run(trial, thin, 0, stack),
+        _start_run(trial, thin, trial.depth, stack),
+    )
 
+
+def _load(trial: Trial, shape: LlamaShape, path: Path, stack: contextlib.ExitStack) -> NativeModel:
     device = trial.device
-    weight_type = trial.benchmark.weight_type
-    if weight_type not in gguf.GGML_QUANT_SIZES:
-        weight_type = gguf.GGMLQuantizationType.Q8_0
     # With the embeddings on a worker too, a step sends it little more than token ids.
     overrides = (("^token_embd", device),) if device.worker else ()
     layout = Layout((), (), 0, ()) if device.kind == "cpu" else Layout((device,), (), None, overrides)
+    # GPUs can't look up embeddings of every type.
+    write_llama(path, shape, lambda name, _: _F16 if name == "token_embd" else trial.weight_type)
+    model_class = ZeroModel if device.worker else NativeModel
+    return stack.enter_context(contextlib.closing(model_class(path, ModelParams(load_mode="none"), layout)))
 
-    def load(shape: LlamaShape) -> NativeModel:
-        # GPUs can't look up embeddings of every type.
-        write_llama(path, shape, lambda name, _: _F16 if name == "token_embd" else weight_type)
-        model_class = ZeroModel if device.worker else NativeModel
-        return stack.enter_context(contextlib.closing(model_class(path, ModelParams(load_mode="none"), layout)))
 
-    def start_run(model: NativeModel, depth: int) -> _Run:
-        tokens = trial.prefill_tokens
-        params = replace(
-            trial.benchmark.context_params,
-            context=depth + tokens,
-            sequences=1,
-            outputs=1,
-            batch_size=tokens,
-            ubatch_size=tokens,
-            moe_cache_bytes=0,
-        )
-        return _Run(trial, stack.enter_context(contextlib.closing(Context(model, params))), depth)
-
-    weights_per_group, bytes_per_group = gguf.GGML_QUANT_SIZES[weight_type]
-    wide = load(trial.wide_model(bytes_per_group / weights_per_group))
-    thin = load(trial.thin_model())
-    return start_run(wide, 0), start_run(thin, 0), start_run(thin, trial.depth)
+def _start_run(trial: Trial, model: NativeModel, depth: int, stack: contextlib.ExitStack) -> _Run:
+    tokens = trial.prefill_tokens
+    params = replace(
+        trial.benchmark.context_params,
+        context=depth + tokens,
+        sequences=1,
+        outputs=1,
+        batch_size=tokens,
+        ubatch_size=tokens,
+        moe_cache_bytes=0,
+    )
+    return _Run(trial, stack.enter_context(contextlib.closing(Context(model, params))), depth)
 
 
 def speed_from(trial: Trial, wide: Figures, shallow: Figures, deep: Figures) -> Speed:
@@ -286,11 +228,6 @@ def speed_from(trial: Trial, wide: Figures, shallow: Figures, deep: Figures) -> 
         per_kv_byte = _clamp(per_attention_mac * macs_per_kv_byte, per_byte, 4 * per_byte)
         per_attention_mac = 0
     return Speed(per_node, per_byte, per_mac, per_attention_mac, per_kv_byte, per_prompt_mac, hidden_s / read_s)
-
-
-def _shape(blocks: int, width: int, hidden: int, heads: int, kv_heads: int, head_size: int) -> LlamaShape:
-    vocabulary_size = 256  # so that the output layer costs next to nothing
-    return LlamaShape(blocks, width, hidden, heads, kv_heads, head_size, vocabulary_size)
 
 
 def _clamp(value: float, low: float, high: float) -> float:
