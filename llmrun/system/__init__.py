@@ -1,4 +1,4 @@
-"""This package wraps what llmrun needs of the operating system: child processes, folders, RAM, sockets and files.
+"""This package wraps what llmrun needs of the operating system: child processes, folders, RAM, sockets and downloads.
 
 It may use only `errors`.
 """
