@@ -15,6 +15,7 @@ from llmrun.toolchain.steps import run, say, toolchain_folder
 from llmrun.toolchain.tools import Tools, ensure_tools
 
 _KIND = "wheel-mtmd"  # the folders of the kind "wheel" have no libmtmd
+_COMPILERS = ("c++", "g++", "clang++")
 _BUILD_SCRIPT = """
 import sys
 from scikit_build_core.build import build_wheel
@@ -71,9 +72,13 @@ def _build(tools: Tools, choice: BackendChoice, folder: Path) -> None:
 
 def check_machine() -> None:
     """Raises SetupError if the machine lacks what a build needs: a compiler, or on Windows long paths."""
-    if sys.platform == "win32":  # There, CMake finds Visual Studio by itself.
+    if sys.platform == "win32":
         import winreg
 
+        # CMake finds Visual Studio by itself, wherever its installer has put it.
+        installer = Path(os.environ.get("PROGRAMFILES(X86)", ""), "Microsoft Visual Studio", "Installer")
+        if not (installer.exists() or os.environ.get("CXX") or any(map(shutil.which, ("cl", *_COMPILERS)))):
+            raise SetupError("No C++ compiler was found. Install Visual Studio's C++ build tools, and run this again.")
         key = r"SYSTEM\CurrentControlSet\Control\FileSystem"
         with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as settings:
             if not winreg.QueryValueEx(settings, "LongPathsEnabled")[0]:
@@ -87,7 +92,7 @@ def check_machine() -> None:
 
 def find_compiler() -> str:
     """Returns the command of the C++ compiler. Raises SetupError if there is none."""
-    compiler = os.environ.get("CXX") or next(filter(shutil.which, ("c++", "g++", "clang++")), None)
+    compiler = os.environ.get("CXX") or next(filter(shutil.which, _COMPILERS), None)
     if not compiler:
         raise SetupError(
             "No C++ compiler was found. Install one (`apt install build-essential`, `dnf install gcc-c++`, "
