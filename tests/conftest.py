@@ -9,6 +9,8 @@ from llmrun.planning.device_list import local_devices
 from tests.support import tiny
 from tests.support.processes import run_cli, running_worker
 
+pytest_plugins = ["tests.support.posix"]
+
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_VK_VISIBLE_DEVICES": ""}
 GIVEN = dict(os.environ)
 # Most tests count on placements and on rounding that are the CPU's. An archive's backends look for GPUs at import.

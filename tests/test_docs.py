@@ -106,6 +106,7 @@ def test_python_examples_run(page, small_models, workers):
 
 
 @pages_with("sh")
+@pytest.mark.posix
 def test_commands_parse_and_run(page, small_models, workers):
     """A page's `curl` lines go to the server that the page started last."""
     group = commands()

@@ -85,7 +85,9 @@ class Machine:
                 process.send_signal(number)
 
     def kill(self) -> None:
-        self.send(signal.SIGKILL)
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         if self._process:
             self._process.wait()
 

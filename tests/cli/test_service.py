@@ -30,6 +30,7 @@ def test_options_come_from_the_environment_and_flags_win(tiny_path, monkeypatch)
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_units_run_the_same_command_with_the_key_out_of_its_arguments(tmp_path):
     flags = ["serve", "smollm2:135m", "--alias", '5% of $HOME "x"\nExecStartPre=/bin/false', "--port=9000"]
     unit = run_cli(*flags, "--api-key", "s3cret", "--print-unit", "systemd", cwd=tmp_path).stdout
@@ -55,6 +56,7 @@ def test_units_run_the_same_command_with_the_key_out_of_its_arguments(tmp_path):
         (signal.SIGINT, 200, None, "was closed", 130),
     ],
 )
+@pytest.mark.posix
 def test_sigterm_drains_and_ctrl_c_does_not(tiny_path, how, drain_s, tokens, last_words, status):
     with running_server(tiny_path, "--drain", drain_s, "-t", 1, "--spec", "off") as server:
         engine = server.child()
@@ -65,6 +67,7 @@ def test_sigterm_drains_and_ctrl_c_does_not(tiny_path, how, drain_s, tokens, las
         assert server.process.wait(20) == status and is_gone(engine.pid)
 
 
+@pytest.mark.posix
 def test_a_worker_lets_a_reply_finish_and_ends_cleanly(tiny_path, own_home):
     with machine("attic") as attic, llmrun.load(tiny_path, layers={"attic": 6}, threads=1, spec="off") as model:
         stream = model.stream_completion("a", max_tokens=150, ignore_eos=True)
@@ -84,6 +87,7 @@ def test_a_worker_lets_a_reply_finish_and_ends_cleanly(tiny_path, own_home):
     ("words", "offered"),
     [("chat smollm2 : 3", ["360m"]), ("serve a.gguf my", ["mymodel"]), ("chat x -md smollm2 : 13", ["135m"])],
 )
+@pytest.mark.posix
 def test_bash_completes_the_names_of_models(own_home, words, offered):
     (own_home / "config").mkdir(parents=True)
     (own_home / "config/presets.toml").write_text('[presets.mymodel]\nmodel = "x"\naliases = ["my$(reboot)"]')

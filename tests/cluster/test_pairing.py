@@ -40,6 +40,7 @@ def answer_to(connection, data):
     return b""
 
 
+@pytest.mark.posix
 def test_a_pairing_from_its_code_to_its_withdrawal_on_each_side(own_home):
     with machine("attic", paired=False) as attic:
         assert "Paired with attic" in run_cli("pair", "llmrun", "pair", attic.code).stderr

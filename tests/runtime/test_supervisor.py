@@ -11,13 +11,14 @@ from tests.support.processes import is_gone, wait_until
 from tests.support.replies import GREEDY, assert_same, rescorer
 
 
-@pytest.mark.parametrize(("how", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGABRT, "crashed (Abort")])
+@pytest.mark.parametrize(("how", "cause"), [("SIGKILL", "killed by SIGKILL"), ("SIGABRT", "crashed (Abort")])
+@pytest.mark.posix
 def test_open_requests_go_on_after_a_death(tiny_path, caplog, how, cause):
     settings = {"max_tokens": 3000, "ignore_eos": True, **GREEDY}
     with llmrun.load(tiny_path, parallel=1, threads=1) as model:
         running, queued = (model.stream_completion("a", **settings) for _ in range(2))
         text = next(running)
-        os.kill(first := model.status()["pid"], how)
+        os.kill(first := model.status()["pid"], getattr(signal, how))
         assert text + "".join(running) == running.reply().text
         assert len(running.reply().tokens) == len(queued.reply().tokens) == 3000
         assert_same(running.reply(), queued.reply(), rescorer(model, "a", **settings), tolerance=0.05)
@@ -25,6 +26,7 @@ def test_open_requests_go_on_after_a_death(tiny_path, caplog, how, cause):
     assert (status["state"], status["recoveries"]) == ("ready", 1) and status["pid"] != first and cause in caplog.text
 
 
+@pytest.mark.posix
 def test_a_request_that_keeps_crashing_the_engine_fails_alone(tiny_path, monkeypatch):
     def send_and_crash(engine, id, command):
         if getattr(command, "prompt", None) == "poison":

@@ -149,6 +149,7 @@ def test_a_name_is_never_a_path(folder, client):
     assert private.exists() and (folder / "shelf/theirs.gguf").exists()
 
 
+@pytest.mark.posix
 def test_a_server_with_one_model_offers_what_is_pulled_until_it_stops(hub, tmp_path, monkeypatch):
     with serving(hub, tmp_path, "me/first") as server:
         client = ollama.Client(server.url)

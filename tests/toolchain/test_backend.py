@@ -11,6 +11,8 @@ from llmrun.toolchain import backend, builds, provision, vulkan, wheel
 from llmrun.toolchain.steps import run
 from llmrun.toolchain.wheel import build_folder, cmake_args
 
+pytestmark = pytest.mark.posix  # its programs are shell scripts
+
 NVIDIA = {"nvidia-smi": "GPU 0: NVIDIA GeForce RTX 3060"}
 VULKAN_GPU = {"python": "gpu"}  # what vulkan_devices.py prints
 VULKAN_FILES = {
