@@ -11,6 +11,11 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llmrun.toolchain.builds import Build
+    from llmrun.toolchain.selection import SetupRequest
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
@@ -48,6 +53,8 @@ def main() -> int:
 
     try:
         has_new_args = cmake_args != done.get("cmake_args")
+        if done:  # If this run is interrupted, .venv may lack its libraries, so the next must not take it for finished.
+            _write_stamp(done | {"files": ""})
         install(cmake_args, dev=dev, keeps_build=not has_new_args)
         if has_new_args:  # new CMAKE_ARGS override an earlier `llmrun setup`
             builds.forget(VENV)
@@ -57,28 +64,34 @@ def main() -> int:
     except KeyboardInterrupt:
         print("\nStopped. Run the same command to go on from here.", file=sys.stderr)
         return INTERRUPTED
-    unfinished = STAMP.with_suffix(".tmp")
-    unfinished.write_text(json.dumps(wanted), encoding="utf-8")
-    unfinished.replace(STAMP)
+    _write_stamp(wanted)
     return 0
 
 
 def install(cmake_args: str, *, dev: bool, keeps_build: bool) -> None:
     """Installs the locked packages into .venv, and llama.cpp unless a whole build is there to keep."""
     from llmrun.toolchain import aligned_new
+    from llmrun.toolchain.source import VERSION
     from llmrun.toolchain.steps import exclusively, run
     from llmrun.toolchain.tools import bin_folder
 
     with exclusively():
         _sync("Installing Python packages into .venv", f"--no-install-package={_BINDINGS}", dev=dev)
-        if not (keeps_build and _has_whole_build()):
-            _install_llama_cpp(cmake_args, dev=dev)
+        build = _installed_build() if keeps_build else None
+        if not (build and build.version == VERSION and build.has_rpc and build.has_vision):
+            _install_llama_cpp(_request(build, cmake_args), dev=dev)
         aligned_new.build_if_possible(VENV)
         # These imports write bytecode whatever PYTHONDONTWRITEBYTECODE says, which saves a second at each start.
         modules = ("cli.main", "cli.interactive.repl", "engine.bootstrap", "runtime.api", "server.app")
         imports = "; ".join(f"import llmrun.{each}" for each in modules)
         python = bin_folder(VENV) / "python"
         run("Checking the installation", [python, "-c", imports], cwd=ROOT, env={"PYTHONDONTWRITEBYTECODE": ""})
+
+
+def _write_stamp(content: dict[str, object]) -> None:
+    unfinished = STAMP.with_suffix(".tmp")
+    unfinished.write_text(json.dumps(content), encoding="utf-8")
+    unfinished.replace(STAMP)
 
 
 def _sync(title: str, *flags: str, dev: bool) -> None:
@@ -91,31 +104,29 @@ def _sync(title: str, *flags: str, dev: bool) -> None:
     run(title, [ensure_uv(), *sync], cwd=ROOT, env={"UV_PROJECT_ENVIRONMENT": str(VENV)})
 
 
-def _has_whole_build() -> bool:
-    """True if .venv has the pinned llama-cpp-python, with all the libraries that llmrun uses."""
+def _installed_build() -> "Build | None":
+    """Returns .venv's llama-cpp-python. This process may run in another environment."""
     from llmrun.toolchain.builds import Build, libraries_of
-    from llmrun.toolchain.source import VERSION
 
-    folders = (*VENV.glob("lib/*/site-packages"), VENV / "Lib" / "site-packages")
-    pinned = [each for each in folders if (each / f"llama_cpp_python-{VERSION}.dist-info").exists()]
-    return any(build.has_rpc and build.has_vision for build in (Build(libraries_of(each), VERSION) for each in pinned))
+    for packages in (*VENV.glob("lib/*/site-packages"), VENV / "Lib" / "site-packages"):
+        for metadata in packages.glob("llama_cpp_python-*.dist-info"):
+            return Build(libraries_of(packages), metadata.stem.partition("-")[2])
+    return None
 
 
-def _install_llama_cpp(cmake_args: str, *, dev: bool) -> None:
+def _install_llama_cpp(request: "SetupRequest", *, dev: bool) -> None:
     """Installs the bindings with the libraries of an archive, or else llmrun's own build of both."""
-    from llmrun.toolchain import prebuilt
-    from llmrun.toolchain.backend import choose
+    from llmrun.toolchain import selection
     from llmrun.toolchain.steps import run
     from llmrun.toolchain.tools import ensure_uv
     from llmrun.toolchain.wheel import ensure_wheel
 
-    backend, compiles = _flags_of_setup()
-    if not compiles and (archives := prebuilt.candidates(backend, cmake_args)):
+    if archives := selection.archives_to_try(request):
         without_libraries = f"--config-settings-package={_BINDINGS}:wheel.cmake=false"
         _sync(f"Installing {_BINDINGS}'s Python files", without_libraries, f"--reinstall-package={_BINDINGS}", dev=dev)
         if _install_archive([each.name for each in archives]):
             return
-    wheel = ensure_wheel(choose(cmake_args, backend))
+    wheel = ensure_wheel(selection.backend_to_compile(request))
     replace = ["pip", "install", "--no-deps", "--reinstall", "--compile-bytecode"]
     run("Installing llama.cpp into .venv", [ensure_uv(), *replace, f"--python={VENV}", wheel], cwd=ROOT)
 
@@ -133,17 +144,24 @@ def _install_archive(names: list[str]) -> bool:
     return status == 0
 
 
-def _flags_of_setup() -> tuple[str | None, bool]:
-    """Returns the values of --backend and --build. `llmrun setup` reports a wrong flag afterwards."""
+def _request(old_build: "Build | None", cmake_args: str) -> "SetupRequest":
+    """Returns what the flags ask for, or else what an earlier `llmrun setup` did. A wrong flag is left to that."""
     import argparse
 
+    from llmrun.toolchain import builds
     from llmrun.toolchain.backend import BACKEND_NAMES
+    from llmrun.toolchain.selection import SetupRequest
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--backend", nargs="?", type=str.lower)
     parser.add_argument("--build", action="store_true")
     flags, _ = parser.parse_known_args()
-    return flags.backend if flags.backend in BACKEND_NAMES else None, flags.build
+    backend = flags.backend if flags.backend in BACKEND_NAMES else None
+    if old_build and not flags.backend:
+        return SetupRequest.replacing(
+            old_build, builds.asked_backend(), flags.build or builds.asked_to_compile(), cmake_args
+        )
+    return SetupRequest(backend, flags.build, cmake_args)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,12 @@ from tests.support.processes import run_cli, running_worker
 
 pytest_plugins = ["tests.support.posix"]
 
-NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_VK_VISIBLE_DEVICES": ""}
+NO_GPUS = {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "GGML_VK_VISIBLE_DEVICES": "",
+    "GGML_METAL_DEVICES": "0",
+}
 GIVEN = dict(os.environ)
 # Most tests count on placements and on rounding that are the CPU's. An archive's backends look for GPUs at import.
 os.environ.update(NO_GPUS)

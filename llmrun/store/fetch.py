@@ -159,9 +159,10 @@ def _from_hub(source: Source, with_projector: bool) -> Record:
     if published := published_snapshot(source):
         try:
             return _from_snapshot(source, published, with_projector)
-        except hub.HubUnreachableError:
-            raise  # The download will resume, where the safetensors would start from nothing.
         except ModelError as error:
+            partials = filter(None, map(published.partial, published.files))
+            if any(each.exists() and each.stat().st_size for each in partials):
+                raise  # The download will resume, where the safetensors would start from nothing.
             _log.warning("%s\nConverting %s instead.", error, source.location)
     try:
         snapshot = hub.latest(source.location)

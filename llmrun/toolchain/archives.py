@@ -81,6 +81,8 @@ def this_machine() -> Machine:
     if sys.maxsize < 2**32:
         processor = f"32-bit {processor}"
     gpu_backends = tuple(name for name, _ in backend.gpus_present())
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # nvidia-smi lists the GPUs that this hides
+        gpu_backends = tuple(name for name in gpu_backends if name != "CUDA")
     version = platform.mac_ver()[0] if sys.platform == "darwin" else glibc_version()
     processor = _PROCESSORS.get(processor, processor)
     return Machine(sys.platform, processor, version, gpu_backends, tuple(backend.nvidia_gpus()))

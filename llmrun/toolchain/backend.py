@@ -112,8 +112,9 @@ def _switches(args: tuple[str, ...]) -> dict[str, bool]:
 
 def _output(*command: str) -> str:
     """Returns what a command prints, or nothing if it is missing, fails or hangs."""
+    folder = Path(__file__).parent  # A loader may search the working folder for libraries, and this one has none.
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True, cwd=folder).stdout
     except (OSError, subprocess.SubprocessError):
         return ""
 

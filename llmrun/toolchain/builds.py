@@ -51,8 +51,13 @@ class Build:
         return any(self.libraries.glob("*llama.*"))
 
     @property
+    def archive(self) -> str | None:
+        """Returns the name of the archive that the libraries were unpacked from, if they were."""
+        return _archive_note(self.libraries).get("archive")
+
+    @property
     def is_from_archive(self) -> bool:
-        return (self.libraries / _ARCHIVE_NOTE).exists()
+        return self.archive is not None
 
     @property
     def is_named_by_variable(self) -> bool:
@@ -62,9 +67,8 @@ class Build:
     @property
     def origin(self) -> str:
         """Returns where the libraries came from, in words."""
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            note = read_json(self.libraries / _ARCHIVE_NOTE, FORMAT_VERSION)
-            return f"the archive {note['archive']} from {note['source']}"
+        if self.archive:
+            return f"the archive {self.archive} from {_archive_note(self.libraries).get('source')}"
         if self.is_named_by_variable:
             return f"from the folder in {LIBRARY_VARIABLE}"
         # No published wheel has RPC.
@@ -144,8 +148,15 @@ def try_out(site: Path) -> None:
 
 
 def note_archive(libraries: Path, archive: str, source: str) -> None:
-    """Records which archive the libraries were unpacked from, and where that was fetched."""
-    write_json(libraries / _ARCHIVE_NOTE, FORMAT_VERSION, {"archive": archive, "source": source})
+    """Records which archive the libraries were unpacked from, where that was fetched, and the size of each file."""
+    note = {"archive": archive, "source": source, "sizes": _sizes_in(libraries)}
+    write_json(libraries / _ARCHIVE_NOTE, FORMAT_VERSION, note)
+
+
+def is_whole_archive(libraries: Path) -> bool:
+    """True if the folder has an archive's files, and none has gone or changed its size since it was unpacked."""
+    sizes = _archive_note(libraries).get("sizes")
+    return isinstance(sizes, dict) and sizes.items() <= _sizes_in(libraries).items()
 
 
 def asked_backend() -> str | None:
@@ -177,6 +188,17 @@ def note_failure() -> None:
 def forget(environment: Path) -> None:
     """Makes that Python environment use its installed build again."""
     _path(environment).unlink(missing_ok=True)
+
+
+def _archive_note(libraries: Path) -> dict[str, Any]:
+    try:
+        return read_json(libraries / _ARCHIVE_NOTE, FORMAT_VERSION)
+    except (OSError, ValueError):
+        return {}
+
+
+def _sizes_in(folder: Path) -> dict[str, int]:
+    return {each.name: each.stat().st_size for each in folder.iterdir() if each.is_file()}
 
 
 def _build_key() -> str:

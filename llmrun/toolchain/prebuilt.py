@@ -4,7 +4,6 @@ An archive is unpacked into a site: a folder with the bindings' Python files and
 from. Nothing uses a site until a child process has checked it.
 """
 
-import contextlib
 import os
 import shutil
 import tarfile
@@ -12,10 +11,10 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from llmrun.errors import Error, SetupError
+from llmrun.errors import Error
 from llmrun.system import child_process
 from llmrun.system.terminal import printable
-from llmrun.toolchain import aligned_new, archives, builds, mirror, wheel
+from llmrun.toolchain import aligned_new, archives, builds, mirror
 from llmrun.toolchain.archives import Archive
 from llmrun.toolchain.backend import choose
 from llmrun.toolchain.source import VERSION, ensure_source
@@ -25,93 +24,51 @@ from llmrun.toolchain.tools import ensure_tools
 _CHECK_TIMEOUT_S = 300  # CUDA compiles its kernels at their first use on a GPU that the archive has no code for
 _MAX_REASON_CHARACTERS = 400
 
-# Machines without a compiler often lack these too. The keys are parts of the loader's errors.
-_FIXES = {
-    "libgomp.so": "install OpenMP's library (`apt install libgomp1`, `dnf install libgomp`)",
-    "libvulkan.so": "install Vulkan's loader (`apt install libvulkan1`, `dnf install vulkan-loader`)",
-    "or one of its dependencies": "install Microsoft's Visual C++ Redistributable",
+# Every archive of a system needs these, and a machine without a compiler may lack them. The keys are from the error.
+_SYSTEM_LIBRARIES = {
+    "libgomp.so": "OpenMP's library (`apt install libgomp1`, `dnf install libgomp`)",
+    "llama.dll' (or one of its dependencies)": "Microsoft's Visual C++ Redistributable",
 }
 
 
-def candidates(backend: str | None, cmake_args: str, *, quiet: bool = False) -> list[Archive]:
-    """Returns the archives to try before compiling, best first, and says why any other that could serve is left out.
-
-    With a `backend`, they are those for that backend alone.
-    """
-    if cmake_args.strip() or mirror.is_off():
-        return []
-    machine = archives.this_machine()
-    found = [each for each in archives.made_for(machine) if backend in (None, each.backend.lower())]
-    remarks = []
-    if not found:
-        what = f"{machine.system} on {machine.processor}" + (f" with a {backend} device found" if backend else "")
-        remarks.append(f"No archive of llama.cpp fits: llmrun knows none for {what}.")
-    fitting: list[Archive] = []
-    for archive in _unless_compiling_is_better(found, backend):
-        if reason := archives.misfit(archive, machine):
-            remarks.append(f"The archive {archive.name} {reason}.")
-        else:
-            fitting.append(archive)
-    if not quiet:
-        for remark in remarks:
-            say(remark)
-    return fitting
-
-
 def first_working_site(choices: Sequence[Archive]) -> Path | None:
-    """Returns the site of the first archive that passes the check, or None. The caller holds the set-up's lock."""
-    source: mirror.Mirror | None = mirror.Mirror()
+    """Returns the site of the first archive that passes the check, or None. The caller holds the set-up's lock.
+
+    A site that fails is kept, since a driver may be all that it lacks, and it is large.
+    """
+    source = mirror.Mirror()
+    is_reachable = True
     for archive in choices:
         site = _site_of(archive)
-        with contextlib.suppress(Error):  # If it has been damaged, it is fetched again.
-            if site.exists():
-                _check(site, archive)
-                return site
-        if not source:
+        is_unpacked = builds.is_whole_archive(builds.libraries_of(site))
+        if not (is_unpacked or is_reachable):
             continue
         try:
-            _install(archive, source, site)
-            return site
+            if not is_unpacked:
+                _install(archive, source, site)
+            _check(site, archive)
         except (Error, OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
-            say(f"The archive {archive.name} won't do: {_in_one_line(error)}.")
-            if isinstance(error, mirror.MirrorUnreachableError):
-                source = None
+            reason = _in_one_line(error, site)
+            say(f"The archive {archive.name} won't do: {reason}.")
+            if missing := [name for symptom, name in _SYSTEM_LIBRARIES.items() if symptom in reason]:
+                say(f"Every archive needs {missing[0]}. To use one, install that, and run this again.")
+                return None
+            is_reachable = is_reachable and not isinstance(error, mirror.MirrorUnreachableError)
+        else:
+            return site
     return None
-
-
-def _unless_compiling_is_better(found: list[Archive], backend: str | None) -> list[Archive]:
-    """Leaves out the archives that are no better than a finished build, and the CPU's if a build would use a GPU."""
-    try:
-        compiled = choose("", backend)
-        is_built = wheel.is_built(compiled)
-        if not is_built:
-            wheel.check_machine()
-    except SetupError:
-        return found
-    if compiled.backend != "CPU" and is_built:
-        return []
-    if compiled.backend != "CPU" or is_built:
-        return [each for each in found if each.backend != "CPU"]
-    return found
 
 
 def _site_of(archive: Archive) -> Path:
     return toolchain_folder() / f"archive-{VERSION}-{archive.name}-{archive.files[0].sha256[:12]}"
 
 
-def _unfinished_site() -> Path:
-    return toolchain_folder() / "unfinished-archive"
-
-
 def _install(archive: Archive, source: mirror.Mirror, site: Path) -> None:
-    """Fetches, unpacks and checks the archive. The site appears only if it passes.
-
-    If it fails the check, its downloads are kept, since a driver or a library may be all that is missing.
-    """
+    """Fetches and unpacks the archive. The site appears whole or not at all."""
     what = f"llama.cpp {archives.release().name} for {archive.backend}"
     say(printable(f"Taking {what} (the archive {archive.name}, {archive.size_bytes / 1e6:,.0f} MB) from {source}."))
     files = [source.fetch(each) for each in archive.files]
-    unfinished = _unfinished_site()
+    unfinished = toolchain_folder() / "unfinished-archive"
     shutil.rmtree(unfinished, ignore_errors=True)
     try:
         shutil.copytree(_bindings(), unfinished / "llama_cpp", ignore=shutil.ignore_patterns("lib"))
@@ -119,7 +76,6 @@ def _install(archive: Archive, source: mirror.Mirror, site: Path) -> None:
         for file in files:
             _unpack_flat(file, libraries)
         builds.note_archive(libraries, archive.name, str(source))
-        _check(unfinished, archive)
         aligned_new.build_if_possible(unfinished)
         shutil.rmtree(site, ignore_errors=True)
         unfinished.rename(site)
@@ -163,9 +119,6 @@ def _mention_better_build(archive: Archive) -> None:
             say(f"`llmrun setup --build` would compile llama.cpp for {compiled.backend}, which may be faster.")
 
 
-def _in_one_line(error: Exception) -> str:
-    text = " ".join(str(error).split()).removesuffix(" Run `llmrun doctor`.")
-    text = text.replace(f"{builds.libraries_of(_unfinished_site())}{os.sep}", "")  # That folder is gone.
-    fixes = [fix for symptom, fix in _FIXES.items() if symptom in text]
-    reason = printable(text[:_MAX_REASON_CHARACTERS].rstrip("."))
-    return f"{reason}. To use it, {fixes[0]}, and run `llmrun setup`" if fixes else reason
+def _in_one_line(error: Exception, site: Path) -> str:
+    text = " ".join(str(error).replace(f"{builds.libraries_of(site)}{os.sep}", "").split())
+    return printable(text.removesuffix(" Run `llmrun doctor`.")[:_MAX_REASON_CHARACTERS].rstrip("."))

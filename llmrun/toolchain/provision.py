@@ -5,15 +5,16 @@ import os
 import shutil
 import threading
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from llmrun.errors import NoRpcError, SetupError
 from llmrun.system import child_process
-from llmrun.toolchain import aligned_new, builds, prebuilt
+from llmrun.toolchain import aligned_new, archives, builds, mirror, prebuilt, selection
 from llmrun.toolchain.archives import Archive
-from llmrun.toolchain.backend import BACKEND_NAMES, BackendChoice, choose, names_a_backend
+from llmrun.toolchain.backend import BackendChoice, choose
+from llmrun.toolchain.selection import SetupRequest
 from llmrun.toolchain.source import VERSION
 from llmrun.toolchain.steps import exclusively, say
 from llmrun.toolchain.wheel import ensure_wheel
@@ -84,54 +85,71 @@ def _unused_gpu() -> str | None:
 
 def best_backend() -> str:
     """Returns the name of the backend that a set-up would try first."""
-    archives = archives_to_try()
-    return archives[0].backend if archives else choose("").backend
+    choices = archives_to_try()
+    return choices[0].backend if choices else choose("").backend
 
 
 def archives_to_try() -> list[Archive]:
-    """Returns the archives that a set-up with no flags and no earlier --backend would try, best first."""
-    if builds.asked_to_compile():
-        return []
-    return prebuilt.candidates(_backend_to_keep(), os.environ.get("CMAKE_ARGS", ""), quiet=True)
+    """Returns the archives that a set-up with no flags would try, best first."""
+    return selection.archives_to_try(_request(builds.asked_backend(), builds.asked_to_compile()), quiet=True)
 
 
-def set_up(backend: str | None, compiles: bool = False) -> None:
+def set_up(backend: str | None, compiles: bool = False, *, anew: bool = False) -> None:
     """Makes this environment use an archive, or else a build, which may be an earlier one. Raises SetupError.
 
-    With `compiles`, no archive is tried.
+    With `compiles`, no archive is tried. With `anew`, the GPU backend of the build in use need not be kept.
     """
-    cmake_args = os.environ.get("CMAKE_ARGS", "")
+    request = _request(backend, compiles, anew)
+    with _setting_up():
+        site = prebuilt.first_working_site(selection.archives_to_try(request))
+        builds.use(site or _compiled_site(selection.backend_to_compile(request)), backend, compiles)
+
+
+def improve() -> None:
+    """Runs a set-up with the choices of the last one, if that may give more than the build in use."""
+    build = builds.in_use()
+    backend = builds.asked_backend()
+    compiles = builds.asked_to_compile()
+    if not build or lacking(rpc=True) or not build.has_vision or os.environ.get("CMAKE_ARGS"):
+        set_up(backend, compiles)
+        return
+    current = next((each for each in archives.release().archives if each.name == build.archive), None)
+    is_cpu_by_default = not build.gpu_backends and not backend
+    if is_cpu_by_default and best_backend() != "CPU":
+        set_up(backend, compiles)
+    elif current and not mirror.is_off():
+        _refresh(current)
+
+
+def _refresh(current: Archive) -> None:
+    """Moves from the archive in use to a better one that works by now, or else checks and repairs it.
+
+    Raises SetupError rather than take a worse one, since a GPU may only be busy, or waiting for a restart.
+    """
+    ranked = archives.release().archives
+    better = [each for each in archives_to_try() if ranked.index(each) < ranked.index(current)]
+    with _setting_up():
+        if not (site := prebuilt.first_working_site([*better, current])):
+            raise SetupError(
+                "Nothing was changed. Mend that and run this again, or let llmrun choose anew: "
+                "`llmrun setup --backend auto`."
+            )
+        builds.use(site, builds.asked_backend(), compiles=False)
+
+
+def _request(backend: str | None, compiles: bool, anew: bool = False) -> SetupRequest:
+    return SetupRequest.replacing(
+        None if anew else builds.in_use(), backend, compiles, os.environ.get("CMAKE_ARGS", "")
+    )
+
+
+@contextlib.contextmanager
+def _setting_up() -> Iterator[None]:
     try:
         with exclusively():
-            archives = [] if compiles else prebuilt.candidates(backend or _backend_to_keep(), cmake_args)
-            site = prebuilt.first_working_site(archives) or _compiled_site(_choose_backend(backend, cmake_args))
-            builds.use(site, backend, compiles)
+            yield
     except OSError as error:
         raise SetupError(f"The set-up failed: {error}. Mend that, or set LLMRUN_HOME to another folder.") from None
-
-
-def _backend_to_keep() -> str | None:
-    """Returns the GPU backend that the build in use was compiled for. An archive's may only have been second best."""
-    build = builds.in_use()
-    return build.gpu_backends[0].lower() if build and build.gpu_backends and not build.is_from_archive else None
-
-
-def _choose_backend(asked: str | None, cmake_args: str) -> BackendChoice:
-    """Unless the user names a backend, this detects one. It never gives up a GPU that the build in use has."""
-    build = builds.in_use()
-    if asked or names_a_backend(cmake_args) or not build or not build.gpu_backends:
-        return choose(cmake_args, asked)
-    if build.is_from_archive and (detected := choose(cmake_args)).backend != "CPU":
-        return detected
-    current = build.gpu_backends[0].lower()
-    if current in BACKEND_NAMES:
-        return choose(cmake_args, current)
-    if not cmake_args:
-        raise SetupError(
-            f"The installed llama-cpp-python is for {current.upper()}, which llmrun can't detect. Run `llmrun setup` "
-            "with the CMAKE_ARGS of that build, or choose a --backend."
-        )
-    return choose(cmake_args)
 
 
 def _compiled_site(choice: BackendChoice) -> Path:

@@ -27,7 +27,7 @@ def main() -> None:
     if sys.platform == "win32":
         vulkan = ctypes.CDLL("vulkan-1.dll", winmode=_LOAD_LIBRARY_SEARCH_SYSTEM32)
     else:
-        vulkan = ctypes.CDLL("libvulkan.so.1")
+        vulkan = ctypes.CDLL("libvulkan.1.dylib" if sys.platform == "darwin" else "libvulkan.so.1")
     instance = ctypes.c_void_p()
     if vulkan.vkCreateInstance(ctypes.byref(_InstanceCreateInfo(_INSTANCE_CREATE_INFO)), None, ctypes.byref(instance)):
         return

@@ -211,5 +211,12 @@ def test_a_published_gguf_is_taken_in_place_of_a_conversion(hub, cli, tiny_path,
     assert stored_bytes(tmp_path / "hf") == 0
 
     assert "Converting" in cli("pull", "smollm2:360m:f16").stderr  # a quant that is not published
+    hub.stop_at = 1000
+    assert "what has arrived is kept" in cli("pull", "smollm2:360m", status=1).stderr
+    hub.stop_at = None
+    cli("rm", "smollm2:360m")
+    hub.repos[entry.published] = {"m-q4_0.gguf": b"0123456789"}
+    hub.damage = True  # The safetensors are in the cache by now.
+    assert "instead" in cli("pull", "smollm2:360m:q4_0").stderr
     del hub.repos[entry.published]
     assert "Converting" in cli("pull", "smollm2:360m").stderr

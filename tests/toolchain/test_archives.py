@@ -1,13 +1,15 @@
 """The archives to try follow from the system, the processor, the C library, the GPUs and their driver."""
 
 import re
+import sys
 
 import pytest
 
 from llmrun import SetupError
-from llmrun.toolchain import archives, backend, prebuilt, wheel
+from llmrun.toolchain import archives, backend, selection, wheel
 from llmrun.toolchain.archives import Machine
 from llmrun.toolchain.backend import BackendChoice
+from llmrun.toolchain.selection import SetupRequest
 
 NVIDIA = ("CUDA", "Vulkan")
 GAMING_PC = Machine("linux", "x64", "2.39", NVIDIA, (("580.65.06", "8.6"),))
@@ -20,12 +22,12 @@ def names(own_home, monkeypatch):
     def check_machine():
         raise SetupError("No C++ compiler was found.")
 
-    def names_for(machine, asked=None, cmake_args="", compiles=None, is_built=False):
+    def names_for(machine, asked=None, cmake_args="", compiles=None, is_built=False, **current):
         monkeypatch.setattr(archives, "this_machine", lambda: machine)
-        monkeypatch.setattr(prebuilt, "choose", lambda *_: BackendChoice(compiles or "CPU", "", ()))
+        monkeypatch.setattr(selection, "choose", lambda *_: BackendChoice(compiles or "CPU", "", ()))
         monkeypatch.setattr(wheel, "check_machine", (lambda: None) if compiles else check_machine)
         monkeypatch.setattr(wheel, "is_built", lambda _: is_built)
-        return [each.name for each in prebuilt.candidates(asked, cmake_args)]
+        return [each.name for each in selection.archives_to_try(SetupRequest(asked, False, cmake_args, **current))]
 
     monkeypatch.delenv("LLMRUN_PREBUILT")
     return names_for
@@ -53,7 +55,7 @@ def names(own_home, monkeypatch):
         (Machine("linux", "x64", "2.31"), "", "glibc 2.35, and this machine has 2.31"),
         (Machine("linux", "x64", ""), "", "another C library"),
         (Machine("linux", "arm64", "2.39", NVIDIA), "ubuntu-vulkan-arm64 ubuntu-arm64", ""),
-        (Machine("linux", "riscv64", "2.39"), "", "none for linux on riscv64"),
+        (Machine("linux", "riscv64", "2.39"), "", "(linux on riscv64)"),
         (Machine("darwin", "arm64", "15.1", ("Metal",)), "macos-arm64", ""),
         (Machine("darwin", "arm64", "13.2.1", ("Metal",)), "", "macOS 13.3"),
         (Machine("darwin", "x64", "14.0"), "macos-x64", ""),
@@ -84,6 +86,25 @@ def test_no_archive_is_taken_where_compiling_gives_more_or_is_done(names):
     assert names(GAMING_PC, compiles="CPU") == [*for_gpu, "ubuntu-x64"]
     assert names(GAMING_PC, compiles="CUDA") == names(GAMING_PC, compiles="CPU", is_built=True) == for_gpu
     assert names(GAMING_PC, compiles="CUDA", is_built=True) == []
+
+
+def test_a_compiled_backend_is_kept_and_an_archives_may_be_bettered(names):
+    assert names(GAMING_PC, current_backend="vulkan", is_current_compiled=True) == ["ubuntu-vulkan-x64"]
+    assert names(GAMING_PC, current_backend="rocm", is_current_compiled=True) == []
+    assert names(GAMING_PC, current_backend="vulkan")[0] == "ubuntu-cuda-12.8-x64"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the advice is for Linux")
+def test_a_server_without_vulkans_loader_is_told_of_it(names, capsys):
+    assert names(Machine("linux", "x64", "2.36", ("CUDA",), (("580.65", "8.6"),))) == ["ubuntu-x64"]
+    assert "install `libvulkan1`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("visible", "backends"), [("1", ("CUDA",)), ("-1", ()), ("", ())])
+def test_hidden_gpus_get_no_archive(monkeypatch, visible, backends):
+    monkeypatch.setattr(backend, "gpus_present", lambda: [("CUDA", "nvcc")])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert archives.this_machine().gpu_backends == backends
 
 
 def test_nvidias_listing_is_read(monkeypatch):

@@ -1,12 +1,12 @@
 """An archive is used only once a child process has checked it. These are packed from the installed libraries."""
 
 import json
-import os
 import shutil
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import setup_venv
 from setup_archive import install_libraries
 from stand_in_release.server import serving
 
@@ -16,6 +16,7 @@ from llmrun.planning import build_check_process, tiny_llama
 from llmrun.planning.device_list import local_devices
 from llmrun.system import child_process
 from llmrun.toolchain import backend, builds, prebuilt, provision
+from llmrun.toolchain.selection import SetupRequest
 from llmrun.toolchain.source import COMMIT, VERSION
 from tests.support.archives import pack, pin
 from tests.support.processes import run_cli
@@ -30,8 +31,7 @@ def folder(own_home, tmp_path, monkeypatch):
     """Returns the mirror's folder, on a machine that has no GPU toolkit and on which compiling raises."""
     monkeypatch.delenv("CMAKE_ARGS", raising=False)
     monkeypatch.setattr(backend, "_BACKENDS", ())
-    monkeypatch.setattr(provision, "_backend_to_keep", lambda: None)
-    monkeypatch.setattr(provision, "_choose_backend", lambda *_: None)
+    monkeypatch.setattr(builds, "_GPU_BACKENDS", {})
     monkeypatch.setattr(provision, "ensure_wheel", Mock(side_effect=CompilingError))
     (tmp_path / "mirror").mkdir()
     return tmp_path / "mirror"
@@ -80,7 +80,7 @@ def test_each_bad_archive_gets_a_line_and_the_next_is_tried(folder, monkeypatch,
 
     build = builds.in_use()
     assert build.origin == f"the archive cpu from {server.url}" and (build.libraries / "libcudart.txt").exists()
-    assert [each.name.split("-")[2] for each in own_home.glob(f"cache/toolchain/*-{VERSION}-*")] == ["cpu"]
+    assert not list(own_home.glob("cache/toolchain/*cuda_altered*"))
     assert not list(own_home.glob("cache/toolchain/*/*good.tar.gz"))
     assert run_cli("chat", tiny_path, "-p", "hi", "-n", 2).returncode == 0
     (machine,) = json.loads(run_cli("devices", "--local", "--json").stdout)["machines"]
@@ -95,6 +95,33 @@ def test_setup_mends_a_damaged_archive_and_needs_no_mirror_for_a_sound_one(folde
     shutil.rmtree(folder)
     setup()
     assert local_devices()
+
+
+def test_setup_keeps_a_gpus_archive_that_fails_today_until_it_is_told_to_choose_anew(folder, monkeypatch, capsys):
+    def check(_, archive):
+        if archive.name in failing:
+            raise SetupError("it finds no device")
+
+    (folder / "libraries-to-pack").mkdir()
+    for name in ("libllama.so", "libggml-rpc.so", "libmtmd.so"):
+        (folder / "libraries-to-pack" / name).touch()
+    file = pack(folder / "any.zip", libraries=folder / "libraries-to-pack")
+    pin(monkeypatch, folder, cuda=[file], vulkan=[file], cpu=[file])
+    monkeypatch.setattr(builds, "_GPU_BACKENDS", {"rpc": "Vulkan"})  # so that each build seems to have a GPU backend
+    monkeypatch.setattr(prebuilt, "_check", check)
+    monkeypatch.setattr(prebuilt.aligned_new, "build", lambda _: None)
+    failing = {"cuda"}
+    setup(backend="auto")
+    assert builds.in_use().archive == "vulkan"
+    failing = set()
+    setup()
+    assert builds.in_use().archive == "cuda"
+    failing = {"cuda", "vulkan"}
+    with pytest.raises(SetupError, match="Nothing was changed"):
+        setup()
+    assert builds.in_use().archive == "cuda"
+    setup(backend="auto")
+    assert builds.in_use().archive == "cpu" and capsys.readouterr().err.count("Taking") == 3
 
 
 def test_an_unreachable_mirror_is_named_once_and_compiling_follows(folder, monkeypatch, capsys):
@@ -164,10 +191,40 @@ def test_a_check_that_hangs_is_given_up(tmp_path, monkeypatch):
         child_process.call("hangs", "checks it", None, timeout_s=0.1)
 
 
-def test_a_missing_system_library_comes_with_its_package():
-    folder = builds.libraries_of(prebuilt._unfinished_site())
-    error = SetupError(
-        f"Failed to load '{folder}{os.sep}libllama.so': libgomp.so.1: no such file. Run `llmrun doctor`."
+def test_a_system_library_that_every_archive_needs_is_named_once(folder, monkeypatch, capsys):
+    (file := folder / "any.zip").touch()
+    pin(monkeypatch, folder, cuda=[file], cpu=[file])
+    monkeypatch.setattr(prebuilt, "_install", lambda *_: None)
+    monkeypatch.setattr(
+        prebuilt, "_check", Mock(side_effect=SetupError("libgomp.so.1: cannot open shared object file"))
     )
-    line = prebuilt._in_one_line(error)
-    assert line.startswith("Failed to load 'libllama.so': libgomp.so.1: no such file. To use it, install OpenMP's")
+    with pytest.raises(CompilingError):
+        provision.set_up(None)
+    assert prebuilt._check.call_count == 1 and "apt install libgomp1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "record", "expected"),
+    [
+        ((), (None, False), SetupRequest(None, False, "", "rocm", True)),
+        ((), ("cpu", True), SetupRequest("cpu", True, "", "rocm", True)),
+        (("setup", "--backend", "Vulkan", "--build"), ("cpu", False), SetupRequest("vulkan", True)),
+        (("setup", "--backend=auto"), ("cpu", True), SetupRequest()),
+    ],
+)
+def test_a_clones_upgrade_keeps_its_backend_and_the_users_choices(
+    own_home, tmp_path, monkeypatch, flags, record, expected
+):
+    packages = tmp_path / "lib/python3.11/site-packages"
+    for folder in (
+        packages / "llama_cpp_python-0.3.1.dist-info",
+        builds.libraries_of(packages),
+        own_home / "cache/toolchain",
+    ):
+        folder.mkdir(parents=True)
+    (builds.libraries_of(packages) / "libggml-hip.so").touch()
+    builds.use(tmp_path / "gone", *record)
+    monkeypatch.setattr(setup_venv, "VENV", tmp_path)
+    monkeypatch.setattr("sys.argv", ["setup_venv.py", *flags])
+    old = setup_venv._installed_build()
+    assert old.version == "0.3.1" and setup_venv._request(old, "") == expected

@@ -71,7 +71,8 @@ def test_asking_to_compile_outlasts_an_upgrade(installed, monkeypatch):
     _, built = installed
     provision.set_up(None, compiles=True)
     monkeypatch.setattr(builds, "VERSION", f"{VERSION}.1")
-    monkeypatch.setattr(provision.prebuilt, "candidates", lambda *_, **__: pytest.fail("an archive was looked for"))
+    monkeypatch.setattr(provision.archives, "this_machine", lambda: pytest.fail("an archive was looked for"))
+    monkeypatch.setenv("LLMRUN_PREBUILT", "nowhere")
     provision.ensure(rpc=True)
     assert built == ["CPU", "CPU"]
 
