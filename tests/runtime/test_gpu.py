@@ -1,5 +1,6 @@
 import random
 
+import psutil
 import pytest
 from benchmarks.contests import DEFAULTS, OURS, run_contest
 from benchmarks.machines import machine
@@ -55,7 +56,8 @@ def test_planned_bytes_are_the_real_ones(gpu, model_path, options):
 
 
 def test_a_capped_gpu_shares_the_model_with_the_cpu_as_planned(gpu, model_path):
-    plan = llmrun.plan(model_path, context=1024, memory={gpu: "100M"})
+    # With the CPU capped too, even a GPU that is slower than the CPU is needed.
+    plan = llmrun.plan(model_path, context=1024, memory={gpu: "100M", "CPU": "170M"})
     assert all(each.blocks for each in plan.devices) and len(plan.devices) == 2
     with llmrun.load(plan) as model:
         assert_as_planned(plan, model)
@@ -79,7 +81,10 @@ def test_a_paired_gpu_worker_is_chosen_and_a_reply_outlives_it(gpu, model_path, 
 
 def test_emptying_frees_the_devices_memory_and_keeps_the_prefix(gpu, model_path):
     def free_bytes():
-        return next(each.free_bytes for each in local_devices() if each.name == gpu)
+        device = next(each for each in local_devices() if each.name == gpu)
+        if "llvmpipe" in device.description:  # Its buffers are the engine's RAM, and its figure is the whole machine's.
+            return -psutil.Process(model.status()["pid"]).memory_info().rss
+        return device.free_bytes
 
     prompt = "One, two, three. " * 100
     with llmrun.load(model_path, context=32768) as model:
@@ -116,7 +121,10 @@ def test_checkpoints_give_what_a_cold_run_does(gpu, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["sliding", "recurrent", "hybrid", "hybrid-sliding"])
 def test_speculation_is_exact_where_the_kernels_are(gpu, tmp_path, kind):
-    """CUDA multiplies f32 weights exactly in steps of up to three tokens, and rounds them to TF32 in larger ones."""
+    """CUDA multiplies f32 weights exactly in steps of up to three tokens, and rounds them to TF32 in larger ones.
+
+    Vulkan is exact only for one token. So the tolerance grows by what its steps of three differ by without any draft.
+    """
     path = tiny.write(kind, tmp_path / "m.gguf")
     exact = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attention": "off", "ubatch_size": 3, "context": 1024}
     options = {"max_tokens": 100, "ignore_eos": True, "frequency_penalty": 1.0, **GREEDY}
@@ -124,11 +132,19 @@ def test_speculation_is_exact_where_the_kernels_are(gpu, tmp_path, kind):
     prompt = list(random.Random(0).randbytes(40))
     with (
         llmrun.load(path, spec="off", **exact) as plain,
+        llmrun.load(path, spec="off", **exact | {"ubatch_size": 1}) as one_by_one,
         llmrun.load(path, draft_model=path, draft_tokens=2, **exact) as model,
     ):
+        scored = list(random.Random(1).randbytes(140))
+        scores = (
+            each.complete(scored, max_tokens=1, prompt_logprobs=True).prompt_logprobs[1:]
+            for each in (plain, one_by_one)
+        )
+        tolerance = 0.01 + max(abs(a.logprob - b.logprob) for a, b in zip(*scores, strict=True))
+        assert tolerance < 0.05
         reply = model.complete(prompt, **options)
         assert 0 < reply.timings.draft_tokens_accepted < reply.timings.draft_tokens
-        assert_same(reply, plain.complete(prompt, **options), rescorer(plain, prompt, **options), 0.01, options)
+        assert_same(reply, plain.complete(prompt, **options), rescorer(plain, prompt, **options), tolerance, options)
 
 
 @pytest.mark.parametrize("kind", ["sliding", "hybrid", "hybrid-sliding"])
