@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,9 @@ from llmrun.types.devices import remote_devices
 from llmrun.types.plans import Plan
 
 _PATIENCE = 4  # times the usual deadlines, since steps of one size take very different times on the timed models
+
+# llama.cpp aborts with this, even in a dry run. Vulkan's buffers hold 4 GiB or less.
+_UNUSABLE_CACHE = re.compile(r"pre-allocated tensor \(cache_.* in a buffer \((\S+)\) that cannot run")
 
 _log = logging.getLogger("llmrun.progress")
 
@@ -54,6 +58,13 @@ def make_plan(job: PlanJob, availability: Availability) -> Plan:
     """Returns the plan. If the model doesn't fit while workers are away, raises AbsentWorkerError with their names."""
     try:
         plan = _run_with_or_without_drafter(job)
+    except EngineError as error:
+        if refusal := _UNUSABLE_CACHE.search(str(error)):
+            raise ModelError(
+                f"{refusal[1]} can't compute with this KV cache: one layer's part is larger than its driver allows for "
+                "a buffer, or of a type that it lacks. Use a shorter context (-c), or other types (-ctk, -ctv)."
+            ) from None
+        raise
     except ModelError as error:
         absent = availability.absent
         if not absent:

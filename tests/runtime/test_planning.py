@@ -282,3 +282,15 @@ def test_a_load_ends_with_an_error_if_planning_again_fails(tiny_path, monkeypatc
 def test_a_batch_size_that_a_sliding_window_overrules_gets_a_note(tmp_path, caplog):
     with llmrun.load(tiny.write("sliding", tmp_path / "m.gguf"), batch_size=256, ubatch_size=64):
         assert "so -b is 64" in caplog.text
+
+
+def test_a_cache_that_a_backend_aborts_on_gives_the_ways_out(tiny_path, monkeypatch):
+    def abort(*_):
+        raise llmrun.EngineError(
+            "The process that plans the placement crashed (Aborted).\n  ggml-backend.cpp:1368: pre-allocated tensor "
+            "(cache_k_l0 (view)) in a buffer (Vulkan0) that cannot run the operation (SET_ROWS)"
+        )
+
+    monkeypatch.setattr("llmrun.runtime.planner_client.run", abort)
+    with pytest.raises(llmrun.ModelError, match=r"^Vulkan0 can't compute with this KV cache.*shorter context"):
+        llmrun.plan(tiny_path)
