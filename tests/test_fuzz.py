@@ -112,7 +112,7 @@ def framed(*sent):
 def worker():
     state = WorkerState("fuzzed")
     state.invite(("127.0.0.1", 1))
-    return PairedWorker(state, None, 0, print), state
+    return PairedWorker(state, SimpleNamespace(commit_of_build=""), 0, print), state
 
 
 @fuzzing

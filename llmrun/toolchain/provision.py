@@ -100,9 +100,14 @@ def set_up(backend: str | None, compiles: bool = False, *, anew: bool = False) -
     With `compiles`, no archive is tried. With `anew`, the GPU backend of the build in use need not be kept.
     """
     request = _request(backend, compiles, anew)
+    if choices := selection.archives_to_try(request):
+        with _setting_up():
+            if site := prebuilt.first_working_site(choices):
+                builds.use(site, backend, compiles)
+                return
+    choice = selection.backend_to_compile(request)
     with _setting_up():
-        site = prebuilt.first_working_site(selection.archives_to_try(request))
-        builds.use(site or _compiled_site(selection.backend_to_compile(request)), backend, compiles)
+        builds.use(_compiled_site(choice), backend, compiles)
 
 
 def improve() -> None:

@@ -36,7 +36,7 @@ def test_a_chat_of_format_1_opens_and_saves(tmp_path, encoding):
     ],
 )
 def test_another_file_is_neither_loaded_nor_overwritten(tmp_path, content, message):
-    (path := tmp_path / "file").write_text(content)
+    (path := tmp_path / "file").write_text(content, encoding="utf-8")
     with pytest.raises(ArgumentError, match=message):
         Conversation.load(path)
     with pytest.raises(ArgumentError, match="not a saved chat"):

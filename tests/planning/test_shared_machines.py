@@ -44,6 +44,7 @@ def test_mapped_files_such_as_other_models_are_not_free(tmp_path):
     assert after == pytest.approx(before / 2, rel=0.1)
 
 
+@pytest.mark.posix
 def test_a_worker_on_loopback_is_on_this_machine_unless_ssh_listens_there(tmp_path):
     assert machine_at("203.0.113.77:1") == machine_at("203.0.113.77:2") != THIS_MACHINE == machine_at("127.0.0.2:1")
     (tmp_path / "ssh").symlink_to(sys.executable)
