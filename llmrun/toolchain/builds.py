@@ -198,7 +198,9 @@ def _archive_note(libraries: Path) -> dict[str, Any]:
 
 
 def _sizes_in(folder: Path) -> dict[str, int]:
-    return {each.name: each.stat().st_size for each in folder.iterdir() if each.is_file()}
+    return {
+        each.name: each.stat().st_size for each in folder.iterdir() if each.is_file() and each.name != _ARCHIVE_NOTE
+    }
 
 
 def _build_key() -> str:

@@ -24,12 +24,6 @@ from llmrun.toolchain.tools import ensure_tools
 _CHECK_TIMEOUT_S = 300  # CUDA compiles its kernels at their first use on a GPU that the archive has no code for
 _MAX_REASON_CHARACTERS = 400
 
-# Every archive of a system needs these, and a machine without a compiler may lack them. The keys are from the error.
-_SYSTEM_LIBRARIES = {
-    "libgomp.so": "OpenMP's library (`apt install libgomp1`, `dnf install libgomp`)",
-    "llama.dll' (or one of its dependencies)": "Microsoft's Visual C++ Redistributable",
-}
-
 
 def first_working_site(choices: Sequence[Archive]) -> Path | None:
     """Returns the site of the first archive that passes the check, or None. The caller holds the set-up's lock.
@@ -50,8 +44,8 @@ def first_working_site(choices: Sequence[Archive]) -> Path | None:
         except (Error, OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
             reason = _in_one_line(error, site)
             say(f"The archive {archive.name} won't do: {reason}.")
-            if missing := [name for symptom, name in _SYSTEM_LIBRARIES.items() if symptom in reason]:
-                say(f"Every archive needs {missing[0]}. To use one, install that, and run this again.")
+            if missing := _missing_system_library(reason):
+                say(f"Every archive needs {missing}. To use one, install that, and run this again.")
                 return None
             is_reachable = is_reachable and not isinstance(error, mirror.MirrorUnreachableError)
         else:
@@ -117,6 +111,16 @@ def _mention_better_build(archive: Archive) -> None:
         compiled = choose("")
         if compiled.backend in ("CUDA", "ROCm"):
             say(f"`llmrun setup --build` would compile llama.cpp for {compiled.backend}, which may be faster.")
+
+
+def _missing_system_library(reason: str) -> str | None:
+    """Returns the library that a failed check lacked, if it is one that a machine without a compiler may not have."""
+    if "libgomp.so" in reason:
+        return "OpenMP's library (`apt install libgomp1`, `dnf install libgomp`)"
+    runtime = Path(os.environ.get("SYSTEMROOT", ""), "System32", "msvcp140.dll")
+    if "or one of its dependencies" in reason and not runtime.exists():  # Windows doesn't say which one.
+        return "Microsoft's Visual C++ Redistributable"
+    return None
 
 
 def _in_one_line(error: Exception, site: Path) -> str:

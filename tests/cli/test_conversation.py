@@ -41,7 +41,7 @@ def test_another_file_is_neither_loaded_nor_overwritten(tmp_path, content, messa
         Conversation.load(path)
     with pytest.raises(ArgumentError, match="not a saved chat"):
         Conversation().save(path)
-    assert path.read_text() == content
+    assert path.read_text(encoding="utf-8") == content
 
 
 def test_the_oldest_turns_are_dropped_from_the_prompt_alone():

@@ -30,6 +30,7 @@ def test_a_taken_port_is_reported(workers):
     assert (result.returncode, "Can't listen" in result.stderr) == (1, True)
 
 
+@pytest.mark.posix  # On Windows, a venv's Python is a launcher, with the worker as its child.
 def test_a_worker_survives_its_servers_crash_and_takes_it_along_when_killed():
     with running_worker() as worker:
         first = worker.child()

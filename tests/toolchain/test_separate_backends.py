@@ -39,7 +39,7 @@ def libraries(own_home, tmp_path, monkeypatch):
 
 
 def run_program(cwd):
-    return subprocess.run([sys.executable, "-c", PROGRAM], cwd=cwd, capture_output=True, encoding="utf-8")
+    return subprocess.run([sys.executable, "-c", PROGRAM], cwd=cwd, capture_output=True, text=True, errors="replace")
 
 
 def test_a_split_equals_a_local_reply(libraries, tiny_path):
