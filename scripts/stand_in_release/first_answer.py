@@ -18,7 +18,7 @@ from stand_in_release.build import release_folder, table_pinned_to
 WAYS = ("clone", "wheel", "git")
 MODEL = "smollm2:135m"
 
-_PROGRAMS = ("sh", "dirname", "realpath", "git", "ldconfig")  # all that is on the path, beside Python
+_PROGRAMS = ("sh", "basename", "dirname", "realpath", "sed", "uname", "git")  # all that is on the path, beside Python
 _WITHOUT_COMPILING = "--config-settings-package=llama-cpp-python:wheel.cmake=false"
 _QUESTION = ("-p", "What is the capital of France?", "-n", "16", "--temp", "0")
 

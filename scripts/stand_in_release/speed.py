@@ -13,7 +13,8 @@ from llmrun.store.fetch import fetch_model
 
 _MODEL = "smollm2:360m"
 _TITLES = {"chat": "Prose", "crowd": "Eight users", "long": "A prompt of 2,000 tokens"}
-_LAPS_PER_START = 2  # Where its buffers happen to lie gives each process a speed of its own, so both start anew.
+# Where its buffers happen to lie gives each process a speed of its own, so both start anew after this many laps.
+_LAPS_PER_START = {"chat": 8, "crowd": 2, "long": 2}
 
 
 def ratios(archives_python: Path, starts: int, rng: random.Random) -> dict[str, list[float]]:
@@ -32,7 +33,7 @@ def _laps_of_one_start(archives_python: Path, rng: random.Random) -> Iterator[tu
         for server in (native, archive):
             run_lap(server.port, WORKLOADS["prompt"].bodies(rng, count, penalties=False))  # to warm up
         for name, title in _TITLES.items():
-            for lap in range(_LAPS_PER_START):
+            for lap in range(_LAPS_PER_START[name]):
                 bodies = WORKLOADS[name].bodies(rng, count, penalties=False)
                 order = (native, archive) if lap % 2 else (archive, native)
                 seconds = {server.port: run_lap(server.port, bodies).seconds for server in order}
