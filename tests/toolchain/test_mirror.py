@@ -2,6 +2,7 @@
 
 import random
 import socket
+from types import SimpleNamespace
 
 import pytest
 from stand_in_release.server import serving
@@ -81,7 +82,7 @@ def test_a_file_in_a_folder_is_used_where_it_is_and_never_deleted(served, monkey
 @pytest.mark.parametrize("listens", [False, True], ids=["refusing", "silent"])
 def test_a_host_that_gives_no_answer_is_asked_once_and_its_password_is_not_shown(served, monkeypatch, listens):
     monkeypatch.setattr(mirror, "_READ_TIMEOUT_S", 0.1)
-    monkeypatch.setattr(download.time, "sleep", lambda _: pytest.fail("it was tried again"))
+    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=lambda _: pytest.fail("it was tried again")))
     with socket.socket() as host:
         host.bind(("127.0.0.1", 0))
         if listens:
