@@ -12,15 +12,15 @@ from typing import Any
 
 from llmrun.errors import NoRpcError, SetupError
 from llmrun.native.library_files import load_fault
-from llmrun.toolchain.builds import LIBRARY_VARIABLE, libraries_in_use, own_site
+from llmrun.toolchain.builds import LIBRARY_VARIABLE, in_use, own_site
 
 if "llama_cpp" not in sys.modules:
     if _site := own_site():
         sys.path.insert(0, str(_site))
         os.environ.pop(LIBRARY_VARIABLE, None)
-    if sys.platform == "win32" and (_folder := libraries_in_use()):
+    if sys.platform == "win32" and (_build := in_use()):
         # Windows would look for a library's dependencies in the working folder. This folder takes its place.
-        ctypes.windll.kernel32.SetDllDirectoryW(str(_folder))
+        ctypes.windll.kernel32.SetDllDirectoryW(str(_build.libraries))
 
 try:
     import llama_cpp

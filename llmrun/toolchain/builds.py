@@ -98,17 +98,11 @@ def in_use() -> Build | None:
     """Returns the build that a child process would load, or None if there is none."""
     if site := own_site():
         return Build(libraries_of(site), VERSION, is_own=True)
-    libraries = libraries_in_use()
-    version = installed_version()
-    return Build(libraries, version) if libraries and version else None
-
-
-def libraries_in_use() -> Path | None:
-    """Returns the folder of `in_use`'s libraries. It is quicker, since it reads no package's metadata."""
-    if site := own_site():
-        return libraries_of(site)
     package = installed_package()
-    return Path(os.environ.get(LIBRARY_VARIABLE) or package / "lib").absolute() if package else None
+    version = installed_version()
+    if not (package and version):
+        return None
+    return Build(Path(os.environ.get(LIBRARY_VARIABLE) or package / "lib").absolute(), version)
 
 
 def libraries_of(site: Path) -> Path:
