@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from llmrun.runtime.model import Model
     from llmrun.runtime.plan import plan
     from llmrun.runtime.pool import Pool
+    from llmrun.runtime.remote.api import connect
     from llmrun.runtime.stream import Stream
     from llmrun.types.plans import Plan
 
@@ -47,6 +48,7 @@ __all__ = [
     "ToolCall",
     "UnknownModelError",
     "WorkerError",
+    "connect",
     "load",
     "plan",
 ]
@@ -61,6 +63,7 @@ _LAZY_MODULES = {
     "Reply": "outputs",
     "Stream": "runtime.stream",
     "ToolCall": "outputs",
+    "connect": "runtime.remote.api",
     "load": "runtime.api",
     "plan": "runtime.plan",
 }

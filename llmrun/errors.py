@@ -6,13 +6,16 @@ accept whatever it passes on to `Exception.__init__`.
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 _MAX_COMPARED_CHARACTERS = 200  # difflib is slow on a long word
 
 
 class Error(Exception):
     """Every error of llmrun derives from this one."""
+
+    replies: Sequence[Any] = ()  # from `chat_many`: each prompt's Reply, or None where it has none
 
 
 class ArgumentError(Error, ValueError):
@@ -100,11 +103,6 @@ class AbsentWorkerError(WorkerError):
         super().__init__(message)
         self.absent = absent or {}
 
-    @property
-    def is_for_room(self) -> bool:
-        """Says whether all those workers are running, and only their memory is taken."""
-        return all(isinstance(error, FullWorkerError) for error in self.absent.values())
-
 
 class RequiredWorkerError(WorkerError):
     """A plain worker that the user named can't be used, and trying again at once would not help."""
@@ -125,6 +123,10 @@ class LostWorkerError(WorkerError):
     def __init__(self, message: str, worker: str = "") -> None:
         super().__init__(message)
         self.worker = worker
+
+
+class HandOverError(LostWorkerError):
+    """A worker's owner has paused or limited it. Neither the worker nor any request is at fault."""
 
 
 class EngineError(Error):

@@ -1,10 +1,16 @@
 """Defines what a request returns: a whole `Reply`, or the `Chunk`s of a stream."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeVar
 
 from llmrun.errors import IncompleteError
+
+Value = TypeVar("Value", default=Any)
+"""The type of a reply's `value`, which is that of its request's `schema`."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,7 @@ class Timings:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Reply(Generic[Value]):
     """The whole result of a request. `text`, `tokens` and the other properties are those of its first choice."""
 
     choices: tuple[Choice, ...]
@@ -159,17 +165,16 @@ class Reply:
         return self.choices[0].message
 
     @property
-    def value(self) -> Any:
-        """Returns the text parsed as the request's `schema`: an instance of a pydantic class, or else plain JSON.
+    def value(self) -> Value:
+        """Returns the text parsed as the request's `schema`: an instance of a type, or plain JSON for a JSON Schema.
 
         It is None if there was no schema, or if the reply calls tools. Raises IncompleteError if it was cut off.
         """
         if self._schema is None or self.tool_calls:
-            return None
+            return cast(Value, None)
         if self.finish_reason != "stop" or self.choices[0].stop:
             raise IncompleteError("The reply was cut off before its JSON was whole. Allow more tokens (max_tokens).")
-        parse = getattr(self._schema, "model_validate_json", json.loads)
-        return parse(self.text)
+        return cast(Value, _parsed(self.text, self._schema))
 
     def __str__(self) -> str:
         return self.text
@@ -179,3 +184,18 @@ class Results(list[Any]):
     """The list that `embed` or `rerank` returns: a vector or a score for each text, with the tokens that were read."""
 
     prompt_tokens = 0
+
+
+def type_adapter(schema: Any) -> Any:
+    """Returns pydantic's TypeAdapter for a type, or the argument if it is one."""
+    import pydantic  # it is slow to import, and most requests don't need it
+
+    return schema if isinstance(schema, pydantic.TypeAdapter) else pydantic.TypeAdapter(schema)
+
+
+def _parsed(text: str, schema: Any) -> object:
+    if isinstance(schema, Mapping):
+        return json.loads(text)
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        return getattr(schema, "model_validate_json", json.loads)(text)
+    return type_adapter(schema).validate_json(text)

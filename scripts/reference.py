@@ -27,7 +27,8 @@ For example, each of these gives a model a context of 4,096 tokens:
 | A key of [a preset](models.md) | `load.context = 4096` |
 
 A flag wins over its variable, and a variable over a preset. A switch's variable is `1` or `0`. Flags that llama-server
-has too keep its spelling and meaning. The settings of a single request are in [Sampling](sampling.md).
+has too keep its spelling and meaning. [Its other flags](llama-server.md#run-a-model-cards-command-line) are taken or
+explained. The settings of a single request are in [Sampling](sampling.md).
 
 ## Load options
 
@@ -44,6 +45,8 @@ def reference() -> str:
     sections = [_INTRODUCTION, *_load_sections(by_name["chat"])]
     for name, command in by_name.items():
         sections += _command_sections(name, command)
+        for inner_name, inner in getattr(command, "commands", {}).items():
+            sections += _command_sections(f"{name} {inner_name}", inner)
     return "\n\n".join(sections) + "\n"
 
 
@@ -60,10 +63,7 @@ def _load_sections(command: Any) -> Iterator[str]:
 
 
 def _option_rows(name: str, parameters: Mapping[str, Any]) -> list[list[str]]:
-    option = OPTIONS[name]
-    if not option.flags:
-        return [["", "", _code(name), option.help]]
-    return [_load_row(parameters[parameter_name(name, flag)], keyword=name) for flag in option.flags]
+    return [_load_row(parameters[parameter_name(name, flag)], keyword=name) for flag in OPTIONS[name].flags]
 
 
 def _load_row(parameter: Any, keyword: str | None) -> list[str]:

@@ -48,8 +48,7 @@ def normalise(
 
 def with_images(messages: Sequence[Message], sources: object, images: ConversationImages) -> list[Message]:
     """Returns the messages with the images of `images=` at the start of the user's last one."""
-    is_one = isinstance(sources, str | bytes | bytearray | memoryview) or not isinstance(sources, Iterable)
-    entries = [sources] if is_one else checks.items("images", sources)
+    entries = image_sources(sources)
     markers = [images.add(ImagePart.of_argument(f"images[{index}]", each)) for index, each in enumerate(entries)]
     last = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=None)
     if not markers:
@@ -58,6 +57,12 @@ def with_images(messages: Sequence[Message], sources: object, images: Conversati
         raise ArgumentError("images go with the user's last message, and there is none. Add one.")
     content = "\n".join([*markers, messages[last]["content"]])
     return [*messages[:last], messages[last] | {"content": content}, *messages[last + 1 :]]
+
+
+def image_sources(given: object) -> Sequence[object]:
+    """Returns the entries of `images=`, which may be one image alone."""
+    is_one = isinstance(given, str | bytes | bytearray | memoryview) or not isinstance(given, Iterable)
+    return [given] if is_one else checks.items("images", given)
 
 
 def parts_of(name: str, content: object, *, is_newest: bool) -> list[str | ImagePart]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from llmrun.config import checks
 from llmrun.errors import ArgumentError
+from llmrun.outputs import type_adapter
 
 Schema = dict[str, Any]
 
@@ -14,12 +15,40 @@ MAX_DEPTH = 64
 
 
 def schema_of(name: str, value: object) -> Schema:
-    """Returns a checked copy of a mapping, or of a pydantic class's schema. `name` is for errors."""
-    if isinstance(value, type) and hasattr(value, "model_json_schema"):
-        value = value.model_json_schema()
-    if not isinstance(value, Mapping):
-        raise ArgumentError(f"{name} must be a JSON Schema object or a pydantic class, not {checks.brief(value)}.")
-    return dict(plain_json(name, value))
+    """Returns a checked copy of a mapping, or of the schema that pydantic gives a type. `name` is for errors."""
+    # No value that came as JSON reaches pydantic, which would evaluate a string as the name of a type.
+    if value is None or isinstance(value, str | bytes | list | tuple | int | float):
+        raise ArgumentError(f"{name} must be a JSON Schema object or a type, not {checks.brief(value)}.")
+    if isinstance(value, Mapping):
+        return dict(plain_json(name, value))
+    return _enforceable(plain_json(name, _schema_of_type(name, value)))
+
+
+def _enforceable(schema: Schema) -> Schema:
+    """Returns pydantic's schema with its sets, and its dicts of a few keys, in keywords that a grammar can enforce."""
+
+    def restated(node: Schema) -> Schema:
+        if node.get("uniqueItems") is True:  # pydantic drops the repeats itself
+            del node["uniqueItems"]
+        if node.get("type") == "object" and (names := node.get("propertyNames")):
+            names = schema.get("$defs", {}).get(names.get("$ref", "").rpartition("/")[2], names)
+            if keys := names.get("enum") or ([names["const"]] if "const" in names else None):
+                del node["propertyNames"]
+                node["properties"] = dict.fromkeys(map(str, keys), node.pop("additionalProperties", True))
+        return node
+
+    return dict(json.loads(json.dumps(schema), object_hook=restated))
+
+
+def _schema_of_type(name: str, value: Any) -> object:
+    is_model = isinstance(value, type) and hasattr(value, "model_json_schema")
+    try:
+        return value.model_json_schema() if is_model else type_adapter(value).json_schema()
+    except Exception as error:  # pydantic has no one error for what is not a type
+        cause = str(error).partition("\n")[0]
+        raise ArgumentError(
+            f"{name} must be a JSON Schema object or a type that pydantic takes, not {checks.brief(value)}: {cause}"
+        ) from None
 
 
 def plain_json(name: str, value: object) -> Any:

@@ -8,6 +8,7 @@ import functools
 import os
 from typing import Any
 
+from llmrun.cli.sampling_flags import SAMPLING_PARAMETERS
 from llmrun.errors import ArgumentError
 
 # These say what one call is to do, not how llmrun is set up.
@@ -22,18 +23,21 @@ _NOT_SETTINGS = (
     "--print-unit",
     "--backend",
     "--build",
+    "--continue",
+    "--for",
 )
-# Someone who exports this for their own chats doesn't mean it for all the clients of a server.
-_FOR_CHAT_ALONE = ("--system",)
+# Someone who exports these for their own chats doesn't mean them for all the clients of a server.
+_FOR_CHAT_ALONE = ("system", *SAMPLING_PARAMETERS)
 
 
 def add_variables(group: Any) -> None:
     """Attaches a variable to the options of each of a click group's commands."""
     for name, command in group.commands.items():
         prefix = "LLMRUN_WORKER_" if name == "worker" else "LLMRUN_"
-        for option in command.params:
+        subcommands = getattr(command, "commands", {}).values()
+        for option in (option for each in (command, *subcommands) for option in each.params):
             flag = next((each for each in option.opts if each.startswith("--")), None)
-            if flag and flag not in _NOT_SETTINGS and (name == "chat" or flag not in _FOR_CHAT_ALONE):
+            if flag and flag not in _NOT_SETTINGS and (name == "chat" or option.name not in _FOR_CHAT_ALONE):
                 option.envvar = prefix + flag.removeprefix("--").upper().replace("-", "_")
                 option.show_envvar = True
                 if option.multiple:

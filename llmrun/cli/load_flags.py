@@ -3,15 +3,14 @@
 No load option is named here: the flags come from the declarations in `llmrun.config`.
 """
 
-import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 
 from llmrun.cli.output import show_log
-from llmrun.cli.parameters import ModelsDir, Presets, Verbose, value_flag
+from llmrun.cli.parameters import ModelsDir, Presets, Verbose, keyword_parameter, value_flag, with_flags
 from llmrun.config.load_options import OPTIONS, option_names_in
 from llmrun.config.option import Flag, Group
 
@@ -21,29 +20,13 @@ LIBRARY_KEYWORDS = {"presets": Presets, "models_dir": ModelsDir}
 _OPTION_NAMES = [name for group in Group for name in option_names_in(group)]
 
 
-def with_load_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the load flags to a typer command, which gets them as its first argument: the result of `load_keywords`."""
-
-    @functools.wraps(command)
-    def run(**values: Any) -> None:
-        shared = {name: values.pop(name) for name in LOAD_PARAMETERS}
-        command(load_keywords(**shared), **values)
-
-    # typer reads a command's flags from its signature and annotations.
-    _, *own_parameters = inspect.signature(command).parameters.values()
-    parameters = [*own_parameters, *LOAD_PARAMETERS.values()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
-
-
 def load_keywords(verbose: bool = False, **values: Any) -> dict[str, Any]:
     """Starts the log, and returns the keywords of `llmrun.load` for what typer has read.
 
     An option whose flags were left out is None, so that a preset's value applies.
     """
     show_log(verbose)
-    keywords = {name: _value_of(name, values) for name in _OPTION_NAMES if OPTIONS[name].flags}
+    keywords = {name: _value_of(name, values) for name in _OPTION_NAMES}
     return keywords | {name: values.get(name) for name in LIBRARY_KEYWORDS}
 
 
@@ -53,43 +36,44 @@ def parameter_name(option_name: str, flag: Flag) -> str:
 
 
 def _value_of(option_name: str, values: Mapping[str, Any]) -> object:
-    """Returns the value of the first of an option's flags that was given, or None."""
+    """Returns the value of an option's flags, or None if none was given."""
+    given = []
     for flag in OPTIONS[option_name].flags:
         value = values.get(parameter_name(option_name, flag))
         is_left_out = value is None or value is False  # 0 is a value
         if not is_left_out:
-            return flag.parse(value) if flag.parse else value
-    return None
+            given.append(flag.parse(value) if flag.parse else value)
+    return OPTIONS[option_name].combine(given) if given else None
 
 
-def _typer_option(flag: Flag) -> Any:
+def _typer_option(flag: Flag, group: str | None = None) -> Any:
     if flag.type is bool:
-        return typer.Option(*flag.names, help=flag.help)
-    return value_flag(*flag.names, metavar=flag.metavar, help=flag.help)
+        return typer.Option(*flag.names, help=flag.help, rich_help_panel=group)
+    return value_flag(*flag.names, metavar=flag.metavar, help=flag.help, group=group)
 
 
-def _parameter(name: str, annotation: object, default: object = None) -> inspect.Parameter:
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-
-
-def _flag_parameter(name: str, flag: Flag) -> inspect.Parameter:
+def _flag_parameter(name: str, flag: Flag, group: Group) -> inspect.Parameter:
+    option = _typer_option(flag, group.value)
     if flag.type is bool:
-        return _parameter(name, Annotated[bool, _typer_option(flag)], default=False)
+        return keyword_parameter(name, Annotated[bool, option], default=False)
     value_type = list[str] if flag.type is list else flag.type
-    return _parameter(name, Annotated[value_type | None, _typer_option(flag)])
+    return keyword_parameter(name, Annotated[value_type | None, option])
 
 
 def _load_parameters() -> Iterator[inspect.Parameter]:
     for option_name in _OPTION_NAMES:
         for flag in OPTIONS[option_name].flags:
-            yield _flag_parameter(parameter_name(option_name, flag), flag)
+            yield _flag_parameter(parameter_name(option_name, flag), flag, OPTIONS[option_name].group)
     for name, annotation in LIBRARY_KEYWORDS.items():
-        yield _parameter(name, annotation)
-    yield _parameter("verbose", Verbose, default=False)
+        yield keyword_parameter(name, annotation)
+    yield keyword_parameter("verbose", Verbose, default=False)
 
 
 # In the order of `--help`.
 LOAD_PARAMETERS = {each.name: each for each in _load_parameters()}
+
+# Adds the load flags to a typer command, whose `keywords` gets the result of `load_keywords`.
+with_load_flags = with_flags("keywords", LOAD_PARAMETERS, load_keywords)
 
 # For the commands that take `--rpc` without loading a model.
 Rpc = Annotated[list[str] | None, _typer_option(OPTIONS["rpc"].flags[0])]

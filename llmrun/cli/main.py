@@ -1,14 +1,29 @@
 """Assembles the `llmrun` command from its subcommands, and turns errors into exit statuses."""
 
 import io
+import signal
 import sys
 from typing import Annotated, Any
 
 import typer
 
-from llmrun.cli.commands import chat, devices, doctor, models, pairing, plan, running_server, serve, setup, worker
+from llmrun.cli.commands import (
+    chat,
+    devices,
+    doctor,
+    models,
+    pairing,
+    plan,
+    running_server,
+    serve,
+    setup,
+    status,
+    worker,
+    worker_controls,
+)
 from llmrun.cli.completion import colons_kept
 from llmrun.cli.environment import add_variables
+from llmrun.cli.model_command import ModelCommand
 from llmrun.cli.output import say
 from llmrun.errors import ArgumentError, Error
 
@@ -19,23 +34,29 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+for command in (chat.chat, serve.serve, plan.plan):
+    app.command(cls=ModelCommand)(command)
 for command in (
-    chat.chat,
-    serve.serve,
-    plan.plan,
+    status.status,
     running_server.ps,
     running_server.unload,
     models.pull,
     models.ls,
     models.rm,
+    status.clean,
     devices.devices,
-    worker.worker,
     pairing.pair,
     pairing.unpair,
     setup.setup,
     doctor.doctor,
 ):
     app.command()(command)
+
+_worker_app = typer.Typer(subcommand_metavar="[COMMAND]")
+_worker_app.callback(invoke_without_command=True)(worker.worker)
+for command in (worker_controls.pause, worker_controls.resume, worker_controls.limit):
+    _worker_app.command()(command)
+app.add_typer(_worker_app, name="worker")
 
 
 def _show_version(given: bool) -> None:
@@ -67,6 +88,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A reply may hold characters that the locale lacks, and Windows' code pages lack most.
         sys.stdout.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="replace")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that a conversion deletes its files
     try:
         with colons_kept():
             commands()(prog_name="llmrun")

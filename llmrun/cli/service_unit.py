@@ -63,8 +63,8 @@ def _without_flags(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
     kept = []
     previous = ""
     for argument in arguments:
-        is_flag = argument.partition("=")[0] in flags
-        is_value = previous in flags
+        is_flag = argument.partition("=")[0].replace("_", "-") in flags  # llama-server's spelling is taken too
+        is_value = previous.replace("_", "-") in flags
         if not (is_flag or is_value):
             kept.append(argument)
         previous = argument

@@ -4,15 +4,12 @@ import signal
 import sys
 
 from llmrun.config import checks
-
-DEFAULT_DRAIN_S = 30
-
-_MAX_DRAIN_S = 24 * 60 * 60
+from llmrun.config.server_settings import DEFAULT_DRAIN_S, MAX_DRAIN_S
 
 
 def drain_seconds(given: float | None) -> float:
     """Returns the checked value of `--drain`, or its default."""
-    return checks.number("--drain", DEFAULT_DRAIN_S if given is None else given, 0, _MAX_DRAIN_S)
+    return checks.number("--drain", DEFAULT_DRAIN_S if given is None else given, 0, MAX_DRAIN_S)
 
 
 def exit_cleanly_on_request() -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from llmrun.config.heads import Head, HeadKind
-from llmrun.config.load_options import LoadOptions
+from llmrun.config.load_options import POOLING_TYPES, LoadOptions
 from llmrun.config.rope import RopeOptions, given_rope_options
 from llmrun.config.sequences import Sequences, most_sequences
 from llmrun.config.units import MIB
@@ -13,11 +13,10 @@ from llmrun.system.machine import default_threads
 DEFAULT_UBATCH = 512
 LONGEST_CHOSEN_CONTEXT = 32768
 
-# The values of `enum llama_pooling_type`.
-MEAN = 1
-CLS = 2
-LAST = 3
-RANK = 4
+MEAN = POOLING_TYPES["mean"]
+CLS = POOLING_TYPES["cls"]
+LAST = POOLING_TYPES["last"]
+RANK = POOLING_TYPES["rank"]
 
 _ADAPTIVE_DRAFT_OUTPUTS = 64  # rows of logits for a step's drafts, when their length is not fixed
 _HEAD_UBATCH = 256  # a head is a few blocks, so smaller steps cost little time, and they halve its compute buffer

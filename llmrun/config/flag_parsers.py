@@ -6,9 +6,10 @@ are refused in the same words.
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from llmrun.config import checks
+from llmrun.config.sampling_params import STRING_SETTINGS
 from llmrun.errors import ArgumentError
 
 _SWITCH_SPELLINGS = {
@@ -80,6 +81,46 @@ def memory(values: list[str]) -> list[tuple[str, str]]:
 
 def tensor_overrides(values: list[str]) -> list[tuple[str, str]]:
     return _assignments("-ot", values, example="ffn_up=CPU")
+
+
+def load_mode(modes: list[str]) -> str:
+    """Returns the one mode that --load-mode, --no-mmap and --mlock ask for together."""
+    if set(modes) == {"none", "mmap+mlock"}:
+        return "mlock"
+    if len(set(modes)) > 1:
+        raise ArgumentError("--load-mode already says how the file is read. Leave out --no-mmap and --mlock.")
+    return modes[0]
+
+
+def metadata_overrides(values: list[str]) -> list[tuple[str, object]]:
+    readers: dict[str, Callable[[str], object]] = {
+        "int": int,
+        "float": float,
+        "bool": {"true": True, "false": False}.__getitem__,
+        "str": str,
+    }
+    overrides = []
+    for value in values:
+        for item in re.split(r",(?=[^,=]+=\w+:)", value):  # a text may have commas of its own
+            key, _, typed = item.partition("=")
+            try:
+                kind, text = typed.split(":", 1)
+                overrides.append((key.strip(), readers[kind](text)))
+            except (KeyError, ValueError):
+                raise ArgumentError(
+                    f"--override-kv can't read {item!r}. Write it like tokenizer.ggml.add_bos_token=bool:false."
+                ) from None
+    return overrides
+
+
+def setting_value(name: str, text: str) -> object:
+    """Returns the value of a sampling setting that was typed as JSON or bare text, or None for `default`."""
+    try:
+        value = None if text == "default" else json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    is_text = name in STRING_SETTINGS and not isinstance(value, str | list | None)
+    return text if is_text else value  # `stop=42` means the string
 
 
 def _assignments(flag: str, values: list[str], example: str) -> list[tuple[str, str]]:

@@ -49,6 +49,7 @@ CACHE_TYPES = {
     "q4_0": CacheType(2, 4.5),
     "iq4_nl": CacheType(20, 4.5),
 }
+POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3, "rank": 4}  # the values of `enum llama_pooling_type`
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}  # the values of `enum llama_flash_attn_type`
 
 
@@ -213,6 +214,11 @@ class LoadOptions(RopeOptions, TemplateOptions):
         group=Group.MODEL,
         is_path=True,
     )
+    pooling: str | None = option(
+        Flag("--pooling", metavar="mean|cls|last|rank", help="Make vectors or scores; by default as the model says."),
+        check=partial(checks.one_of, choices=POOLING_TYPES),
+        group=Group.MODEL,
+    )
     chat_template_file: Path | None = option(  # noqa: RUF009
         Flag("--chat-template-file", metavar="FILE", help="A jinja template in place of the model's."),
         check=checks.file,
@@ -302,6 +308,8 @@ class LoadOptions(RopeOptions, TemplateOptions):
 OPTIONS = options_of(LoadOptions) | PLACEMENT_OPTIONS
 OPTION_NAMES = list(OPTIONS)
 PATH_OPTION_NAMES = [name for name, declared in OPTIONS.items() if declared.is_path]
+# These only fill in what a chat leaves out, and change nothing that is loaded.
+CHAT_DEFAULT_NAMES = [name for name, declared in OPTIONS.items() if declared.group is Group.CHAT]
 
 
 def option_names_in(group: Group) -> list[str]:
@@ -333,7 +341,7 @@ def load_options(params: ModelParams | None, keywords: Mapping[str, Any]) -> Loa
 def without_model_options(options: LoadOptions) -> LoadOptions:
     """Returns the options for a model other than the one that they were given for, such as its draft model."""
     unscaled: dict[str, Any] = dict.fromkeys(ROPE_OPTIONS)
-    return replace(options, lora=(), mmproj=None, moe_cache_mib=0, head=None, snapshots=0, **unscaled)
+    return replace(options, lora=(), mmproj=None, pooling=None, moe_cache_mib=0, head=None, snapshots=0, **unscaled)
 
 
 def _placement(params: ModelParams, given: Mapping[str, Any]) -> ModelParams:

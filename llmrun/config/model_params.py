@@ -123,13 +123,27 @@ class ModelParams:
         group=Group.TENSORS,
     )
     load_mode: str = option(
-        help="How the file is read: auto (the default), none, mmap, mlock, mmap+mlock or dio.",
+        Flag(
+            "-lm",
+            "--load-mode",
+            metavar="MODE",
+            help="How the file is read: auto (the default), none, mmap, mlock, mmap+mlock or dio.",
+        ),
+        Flag("--no-mmap", dest="no_mmap", type=bool, parse=lambda _: "none", help="Read the file, and don't map it."),
+        Flag("--mlock", dest="mlock", type=bool, parse=lambda _: "mmap+mlock", help="Keep the weights from swap."),
+        combine=flag_parsers.load_mode,
         default="auto",
         check=partial(checks.one_of, choices=LOAD_MODES),
         group=Group.MODEL,
     )
     metadata_overrides: tuple[tuple[str, MetadataValue], ...] = option(
-        help="Values that replace those in the GGUF header, as `{key: value}`.",
+        Flag(
+            "--override-kv",
+            type=list,
+            metavar="KEY=TYPE:VALUE,...",
+            parse=flag_parsers.metadata_overrides,
+            help="Replace values in the GGUF header. TYPE is int, float, bool or str.",
+        ),
         default=(),
         check=placement_checks.metadata_overrides,
         group=Group.MODEL,

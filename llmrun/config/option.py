@@ -10,6 +10,7 @@ Everything else follows from that field:
 
 import dataclasses
 import enum
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ class Option(NamedTuple):
     check: Check
     group: Group
     is_path: bool
-    help: str
+    combine: Callable[[list[Any]], object]
 
 
 def option(
@@ -75,15 +76,15 @@ def option(
     group: Group,
     is_path: bool = False,
     is_hashable: bool = True,
-    help: str = "",
+    combine: Callable[[list[Any]], object] = operator.itemgetter(0),
 ) -> Any:
     """Returns the dataclass field that declares a load option.
 
-    If several of its flags are given, the first one declared wins. An option with no flag needs `help` for its row in
-    the reference. `is_path` says that a value may be a path, which in a preset starts from the presets file's folder.
+    If several of its flags are given, `combine` gets their values, and by default the first one declared wins.
+    `is_path` says that a value may be a path, which in a preset starts from the presets file's folder.
     A value that isn't hashable is left out of the hash of its options, and so of a Plan's.
     """
-    declared = Option(flags, default, check, group, is_path, help)
+    declared = Option(flags, default, check, group, is_path, combine)
     return dataclasses.field(default=default, hash=is_hashable, metadata={"option": declared})
 
 

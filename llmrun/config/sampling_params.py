@@ -113,3 +113,10 @@ SETTINGS: dict[str, Callable[[str, object], Any]] = {
 DEFAULTABLE = [each.name for each in fields(SamplingParams) if not each.metadata["per_request"]]
 # The settings whose value is a string or a list of them.
 STRING_SETTINGS = [each.name for each in fields(SamplingParams) if each.metadata["check"].func is _strings]
+
+
+def checked_defaults(settings: Mapping[str, object]) -> dict[str, object]:
+    """Returns the checked values of settings that are to be defaults, less those that are None."""
+    given = dict(checks.pairs("sampling", settings))
+    checks.known_names("sampling option with a default", given, DEFAULTABLE)
+    return {name: SETTINGS[name](name, value) for name, value in given.items() if value is not None}

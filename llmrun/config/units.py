@@ -2,6 +2,7 @@
 
 import numbers
 import re
+from collections.abc import Mapping
 
 from llmrun.config import checks
 from llmrun.errors import ArgumentError
@@ -11,6 +12,8 @@ MIB = 2**20
 GIB = 2**30
 
 _UNIT_BYTES = {"B": 1, "K": KIB, "M": MIB, "G": GIB, "T": 2**40}
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PATTERN = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(s|min|m|h|d)"
 _MAX_BYTES = 2**60
 # Without a unit, a smaller number is refused: `--memory CUDA0=6` hardly means six bytes. A larger one is taken as
 # bytes, since nobody means so many gigabytes.
@@ -29,6 +32,11 @@ def size(count: float) -> str:
     return f"{count / MIB:.2f} MiB"
 
 
+def by_device(held_bytes: Mapping[str, int]) -> str:
+    """Returns amounts of memory as a text such as `6.0 GiB of CUDA0, 400 MiB of CPU`."""
+    return ", ".join(f"{size(count)} of {device}" for device, count in held_bytes.items())
+
+
 def duration(seconds: float) -> str:
     """Returns a time as a text such as `2.5 s` or `40 ms`."""
     if seconds >= 10:
@@ -38,6 +46,24 @@ def duration(seconds: float) -> str:
     if seconds >= 0.01:
         return f"{seconds * 1000:.0f} ms"
     return f"{seconds * 1000:.1f} ms"
+
+
+def long_duration(seconds: float) -> str:
+    """Returns a time as a text such as `45 s`, `20 min` or `1 h 30 min`."""
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return " ".join(f"{count} {unit}" for count, unit in ((hours, "h"), (minutes, "min")) if count)
+
+
+def parse_duration(name: str, text: str) -> float:
+    """Returns the seconds in a text such as `90s`, `1.5h` or `1h30m`. They are more than 0."""
+    compact = text.replace(" ", "").lower()
+    if re.fullmatch(f"(?:{_DURATION_PATTERN})+", compact):
+        parts = re.findall(_DURATION_PATTERN, compact)
+        if seconds := sum(float(number) * _UNIT_SECONDS[unit[0]] for number, unit in parts):
+            return seconds
+    raise ArgumentError(f"{name} must be a time with its unit, such as 30m, 1h or 1h30m, not {checks.brief(text)}.")
 
 
 def parse_size(name: str, value: object) -> int:

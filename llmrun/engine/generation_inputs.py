@@ -29,7 +29,10 @@ class GenerationInputs:
     def prepare(self, id: int, command: Generate | Embed) -> Sequence[Request]:
         """Returns the choices that have not finished yet, after telling the parent that the request is accepted."""
         if isinstance(command, Embed):
-            raise ArgumentError("This model writes text. For vectors or scores, load one that is made for that.")
+            raise ArgumentError(
+                "This model writes text. For vectors or scores, load one that is made for that. If this one is, and "
+                "its file doesn't say so, give --pooling."
+            )
         prompt, images = self._tokens_of(id, command)
         self._check(prompt, command)
         grammar = self._grammars.compile(command.constraint, command.markers) if command.constraint else None

@@ -78,7 +78,7 @@ class InputProcessor(Generic[Work]):
             self._image_thread.submit(self._add_pixels, id, command)
         elif isinstance(command, Generate | CountImagePrompt) and isinstance(command.prompt, ImagePrompt):
             self._defer(self._image_thread, id, command)
-        elif isinstance(command, Generate) and command.constraint:
+        elif isinstance(command, Generate) and (command.constraint or command.processors):  # whose imports take time
             self._defer(self._grammar_thread, id, command)
         elif _length_of(command) > _QUICK_LENGTH:
             self._defer(self._long_text_thread, id, command)

@@ -29,7 +29,7 @@ from llmrun.types.batch import Span
 from llmrun.types.devices import CPU, Device, find
 from llmrun.types.layout import Layout, resolve
 from llmrun.types.plans import DevicePlan, Draft, Plan, Predicted
-from llmrun.types.workers import WeightsSent, Worker
+from llmrun.types.workers import Worker
 
 _DRY_RUN_ERROR = 0.25  # of a compute buffer; the check after the load has the exact size
 _LONG_ENOUGH_TO_TIME_S = 0.03
@@ -55,7 +55,7 @@ class Loaded:
     pipeline: PipelinePolicy
 
 
-def load_models(load: Load, on_weights: Callable[[WeightsSent], None], on_failure: Callable[[Error], None]) -> Loaded:
+def load_models(load: Load, on_report: Callable[[object], None], on_failure: Callable[[Error], None]) -> Loaded:
     """Loads on the calling thread, which must go on to be the decode thread. The callbacks are the relay's.
 
     It raises OutOfMemoryError if the real sizes break a budget that the plan kept, so that the parent can plan again.
@@ -67,7 +67,7 @@ def load_models(load: Load, on_weights: Callable[[WeightsSent], None], on_failur
         relay = None
         if workers:
             files = loading.enter_context(contextlib.closing(ModelFiles(load.header)))
-            relay = Relay(workers, load.relay, on_failure, files, on_weights)
+            relay = Relay(workers, load.relay, on_failure, files, on_report)
             workers = relay.workers
         prepare_for(workers)
         with recording():

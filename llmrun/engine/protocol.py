@@ -24,7 +24,10 @@ SEES_NO_IMAGES = "This model has no vision, since it has no projector. Send text
 
 @dataclass(frozen=True)
 class Load:
-    """The parent's first message. It is answered by Ready or by an Error, after any number of WeightsSent."""
+    """The parent's first message. It is answered by Ready or by an Error, after any number of WeightsSent.
+
+    From then on, a WorkerBusy may come between any two messages.
+    """
 
     header: Header
     plan: Plan
@@ -62,6 +65,15 @@ class Infill:
 
 
 @dataclass(frozen=True)
+class PickledProcessors:
+    """Holds a user's own logits processors. They come only from the Python API, and never over HTTP."""
+
+    data: bytes  # cloudpickle's, of a tuple of functions
+    module_folders: tuple[str, ...]  # the parent's `sys.path`, where the modules are that they import
+    sources: dict[str, list[str]]  # the lines of their files, for a traceback. A notebook's cell is not on disk.
+
+
+@dataclass(frozen=True)
 class Generate:
     """Asks for a reply. Accepted comes first, and then Steps until every choice has finished, or Failed at any time."""
 
@@ -75,6 +87,7 @@ class Generate:
     infill: Infill | None = None
     outline: ReplyOutline | None = None  # None for a reply that is all answer
     reasoning_budget: int | None = None  # in tokens
+    processors: PickledProcessors | None = None
 
 
 @dataclass(frozen=True)
@@ -213,6 +226,7 @@ class Step(NamedTuple):
     logprobs: tuple[Logprob, ...]
     finish: Finish | None
     logprob: Logprob | None = None  # this token's own
+    cached_tokens: int = 0  # of the prompt's. An engine that takes over can't know how many the first one found.
 
 
 class Pooled(NamedTuple):

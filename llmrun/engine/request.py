@@ -18,6 +18,7 @@ from llmrun.engine.sample.grammar_matcher import GrammarMatcher, is_marker
 from llmrun.engine.sample.infill_filter import InfillFilter
 from llmrun.engine.sample.logprobs import logprob_of
 from llmrun.engine.sample.sampler import Sampler
+from llmrun.engine.sample.user_processors import UserProcessors
 from llmrun.engine.stop_strings import StopStrings
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.engine.vision.prompt_images import PromptImages
@@ -67,7 +68,8 @@ class Request:
         self._line_limits = LineLimits(infill.indent, infill.seconds) if infill else None
         last_filter = InfillFilter(vocabulary) if infill and infill.ends_when_unsure and may_end_anywhere else None
         text = images.without_images(prompt) if images else prompt
-        self._sampler = Sampler(self._sampling, command.seed, choice, text, vocabulary, grammar, last_filter)
+        users = UserProcessors(command.processors, text) if command.processors else None
+        self._sampler = Sampler(self._sampling, command.seed, choice, text, vocabulary, grammar, last_filter, users)
 
         outline = command.outline
         budget = command.reasoning_budget
@@ -225,7 +227,7 @@ class Request:
             finish = self._finish("stop")
         elif is_full:
             finish = self._finish("length")
-        return Step(self._choice, token, text, logprobs, finish, logprob)
+        return Step(self._choice, token, text, logprobs, finish, logprob, self._cached_tokens)
 
     def _score_prompt(self, start: int, rows: Rows) -> None:
         """Each row scores the token after its own. After a preemption, some rows are of tokens already scored."""

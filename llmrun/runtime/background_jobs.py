@@ -47,15 +47,18 @@ def _result(job: Job, registry: WorkerRegistry) -> JobResult:
         case ProbeAbsentWorkers():
             return AbsentWorkersProbed(job.job_id, registry.has_any_returned(job.absent))
         case ProbeMissingWorkers():
-            if job.with_spares:
-                registry.answering(registry.spares(job.plan.recipe.workers))
+            if job.with_present:
+                registry.answering(registry.paired_present())
             up = registry.answering(registry.missing(job.spec.load_options))
             return MissingWorkersProbed(job.job_id, {name: registry.losses(name) for name in up})
         case Replan():
             itself = Neighbours(leaving=[resident(job.plan, False, False, 0)])
             availability = registry.probe(job.spec.load_options, itself.workers)
             plan = plan_load(job.spec, job.history, availability, itself)
-            return Replanned(job.job_id, job.considered, frozenset(plan.recipe.workers))
+            is_same = str(plan) == str(job.plan)  # as when a worker in use has a higher limit, which isn't needed
+            used = frozenset(() if is_same else plan.recipe.workers)
+            registry.accept_limits(job.considered - used)
+            return Replanned(job.job_id, job.considered, used)
 
 
 def _failed_result(job: Job, error: Exception) -> JobResult:

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from llmrun.config.load_options import LoadOptions
+from llmrun.config.load_options import POOLING_TYPES, LoadOptions
 from llmrun.config.model_params import EXPERT_TENSORS
 from llmrun.config.model_settings import check_options_suit, trained_context_of
 from llmrun.errors import ArgumentError, ModelError
@@ -46,7 +46,7 @@ def checked_header(path: Path, options: LoadOptions) -> Header:
 
     The header lists the adapters' tensors too, since those go where their blocks go.
     """
-    header = read_header(path)
+    header = _with_pooling(read_header(path), options.pooling)
     params = options.params
     blocks = header.of_architecture("block_count")
     if reason := why_no_model(header):
@@ -72,3 +72,12 @@ def checked_header(path: Path, options: LoadOptions) -> Header:
     check_options_suit(options, header)
     adapters = {name: size for each in options.lora for name, size in read_header(each).tensor_bytes.items()}
     return replace(header, tensor_bytes=adapters | header.tensor_bytes)
+
+
+def _with_pooling(header: Header, pooling: str | None) -> Header:
+    if pooling is None:
+        return header
+    if pooling == "rank" and not header.has_classifier:
+        raise ArgumentError(f"{header.path.name} has no classifier, so it can't rank. Leave out pooling (--pooling).")
+    key = f"{header.metadata.get('general.architecture')}.pooling_type"
+    return replace(header, metadata=header.metadata | {key: POOLING_TYPES[pooling]})

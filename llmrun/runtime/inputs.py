@@ -1,14 +1,15 @@
 """Checks the arguments of a Model's requests, and submits them to its supervisor."""
 
+import math
 import secrets
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from llmrun.chat.chat_request import FORMAT_OPTIONS, format_of
-from llmrun.chat.prompt_builder import PreparedPrompt, build_completion_prompt
+from llmrun.chat.prompt_builder import PreparedPrompt
 from llmrun.config import checks
+from llmrun.config.counterparts import check_keywords
 from llmrun.config.sampling_params import SETTINGS, SamplingParams
 from llmrun.engine.protocol import Command, Embed, Generate, Infill, Pooled
 from llmrun.errors import ArgumentError
@@ -16,15 +17,32 @@ from llmrun.outputs import Results
 from llmrun.runtime.lifecycle.messages import Rendering
 from llmrun.runtime.model_spec import ModelSpec
 from llmrun.runtime.output_processor import OutputProcessor
+from llmrun.runtime.pickled_processors import pickled_processors
 from llmrun.runtime.stream import Stream
 from llmrun.runtime.supervisor import Supervisor
 
 _ANY_SEED = -1  # as in llama.cpp
 
 
+def checked_settings(options: Mapping[str, object], prompt_options: tuple[str, ...]) -> dict[str, Any]:
+    """Returns the sampling settings among a request's options, checked. Raises ArgumentError for an unknown option."""
+    check_keywords("sampling option", options, [*SETTINGS, *prompt_options, "logits_processors"])
+    given = {name: value for name, value in options.items() if name in SETTINGS and value is not None}
+    settings = {name: SETTINGS[name](name, value) for name, value in given.items()}
+    if settings.get("top_logprobs"):
+        settings["logprobs"] = True
+    return settings
+
+
+def with_iterators_read(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns options that can be read more than once."""
+    return {name: tuple(value) if isinstance(value, Iterator) else value for name, value in options.items()}
+
+
 def generate(
     supervisor: Supervisor,
     model: object,
+    with_defaults: Callable[[ModelSpec], ModelSpec],
     build_prompt: Callable[[ModelSpec], PreparedPrompt],
     options: Mapping[str, object],
     prompt_options: tuple[str, ...],
@@ -32,24 +50,22 @@ def generate(
 ) -> Stream:
     """Submits a request for text. All options are sampling settings, but for those that `build_prompt` has taken.
 
-    The stream keeps `model` alive.
+    The stream keeps `model` alive, and `with_defaults` must not.
     """
-    checks.known_names("sampling option", options, [*SETTINGS, *prompt_options])
-    settings = {name: value for name, value in options.items() if name not in prompt_options and value is not None}
-    checked = supervisor.state.spec.defaults.updated(settings)
-    seed = secrets.randbits(31) if checked.seed is None or checked.seed == _ANY_SEED else checked.seed
     # Only these outlast a reload. The other settings are then the new model's defaults.
-    overrides: dict[str, Any] = {name: getattr(checked, name) for name in settings}
-    if checked.top_logprobs:
-        overrides["logprobs"] = True
+    overrides = checked_settings(options, prompt_options)
+    processors = pickled_processors(options.get("logits_processors"))
+    checked = replace(with_defaults(supervisor.state.spec).defaults, **overrides)
+    seed = secrets.randbits(31) if checked.seed is None or checked.seed == _ANY_SEED else checked.seed
 
-    def render(spec: ModelSpec) -> Rendering:
+    def render(loaded: ModelSpec) -> Rendering:
+        spec = with_defaults(loaded)
         prepared = build_prompt(spec)
         sampling = replace(spec.defaults, **overrides)
         if prepared.constraint and sampling.ignore_eos:
             raise ArgumentError("ignore_eos would keep a schema, a grammar or a tool call from ending. Leave it out.")
         command = command_for(prepared, sampling, seed, infill)
-        return Rendering(command, prepared.outline)
+        return Rendering(replace(command, processors=processors), prepared.outline)
 
     output = OutputProcessor(checked.n, seed, options.get("schema"), checked.top_logprobs)
     return Stream(output, lambda sink: supervisor.submit(render, sink), model)
@@ -72,20 +88,8 @@ def command_for(
     )
 
 
-def complete(
-    supervisor: Supervisor,
-    model: object,
-    prompt: str | tuple[int, ...],
-    infill: Infill | None,
-    options: Mapping[str, object],
-) -> Stream:
-    """Submits a request for text without the chat template. The prompt and the infill have been checked."""
-    prepared = build_completion_prompt(prompt, format_of(options))
-    return generate(supervisor, model, lambda _: prepared, options, FORMAT_OPTIONS, infill)
-
-
-def embed(supervisor: Supervisor, texts: object, query: str | None, truncate: object, normalize: object) -> Results:
-    """Returns a vector for each text, or with a query a score for each. Only texts to embed may be token ids."""
+def embed_command(texts: object, query: str | None, truncate: object, normalize: object) -> Embed:
+    """Checks the arguments of `embed`, or with a query of `rerank`. Only texts to embed may be token ids."""
     entries = [texts] if isinstance(texts, str) else checks.items("texts", texts)
     checked: list[str | tuple[int, ...]] = []
     for index, entry in enumerate(entries):
@@ -93,14 +97,18 @@ def embed(supervisor: Supervisor, texts: object, query: str | None, truncate: ob
             checked.append(checks.text(f"texts[{index}]", entry))
         else:
             checked.append(token_ids(f"texts[{index}]", entry))
-    command = Embed(tuple(checked), query, checks.flag("truncate", truncate), checks.flag("normalize", normalize))
+    return Embed(tuple(checked), query, checks.flag("truncate", truncate), checks.flag("normalize", normalize))
+
+
+def embed(supervisor: Supervisor, command: Embed) -> Results:
+    """Returns a vector for each text, or with a query a score for each."""
     results = Results()
-    if checked:
+    if command.texts:
         pooled: Pooled = ask(supervisor, command)
         results.prompt_tokens = pooled.prompt_tokens
         for row in pooled.rows:
             floats = array("f", row)
-            results.append(floats.tolist() if query is None else floats[0])
+            results.append(floats.tolist() if command.query is None else floats[0])
     return results
 
 
@@ -116,3 +124,8 @@ def token_ids(name: str, tokens: object) -> tuple[int, ...]:
     if are_plain_ints and min(given) >= 0 and max(given) <= checks.INT32_MAX:  # far quicker than one by one
         return given
     return tuple(checks.integer(f"A token id in {name}", token, 0) for token in given)
+
+
+def seconds(timeout: object, name: str = "timeout") -> float:
+    """Checks a time limit. None is no limit."""
+    return math.inf if timeout is None else checks.number(name, timeout, 0, math.inf)

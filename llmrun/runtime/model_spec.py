@@ -3,20 +3,21 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llmrun.chat.chat_request import ChatRequest
 from llmrun.chat.prompt_builder import PreparedPrompt, build_chat_prompt
 from llmrun.chat.template import ChatTemplate
 from llmrun.chat.template_analysis import TemplateAnalysis
-from llmrun.config.load_options import LoadOptions
+from llmrun.config.load_options import CHAT_DEFAULT_NAMES, LoadOptions
 from llmrun.config.sampling_params import SamplingParams
 from llmrun.config.sequences import Sequences
 from llmrun.engine.protocol import WRITES_NO_TEXT
 from llmrun.errors import ArgumentError
 from llmrun.runtime.drafters import Drafter, drafter_of
+from llmrun.runtime.gpu_layers import without_idle_gpu_layers
 from llmrun.runtime.header_checks import checked_header, suited
 from llmrun.runtime.projectors import projector_for
 from llmrun.store.fetch import fetch_model
@@ -41,6 +42,23 @@ class FileStamp(NamedTuple):
 
 FileStamps = Mapping[Path, FileStamp | None]
 """The stamps of some files, with None for one that was missing."""
+
+
+@dataclass(frozen=True)
+class RequestDefaults:
+    """Holds the options and settings of a preset that only fill in its requests, and so need no load of their own."""
+
+    chat_options: Mapping[str, Any]  # the system prompt, and the options for the template
+    settings: Mapping[str, object]  # for sampling
+
+    @classmethod
+    def of(cls, options: LoadOptions, settings: Mapping[str, object]) -> "RequestDefaults":
+        return cls({name: getattr(options, name) for name in CHAT_DEFAULT_NAMES}, settings)
+
+    def applied_to(self, spec: "ModelSpec") -> "ModelSpec":
+        """Returns the spec as this preset's requests see it."""
+        defaults = spec.defaults.updated(self.settings)
+        return replace(spec, options=replace(spec.options, **self.chat_options), defaults=defaults)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +119,7 @@ class LoadHistory:
     context: int | None = None  # the longest yet. A program may rely on it, so later loads keep it.
     sequences: Sequences | None = None  # of the first load with every worker there. Later loads have no more.
     is_context_reduced: bool = False  # it was chosen while a worker was away, and may grow
+    worker_limits: Mapping[str, int] = field(default_factory=dict)  # the highest of each paired worker, in bytes
     patience: float = 1  # times the usual deadlines for workers
     uses_tickets: bool = True  # whether several steps may be in flight, which ends if a ticket goes astray
     uses_found_drafter: bool = True  # which ends if an engine with one fails
@@ -113,6 +132,7 @@ def model_spec_of(
     given_plan: Plan | None = None,
 ) -> ModelSpec:
     """Reads a model's files, which it fetches if need be, and refuses options that don't suit them."""
+    options = without_idle_gpu_layers(options)
     path = fetch_model(reference, with_projector=options.mmproj is None)
     draft_path = fetch_model(options.named_draft, with_projector=False) if options.named_draft else None
     if os.path.exists(reference):  # noqa: PTH110
@@ -122,7 +142,7 @@ def model_spec_of(
 
 def changed_file(stamps: FileStamps) -> Path | None:
     """Returns a file that has been replaced, written to or removed since it was stamped, if there is one."""
-    return next((path for path, stamp in stamps.items() if _stamp_of(path) != stamp), None)
+    return next((path for path, stamp in stamps.items() if stamp_of(path) != stamp), None)
 
 
 def _read_spec(
@@ -135,7 +155,7 @@ def _read_spec(
 ) -> ModelSpec:
     # The stamps come first, so that a file which is replaced while it is read counts as changed.
     files = [*shard_paths(path), *(shard_paths(draft_path) if draft_path else ()), *options.lora]
-    stamps = {file: _stamp_of(file) for file in files}
+    stamps = {file: stamp_of(file) for file in files}
     header = checked_header(path, options)
     drafter = drafter_of(header, draft_path, options)
     vision = projector_for(header, options)
@@ -158,7 +178,7 @@ def _analyses_of(header: Header, template_file: Path | None) -> tuple[TemplateAn
     return TemplateAnalysis(usual), TemplateAnalysis(for_tools)
 
 
-def _stamp_of(path: Path) -> FileStamp | None:
+def stamp_of(path: Path) -> FileStamp | None:
     try:
         stat = path.stat()
     except OSError:

@@ -1,9 +1,10 @@
 """Turns an engine's steps into the chunks of a stream, and at the end into a Reply. It runs on the reader's thread."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from llmrun.chat.output_parser import Outline, OutputParser
-from llmrun.engine.protocol import Finish, Step
+from llmrun.engine.protocol import Accepted, Finish, Step
 from llmrun.outputs import Choice, Chunk, Reply, Timings, ToolCall, Usage
 from llmrun.runtime.lifecycle.request_state import CANCELLED
 
@@ -33,17 +34,7 @@ class _ChoiceOutput:
         return chunk
 
     def whole(self) -> Choice:
-        finish_reason = self.chunks[-1].finish_reason if self.chunks else None
-        return Choice(
-            text="".join(chunk.text for chunk in self.chunks),
-            finish_reason=finish_reason or CANCELLED.reason,
-            tokens=tuple(self.tokens),
-            logprobs=tuple(logprob for chunk in self.chunks for logprob in chunk.logprobs),
-            reasoning="".join(chunk.reasoning for chunk in self.chunks),
-            tool_calls=self._tool_calls(),
-            stop=self.finish.stop,
-            reasoning_tokens=self.reasoning_tokens,
-        )
+        return replace(choice_of(self.chunks), stop=self.finish.stop, reasoning_tokens=self.reasoning_tokens)
 
     def _parsed(self, parser: OutputParser, step: Step, reason: str | None, tokens: tuple[int, ...]) -> Chunk:
         # To the parser, a reply that a stop string has ended is cut off, like one that ran out of tokens.
@@ -55,14 +46,28 @@ class _ChoiceOutput:
             self.reasoning_tokens = len(self.tokens)
         return Chunk(step.choice, parts.text, step.logprobs, reason, parts.reasoning, tuple(parts.calls), tokens)
 
-    def _tool_calls(self) -> tuple[ToolCall, ...]:
-        pieces = [piece for chunk in self.chunks for piece in chunk.tool_calls]
-        calls = []
-        for first in pieces:
-            if first.id and first.name:
-                arguments = "".join(piece.arguments for piece in pieces if piece.index == first.index)
-                calls.append(ToolCall(first.id, first.name, arguments))
-        return tuple(calls)
+
+def choice_of(chunks: Sequence[Chunk]) -> Choice:
+    """Returns what one choice's chunks add up to. It counts as cancelled unless the last has a finish reason."""
+    finish_reason = chunks[-1].finish_reason if chunks else None
+    return Choice(
+        text="".join(chunk.text for chunk in chunks),
+        finish_reason=finish_reason or CANCELLED.reason,
+        tokens=tuple(token for chunk in chunks for token in chunk.tokens),
+        logprobs=tuple(logprob for chunk in chunks for logprob in chunk.logprobs),
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        tool_calls=_tool_calls(chunks),
+    )
+
+
+def _tool_calls(chunks: Sequence[Chunk]) -> tuple[ToolCall, ...]:
+    pieces = [piece for chunk in chunks for piece in chunk.tool_calls]
+    calls = []
+    for first in pieces:
+        if first.id and first.name:
+            arguments = "".join(piece.arguments for piece in pieces if piece.index == first.index)
+            calls.append(ToolCall(first.id, first.name, arguments))
+    return tuple(calls)
 
 
 class OutputProcessor:
@@ -73,9 +78,26 @@ class OutputProcessor:
         self.top_logprobs = top_logprobs
         self.outline = Outline()  # a reload may change it until the first step
         self.prompt_tokens = 0
-        self._seed = seed
+        self.seed = seed
         self._schema = schema
         self._outputs = [_ChoiceOutput() for _ in range(choices)]
+        self._unfinished = choices
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._unfinished
+
+    def take(self, event: Step | Accepted | Outline) -> Chunk | None:
+        """Takes note of an event, and returns the chunk that it makes, if any."""
+        if isinstance(event, Step):
+            if event.finish:
+                self._unfinished -= 1
+            return self.add(event)
+        if isinstance(event, Accepted):
+            self.prompt_tokens = event.prompt_tokens
+            return Chunk(0, "")
+        self.outline = event
+        return None
 
     def add(self, step: Step) -> Chunk:
         """Takes the next step of a choice, and returns what it adds."""
@@ -89,7 +111,7 @@ class OutputProcessor:
         choices = tuple(output.whole() for output in self._outputs)
         first = self._outputs[0].finish  # the choices share the prompt, and the first has computed it
         usage = Usage(self.prompt_tokens, sum(len(choice.tokens) for choice in choices), first.cached_tokens)
-        return Reply(choices, usage, self._timings(), self._seed, first.prompt_logprobs, self._schema)
+        return Reply(choices, usage, self._timings(), self.seed, first.prompt_logprobs, self._schema)
 
     def _timings(self) -> Timings:
         finishes = [output.finish for output in self._outputs]

@@ -1,37 +1,44 @@
 """Defines `Pool`, which offers several models by name and loads each on demand."""
 
 import contextlib
+import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from llmrun.config import checks
-from llmrun.config.load_options import NO_DRAFT_MODEL, LoadOptions, load_options
+from llmrun.config.counterparts import check_keywords
+from llmrun.config.load_options import NO_DRAFT_MODEL, OPTION_NAMES, load_options
 from llmrun.config.model_params import ModelParams
-from llmrun.errors import ArgumentError, EngineError, Error, KilledError, ModelError, UnknownModelError, did_you_mean
+from llmrun.config.sampling_params import checked_defaults
+from llmrun.errors import ArgumentError, Error, KilledError, UnknownModelError, did_you_mean
 from llmrun.rpc.probe import probe
-from llmrun.runtime.info import Info, info_of, spec_of
+from llmrun.runtime.info import Info, info_of
+from llmrun.runtime.keywords import LoadKeywords, SamplingDefaults
 from llmrun.runtime.lifecycle.state import Phase
-from llmrun.runtime.loading.pool_admission import PoolAdmission
 from llmrun.runtime.model import Model
-from llmrun.runtime.model_spec import FileStamps, ModelSpec, changed_file, model_spec_of
+from llmrun.runtime.model_spec import FileStamps, changed_file, model_spec_of, stamp_of
+from llmrun.runtime.offers import Offers
+from llmrun.runtime.pool_models import PoolModels
 from llmrun.runtime.status import unloaded_status
-from llmrun.runtime.supervisor import Supervisor
-from llmrun.store.client_names import matching_name, source_of
-from llmrun.store.fetch import fetch_source, is_on_disk
+from llmrun.store.fetch import is_on_disk
 from llmrun.store.library import Library, PathName
-from llmrun.store.presets import Preset, index_by_name
+from llmrun.store.presets import Preset
 
 _UNHEALTHY = (Phase.STOPPED, Phase.RECOVERING, Phase.WAITING)
+_SETTLE_S = 0.1  # for an editor to finish. It may empty the file first, and an empty file is a valid one.
+
+_log = logging.getLogger("llmrun")
 
 
 class Pool:
     """Several models, each loaded by its first request. They stay side by side while they fit.
 
-    With no models, it offers all that `llmrun ls` shows. The options are `load`'s, and hold for each model.
+    With no models, it offers all that `llmrun ls` shows. The options are `load`'s, and `sampling` has default settings.
+    Both hold for each model. The file of presets is read again whenever it has changed.
     """
 
     def __init__(
@@ -41,40 +48,38 @@ class Pool:
         params: ModelParams | None = None,
         presets: PathName | None = None,
         models_dir: PathName | Iterable[PathName] | None = None,
-        **options: Any,
+        sampling: SamplingDefaults | None = None,
+        **options: Unpack[LoadKeywords],
     ) -> None:
-        self._library = Library(presets, models_dir)
-        self._params = params
-        self._keywords = options
-        self._admission = PoolAdmission()
-        self._lock = threading.Lock()  # guards changes of the three fields below
-        self._is_closed = False
-        self._models: dict[str, Model] = {}  # those that have been asked for
-        self._offers: dict[str, Preset] = {}  # by name and alias
+        check_keywords("load option", options, OPTION_NAMES)
+        library = Library(presets, models_dir)
+        self._presets_stamp = stamp_of(library.presets_path)
+        self._presets_error: str | None = None  # why the file's present content is not in use
+        self._presets_lock = threading.Lock()
+        self._first_server_settings = library.server_settings
+        self._models = PoolModels(library, params, options, checked_defaults(sampling or {}))
         self._infos: dict[str, tuple[Info, FileStamps]] = {}  # of models that were never asked for
 
         plain_workers = load_options(params, options).params.rpc
         given = [models] if isinstance(models, str | os.PathLike) else checks.items("models", models)
-        named = [each if isinstance(each, Preset) else self._library.resolve(each) for each in given]
-        self._offers_all = not named
-        offers_presets = bool(presets) or self._offers_all
-        self._offers = self._first_offers(named, offers_presets)
-        for preset in self._offers.values():
-            self._options_of(preset)  # so that a bad option is refused now, and not at its model's first request
-        self._default = self._default_name(named, offers_presets)
+        named = [each if isinstance(each, Preset) else library.resolve(each) for each in given]
+        self._offers = Offers(library, named, has_own_file=bool(presets))
+        self._check_options(self._offers)
         probe(plain_workers)  # a load probes too, but a download would come first
-        pinned = [preset for preset in self._offers.values() if preset.pinned]
-        self._preloaded = list(dict.fromkeys(self._model_of(preset, may_fetch=True) for preset in (*pinned, *named)))
+        for preset in self._offers.preloaded:
+            self._models.get(preset, library, may_fetch=True)
+        self._has_preloaded = False
 
     @property
     def ready(self) -> bool:
         """Whether the named and the pinned models have each been loaded, and none is failing or recovering."""
-        statuses = [model.status() for model in self._preloaded]
+        statuses = [model.status() for model in self._preloaded()]
         return all(status["plan"] and status["state"] not in _UNHEALTHY for status in statuses)
 
     def preload(self) -> None:
         """Loads the pinned models, then the named ones. One that doesn't fit beside the earlier ones replaces them."""
-        for model in self._preloaded:
+        self._has_preloaded = True
+        for model in self._preloaded():
             with contextlib.suppress(KilledError):  # from outside, so its next request may well succeed
                 model.load()
 
@@ -87,26 +92,30 @@ class Pool:
 
         Names match as in Ollama. With no name, it is the default, or else the only model that is loaded.
         """
+        offers = self._current_offers()
         if name is None:
-            return self._unnamed()
+            return self.get(offers.default or self._only_name())
         name = checks.text("The model's name", name)
-        preset = self._offer_named(name)
-        if not preset and self._default:
-            preset = self._offers.get(self._default)
+        preset = offers.find(name, self._models.by_name())
+        if not preset and offers.default:
+            preset = offers.by_name.get(offers.default)
         if not preset:
-            raise UnknownModelError(
-                f"There is no model {checks.brief(name)} here.{did_you_mean(name, self._offers)} {self._choices()}"
-            )
-        return self._model_of(preset, may_fetch=False)
+            raise self._unknown(name)
+        return self._models.get(preset, offers.library, may_fetch=False) or self.get(name)
 
     def status(self) -> list[dict[str, Any]]:
         """Returns the entries of the server's /status."""
         presets = {preset.name: preset for preset in self._rescan().values()}
+        for preset in presets.values():
+            if self._models.has_twin_of(preset):  # which may have loaded its model already
+                with contextlib.suppress(Error):
+                    self._models.get(preset, self._offers.library, may_fetch=False)
+        models = self._models.by_name()
         entries = []
         for name, preset in presets.items():
-            model = self._models.get(name)
-            status = model.status() if model else unloaded_status(name)
-            entries.append(status | {"aliases": list(preset.aliases), "pinned": preset.pinned})
+            status = models[name].status() if name in models else unloaded_status(name)
+            is_pinned = preset.pinned or self._models.is_pinned(name)
+            entries.append(status | {"aliases": list(preset.aliases), "pinned": is_pinned})
         return entries
 
     def infos(self) -> dict[str, Info | None]:
@@ -115,10 +124,7 @@ class Pool:
 
     def close(self) -> None:
         """Closes all its models."""
-        with self._lock:
-            self._is_closed = True
-        for model in list(self._models.values()):
-            model.close()
+        self._models.close()
 
     def __enter__(self) -> Self:
         return self
@@ -126,137 +132,84 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _first_offers(self, named: list[Preset], offers_presets: bool) -> dict[str, Preset]:
-        taken = {preset.name for preset in named}
-        presets = self._library.presets.values() if offers_presets else ()
-        return index_by_name([*named, *(preset for preset in presets if preset.name not in taken)])
+    def _preloaded(self) -> list[Model]:
+        models = self._models.by_name()
+        return [models[preset.name] for preset in self._offers.preloaded if preset.name in models]
 
-    def _default_name(self, named: list[Preset], offers_presets: bool) -> str | None:
-        """Returns the model that answers to unknown names: the presets' default, or the only one that was named."""
-        if (offers_presets or len(named) > 1) and self._library.default in self._offers:
-            return self._library.default
-        is_lone = len({preset.name for preset in self._offers.values()}) == 1
-        return named[0].name if named and is_lone else None
+    def _check_options(self, offers: Offers) -> None:
+        """Refuses a bad option now, and not at its model's first request."""
+        for preset in offers.by_name.values():
+            self._models.options_of(preset)
 
-    def _unnamed(self) -> Model:
-        if self._default:
-            return self.get(self._default)
-        phases = {name: Phase(model.status()["state"]) for name, model in list(self._models.items())}
-        loaded = [name for name, phase in phases.items() if phase is Phase.READY or phase.is_starting]
-        names = loaded or list({preset.name for preset in self._rescan().values()})
+    def _only_name(self) -> str:
+        statuses = [model.status() for model in self._models.by_name().values()]
+        loaded = [each for each in statuses if each["state"] == Phase.READY or Phase(each["state"]).is_starting]
+        names = list({each["loaded_as"] for each in loaded}) or list(
+            {preset.name for preset in self._rescan().values()}
+        )
         if len(names) != 1:
             raise ArgumentError(f"Say which model is meant. {self._choices()}")
-        return self.get(names[0])
+        return str(names[0])
+
+    def _unknown(self, name: str) -> UnknownModelError:
+        near = did_you_mean(name, self._offers.by_name)
+        return UnknownModelError(f"There is no model {checks.brief(name)} here.{near} {self._choices()}")
 
     def _choices(self) -> str:
-        return f"There are: {', '.join(self._offers)}." if self._offers else "There is none yet; `llmrun pull` one."
-
-    def _offer_named(self, name: str) -> Preset | None:
-        offers = self._offers if name in self._offers else self._rescan()
-        return _preset_named(name, offers)
-
-    def _on_disk(self) -> dict[str, Preset]:
-        """Returns the models that `llmrun ls` shows, by name and alias."""
-        on_disk = [Preset(each.name, each.path, each.aliases) for each in self._library.on_disk()]
-        return {alias: each for each in on_disk for alias in each.aliases} | {each.name: each for each in on_disk}
+        names = self._offers.by_name
+        return f"There are: {', '.join(names)}." if names else "There is none yet; `llmrun pull` one."
 
     def _rescan(self) -> dict[str, Preset]:
-        """Returns the offers, as models come and go on disk. A preset stays, and so does a model that has been used."""
-        if self._offers_all:
-            listed = self._on_disk()
-            kept = {*self._models, *self._library.presets}
-            with self._lock:
-                staying = {name: preset for name, preset in self._offers.items() if preset.name in kept}
-                self._offers = staying | {name: preset for name, preset in listed.items() if name not in staying}
+        return self._current_offers().rescan(self._models.by_name())
+
+    def _current_offers(self) -> Offers:
+        """Returns the offers, once the file of presets has been read again if it has changed."""
+        path = self._offers.library.presets_path
+        if stamp_of(path) != self._presets_stamp and not self._models.is_closed:
+            with self._presets_lock:
+                stamp = stamp_of(path)
+                if stamp != self._presets_stamp:
+                    time.sleep(_SETTLE_S)
+                    if stamp == stamp_of(path):
+                        self._read_presets_again()
+                        self._presets_stamp = stamp
         return self._offers
 
-    def _options_of(self, preset: Preset) -> LoadOptions:
-        options = preset.options(self._params, self._keywords)
-        return replace(options, idle_unload=None) if preset.pinned else options
+    def _read_presets_again(self) -> None:
+        """Takes all of an edit, or else none of it."""
+        try:
+            offers = self._offers.read_again()
+            self._check_options(offers)
+            used = filter(None, map(offers.by_name.get, self._models.by_name()))
+            self._models.replace_all({each.name: each for each in (*offers.preloaded, *used)}, offers.library)
+        except Error as error:
+            self._presets_error = str(error)
+            _log.warning("The presets stay as they were, until the file is saved again. %s", error)
+            return
+        self._offers = offers
+        self._infos = {}
+        self._presets_error = None
+        _log.info("The presets were read again from %s.", offers.library.presets_path)
+        if offers.library.server_settings != self._first_server_settings:
+            _log.warning("The changes under [server] hold only once the server is started again.")
+        if self._has_preloaded:
+            for preset in offers.preloaded:
+                self._models.start_first_load(preset.name)
 
     def _info_of(self, preset: Preset) -> Info | None:
-        if model := self._models.get(preset.name):
+        if model := self._models.by_name().get(preset.name):
             return model.info()
         if preset.name in self._infos:
             info, stamps = self._infos[preset.name]
             if not changed_file(stamps):
                 return info
         with contextlib.suppress(Error, OSError):
-            reference = self._library.prefer_external(preset.model)
+            reference = self._offers.library.prefer_external(preset.model)
             if is_on_disk(reference):
-                options = replace(self._options_of(preset), draft_model=NO_DRAFT_MODEL)
-                spec = model_spec_of(reference, options, preset.sampling)
+                options = self._models.options_of(preset)
+                options = replace(options, draft_model=NO_DRAFT_MODEL, params=options.params.with_gpu_layers(None))
+                spec = model_spec_of(reference, options, self._models.settings_of(preset))
                 info = info_of(spec, None)
                 self._infos[preset.name] = (info, spec.stamps)
                 return info
         return None
-
-    def _model_of(self, preset: Preset, may_fetch: bool) -> Model:
-        if model := self._models.get(preset.name):
-            return model
-        spec = self._spec_of(preset, may_fetch)
-        with self._lock:
-            if self._is_closed:
-                raise EngineError("This pool has been closed. Make another.")
-            if preset.name not in self._models:  # another thread may have been quicker
-                supervisor = Supervisor(preset.name, spec, self._admission, preset.pinned)
-                self._models[preset.name] = Model(supervisor, self._library, preset.aliases)
-            return self._models[preset.name]
-
-    def _spec_of(self, preset: Preset, may_fetch: bool) -> ModelSpec:
-        reference = self._library.prefer_external(preset.model)
-        options = self._library.with_draft_resolved(self._options_of(preset))
-        for needed in (reference, options.named_draft):
-            if needed and not (may_fetch or is_on_disk(needed)):
-                raise ModelError(f"{preset.name} is not on this machine yet. Fetch it with `llmrun pull {needed}`.")
-        return model_spec_of(reference, options, preset.sampling)
-
-
-# The next three functions are for the server, and are not part of the public API.
-
-
-def is_closed(pool: Pool) -> bool:
-    return pool._is_closed
-
-
-def pull_into(pool: Pool, name: str) -> None:
-    """Fetches a model unless it is here, and has the pool offer it. The name is never taken for a path."""
-    preset = pool._offer_named(name) or _preset_named(name, pool._on_disk())
-    if not preset or (isinstance(preset.model, Path) and not preset.model.exists()):
-        path = fetch_source(source_of(name))
-        preset = _preset_named(name, pool._on_disk()) or Preset(name, path)
-    pool._spec_of(preset, may_fetch=True)  # which fetches what a preset names, and refuses a file that is no model
-    with pool._lock:
-        pool._offers = index_by_name([preset]) | pool._offers
-
-
-@contextlib.contextmanager
-def withdrawing(pool: Pool, path: Path) -> Iterator[None]:
-    """Unloads the models that read a file, for the block to delete it, and then forgets them. A preset stays on offer.
-
-    Raises BusyError if one has a request open, and ArgumentError if the pool's readiness depends on one.
-    """
-    real_path = path.resolve()
-    readers = [
-        model for model in list(pool._models.values()) if real_path in map(Path.resolve, spec_of(model.info()).stamps)
-    ]
-    if needed := next((model for model in readers if model in pool._preloaded), None):
-        raise ArgumentError(f"The server was started with {needed.name}. Stop it, and then use `llmrun rm`.")
-    for model in readers:
-        model.unload()
-    yield
-    with pool._lock:
-        for model in readers:
-            pool._models.pop(model.name, None)
-        pool._offers = {
-            name: preset
-            for name, preset in pool._offers.items()
-            if preset.model != path or preset.name in pool._library.presets
-        }
-    for model in readers:
-        model.close()
-
-
-def _preset_named(name: str, presets: dict[str, Preset]) -> Preset | None:
-    match = matching_name(name, presets)
-    return None if match is None else presets[match]

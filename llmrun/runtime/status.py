@@ -7,11 +7,13 @@ from llmrun.runtime.lifecycle.request_state import Totals
 from llmrun.runtime.lifecycle.state import EngineStatus, Phase, State
 
 
-def status_of(state: State, registry: WorkerRegistry) -> dict[str, Any]:
+def status_of(name: str, loaded_as: str, state: State, registry: WorkerRegistry) -> dict[str, Any]:
     plan = state.ready.plan if state.ready else None
     used_workers = plan.recipe.workers if plan and state.phase is Phase.READY else ()
     return {
-        "name": state.name,
+        "name": name,
+        "loaded_as": loaded_as,
+        "path": str(state.spec.header.path),
         "state": state.phase.value,
         "recoveries": state.recoveries,
         **state.totals._asdict(),
@@ -30,6 +32,8 @@ def unloaded_status(name: str) -> dict[str, Any]:
     """Returns the entry of a model that nobody has asked for yet."""
     return {
         "name": name,
+        "loaded_as": name,
+        "path": None,
         "state": Phase.UNLOADED.value,
         "recoveries": 0,
         **Totals()._asdict(),

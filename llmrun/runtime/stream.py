@@ -3,30 +3,46 @@
 import copy
 import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from typing import Any, Self
+from typing import Any, Generic, Protocol, Self
 
-from llmrun.chat.output_parser import Outline
-from llmrun.engine.protocol import Accepted, Event, Failed, Step
+from llmrun.engine.protocol import Failed
 from llmrun.errors import ArgumentError, Error
-from llmrun.outputs import Chunk, Reply
-from llmrun.runtime.lifecycle.messages import Sink
+from llmrun.outputs import Chunk, Reply, Value
 from llmrun.runtime.mailbox import Mailbox
-from llmrun.runtime.output_processor import OutputProcessor
+
+Submit = Callable[[Callable[[Any], None]], Callable[[], None]]
+"""Starts a request whose events go to the given sink, and returns a function that stops it."""
 
 
-class Stream:
+class Output(Protocol):
+    """Turns one request's events, other than `Failed`, into chunks and a reply. It runs on the reader's thread."""
+
+    choices: int
+    top_logprobs: int
+    prompt_tokens: int
+    seed: int
+
+    @property
+    def is_finished(self) -> bool: ...
+
+    def take(self, event: Any) -> Chunk | None: ...
+
+    def reply(self) -> Reply: ...
+
+
+class Stream(Generic[Value]):
     """Iterate it, with `for` or `async for`, for pieces of text. `reply()` or `await` gives the whole Reply.
 
     The request runs from the start, whether or not it is read. It stops at `cancel()`, at the end of a `with` block,
     when a wait for it is interrupted, and when the Stream is dropped. One reader at a time; any thread may cancel.
     """
 
-    def __init__(self, output: OutputProcessor, submit: Callable[[Sink], Callable[[], None]], model: object) -> None:
+    def __init__(self, output: Output, submit: Submit, model: object) -> None:
         self._model = model  # keeps it alive
         self._output = output
-        self._unfinished = output.choices
+        self._is_cancelled = False
         self._error: Error | None = None
-        self._mailbox: Mailbox[Event | Outline | None] = Mailbox()  # None wakes the reader of a cancelled stream
+        self._mailbox: Mailbox[object] = Mailbox()  # None wakes the reader of a cancelled stream
         # The sink holds no reference to the Stream, so that dropping that cancels the request.
         self._stop_work = weakref.finalize(self, submit(self._mailbox.put))
 
@@ -45,7 +61,7 @@ class Stream:
         self._stop_work()
         self._mailbox.put(None)
 
-    def reply(self) -> Reply:
+    def reply(self) -> Reply[Value]:
         """Waits for the end, and returns the whole Reply."""
         while self._next_chunk():
             pass
@@ -81,8 +97,8 @@ class Stream:
                 return chunk.text
         raise StopAsyncIteration
 
-    def __await__(self) -> Generator[Any, None, Reply]:
-        async def whole() -> Reply:
+    def __await__(self) -> Generator[Any, None, Reply[Value]]:
+        async def whole() -> Reply[Value]:
             while await self._next_chunk_async():
                 pass
             return self._output.reply()
@@ -130,21 +146,19 @@ class Stream:
     def _is_open(self) -> bool:
         if self._error:
             raise copy.copy(self._error)  # an engine's death fails many requests, and each needs its own traceback
-        return self._unfinished > 0
+        return not (self._is_cancelled or self._output.is_finished)
 
-    def _chunk_of(self, event: Event | Outline | None) -> Chunk | None:
+    def _chunk_of(self, event: object) -> Chunk | None:
         """Takes note of an event, and returns the chunk that it makes, if any."""
-        if isinstance(event, Step):
-            if event.finish:
-                self._unfinished -= 1
-            return self._output.add(event)
-        if isinstance(event, Accepted):
-            self._output.prompt_tokens = event.prompt_tokens
-            return Chunk(0, "")
-        if isinstance(event, Outline):
-            self._output.outline = event
+        if event is None:
+            self._is_cancelled = True
         elif isinstance(event, Failed):
             self._error = event.error
         else:
-            self._unfinished = 0
+            return self._output.take(event)
         return None
+
+
+def output_of(stream: Stream) -> Output:
+    """Returns what has been read of a stream so far. It is for the server, and is not part of the public API."""
+    return stream._output

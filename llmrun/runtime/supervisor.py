@@ -44,7 +44,7 @@ class Supervisor:
         self, name: str, spec: ModelSpec, admission: PoolAdmission | None = None, is_pinned: bool = False
     ) -> None:
         self.name = name
-        self.is_pinned = is_pinned
+        self.is_pinned = is_pinned  # its pool changes this when the presets do
         self.registry = WorkerRegistry(spec.options)
         self._admission = admission or PoolAdmission()
         self._state = state_machine.initial_state(name, spec)

@@ -3,6 +3,7 @@
 `serve` runs it, and `app` assembles it. A request comes in through `transport`, passes `middleware`, which applies
 `access` and `limits`, and reaches a route. Each vendor's API, or dialect, has a folder: `openai`, `anthropic`, `ollama`
 and `llama_server`. `control` has the routes that pause, reload and unload a model, and `page` has the web page.
+`python_api` serves `llmrun.connect`. `request_log` logs each `request_record`, and counts it for `metrics`.
 
 A dialect declares its routes with `routing`. It reads a request with `http` and `request_fields`, which leave what they
 don't know to `ignored_fields`, and the parts that dialects share with `chat_fields`, `reasoning_fields`,

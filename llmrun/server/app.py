@@ -8,16 +8,19 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from llmrun import Error, Pool
-from llmrun.server import control, ignored_fields, page
+from llmrun.runtime.pool_admin import default_name, presets_error
+from llmrun.server import control, ignored_fields, page, python_api
 from llmrun.server.access import Access
 from llmrun.server.anthropic import routes as anthropic
-from llmrun.server.http import json_response, run_in_thread
+from llmrun.server.http import Json, json_response, run_in_thread
 from llmrun.server.ignored_fields import IgnoredFieldsMiddleware
 from llmrun.server.llama_server import routes as llama_server
+from llmrun.server.metrics import metrics_of
 from llmrun.server.middleware import AdmissionMiddleware
 from llmrun.server.ollama import routes as ollama
 from llmrun.server.openai import embeddings
 from llmrun.server.openai import routes as openai
+from llmrun.server.request_log import RequestLog, RequestLogMiddleware
 from llmrun.server.routing import Router
 
 # Each has `routes(pool)`, which returns a Router or a list of them.
@@ -36,7 +39,8 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
     # FastAPI's documentation pages are left out, since they fetch their scripts from another site.
     app = FastAPI(title="llmrun", version=version("llmrun"), docs_url=None, redoc_url=None)
 
-    routers = [_health_routes(pool), _status_routes(pool), page.routes()]
+    log = RequestLog()
+    routers = [_health_routes(pool), _status_routes(pool, log), page.routes(), *python_api.routes(pool, log)]
     for module in _API_MODULES:
         made = module.routes(pool)
         routers += made if isinstance(made, list) else [made]
@@ -45,7 +49,7 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
 
     app.add_middleware(IgnoredFieldsMiddleware)
     app.add_middleware(AdmissionMiddleware, access=access, routers=routers)
-    if access.origins:  # added last and so outermost, since a browser's preflight has no key
+    if access.origins:  # added later and so further out, since a browser's preflight has no key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=[each for each in access.origins if each != "*"],
@@ -55,6 +59,7 @@ def create_app(pool: Pool, access: Access) -> FastAPI:
             allow_headers=["*"],
             expose_headers=[ignored_fields.HEADER],
         )
+    app.add_middleware(RequestLogMiddleware, log=log)
 
     _add_error_handlers(app)
     return app
@@ -77,12 +82,19 @@ def _health_routes(pool: Pool) -> Router:
     return router
 
 
-def _status_routes(pool: Pool) -> Router:
+def _status_routes(pool: Pool, log: RequestLog) -> Router:
     router = Router()
+
+    def content() -> Json:
+        return {"models": pool.status(), "default": default_name(pool), "presets_error": presets_error(pool)}
 
     @router.get("/status")
     async def status() -> Response:
-        return json_response({"models": await run_in_thread(pool.status)})
+        return json_response(await run_in_thread(content))
+
+    @router.get("/metrics")
+    def metrics() -> Response:
+        return Response(metrics_of(pool.status(), log.metrics), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     return router
 

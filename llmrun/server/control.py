@@ -15,6 +15,7 @@ from llmrun.server import openapi
 from llmrun.server.dialects import DEFAULT_DIALECT
 from llmrun.server.http import Body, Items, Json, json_response, parse_body, run_in_thread
 from llmrun.server.request_fields import supported_fields
+from llmrun.server.request_record import requested_model
 from llmrun.server.routing import Router
 from llmrun.store.client_names import matching_name
 
@@ -112,7 +113,7 @@ def routes(pool: Pool) -> Router:
 
 def controlled_model(pool: Pool, name: str | None) -> Model:
     """Returns the model like `Pool.get`, but among several a misspelt name doesn't fall back to the default."""
-    model = pool.get(name)
+    model = requested_model(pool, name)
     if name is not None and not matching_name(name, (model.name, *model.aliases)) and len(pool.status()) > 1:
         raise UnknownModelError(f"There is no model {brief(name)} here. There are: {', '.join(pool.names())}.")
     return model

@@ -11,10 +11,12 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from llmrun import ArgumentError, Chunk, EngineError, Error, Reply, Stream
+from llmrun.runtime.stream import output_of
 from llmrun.server import limits
 from llmrun.server.dialects import Dialect
 from llmrun.server.http import Json, json_response, run_in_thread, until_client_leaves
 from llmrun.server.reply_format import ReplyFormat
+from llmrun.server.request_record import current
 
 _KEEP_ALIVE_S = 2.5
 _MAX_EVENTS_PER_WRITE = 256
@@ -37,6 +39,8 @@ class GenerationResponse(Response):
         self._format = format
         self._is_streamed = is_streamed
         self._omits_reasoning = omits_reasoning
+        self._record = current.get()
+        self._record.runs_model = True
         self._tokens_read = 0  # with their top log probabilities
         self._tokens_at_last_yield = 0
         self._exceeded_limit = ""  # why the reply was stopped, as the end of a sentence
@@ -45,6 +49,7 @@ class GenerationResponse(Response):
         dialect: Dialect = scope["dialect"]
         writer = _EventWriter(send, dialect, self._format)
         with contextlib.ExitStack() as stack:
+            stack.callback(self._note_replies)
             for stream in self._streams:
                 stack.enter_context(stream)
             stack.enter_context(_in_background(self._cancel_when_too_large(writer)))
@@ -63,6 +68,7 @@ class GenerationResponse(Response):
             except Error as error:
                 error_body, status = dialect.describe(error)
                 if writer.has_begun:
+                    self._record.note_reason(str(error))
                     await writer.write(self._format.failure(error_body), is_last=True)
                     return
                 response = json_response(error_body, status)
@@ -71,6 +77,7 @@ class GenerationResponse(Response):
     async def _cancel_when_client_leaves(self, receive: Receive) -> None:
         """Watches for a disconnection. A failed write would tell too late for a request that is still queued."""
         await until_client_leaves(receive)
+        self._record.has_client_left = True
         self._cancel_streams()
 
     async def _cancel_when_too_large(self, writer: "_EventWriter") -> None:
@@ -87,6 +94,10 @@ class GenerationResponse(Response):
                 self._exceeded_limit = "was not read, and the client fell too far behind. Read it as it comes."
         self._cancel_streams()
 
+    def _note_replies(self) -> None:
+        """Notes what was read of each reply whose prompt was accepted, however it ended."""
+        self._record.replies = [output_of(each).reply() for each in self._streams if each.prompt_tokens]
+
     def _cancel_streams(self) -> None:
         for stream in self._streams:
             stream.cancel()
@@ -96,6 +107,8 @@ class GenerationResponse(Response):
         async for chunk in stream.achunks():
             if self._exceeded_limit:
                 break
+            if self._record.first_token_s is None and chunk.tokens:
+                self._record.first_token_s = time.monotonic() - self._record.started_at
             self._tokens_read += 1 + sum(len(each.top) for each in chunk.logprobs)
             yield replace(chunk, reasoning="") if self._omits_reasoning else chunk
             # With a backlog nothing here ever waits, and other clients would get no turn.

@@ -21,3 +21,4 @@ SILENCE_S = 60  # of a client that should be sending its request, or reading the
 # Each top log probability counts as a token in these.
 REPLY_TOKENS = 2**20  # in all the replies to one request
 BACKLOG_TOKENS = 2**17  # that a stalled client has not read
+PROMPT_LOGPROBS = 2**17  # of a connected Model's prompt, which come in one event

@@ -13,13 +13,19 @@ class Router(APIRouter):
     """Holds routes whose errors and streams have one dialect, and to which the same rules of access apply.
 
     A route that `is_public` needs no key. One that `is_control` is only for this machine unless the server has a key,
-    and gets through to a server that is full.
+    and gets through to a server that is full. /openapi.json has the routes of those that say `is_listed`.
     """
 
     def __init__(
-        self, prefix: str = "", dialect: Dialect = DEFAULT_DIALECT, *, is_public: bool = False, is_control: bool = False
+        self,
+        prefix: str = "",
+        dialect: Dialect = DEFAULT_DIALECT,
+        *,
+        is_public: bool = False,
+        is_control: bool = False,
+        is_listed: bool = True,
     ) -> None:
-        super().__init__(prefix=prefix)
+        super().__init__(prefix=prefix, include_in_schema=is_listed)
         self.dialect = dialect
         self.is_public = is_public
         self.is_control = is_control

@@ -52,6 +52,7 @@ _LACKING: Unsupported = {
     "include_stop_str_in_output": (False,),
     "allowed_token_ids": ([],),
     "bad_words": ([],),
+    "logits_processors": ([],),
     "repetition_detection": ({},),
     "truncate_prompt_tokens": (-1,),  # to the context, and a prompt that exceeds that is refused anyway
 }

@@ -11,6 +11,7 @@ from types import FrameType
 import uvicorn
 
 from llmrun import Error, Pool
+from llmrun.runtime.pool_admin import is_closed, presets_error
 from llmrun.server.access import Access
 from llmrun.server.app import create_app
 from llmrun.server.transport.acceptor import Acceptor
@@ -19,6 +20,7 @@ from llmrun.server.transport.descriptors import raise_descriptor_limit
 
 _FLUSH_S = 5  # for the errors that end open requests to be sent
 _DRAIN_POLL_S = 0.05
+_PRESETS_POLL_S = 1
 
 _log = logging.getLogger("llmrun")
 
@@ -37,7 +39,14 @@ def run(pool: Pool, access: Access, listener: socket.socket, drain_s: float) -> 
                 failures.append(error)
                 server.should_exit = True
 
+    def watch_presets() -> None:
+        """Any request would read an edit too. This tells the person who made it at once."""
+        while not is_closed(pool):
+            presets_error(pool)
+            time.sleep(_PRESETS_POLL_S)
+
     threading.Thread(target=preload, name="llmrun_preload", daemon=True).start()
+    threading.Thread(target=watch_presets, name="llmrun_presets", daemon=True).start()
     server.run(sockets=[])  # the acceptor has the listener
     if failures:
         raise failures[0]

@@ -77,8 +77,16 @@ def fetch_missing_companions(reference: str | os.PathLike[str]) -> None:
 
 def is_on_disk(reference: str | os.PathLike[str]) -> bool:
     """True if `fetch_model` has nothing to download or convert."""
+    return path_on_disk(reference) is not None
+
+
+def path_on_disk(reference: str | os.PathLike[str]) -> Path | None:
+    """Returns what `fetch_model` would, or None if it would have to download or convert."""
     source = parse(reference)
-    return isinstance(source, Path) or bool(on_disk(source))
+    if isinstance(source, Path):
+        return source
+    record = on_disk(source)
+    return Path(record.files[0]) if record else None
 
 
 def on_disk(source: Source) -> Record | None:

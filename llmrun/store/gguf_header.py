@@ -74,9 +74,12 @@ class Header:
             return int(pooling)
         # Many rerankers of BERT's kind don't name their pooling type. A decoder that ranks always does, and without
         # it llama.cpp ignores the classifier.
-        has_classifier = "cls.weight" in self.tensor_bytes or "cls.output.weight" in self.tensor_bytes
         is_decoder = "output_norm.weight" in self.tensor_bytes and self.of_architecture("attention.causal") is not False
-        return RANK if has_classifier and not is_decoder else 0
+        return RANK if self.has_classifier and not is_decoder else 0
+
+    @property
+    def has_classifier(self) -> bool:
+        return "cls.weight" in self.tensor_bytes or "cls.output.weight" in self.tensor_bytes
 
     def of_architecture(self, key: str) -> Any:
         """Returns the value of ARCHITECTURE.key, such as llama.block_count, or None if there is none."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from llmrun.config import checks
 from llmrun.config.load_options import LoadOptions
+from llmrun.config.server_settings import ServerSettings
 from llmrun.errors import ArgumentError, ModelError
 from llmrun.store.catalogue import catalogue
 from llmrun.store.external_stores import OLLAMA, external_models
@@ -63,7 +64,8 @@ class Library:
         for folder in self._folders:
             if not os.path.isdir(folder):  # noqa: PTH112 (Path's own raises for a long name)
                 raise ArgumentError(f"models_dir must be a folder, and there is none at {folder}.")
-        self._given_presets = None if presets is None else read_presets(_path("presets", presets))
+        self.presets_path = config_folder() / "presets.toml" if presets is None else _path("presets", presets)
+        self._given_presets = None if presets is None else read_presets(self.presets_path)
 
     @property
     def presets(self) -> dict[str, Preset]:
@@ -74,6 +76,18 @@ class Library:
     def default(self) -> str | None:
         """Returns the name of the preset that answers unknown names, if there is one."""
         return self._presets_file.default
+
+    @property
+    def server_settings(self) -> ServerSettings:
+        return self._presets_file.server
+
+    def read_again(self) -> "Library":
+        """Returns a library with the presets that the file has now. Raises ArgumentError if it is missing or wrong."""
+        return Library(self.presets_path, self._folders)
+
+    def plain_preset(self, name: str, model: str | Path, aliases: tuple[str, ...] = ()) -> Preset:
+        """Returns a preset that only names a model, and so has only the options that hold for every model."""
+        return Preset(name, model, aliases, defaults=self._presets_file.defaults)
 
     def on_disk(self) -> list[Listed]:
         """Returns llmrun's own models, and then other programs', each under a name that nothing before it has."""
@@ -100,13 +114,13 @@ class Library:
             reference = catalogue().default
         if not _is_name(reference):
             name = short_name(reference)
-            return Preset(name, reference if isinstance(reference, str) else Path(reference))
+            return self.plain_preset(name, reference if isinstance(reference, str) else Path(reference))
         assert isinstance(reference, str)
         if preset := self.preset_named(reference):
             return replace(preset, model=self.prefer_external(preset.model))
         model = self.prefer_external(reference)
         is_external = isinstance(model, Path)
-        return Preset(reference if is_external else short_name(reference), model)
+        return self.plain_preset(reference if is_external else short_name(reference), model)
 
     def preset_named(self, reference: PathName | None) -> Preset | None:
         """Returns the preset that `resolve` would take, as it is written, or None. It looks for no model."""
@@ -156,7 +170,7 @@ class Library:
     def _presets_file(self) -> PresetsFile:
         if self._given_presets:
             return self._given_presets
-        path = config_folder() / "presets.toml"
+        path = self.presets_path
         return read_presets(path) if os.path.lexists(path) else PresetsFile(presets={}, default=None)
 
 

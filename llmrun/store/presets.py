@@ -1,6 +1,7 @@
-"""This module reads presets.toml, which gives models names with their own load and sampling options."""
+"""This module reads presets.toml, which has named models with their options, and defaults for all and the server."""
 
 import contextlib
+import os
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,14 +9,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmrun.config import checks
-from llmrun.config.load_options import OPTION_NAMES, PATH_OPTION_NAMES, LoadOptions, load_options
+from llmrun.config.load_options import OPTION_NAMES, OPTIONS, PATH_OPTION_NAMES, LoadOptions, load_options
 from llmrun.config.model_params import ModelParams
 from llmrun.config.sampling_params import DEFAULTABLE, SamplingParams
+from llmrun.config.server_settings import SERVER_CHECKS, ServerSettings
 from llmrun.config.template_options import template_options_of
 from llmrun.errors import ArgumentError
 from llmrun.system.stored_json import version_fault
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The `load` and `sampling` tables at the top of a file of presets, which hold for every model."""
+
+    load: Mapping[str, Any] = field(default_factory=dict)
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    where: str = ""  # their file, as the start of an error message
 
 
 @dataclass(frozen=True)
@@ -29,20 +40,36 @@ class Preset:
     load: Mapping[str, Any] = field(default_factory=dict)
     sampling: Mapping[str, Any] = field(default_factory=dict)
     where: str = ""  # its file and name, as the start of an error message
+    defaults: Defaults = Defaults()
+
+    @property
+    def has_own_options(self) -> bool:
+        return bool(self.load or self.sampling)
+
+    @property
+    def load_keywords(self) -> dict[str, Any]:
+        """Returns its own load options over those that hold for every model. They are not checked yet."""
+        return {**self.defaults.load, **self.load}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Returns its own sampling settings over those that hold for every model."""
+        return {**self.defaults.sampling, **self.sampling}
 
     def options(self, params: ModelParams | None, keywords: Mapping[str, Any]) -> LoadOptions:
         """Returns the checked load options. What the caller sets in `params` or `keywords` wins over the preset."""
         defaults = ModelParams()
         from_preset = {}
-        for name, value in self.load.items():
+        for name, value in self.load_keywords.items():
             is_set_in_params = getattr(params or defaults, name, None) != getattr(defaults, name, None)
             if keywords.get(name) is None and not is_set_in_params:
                 from_preset[name] = value
         try:
-            for_template = template_options_of(keywords).over(template_options_of(self.load))
+            own = template_options_of(self.load).over(template_options_of(self.defaults.load))
+            for_template = template_options_of(keywords).over(own)
             return load_options(params, {**keywords, **from_preset, **vars(for_template)})
         except ArgumentError as error:
-            raise ArgumentError(f"{self.where}{error}") from None
+            raise ArgumentError(f"{self.where or self.defaults.where}{error}") from None
 
 
 class PresetsFile(NamedTuple):
@@ -50,6 +77,8 @@ class PresetsFile(NamedTuple):
 
     presets: dict[str, Preset]  # by name
     default: str | None  # the name of the one that answers unknown names
+    defaults: Defaults = Defaults()
+    server: ServerSettings = ServerSettings()
 
 
 def index_by_name(presets: Iterable[Preset]) -> dict[str, Preset]:
@@ -89,15 +118,33 @@ class _Parser:
         with self._errors_at("version"):
             if fault := version_fault(self._content.get("version", FORMAT_VERSION), FORMAT_VERSION):
                 raise ArgumentError(f"This file {fault}.")
-        default = self._table((), "key of this file", ("version", "default", "presets")).get("default")
-        presets = {name: self._preset(name) for name in self._table(("presets",))}
+        known = ("version", "default", "presets", "load", "sampling", "server")
+        default = self._table((), "key of this file", known).get("default")
+        defaults = self._defaults()
+        presets = {name: self._preset(name, defaults) for name in self._table(("presets",))}
         names = index_by_name(presets.values())
         if default is not None:
             with self._errors_at("default"):
                 checks.known_names("preset", [checks.text("default", default)], names)
-        return PresetsFile(presets, default)
+        return PresetsFile(presets, default, defaults, self._server())
 
-    def _preset(self, name: str) -> Preset:
+    def _defaults(self) -> Defaults:
+        load = self._load(("load",))
+        for option, value in load.items():
+            with self._errors_at("load", option):
+                OPTIONS[option].check(option, value)
+        return Defaults(load, self._sampling(("sampling",)), f"With the defaults in {self._path}: " if load else "")
+
+    def _server(self) -> ServerSettings:
+        values = {}
+        for name, value in self._table(("server",), "setting of the server", SERVER_CHECKS).items():
+            with self._errors_at("server", name):
+                values[name] = SERVER_CHECKS[name](name, value)
+        if "log_file" in values:
+            values["log_file"] = str(self._path.parent / os.path.expanduser(values["log_file"]))  # noqa: PTH111
+        return ServerSettings(**values)
+
+    def _preset(self, name: str, defaults: Defaults) -> Preset:
         keys = ("presets", name)
         with self._errors_at(*keys):
             checks.c_text("A preset's name", name)
@@ -117,18 +164,26 @@ class _Parser:
             )
         with self._errors_at(*keys, "pinned"):
             pinned = checks.flag("pinned", table.get("pinned", False))
-        sampling = self._table((*keys, "sampling"), "sampling option", DEFAULTABLE)
+        sampling = self._sampling((*keys, "sampling"))
+        load = self._load((*keys, "load"))
+        return Preset(name, model, aliases, pinned, load, sampling, f"{self._path}, preset {name!r}: ", defaults)
+
+    def _sampling(self, keys: tuple[str, ...]) -> dict[str, Any]:
+        sampling = self._table(keys, "sampling option", DEFAULTABLE)
         for setting, value in sampling.items():
-            with self._errors_at(*keys, "sampling", setting):
+            with self._errors_at(*keys, setting):
                 SamplingParams().updated({setting: value})
-        load = dict(self._table((*keys, "load"), "load option", OPTION_NAMES))
+        return sampling
+
+    def _load(self, keys: tuple[str, ...]) -> dict[str, Any]:
+        load = dict(self._table(keys, "load option", OPTION_NAMES))
         for option in load.keys() & PATH_OPTION_NAMES:
             value = load[option]
             if isinstance(value, list):
                 load[option] = [self._relative_to_file(each) for each in value]
             else:
                 load[option] = self._relative_to_file(value)
-        return Preset(name, model, aliases, pinned, load, sampling, where=f"{self._path}, preset {name!r}: ")
+        return load
 
     def _relative_to_file(self, value: Any) -> Any:
         """Returns the value as a path from the file's folder, if something is there, or else unchanged."""

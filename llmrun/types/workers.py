@@ -20,6 +20,7 @@ class Paired:
     holders: tuple[tuple[str, int], ...] = field(default=(), compare=False)
     sends_top_logits: bool = False  # whether it can send a row's highest logits in place of the whole row
     installation: Installation | None = field(default=None, compare=False)  # None from a worker too old to say
+    limit_bytes: int = field(default=0, compare=False)  # the most that its owner lends to all clients together
 
 
 @dataclass(frozen=True)
@@ -59,3 +60,10 @@ class WeightsSent(NamedTuple):
     worker: str
     device: int
     size_bytes: int
+
+
+class WorkerBusy(NamedTuple):
+    """A report of the seconds that a worker has spent on this model's work and transfers since the last report."""
+
+    worker: str
+    seconds: float

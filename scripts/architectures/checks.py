@@ -15,6 +15,7 @@ import llmrun
 from architectures.conversations import Turn, cached_turns, first_turn, turn_after_emptying
 from architectures.tiny_models import UBATCH, TinyModel
 from llmrun.config.sequences import ONE_SEQUENCE
+from llmrun.runtime.local_model import LocalModel
 
 CHECKS = {
     "local": "log probabilities are llama-server's",
@@ -91,6 +92,7 @@ class Examination:
         return common | options
 
     def _check_bytes(self, load: str, loaded: llmrun.Model) -> None:
+        assert isinstance(loaded, LocalModel)
         plan = loaded._supervisor.state.history.plan  # the public one has the sizes that the load really took
         assert plan
         real_bytes = {each.name: each.used_bytes for each in loaded.load().devices}

@@ -5,6 +5,8 @@ import sys
 import pexpect
 import pytest
 
+from llmrun.cli.commands.chat import _may_be_prompt
+from llmrun.cli.interactive.model_source import ModelSource
 from llmrun.cli.main import commands
 from llmrun.runtime import api
 from llmrun.store.library import Library
@@ -48,7 +50,7 @@ def test_a_chat_looks_for_another_programs_copy_once(monkeypatch):
     monkeypatch.setattr(api, "model_spec_of", stop)
     monkeypatch.setattr(Library, "external_copy", lambda _, reference: looked_for.append(reference))
     with pytest.raises(SystemExit):
-        commands().main(["chat", "maker/Fox-GGUF", "-p", "hi"], standalone_mode=False)
+        commands().main(["chat", "maker/Fox-GGUF", "-p", "hi", "--server", "none"], standalone_mode=False)
     assert looked_for == ["maker/Fox-GGUF"]
 
 
@@ -86,37 +88,6 @@ def test_a_failure_exits_with_1():
         1,
         "error: There is no file or folder missing.gguf. Check the path.\n",
     )
-
-
-class Terminal:
-    def __init__(self, *args):
-        self.child = pexpect.spawn(
-            sys.executable, [*LLMRUN[1:], "chat", *map(str, args)], encoding="utf-8", timeout=60, dimensions=(40, 200)
-        )
-        self.child.delaybeforesend = None
-        self._prompt()
-
-    def _prompt(self):
-        self.child.expect_exact("\x1b[?2004h")  # the editor switches bracketed paste on when it starts to read
-
-    def enter(self, keys, then=None):
-        """What is printed before the next prompt."""
-        self.child.send(keys + "\r")
-        self.child.expect_exact("\x1b[?2004l")
-        if then:
-            then(self.child)
-        self._prompt()
-        return re.sub(r"\x1b\[[\d;?]*\w", "", self.child.before)
-
-
-@pytest.fixture
-def terminal(monkeypatch):
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
-    opened = []
-    yield lambda *args: opened.append(Terminal(*args)) or opened[-1]
-    for each in opened:
-        each.child.close(force=True)
 
 
 def test_a_session(terminal, model_path, tmp_path):
@@ -215,3 +186,20 @@ def test_an_image_for_a_model_without_vision_is_refused_before_the_load(tiny_pat
     tiny_vision.picture(1).save(tmp_path / "a.png")
     result = run_cli("chat", tiny_path, "--image", tmp_path / "a.png", "-p", "Hi")
     assert result.returncode == 2 and "has no vision" in result.stderr and "Loading" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("argument", "is_prompt"),
+    [
+        *((each, True) for each in ("Why is it so", "Why?", "src/main.py has a bug", "为什么")),
+        *((each, False) for each in ("smolm2", "qwen3:8b", "me/repo:Q8_0", "My Models/m.gguf", "~/My Models", "")),
+    ],
+)
+def test_a_lone_argument_is_a_prompt_only_if_it_cannot_be_a_model(argument, is_prompt):
+    assert _may_be_prompt(argument, resumes=False) == is_prompt
+
+
+def test_a_models_name_may_have_a_space(tmp_path):
+    tiny.write("llama", tmp_path / "my model.gguf")
+    source = ModelSource({"presets": None, "models_dir": tmp_path}, "none", None)
+    assert source.is_model("my model") and not source.is_model("my question")

@@ -47,7 +47,9 @@ def test_another_file_is_neither_loaded_nor_overwritten(tmp_path, content, messa
 def test_the_oldest_turns_are_dropped_from_the_prompt_alone():
     chat = Conversation("s" * 10)
     for turn in "abcd":
-        chat.add_turn(turn * 10, turn * 10)
-    messages, dropped = chat.fit(Counter(), "q" * 10)
+        chat.ask(turn * 10)
+        chat.answer(turn * 10)
+    chat.ask("q" * 10)
+    messages, dropped = chat.fit(Counter())
     assert ([message["content"][0] for message in messages], dropped, len(chat.messages)) == (["d", "d", "q"], 3, 8)
-    assert chat.fit(Counter(), "q" * 10) == (messages, 0)
+    assert chat.fit(Counter()) == (messages, 0)

@@ -88,7 +88,7 @@ def test_a_new_declaration_gives_a_keyword_that_reaches_the_planner(extended, ti
 @pytest.mark.parametrize("command", [["chat", "-p", "hi"], ["plan"], ["serve", "--print-unit", "systemd"]], ids=str)
 def test_a_new_declaration_gives_each_command_its_help_and_check(extended, tiny_path, command):
     shown = " ".join(extended("-m", "llmrun", *command, "--help").stdout.split())
-    assert "-nl, --new-limit N A limit for the tests. [env var: LLMRUN_NEW_LIMIT]" in shown
+    assert "-nl, --new-limit N A limit for the tests. $LLMRUN_NEW_LIMIT" in shown
     refused = extended("-m", "llmrun", *command, tiny_path, "-nl", 10)
     assert refused.returncode == 2
     assert "new_limit must be a whole number from 1 to 9, not 10." in refused.stderr
@@ -119,7 +119,7 @@ def test_a_presets_paths_start_from_its_folder_for_every_option_that_takes_one(t
     (tmp_path / "beside").touch()
     lines = ["[presets.a]", 'model = "a.gguf"', *(f'load.{name} = "beside"' for name in OPTIONS)]
     (tmp_path / "presets.toml").write_text("\n".join(lines))
-    presets, _ = read_presets(tmp_path / "presets.toml")
+    presets = read_presets(tmp_path / "presets.toml").presets
     assert [name for name, value in presets["a"].load.items() if value == tmp_path / "beside"] == PATH_OPTION_NAMES
 
 

@@ -7,10 +7,11 @@ import sys
 import pytest
 
 import llmrun
+from llmrun import Model
 from llmrun.cli.load_flags import load_keywords
 from llmrun.cli.main import commands
 from llmrun.config.load_options import load_options
-from llmrun.runtime.model import Model, render_chat
+from llmrun.runtime.local_model import LocalModel, render_chat
 from llmrun.store.presets import read_presets
 from tests.support import templates, tiny
 
@@ -61,11 +62,11 @@ def test_defaults_outlast_a_reload(presets):
 
 @pytest.mark.parametrize(("flags", "system"), [([], "Be brief."), (["--system", "Own."], "Own.")])
 def test_chat_holds_the_system_prompt_where_it_can_be_removed(presets, monkeypatch, flags, system):
-    def stop_with_prompts(model, question, system):
-        raise SystemExit((system, render_chat(model, question)))
+    def stop_with_prompts(model, question, system, **options):
+        raise SystemExit((system, render_chat(model, question, **options)))
 
     monkeypatch.setattr(sys, "stdin", None)
-    monkeypatch.setattr(Model, "load", lambda _: "Not loaded")
+    monkeypatch.setattr(LocalModel, "load", lambda _: "Not loaded")
     monkeypatch.setattr(Model, "stream", stop_with_prompts)
     arguments = ["chat", "thinker", "-p", "Hi", "--presets", str(presets), "--reasoning", "high", *flags]
     with pytest.raises(SystemExit) as stopped:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import llmrun
-from llmrun.runtime.model import busy_slots
+from llmrun.runtime.local_model import busy_slots
 from tests.support import tiny
 from tests.support.bert import Bert
 

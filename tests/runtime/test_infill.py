@@ -7,7 +7,7 @@ import llmrun
 from llmrun.engine.infill import InfillPrompts
 from llmrun.engine.protocol import Infill
 from llmrun.native.model import NativeModel
-from llmrun.runtime.model import stream_infill
+from llmrun.runtime.local_model import stream_infill
 from llmrun.types.layout import Layout
 from tests.support import tiny
 

@@ -172,11 +172,11 @@ def test_a_worker_whose_memory_is_taken_is_waited_for_and_its_holder_named(tiny_
 
 
 def test_a_failover_does_not_wait_for_another_models_load(tiny_path, served_path, monkeypatch):
-    def start_slowly(engine, load, on_progress):
+    def start_slowly(engine, load, *callbacks):
         if load.relay.purpose == "f":
             is_loading.set()
             may_load.wait(120)
-        start(engine, load, on_progress)
+        start(engine, load, *callbacks)
 
     is_loading = threading.Event()
     may_load = threading.Event()

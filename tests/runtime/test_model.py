@@ -9,7 +9,7 @@ import pytest
 
 import llmrun
 from llmrun.runtime.info import spec_of
-from llmrun.runtime.model import busy_slots, render_chat, seconds_until_unload, token_pieces
+from llmrun.runtime.local_model import busy_slots, render_chat, seconds_until_unload, token_pieces
 from tests.support import tiny
 from tests.support.processes import wait_until
 from tests.support.replies import GREEDY, assert_same, rescorer

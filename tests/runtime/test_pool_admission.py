@@ -112,7 +112,7 @@ class Machine:
 def machine(tmp_path, monkeypatch):
     machine = Machine(model_spec_of(tiny.write("llama", tmp_path / "m.gguf"), load_options(None, {"local": True}), {}))
     monkeypatch.setattr(loader, "plan_load", machine.plan)
-    monkeypatch.setattr(engine_thread, "EngineClient", lambda load, _: Engine(machine, load, load.relay.purpose))
+    monkeypatch.setattr(engine_thread, "EngineClient", lambda load, *_: Engine(machine, load, load.relay.purpose))
     yield machine
     for supervisor in machine.supervisors:
         supervisor.close()

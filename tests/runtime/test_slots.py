@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import llmrun
+from llmrun.cluster.client.registry import Availability
 from llmrun.config.load_options import load_options
 from llmrun.config.sequences import ONE_SEQUENCE, Sequences
 from llmrun.config.units import MIB
@@ -42,9 +43,10 @@ def test_slots_that_were_chosen_while_a_worker_was_away_are_not_kept():
     def plan_with(sequences):
         return Plan(4096, (), (), None, 512, _recipe=Recipe(OPTIONS, sequences=sequences))
 
-    history = after_load(LoadHistory(), plan_with(ONE_SEQUENCE), was_worker_away=True)
-    history = after_load(history, plan_with(Sequences(4, 5)), was_worker_away=False)
-    history = after_load(history, plan_with(ONE_SEQUENCE), was_worker_away=True)
+    away = Availability(None, absent={"attic": llmrun.WorkerError()})
+    history = after_load(LoadHistory(), plan_with(ONE_SEQUENCE), away)
+    history = after_load(history, plan_with(Sequences(4, 5)), Availability(None))
+    history = after_load(history, plan_with(ONE_SEQUENCE), away)
     assert history.sequences == (4, 5)
 
 

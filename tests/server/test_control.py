@@ -124,7 +124,7 @@ def test_ps_and_unload(two):
     assert two.get("/health").status_code == 200 and complete(two)["choices"]
 
 
-def test_ps_says_what_is_missing(server):
+def test_ps_says_what_is_missing_for_another_users_server(server, own_home):
     assert "--api-key" in run_cli("ps", "--port", server.address.partition(":")[2]).stderr
     assert "small" in run_cli("ps", "--port", server.address.partition(":")[2], "--api-key", "first").stdout
 

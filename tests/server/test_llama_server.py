@@ -60,7 +60,7 @@ def client(tmp_path_factory, embedder_path):
         presets.coder.model = "coder.gguf"
         presets.vectors.model = "vectors.gguf"
         presets.plain = { model = "plain.gguf", sampling = { max_tokens = 3, seed = 7, stop = ["!"] } }
-        presets.unused.model = "plain.gguf"
+        presets.unused = { model = "plain.gguf", load.threads_batch = 1 }
         """
     )
     with (

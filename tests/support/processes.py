@@ -41,10 +41,15 @@ def is_gone(pid):
 class Daemon:
     process: subprocess.Popen
     address: str
+    lines: list  # of its standard error so far
 
     @property
     def url(self):
         return f"http://{self.address}"
+
+    @property
+    def log(self):
+        return "".join(self.lines)
 
     def child(self):
         return wait_until(psutil.Process(self.process.pid).children)[0]
@@ -60,8 +65,15 @@ class Daemon:
 def _running(*args):
     lines = queue.SimpleQueue()
     with subprocess.Popen([*LLMRUN, *map(str, args)], stderr=subprocess.PIPE, text=True) as process:
-        daemon = Daemon(process, "")
-        reader = threading.Thread(target=lambda: [*map(lines.put, process.stderr), lines.put("")], daemon=True)
+        daemon = Daemon(process, "", [])
+
+        def read():
+            for line in process.stderr:
+                daemon.lines.append(line)
+                lines.put(line)
+            lines.put("")
+
+        reader = threading.Thread(target=read, daemon=True)
         reader.start()
         try:
             seen = ""

@@ -42,6 +42,11 @@ CALLS = {
 }
 
 
+def llama_cpp_source():
+    """Returns the folder that compiling leaves in the cache, or skips the test."""
+    return max(_SOURCES.glob("*/vendor/llama.cpp"), default=None) or pytest.skip("llama.cpp's source is not here")
+
+
 def source(call="json", start=""):
     return _QUOTED + _FRAME.replace("REPLY", _THOUGHT + _EACH.replace("CALL", CALLS[call])).replace("START", start)
 

@@ -51,6 +51,11 @@ class ImagePart:
             source = Path(source)
         return cls(os.fspath(source) if isinstance(source, Path) else name, "images=", source, is_newest=True)
 
+    @property
+    def is_text(self) -> bool:
+        """Says whether its source is a string, which JSON can carry as it is."""
+        return isinstance(self._source, str)
+
     @functools.cached_property
     def file(self) -> "ImageFile":
         """Raises ArgumentError if the part holds no file."""
@@ -80,8 +85,11 @@ def data_url_part(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Returns a part in OpenAI's form that holds the file, once that has been found to be a sound image."""
     file = ImagePart.of_argument("The image", Path(path)).file
     file.image()
-    url = f"data:{file.media_type()};base64,{base64.b64encode(file.data).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": data_url(file)}}
+
+
+def data_url(file: "ImageFile") -> str:
+    return f"data:{file.media_type()};base64,{base64.b64encode(file.data).decode()}"
 
 
 def _decoded_text(name: str, text: str) -> bytes:

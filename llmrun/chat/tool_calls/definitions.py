@@ -79,7 +79,7 @@ def tool_set_of(given: GivenTools | None, choice: object, parallel: object) -> T
 
 def _tool(where: str, given: object) -> Tool:
     if callable(given):
-        given = _describe_function(where, given)
+        given = describe_function(where, given)
     kind = given.get("type") if isinstance(given, Mapping) else None
     if kind and kind != "function":
         raise ArgumentError(f"{where} has type {checks.brief(kind)}, and llmrun has only function tools. Leave it out.")
@@ -112,7 +112,7 @@ def _is_open(parameters: Schema) -> bool:
     return "type" in parameters and "properties" not in parameters
 
 
-def _describe_function(where: str, function: Any) -> dict[str, Any]:
+def describe_function(where: str, function: Any) -> dict[str, Any]:
     """Returns a definition made of a Python function's name, docstring and annotations."""
     import pydantic  # it is slow to import, and most requests don't need it
 

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from llmrun.cli.commands.running_server import SERVER_PORT
 from llmrun.cli.load_flags import Rpc
 from llmrun.cli.output import show_log
 from llmrun.cli.parameters import AsJson, Presets
 from llmrun.config.flag_parsers import split_commas
+from llmrun.config.server_settings import DEFAULT_PORT
 from llmrun.system.terminal import printable
 
 _LEVEL_WIDTH = 8
@@ -17,7 +17,7 @@ _SUBJECT_WIDTH = 10
 
 def doctor(
     rpc: Rpc = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="That `serve` is to use.")] = SERVER_PORT,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="That `serve` is to use.")] = DEFAULT_PORT,
     presets: Presets = None,
     as_json: AsJson = False,
 ) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from llmrun.cli.load_flags import with_load_flags
+from llmrun.cli.output import say
 from llmrun.cli.parameters import AsJson, ModelName
 
 
@@ -19,7 +20,10 @@ def plan(
     import json
 
     from llmrun.runtime import plan
+    from llmrun.store.catalogue import catalogue
 
+    if model is None:
+        say(f"Planning the default model, {catalogue().default}. Name another after `plan`.")
     result = plan.plan(model, retime=retime, **keywords)
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))

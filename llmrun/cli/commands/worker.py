@@ -7,8 +7,9 @@ import typer
 from llmrun.cli.output import say, show_log
 from llmrun.cli.parameters import Verbose, value_flag
 from llmrun.cli.service_unit import PrintUnit, print_unit
-from llmrun.cli.shutdown import DEFAULT_DRAIN_S, drain_seconds, exit_cleanly_on_request
+from llmrun.cli.shutdown import drain_seconds, exit_cleanly_on_request
 from llmrun.config.flag_parsers import split_commas
+from llmrun.config.server_settings import DEFAULT_DRAIN_S
 from llmrun.errors import ArgumentError
 
 _DEFAULT_CACHE = "32G"
@@ -16,6 +17,7 @@ _DEFAULT_PLAIN_ADDRESS = "127.0.0.1:50052"
 
 
 def worker(
+    context: typer.Context,
     listen: Annotated[
         str | None,
         value_flag(
@@ -60,6 +62,9 @@ def worker(
     from llmrun.system.machine import default_threads
     from llmrun.system.sockets import split_endpoint
 
+    if context.invoked_subcommand:
+        _refuse_flags_before_subcommand(context)
+        return
     show_log(verbose)
     exit_cleanly_on_request()
     threads = default_threads() if threads is None else OPTIONS["threads"].check("--threads", threads)
@@ -84,6 +89,14 @@ def worker(
         plain_worker.run(address, split_commas(device), threads, insecure, say)
     else:
         _run_paired(listen, name, split_commas(device), threads, cap_bytes, cache_bytes, drain_s)
+
+
+def _refuse_flags_before_subcommand(context: typer.Context) -> None:
+    for flag in context.command.params:
+        source = context.get_parameter_source(flag.name or "")
+        if source and source.name == "COMMANDLINE":
+            command = f"llmrun worker {context.invoked_subcommand}"
+            raise ArgumentError(f"{flag.opts[-1]} in that place is for starting a worker. See `{command} --help`.")
 
 
 def _run_paired(

@@ -1,34 +1,53 @@
 """Reads the user's messages, with line editing, history and input of several lines."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import NestedCompleter
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from llmrun.system.paths import data_folder
+from llmrun.system.terminal import printable
 
 _QUOTES = '"""'
 
 
-class LineEditor:
-    """The REPL's prompt. It completes the slash commands in `commands`, and after each the words that it maps to."""
+class _SlashCompleter(Completer):
+    """Completes a command's name, and then its argument with that command's own completer. A message is left alone."""
 
-    def __init__(self, commands: dict[str, Iterable[str]]) -> None:
+    def __init__(self, commands: Mapping[str, Completer | None]) -> None:
+        self._commands = commands
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        name, space, argument = document.text_before_cursor.partition(" ")
+        if not space and name.startswith("/"):
+            yield from (Completion(each, -len(name)) for each in self._commands if each.startswith(name))
+        elif completer := self._commands.get(name):
+            for completion in completer.get_completions(Document(argument.lstrip().lstrip("\"'")), complete_event):
+                is_folder = completion.display_text.endswith("/")
+                text = completion.text + "/" * is_folder
+                yield Completion(text, completion.start_position, printable(completion.display_text))
+
+
+class LineEditor:
+    """The REPL's prompt. Tab completes the slash commands in `commands`, and after each what its completer offers."""
+
+    def __init__(self, commands: Mapping[str, Completer | None], keeps_history: bool) -> None:
         self._session: PromptSession[str] = PromptSession(
             ">>> ",
             multiline=True,
             prompt_continuation="... ",
-            history=_history(),
+            history=_history() if keeps_history else InMemoryHistory(),
             key_bindings=_bindings(),
-            completer=NestedCompleter.from_nested_dict({name: set(words) or None for name, words in commands.items()}),
+            completer=_SlashCompleter(commands),
             complete_while_typing=False,
         )
 
-    def read(self) -> str:
-        """Returns the next message. Raises EOFError at Ctrl-D, and KeyboardInterrupt at Ctrl-C."""
-        text = self._session.prompt().strip()
+    def read(self, start: str = "") -> str:
+        """Returns the next message, edited from `start`. Ctrl-D raises EOFError, and Ctrl-C KeyboardInterrupt."""
+        text = self._session.prompt(default=start).strip()
         unopened = text.removeprefix(_QUOTES)
         if text.startswith(_QUOTES) and unopened.endswith(_QUOTES):
             return unopened.removesuffix(_QUOTES).strip("\n")

@@ -43,7 +43,7 @@ def _probe_one(peer: Peer, context: ssl.SSLContext, briefly: bool) -> Worker | W
             _remember_endpoint(peer, endpoint)
             return _describe(peer, connection, endpoint, briefly)
     except WorkerError as error:
-        return WorkerError(f"Worker {peer.name} {error}.")
+        return type(error)(f"Worker {peer.name} {error}.")
     except OSError as error:
         if isinstance(error, ssl.SSLError) and "ALERT" in str(error.reason):  # It refused our certificate.
             return WorkerError(
@@ -81,6 +81,7 @@ def _describe(peer: Peer, connection: ssl.SSLSocket, endpoint: str, briefly: boo
         holders=_holders(answer),
         sends_top_logits=messages.TOP_LOGITS in messages.features_in(answer),
         installation=_installation(answer),
+        limit_bytes=_MAX_BYTES if answer.get("limit_bytes") is None else _clamped_bytes(answer["limit_bytes"]),
     )
     memory = tuple((_clamped_bytes(each["free_bytes"]), _clamped_bytes(each["total_bytes"])) for each in devices)
     cpus = tuple(index for index, each in enumerate(devices) if each["is_cpu"])

@@ -12,12 +12,20 @@ from llmrun.cluster.client.probe import probe_paired
 from llmrun.cluster.pairing.peers import Peer, paired_workers
 from llmrun.config.load_options import LoadOptions
 from llmrun.config.model_params import is_by_hand
-from llmrun.errors import AbsentWorkerError, Error, FullWorkerError, LostWorkerError, RequiredWorkerError, WorkerError
+from llmrun.errors import (
+    AbsentWorkerError,
+    Error,
+    FullWorkerError,
+    HandOverError,
+    LostWorkerError,
+    RequiredWorkerError,
+    WorkerError,
+)
 from llmrun.planning.profile.profile_cache import recall_worker, remember_worker
 from llmrun.planning.search import absent_workers
 from llmrun.rpc.probe import probe_each
 from llmrun.types.plans import Plan, Unused
-from llmrun.types.workers import Worker
+from llmrun.types.workers import Worker, WorkerBusy
 
 Answers = dict[str, Worker | WorkerError]
 """What each worker said of itself, or why it said nothing, by name."""
@@ -68,6 +76,7 @@ class WorkerRegistry:
         self._reusable: Answers = {}  # by the next `probe`, if it comes soon
         self._reusable_at = -math.inf
         self._surveyed_at = -math.inf
+        self._busy_s: dict[str, float] = {}
         self._lost_at: dict[str, list[float]] = collections.defaultdict(list)
 
     def probe(self, options: LoadOptions, taken: Collection[str] = (), given: Answers | None = None) -> Availability:
@@ -111,13 +120,21 @@ class WorkerRegistry:
         return Availability(absent_workers.without_caps(options, unheard), present, _absent(answers), fell_back)
 
     def missing(self, options: LoadOptions) -> list[str]:
-        """Returns the workers that were away at the last load, or have been paired since."""
-        present = {worker.name for worker in self.last.present}
+        """Returns the workers that were away at the last load, or have been paired or given a higher limit since."""
+        present = {worker.name for worker in self.last.present if not self._has_higher_limit(worker)}
         return [name for name in (*self._plain_names, *_wanted(self._peers(), options)) if name not in present]
 
-    def spares(self, used: Collection[str]) -> list[str]:
-        """Returns the paired workers that the last load did not need. A plain one may hold another model by now."""
-        return [worker.name for worker in self.last.present if worker.paired and worker.name not in used]
+    def paired_present(self) -> list[str]:
+        """Returns the paired workers that answered at the last load. Unlike plain ones, they answer while in use."""
+        return [worker.name for worker in self.last.present if worker.paired]
+
+    def accept_limits(self, names: Collection[str]) -> None:
+        """Notes that the model has no use for these workers' higher limits, so that only a further rise counts."""
+        latest = {name: answer for name in names if isinstance(answer := self._latest.get(name), Worker)}
+        self.last = replace(self.last, present=tuple(latest.get(each.name, each) for each in self.last.present))
+
+    def note_busy(self, report: WorkerBusy) -> None:
+        self._busy_s[report.worker] = self._busy_s.get(report.worker, 0) + report.seconds
 
     def answering(self, names: Collection[str], briefly: bool = True) -> dict[str, Worker]:
         """Asks these workers, and returns those that answer. `briefly` accepts old figures for a GPU's memory."""
@@ -147,11 +164,10 @@ class WorkerRegistry:
         answers = self._ask(list(used), self._peers(), {})
         self._keep_for_reuse(answers)
         lost = _absent(answers)
-        counted = set(lost)
-        if isinstance(error, LostWorkerError):  # which may be back already
-            counted.add(error.worker)
-        for name in counted:
-            self._lost_at[name].append(time.monotonic())
+        causes: dict[str, Error] = {error.worker: error} if isinstance(error, LostWorkerError) else {}  # it may be back
+        for name, cause in (causes | lost).items():
+            if not isinstance(cause, HandOverError):
+                self._lost_at[name].append(time.monotonic())
         present = tuple(worker for worker in self.last.present if worker.name not in lost)
         self.last = replace(self.last, present=present, absent={**self.last.absent, **lost})
         return lost
@@ -182,7 +198,19 @@ class WorkerRegistry:
         else:
             state = "spare"
         round_trip_s = answer.round_trip_s if isinstance(answer, Worker) else None
-        return {"name": name, "state": state, "error": error, "round_trip_s": round_trip_s}
+        return {
+            "name": name,
+            "state": state,
+            "error": error,
+            "paused": state == "away" and isinstance(answer, HandOverError),
+            "round_trip_s": round_trip_s,
+            "busy_s": self._busy_s.get(name, 0),
+        }
+
+    def _has_higher_limit(self, worker: Worker) -> bool:
+        latest = self._latest.get(worker.name)
+        now = latest.paired if isinstance(latest, Worker) else None
+        return bool(now and worker.paired and now.limit_bytes > worker.paired.limit_bytes)
 
     def _note_plain_workers(self, answers: Answers) -> None:
         """Remembers the plain workers that answered, and raises for those that never have."""

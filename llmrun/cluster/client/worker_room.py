@@ -15,6 +15,8 @@ def full_worker_error(worker: Worker, before: Worker | None) -> FullWorkerError 
     if worker.paired.holders:
         holders = " and ".join(f"{name} holds {size(held_bytes)}" for name, held_bytes in worker.paired.holders)
         advice = f"{holders} of its memory. Unload a model there."
+    elif before and before.paired and worker.paired.limit_bytes < before.paired.limit_bytes:
+        advice = "its owner has lowered its limit. `llmrun worker limit` there raises it."
     elif before and room_bytes < (1 - _NOISE_SHARE) * _room_bytes(before):
         advice = f"it had {size(_room_bytes(before))} before. Close other programs there, or raise its --memory."
     else:

@@ -122,6 +122,7 @@ class Link:
         self._awaited: collections.deque[Answer] = collections.deque()
         self._step_deadline = StepDeadline()
         self._resumed_at = 0.0  # when the sending thread last stopped waiting for something to send
+        self.busy_s = 0.0  # over all answers so far
         self.unanswered_work = Work()  # that has been queued since the last request that is answered
 
     def put(self, parts: Sequence[Part], held_bytes: int = 0) -> None:
@@ -170,6 +171,7 @@ class Link:
             answer.round_trip_s = round_trip_s
             answer.busy_s = now - max(answered_at, answer.started_at + round_trip_s)
             answered_at = now
+            self.busy_s += max(0, answer.busy_s)
             self._step_deadline.observe(answer.work, answer.busy_s)
             self._awaited.popleft()
             answer.set_result(body)

@@ -24,11 +24,11 @@ from llmrun.cluster.relay.model_files import ModelFiles
 from llmrun.cluster.relay.relayed_step import RelayedStep
 from llmrun.cluster.relay.step_deadline import Work
 from llmrun.cluster.relay.tickets import Call, Tickets
-from llmrun.errors import Error, LostWorkerError, StalledError, WorkerError
+from llmrun.errors import Error, HandOverError, LostWorkerError, StalledError, WorkerError
 from llmrun.rpc import frames
 from llmrun.rpc.protocol import BARE_HELLO, CAPABILITY_BYTES
 from llmrun.types.batch import OutputShape, StepHandle, StepOutput
-from llmrun.types.workers import RelayConfig, WeightsSent, Worker
+from llmrun.types.workers import RelayConfig, WeightsSent, Worker, WorkerBusy
 
 _TICK_S = 0.5
 _PAIRED_PATIENCE = 8  # times the usual deadlines: heartbeats watch a paired worker, and other clients may slow it
@@ -39,7 +39,8 @@ class Relay:
     """Carries all RPC of one process, for as long as that lasts, and is the `StepRelay` of its context.
 
     `workers` are those given, each with its loopback address. A worker is connected to at its first use. The relay's
-    threads call `on_failure`, after which llama.cpp may wait for ever, and `on_weights` as the `files` are sent.
+    threads call `on_failure`, after which llama.cpp may wait for ever, and `on_report` as the `files` are sent and
+    as the workers compute.
     """
 
     def __init__(
@@ -48,10 +49,10 @@ class Relay:
         config: RelayConfig,
         on_failure: Callable[[Error], object],
         files: ModelFiles | None = None,
-        on_weights: Callable[[WeightsSent], object] = lambda _: None,
+        on_report: Callable[[WeightsSent | WorkerBusy], object] = lambda _: None,
     ) -> None:
         self._tickets = Tickets()
-        relays = [_WorkerRelay(worker, config, self._tickets, files, on_failure, on_weights) for worker in workers]
+        relays = [_WorkerRelay(worker, config, self._tickets, files, on_failure, on_report) for worker in workers]
         self.workers = tuple(relay.worker for relay in relays)
 
     @property
@@ -76,7 +77,7 @@ class _WorkerRelay:
         tickets: Tickets,
         files: ModelFiles | None,
         on_failure: Callable[[Error], object],
-        on_weights: Callable[[WeightsSent], object],
+        on_report: Callable[[WeightsSent | WorkerBusy], object],
     ) -> None:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.worker = replace(worker, relay_address=f"127.0.0.1:{self._listener.getsockname()[1]}")
@@ -84,7 +85,7 @@ class _WorkerRelay:
         self._tickets = tickets
         self._files = files
         self._on_failure = on_failure
-        self._on_weights = on_weights
+        self._on_report = on_report
         self._sent_bytes = collections.Counter[int]()  # of weights, by the device's index
         self._reported_at = 0.0
         self._start_thread(self._serve)
@@ -96,6 +97,9 @@ class _WorkerRelay:
         """Runs the function until it raises, and then says why the worker is lost."""
         try:
             function()
+        except HandOverError as error:
+            name = self.worker.name
+            self._on_failure(HandOverError(f"Worker {name} hands its part back: {error}.", name))
         except WorkerError as error:
             self._on_failure(self._lost(str(error).rstrip(".")))
         except Error as error:
@@ -125,6 +129,7 @@ class _WorkerRelay:
         self._start_thread(link.send_for_ever)
         self._start_thread(link.receive_for_ever)
         self._start_thread(lambda: self._watch(link, heartbeats))
+        self._start_thread(lambda: self._report_busy(link))
         if heartbeats:
             self._start_thread(heartbeats.answer_for_ever)
             return GgmlPort(self.worker.name, link, BARE_HELLO, self._tickets, self._files)
@@ -160,12 +165,21 @@ class _WorkerRelay:
                         f"it has been silent for {SILENCE_S:g} seconds, so it is asleep, frozen or cut off"
                     )
 
+    def _report_busy(self, link: Link) -> NoReturn:
+        reported_s = 0.0
+        while True:
+            time.sleep(_TICK_S)
+            busy_s = link.busy_s
+            if busy_s > reported_s:
+                self._on_report(WorkerBusy(self.worker.name, busy_s - reported_s))
+                reported_s = busy_s
+
     def _count_weights(self, device: int, size_bytes: int) -> None:
         self._sent_bytes[device] += size_bytes
         now = time.monotonic()
         if now - self._reported_at > _PROGRESS_INTERVAL_S:
             self._reported_at = now
-            self._on_weights(WeightsSent(self.worker.name, device, self._sent_bytes[device]))
+            self._on_report(WeightsSent(self.worker.name, device, self._sent_bytes[device]))
 
 
 def _accept_own(listener: socket.socket) -> socket.socket:

@@ -9,7 +9,7 @@ import json
 import socket
 from typing import Any
 
-from llmrun.errors import WorkerError
+from llmrun.errors import HandOverError, WorkerError
 from llmrun.rpc.protocol import PROTOCOL
 from llmrun.toolchain.source import VERSION
 
@@ -49,8 +49,14 @@ def receive(connection: socket.socket) -> Message:
     if not isinstance(message, dict):
         raise ConnectionError("it speaks another protocol")
     if "error" in message:
-        raise WorkerError(text(message["error"], _MAX_ERROR_CHARACTERS))
+        kind = HandOverError if message.get("hand_over") else WorkerError
+        raise kind(text(message["error"], _MAX_ERROR_CHARACTERS))
     return message
+
+
+def send_refusal(connection: socket.socket, error: Exception) -> None:
+    """Sends the message that `receive` raises as that error."""
+    send(connection, error=str(error), hand_over=isinstance(error, HandOverError))
 
 
 def _receive_exactly(connection: socket.socket, size_bytes: int) -> bytes:

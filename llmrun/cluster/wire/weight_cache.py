@@ -85,6 +85,12 @@ class WeightCache:
                 unfinished.unlink(missing_ok=True)
             self._mark_used(name, len(data), self.now())
 
+    def clear(self) -> None:
+        """Deletes every piece. Loaded models don't need them."""
+        with self._lock:
+            for name in list(self._entries):
+                self._evict(name)
+
     def _scan(self) -> None:
         """Lists the pieces that earlier runs have left."""
         stats = {path: path.stat() for path in self._folder.iterdir()}

@@ -78,7 +78,7 @@ class Listener:
                 tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 tcp.settimeout(_DEADLINE_S)  # On Windows, an interruption may not wake a read.
                 # They are read for each connection, since `llmrun unpair` changes them from another process.
-                clients = {each.fingerprint: each for each in self._state.clients.all()}
+                clients = {each.fingerprint: each for each in (*self._state.clients.all(), self._state.owner)}
                 context = self._state.identity.as_server(each.certificate for each in clients.values())
                 connection = stack.enter_context(context.wrap_socket(tcp, server_side=True))
                 client = clients.get(peer_fingerprint(connection))
@@ -91,4 +91,4 @@ class Listener:
             try:
                 self._serve(connection, client, request)
             except Error as error:
-                messages.send(connection, error=str(error))
+                messages.send_refusal(connection, error)

@@ -59,7 +59,7 @@ class MemoryBudget:
         provision.ensure(rpc=True)
         self.devices, self.commit_of_build = _list_devices(RpcConfig(tuple(names), threads, with_ram=True))
         self.rpc_config = RpcConfig(tuple(each.name for each in self.devices), threads)
-        self._cap_bytes = cap_bytes
+        self.cap_bytes = cap_bytes  # the owner may change it
         self._lock = threading.Lock()
         self._sessions: set[SessionMemory] = set()
 
@@ -122,7 +122,7 @@ class MemoryBudget:
             memory.buffers.clear()
 
     def _left_bytes(self) -> float:
-        return max(0, self._cap_bytes - sum(each.held_bytes() for each in self._sessions))
+        return max(0, self.cap_bytes - sum(each.held_bytes() for each in self._sessions))
 
     def _with_real_free_bytes(self) -> list[Device]:
         ram = measure_ram()

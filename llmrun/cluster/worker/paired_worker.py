@@ -7,6 +7,8 @@ The `op` of a connection's first message says what it is for:
     hold      opens a session, which lasts while heartbeats pass on this connection.
     rpc       carries that session's RPC.
     unpair    withdraws the pairing.
+
+A connection with the worker's own certificate is its owner's, and `owner_controls.py` answers that.
 """
 
 import collections
@@ -27,9 +29,10 @@ from llmrun.cluster.wire.weight_cache import WeightCache
 from llmrun.cluster.worker.keep_awake import KeepAwake
 from llmrun.cluster.worker.listener import Listener
 from llmrun.cluster.worker.memory_budget import MemoryBudget
+from llmrun.cluster.worker.owner_controls import OwnerControls
 from llmrun.cluster.worker.session import FEATURES, Session
 from llmrun.cluster.worker.state import WorkerState
-from llmrun.config.units import MIB, size
+from llmrun.config.units import MIB, by_device
 from llmrun.errors import Error, WorkerError
 from llmrun.system import sockets
 from llmrun.system.machine import machine_id
@@ -83,6 +86,7 @@ class PairedWorker:
         self._say = say
         self._cache = WeightCache(state.cache_folder, cache_bytes)
         self._sessions: dict[_SessionKey, Session] = {}
+        self._controls = OwnerControls(budget, self._cache, lambda: list(self._sessions.values()), say)
         self._is_draining = False
         self._installation = this_installation(budget.commit_of_build)
 
@@ -96,6 +100,7 @@ class PairedWorker:
             while True:
                 time.sleep(messages.HEARTBEAT_S)
                 listener.drop_overdue()
+                self._controls.end_pause_if_due()
                 sessions = list(self._sessions.values())
                 for session in sessions:
                     if not self._state.clients.has(session.client.fingerprint):
@@ -139,11 +144,7 @@ class PairedWorker:
         """Returns what a session holds, in words, or nothing if that is too little to mention."""
         if session.memory.held_bytes() <= MIB:
             return ""
-        parts = []
-        for index, device in enumerate(self._budget.devices):
-            if held_bytes := session.memory.held_bytes(index):
-                parts.append(f"{size(held_bytes)} of {device.name}")
-        return f"{session.purpose} for {session.client.name} ({', '.join(parts)})"
+        return f"{session.purpose} for {session.client.name} ({by_device(self._controls.held_by_device(session))})"
 
     def _serve(self, connection: ssl.SSLSocket, client: Peer | None, request: messages.Message) -> None:
         """Answers one connection. The text of a refusal is made to fit the client's sentence about this worker."""
@@ -152,6 +153,9 @@ class PairedWorker:
             if op != "pair":
                 raise WorkerError("serves paired clients only")
             self._pair(connection, request)
+            return
+        if client == self._state.owner:
+            messages.send(connection, **self._controls.answer(request))
             return
         if self._is_draining and op in ("describe", "hold"):
             raise WorkerError("is being stopped")
@@ -190,6 +194,7 @@ class PairedWorker:
 
     def _describe(self, connection: ssl.SSLSocket, client: Peer, request: messages.Message) -> None:
         """Answers a probe with the devices, their memory and its holders."""
+        self._controls.check_not_paused()
         messages.send(connection)  # The client times the round trip by this empty answer.
         # Sessions that the client has given up end first, so that their memory is reported as free.
         ended_ids = request.get("ended")
@@ -216,6 +221,7 @@ class PairedWorker:
             machine=machine_id(),
             devices=devices,
             holders=self._holders(),
+            limit_bytes=self._controls.limit_bytes,
             features=FEATURES,
             installation=self._installation._asdict(),
         )
@@ -233,6 +239,7 @@ class PairedWorker:
         if len(self._sessions) >= _MAX_SESSIONS or self._sessions.setdefault(key, session) is not session:
             raise WorkerError(f"it serves {_MAX_SESSIONS} loads at most, and each once")
         try:
+            self._controls.check_not_paused()  # only now, so that a pause either finds the session or refuses it
             messages.send(connection)
             session.hold(connection)
         finally:

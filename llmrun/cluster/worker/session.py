@@ -20,7 +20,7 @@ from llmrun.cluster.wire import messages, top_logits, weight_dedup
 from llmrun.cluster.wire.weight_cache import WeightCache
 from llmrun.cluster.worker.local_models import LocalModels
 from llmrun.cluster.worker.memory_budget import MemoryBudget, SessionMemory
-from llmrun.errors import WorkerError
+from llmrun.errors import HandOverError, WorkerError
 from llmrun.rpc import frames
 from llmrun.rpc.protocol import Command
 from llmrun.system.child_process import Child
@@ -32,6 +32,7 @@ FEATURES = (messages.TOP_LOGITS, messages.FILES_AND_ZLIB)
 _ALLOWED = frozenset(Command) - {Command.HELLO, Command.SET_TENSOR_HASH}
 _LOGITS_COMMANDS = frozenset(top_logits.Command)
 _START_DEADLINE_S = 120.0
+_HAND_OVER_S = 2.0
 _MAX_UNSENT_BYTES = 2**18
 _NULL_BUFFER = frames.BUFFER.pack(0, 0)  # ggml's own answer to an allocation that fails
 
@@ -52,6 +53,8 @@ class Session:
         self._budget = budget
         self._cache = cache
         self._ended = threading.Event()
+        self._should_end = threading.Event()  # is set by `end` and by `hand_over`
+        self._hand_over: HandOverError | None = None
         self._end_lock = threading.RLock()  # keeps a process from starting while the session ends
         self._has_relay = threading.Lock()  # is taken by the first RPC connection, and never released
         self._connections: list[socket.socket] = []
@@ -62,7 +65,7 @@ class Session:
         heartbeats.settimeout(messages.HEARTBEAT_S)
         heard_at = time.monotonic()
         try:
-            while not self._ended.wait(messages.HEARTBEAT_S):
+            while not self._should_end.wait(messages.HEARTBEAT_S):
                 self._check_process()
                 messages.send(heartbeats)
                 with contextlib.suppress(TimeoutError):
@@ -71,10 +74,23 @@ class Session:
                 # Requests count too, since heartbeats are delayed on a link that a load fills.
                 if time.monotonic() - max(heard_at, self.active_at) > CLIENT_SILENCE_S:
                     self.end(f"{self.client.name} has been silent for {CLIENT_SILENCE_S:g} seconds")
-            if self.cause:
+            if self._hand_over:
+                messages.send_refusal(heartbeats, self._hand_over)
+                self._ended.wait(_HAND_OVER_S)  # The client ends its RPC, and so never sees that break.
+            elif self.cause:
                 messages.send(heartbeats, error=self.cause)
         finally:
             self.end()
+
+    def hand_over(self, cause: str) -> None:
+        """Tells the client to go on without this session, which then ends. It returns at once."""
+        self._hand_over = HandOverError(cause)
+        self._should_end.set()
+
+    def wait_until_handed_over(self) -> None:
+        """Returns when the session's memory is free, however its client behaves."""
+        self._ended.wait(messages.HEARTBEAT_S + _HAND_OVER_S)
+        self.end()
 
     def relay(self, remote: ssl.SSLSocket) -> None:
         """Starts the ggml process, and passes RPC between it and the client until the session ends."""
@@ -102,8 +118,9 @@ class Session:
         """Ends the session, whose memory is free when this returns. Only the first call's cause is kept."""
         with self._end_lock:
             if not self._ended.is_set():
-                self.cause = cause
+                self.cause = str(self._hand_over or cause)
                 self._ended.set()
+                self._should_end.set()
                 for connection in self._connections:
                     messages.interrupt(connection)
             if self._child:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from llmrun.cluster.pairing.code import PIN_DIGITS, SECRET_BYTES, Code
 from llmrun.cluster.pairing.discovery import own_addresses
 from llmrun.cluster.pairing.identity import fingerprint_of, identity_in
-from llmrun.cluster.pairing.peers import FORMAT_VERSION, Peers, checked_name, machine_name, numbered
+from llmrun.cluster.pairing.peers import FORMAT_VERSION, Peer, Peers, checked_name, machine_name, numbered
 from llmrun.errors import Error
 from llmrun.system.paths import cache_folder, data_folder
 from llmrun.system.stored_json import read_json, write_json
@@ -34,6 +34,7 @@ class WorkerState:
         self.cache_folder = cache_folder() / "weights" / name.lower()
         self.identity = identity_in(folder)
         self.clients = Peers(folder / "clients")
+        self.owner = Peer("its owner", self.identity.certificate)  # Only that user can read the worker's own key.
         self.pin = fingerprint_of(self.identity.certificate)[:PIN_DIGITS]
         self._running_lock = FileLock(folder / "running.lock", timeout=0, mode=0o600)
         self._redeem_lock = threading.Lock()

@@ -1,7 +1,8 @@
 """The sampler turns a row of logits into a token, through a chain of stages in llama-server's order.
 
-First the processors change the logits. Then the filters narrow the candidates, and one of those is drawn at the
-request's temperature. If a grammar forbids that token, the filters and the draw run again on what the grammar allows.
+First the processors change the logits, a user's own before the others. Then the filters narrow the candidates, and one
+of those is drawn at the request's temperature. If a grammar forbids that token, the filters and the draw run again on
+what the grammar allows.
 """
 
 import functools
@@ -19,6 +20,7 @@ from llmrun.engine.sample.filters import MinP, TopK, TopNSigma, TopP, TypicalP, 
 from llmrun.engine.sample.grammar_matcher import GrammarMatcher
 from llmrun.engine.sample.penalties import FrequencyPenalty, LogitBias, RepeatPenalty, RepetitionPenalty
 from llmrun.engine.sample.stage import Filter, LogitsProcessor
+from llmrun.engine.sample.user_processors import UserProcessors
 from llmrun.engine.tokenizer import Tokenizer
 from llmrun.errors import EngineError
 from llmrun.types.logits import TOP_LOGITS, Logits, RowCut
@@ -45,7 +47,9 @@ class Sampler:
         vocabulary: Tokenizer,
         grammar: GrammarMatcher | None = None,
         last_filter: Filter | None = None,
+        users: UserProcessors | None = None,
     ) -> None:
+        self._users = users
         self._temperature = params.temperature
         self._seed = seed
         self._choice = choice
@@ -66,6 +70,10 @@ class Sampler:
 
         With a `cut`, it fetches the whole row unless the missing logits are sure to make no difference.
         """
+        if self._users:
+            if cut:
+                return self.sample(cut.whole_row(), position, budget)
+            self._users.apply(logits)
         for processor in self.processors:
             processor.apply(logits)
         is_steered = budget is not None and budget.is_spent
@@ -106,12 +114,14 @@ class Sampler:
         """Moves the stages on past a token of the reply."""
         for processor in self.processors:
             processor.accept(token)
+        if self._users:
+            self._users.accept(token)
         if self.grammar:
             self.grammar.accept(token)
 
     def _count_decisive_logits(self, params: SamplingParams) -> float:
         """Returns how many of the highest logits decide a draw, which is all of them if a processor may raise one."""
-        if any(processor.may_raise for processor in self.processors):
+        if self._users or any(processor.may_raise for processor in self.processors):
             return math.inf
         if self._takes_best:
             return 1

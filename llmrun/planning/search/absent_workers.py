@@ -66,9 +66,14 @@ def without(options: LoadOptions, absent: Collection[str]) -> LoadOptions | None
         if not devices:
             return None
     if is_spoilt(params, absent):
-        params = replace(params, **{name: getattr(ModelParams(), name) for name in _MANUAL_PLACEMENT_FIELDS})
+        params = left_to_planner(params)
     params = replace(params, devices=devices, rpc=tuple(name for name in params.rpc if name not in absent))
     return without_caps(replace(options, params=params), absent)
+
+
+def left_to_planner(params: ModelParams) -> ModelParams:
+    """Returns the params without any placement by hand. The list of devices stays."""
+    return replace(params, **{name: getattr(ModelParams(), name) for name in _MANUAL_PLACEMENT_FIELDS})
 
 
 def without_caps(options: LoadOptions, workers: Collection[str]) -> LoadOptions:

@@ -71,8 +71,7 @@ class ProbeMissingWorkers:
 
     job_id: int
     spec: ModelSpec
-    plan: Plan
-    with_spares: bool  # those that were there but not needed, which is only for showing their status
+    with_present: bool  # the paired ones that were there, whose status is shown, and whose limit may have been raised
 
 
 @dataclass(frozen=True)

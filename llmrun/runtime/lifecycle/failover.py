@@ -2,7 +2,7 @@
 
 import math
 
-from llmrun.errors import AbsentWorkerError, EngineError
+from llmrun.errors import AbsentWorkerError, EngineError, FullWorkerError, HandOverError
 from llmrun.runtime.lifecycle import crash_isolation, loads, requests
 from llmrun.runtime.lifecycle.effects import Log, ProbeAbsentWorkers
 from llmrun.runtime.lifecycle.messages import AbsentWorkersProbed, CrashDiagnosed, EngineCrashed, LoadFailed
@@ -23,7 +23,8 @@ def on_crash(state: State, message: EngineCrashed) -> None:
     """Queues the open requests for the next engine, which starts once the cause is known."""
     if state.now - state.ready_at > _QUICK_CRASH_S:
         state.quick_crashes = 0
-    state.quick_crashes += 1
+    if not isinstance(message.error, HandOverError):
+        state.quick_crashes += 1
     if not state.request_count and state.quick_crashes >= _MOST_QUICK_CRASHES:
         loads.give_up(state, message.error)
         return
@@ -36,8 +37,11 @@ def on_crash(state: State, message: EngineCrashed) -> None:
 def on_diagnosed(state: State, message: CrashDiagnosed) -> None:
     """Reports the cause of a crash, and gives up a request that keeps causing them."""
     state.error = message.cause
+    state.failover_cause = message.cause
     state.history = message.history
     state.emit(Log(f"{message.cause}\nLoading {state.name} again. Open requests will go on.", is_warning=True))
+    if isinstance(message.cause, HandOverError):
+        return
     guilty = crash_isolation.count_crash(state, message.lost_worker)
     if guilty is not None:
         times = crash_isolation.crashes_allowed(message.lost_worker)
@@ -57,18 +61,25 @@ def on_load_failed(state: State, message: LoadFailed) -> None:
     state.worker_waits += 1
     if state.worker_waits <= _MOST_FULL_WAITS:
         state.wait_deadline = state.now + wait_s
-        names = " or ".join(error.absent)
+        names = awaited(error)
         text = f"{state.name} doesn't fit without {names}, and waits for up to {wait_s:g} seconds."
         state.emit(Log(text, is_warning=True))
+
+
+def awaited(error: AbsentWorkerError) -> str:
+    """Returns what a model waits for, such as "attic or more room on desk"."""
+    causes = error.absent.items()
+    return " or ".join(f"more room on {name}" if isinstance(cause, FullWorkerError) else name for name, cause in causes)
 
 
 def expire_wait(state: State) -> None:
     """Stops a model whose worker has not come back in time."""
     error = state.error
     if state.phase is Phase.WAITING and state.now >= state.wait_deadline and isinstance(error, AbsentWorkerError):
-        names = " or ".join(error.absent)
+        names = awaited(error)
         waited = f"{state.name} waited {_worker_wait_s(state):g} seconds for {names} (--worker-wait)."
-        advice = "" if error.is_for_room else " Start it again."
+        is_running = all(isinstance(each, FullWorkerError | HandOverError) for each in error.absent.values())
+        advice = "" if is_running else " Start it again."
         loads.give_up(state, AbsentWorkerError(f"{waited}{advice} {error}", error.absent))
 
 

@@ -14,18 +14,18 @@ STEADY_S = 6.0
 
 _LONGEST_STEADY_S = 600.0
 _MOST_DOUBLINGS = 16
-_SPARES_PROBE_S = 15.0
+_PRESENT_PROBE_S = 15.0
 
 
 def probe(state: State) -> None:
     """Asks for the workers that the model does without, if that is due."""
     if state.now < next_deadline(state) or state.ready is None:
         return
-    with_spares = state.now - state.spares_probed_at > _SPARES_PROBE_S
-    if with_spares:
-        state.spares_probed_at = state.now
+    with_present = state.now - state.present_probed_at > _PRESENT_PROBE_S
+    if with_present:
+        state.present_probed_at = state.now
     state.job_id = state.new_id()
-    state.emit(ProbeMissingWorkers(state.job_id, state.spec, state.ready.plan, with_spares))
+    state.emit(ProbeMissingWorkers(state.job_id, state.spec, with_present))
 
 
 def on_probed(state: State, message: MissingWorkersProbed) -> None:

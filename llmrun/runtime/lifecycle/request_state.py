@@ -45,6 +45,7 @@ class RequestState(NamedTuple):
     choices: tuple[DrawnTokens | None, ...]  # None is one that has finished; only a Generate has any
     prompt_tokens: int | None = None  # once an engine has accepted it
     first_token_at: float | None = None
+    cached_tokens: int = 0  # as the engine of its first token found them
     is_replayed: bool = False  # an engine has taken it over in mid-reply
     crashes: float = 0  # of engines that had it, since its last token
 
@@ -60,7 +61,8 @@ class RequestState(NamedTuple):
         if isinstance(command, Embed):
             return not all(isinstance(text, str) for text in command.texts)
         if isinstance(command, Generate):
-            return self.has_begun or isinstance(command.prompt, tuple) or bool(command.sampling.logit_bias)
+            names_tokens = bool(command.sampling.logit_bias or command.processors)
+            return self.has_begun or isinstance(command.prompt, tuple) or names_tokens
         return isinstance(command, Detokenize)
 
     @property
@@ -91,8 +93,11 @@ class RequestState(NamedTuple):
             choices[step.choice] = None
         else:
             choices[step.choice] = drawn.plus((step.token, step.logprob))
-        first_token_at = now if self.first_token_at is None else self.first_token_at
-        return self._replace(choices=tuple(choices), first_token_at=first_token_at, crashes=0)
+        if self.first_token_at is None:
+            return self._replace(
+                choices=tuple(choices), first_token_at=now, cached_tokens=step.cached_tokens, crashes=0
+            )
+        return self._replace(choices=tuple(choices), crashes=0)
 
     def with_whole_timings(self, step: Step, now: float) -> Step:
         """Returns a step with the times of the whole reply. An engine that took over has timed only its own part."""
@@ -100,7 +105,8 @@ class RequestState(NamedTuple):
             return step
         prefill_s = self.first_token_at - self.submitted_at
         decode_s = now - self.first_token_at
-        return step._replace(finish=step.finish._replace(prefill_s=prefill_s, decode_s=decode_s))
+        finish = step.finish._replace(cached_tokens=self.cached_tokens, prefill_s=prefill_s, decode_s=decode_s)
+        return step._replace(finish=finish)
 
 
 class Totals(NamedTuple):

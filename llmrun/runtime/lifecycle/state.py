@@ -110,6 +110,7 @@ class State:
     unloads_when_idle: bool = False
 
     recoveries: int = 0
+    failover_cause: Error | None = None  # of the last recovery
     crashed_ids: tuple[int, ...] = ()  # of the requests that were running at the last crash
     quick_crashes: int = 0  # of engines in a row that died soon, and without finishing a reply
     worker_waits: int = 0  # in this load
@@ -118,7 +119,7 @@ class State:
 
     job_id: int | None = None  # of the probe or replan whose result is awaited
     probed_at: float = 0
-    spares_probed_at: float = 0
+    present_probed_at: float = 0
     up_since: Mapping[str, float] = field(default_factory=dict)  # the workers that the loaded model does without
     considered: frozenset[str] = frozenset()  # those of them that a new plan had no use for
 

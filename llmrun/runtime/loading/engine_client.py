@@ -12,7 +12,7 @@ from llmrun.errors import EngineError, Error, KilledError, OutOfMemoryError
 from llmrun.runtime.loading.load_progress import LoadProgress
 from llmrun.runtime.loading.pixel_sender import PixelSender
 from llmrun.system.child_process import Child
-from llmrun.types.workers import WeightsSent
+from llmrun.types.workers import WeightsSent, WorkerBusy
 
 _MOST_QUIT_S = 25  # for an engine to finish its step and write its prefixes to the disk
 
@@ -25,12 +25,14 @@ class EngineClient:
     `on_progress` gets the name of a worker's device and the share of its weights that has been sent.
     """
 
-    def __init__(self, load: Load, on_progress: Callable[[str, float], None]) -> None:
+    def __init__(
+        self, load: Load, on_progress: Callable[[str, float], None], on_busy: Callable[[WorkerBusy], None]
+    ) -> None:
         self._session = load.relay
         self._progress = LoadProgress(load.plan, on_progress)
         self._child = Child("llmrun.engine")
         self._child.send(load)
-        self._messages = _without_notices(self._child.messages())
+        self._messages = _without_reports(self._child.messages(), on_busy)
         self._pixels = PixelSender(self._child.send)
         self._has_unsaved = False
         self._deadline = threading.Timer(_MOST_QUIT_S, self._child.kill)
@@ -91,10 +93,12 @@ class EngineClient:
         return EngineError(f"The engine {cause}{advice}")
 
 
-def _without_notices(messages: Iterator[Any]) -> Iterator[Any]:
-    """Yields an engine's messages, but for its notices, which it logs."""
+def _without_reports(messages: Iterator[Any], on_busy: Callable[[WorkerBusy], None]) -> Iterator[Any]:
+    """Yields an engine's messages, but for its notices, which it logs, and its workers' times."""
     for message in messages:
         if isinstance(message, Notice):
             _log.warning("%s", message.text)
+        elif isinstance(message, WorkerBusy):
+            on_busy(message)
         else:
             yield message

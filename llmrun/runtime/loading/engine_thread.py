@@ -77,7 +77,7 @@ class EngineThread(threading.Thread):
 
     def _start_engine(self, load: Load) -> Ready:
         try:
-            self._client = client = EngineClient(load, self._report_progress)
+            self._client = client = EngineClient(load, self._report_progress, self._owner.registry.note_busy)
             self._owner.post(messages.EngineProcess(client.pid))
             self._ticket.check_wanted()  # `stop` may have come before there was a process to kill
             return client.wait_ready()

@@ -12,6 +12,7 @@ from llmrun.errors import (
     AbsentWorkerError,
     EngineError,
     Error,
+    HandOverError,
     KilledError,
     LostWorkerError,
     ModelError,
@@ -21,6 +22,7 @@ from llmrun.errors import (
     StrayTicketError,
     WorkerError,
 )
+from llmrun.runtime.holders import name_holders
 from llmrun.runtime.loading.load_planner import after_load, plan_load
 from llmrun.runtime.loading.owner import Owner
 from llmrun.runtime.loading.pool_admission import Ticket
@@ -63,7 +65,9 @@ class Loader:
         try:
             return self._load_with_retries(start_engine)
         except (ModelError, AbsentWorkerError) as error:
-            raise self._with_full_workers(error) from None
+            reported = self._with_full_workers(error)
+            name_holders(reported, self._registry.last.present if reported is error else ())
+            raise reported from None
 
     def diagnose(self, error: Error, plan: Plan | None) -> tuple[Error, bool]:
         """Returns the best account of why an engine or a planner has died, and whether a worker is gone."""
@@ -72,7 +76,9 @@ class Loader:
         else:
             suspects = [worker.name for worker in self._registry.last.present if worker.name not in self._taken_workers]
         if lost := self._registry.find_lost(error, suspects):
-            if not isinstance(error, LostWorkerError):
+            if not isinstance(error, HandOverError) and all(isinstance(each, HandOverError) for each in lost.values()):
+                error = next(iter(lost.values()))
+            elif not isinstance(error, LostWorkerError):
                 causes = " ".join(map(str, lost.values()))
                 error = WorkerError(f"A worker was lost. {causes}")
             return error, True
@@ -115,7 +121,7 @@ class Loader:
                     raise cause from None
                 _log.warning("%s\nLoading %s again.", cause, self._owner.name)
             else:
-                self.history = after_load(self.history, plan, was_worker_away=bool(self._registry.last.absent))
+                self.history = after_load(self.history, plan, self._registry.last)
                 return ready
 
     def _reserve(self) -> Plan:

@@ -10,6 +10,7 @@ from llmrun.server.dialects import AnthropicDialect
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import json_response, post_route
 from llmrun.server.reply_fields import reply_model_name
+from llmrun.server.request_record import requested_model
 from llmrun.server.routing import Router
 
 
@@ -18,14 +19,14 @@ def routes(pool: Pool) -> Router:
 
     @post_route(router, "", MessagesRequest)
     def create(body: MessagesRequest) -> Response:
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         stream = model.stream(body.conversation(), **body.options(model))
         format = MessageFormat(reply_model_name(model, body.model), stream)
         return GenerationResponse([stream], format, bool(body.stream), body.omits_reasoning)
 
     @post_route(router, "/count_tokens", MessagesRequest)
     def count(body: MessagesRequest) -> Response:
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         options = chat_options_of(body.options(model))
         return json_response({"input_tokens": model.count_tokens(body.conversation(), **options)})
 

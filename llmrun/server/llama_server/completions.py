@@ -9,7 +9,7 @@ from llmrun.config import checks
 from llmrun.config.sampling_params import MAX_CHOICES
 from llmrun.config.units import size
 from llmrun.runtime.info import spec_of
-from llmrun.runtime.model import stream_infill
+from llmrun.runtime.local_model import stream_infill
 from llmrun.server import limits
 from llmrun.server.generation import GenerationResponse
 from llmrun.server.http import Json, encode_json, post_route
@@ -18,6 +18,7 @@ from llmrun.server.llama_server.replies import CompletionFormat, ReplyOptions, g
 from llmrun.server.llama_server.requests import CompletionRequest, GenerationRequest, InfillRequest
 from llmrun.server.prompts import check_choices, prompts_of
 from llmrun.server.reply_fields import reply_model_name
+from llmrun.server.request_record import requested_model
 from llmrun.server.routing import Router
 from llmrun.server.samplers import sampler_names
 
@@ -27,7 +28,7 @@ def routes(pool: Pool) -> Router:
 
     @post_route(router, "/completion", CompletionRequest, ["/completions"])
     def completion(body: CompletionRequest) -> Response:
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         samplers = sampler_names(body.samplers)
         prompts = prompts_of(model, "prompt", body.prompt, MAX_CHOICES)
         texts = [model.detokenize(each) if isinstance(each, list) else checks.text("prompt", each) for each in prompts]
@@ -37,7 +38,7 @@ def routes(pool: Pool) -> Router:
 
     @post_route(router, "/infill", InfillRequest)
     def infill(body: InfillRequest) -> Response:
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         samplers = sampler_names(body.samplers, allow_infill=True)
         keywords, options = _prepare(model, body, samplers, ())
         keywords |= body.editor_arguments() | {"ends_when_unsure": "infill" in samplers}

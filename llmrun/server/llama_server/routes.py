@@ -8,14 +8,14 @@ from fastapi import HTTPException, Response
 from llmrun import ArgumentError, Model, Pool
 from llmrun.engine.protocol import SlotReport
 from llmrun.runtime.info import spec_of
-from llmrun.runtime.model import busy_slots, token_pieces
+from llmrun.runtime.local_model import busy_slots, token_pieces
 from llmrun.server import limits
 from llmrun.server.http import Body, Items, Json, json_response, post_route
 from llmrun.server.llama_server import completions
 from llmrun.server.llama_server.dialect import LlamaServerDialect
-from llmrun.server.llama_server.metrics import metrics_of
 from llmrun.server.llama_server.replies import generation_settings
 from llmrun.server.prompts import prompts_of, tokens_of
+from llmrun.server.request_record import noted, requested_model
 from llmrun.server.routing import Router
 from llmrun.server.samplers import DEFAULT_SAMPLERS
 
@@ -52,7 +52,7 @@ def routes(pool: Pool) -> list[Router]:
 
     @post_route(released_router, "/tokenize", TokenizeRequest)
     def tokenize(body: TokenizeRequest) -> Response:
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         parts = [body.content] if isinstance(body.content, str) else body.content
         tokens = tokens_of(model, "content", parts, add_special=body.add_special, parse_special=body.parse_special)
         if not body.with_pieces:
@@ -62,29 +62,25 @@ def routes(pool: Pool) -> list[Router]:
 
     @post_route(released_router, "/detokenize", DetokenizeRequest)
     def detokenize(body: DetokenizeRequest) -> Response:
-        return json_response({"content": pool.get(body.model or None).detokenize(body.tokens)})
+        return json_response({"content": requested_model(pool, body.model).detokenize(body.tokens)})
 
     @released_router.get("/props")
     def props(model: str | None = None) -> Response:
-        return json_response(_props_of(pool.get(model or None)))
-
-    @released_router.get("/metrics")
-    def metrics() -> Response:
-        return Response(metrics_of(pool.status()), media_type="text/plain; version=0.0.4; charset=utf-8")
+        return json_response(_props_of(requested_model(pool, model)))
 
     @post_route(router, "/embedding", EmbeddingRequest, ["/embeddings"])
     def embedding(body: EmbeddingRequest) -> Response:
         name, given = ("content", body.content) if body.input is None else ("input", body.input)
         if given is None:
             raise ArgumentError("The request has nothing to embed. Send `input` or `content`.")
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         vectors = model.embed(prompts_of(model, name, given, limits.TEXTS), normalize=body.embd_normalize == 2)
         # An embedding is a list of vectors, since without pooling llama-server gives one for each token.
-        return json_response([{"index": index, "embedding": [vector]} for index, vector in enumerate(vectors)])
+        return json_response([{"index": index, "embedding": [vector]} for index, vector in enumerate(noted(vectors))])
 
     @router.get("/slots")
     def slots(model: str | None = None, fail_on_no_slot: str = "") -> Response:
-        chosen = pool.get(model or None)
+        chosen = requested_model(pool, model)
         busy = busy_slots(chosen)
         info = chosen.info()
         if fail_on_no_slot and len(busy) >= info.parallel:

@@ -7,7 +7,7 @@ from fastapi import HTTPException, Response
 from llmrun import Model, ModelError, Pool, UnknownModelError
 from llmrun.config.checks import brief
 from llmrun.outputs import Results
-from llmrun.runtime.model import seconds_until_unload, unload_when_idle
+from llmrun.runtime.local_model import seconds_until_unload, unload_when_idle
 from llmrun.server import limits
 from llmrun.server.control import controlled_model
 from llmrun.server.generation import GenerationResponse
@@ -25,6 +25,7 @@ from llmrun.server.ollama.requests import (
 )
 from llmrun.server.prompts import prompts_of
 from llmrun.server.reply_fields import with_dimensions
+from llmrun.server.request_record import noted, requested_model
 from llmrun.server.routing import Router
 from llmrun.store.client_names import matching_name
 
@@ -56,7 +57,7 @@ def _add_generation(router: Router, pool: Pool) -> None:
     def write(body: OllamaChatRequest | GenerateRequest) -> Response:
         keep_alive_s = body.keep_alive_s
         is_stop = body.is_empty and keep_alive_s == 0
-        model = controlled_model(pool, body.model or None) if is_stop else pool.get(body.model or None)
+        model = controlled_model(pool, body.model or None) if is_stop else requested_model(pool, body.model)
         conversation = body.conversation() if isinstance(body, GenerateRequest) else None
         format = OllamaFormat(body.model or model.name, isinstance(body, OllamaChatRequest), conversation)
         if body.is_empty:
@@ -81,14 +82,14 @@ def _add_embedding(router: Router, pool: Pool) -> None:
         started_at = time.monotonic()
         model.load()
         load_s = time.monotonic() - started_at
-        vectors = model.embed(texts, **options)
+        vectors = noted(model.embed(texts, **options))
         _apply_keep_alive(pool, model, keep_alive_s)
         return vectors, load_s
 
     @post_route(router, "/embed", EmbedRequest)
     def embed(body: EmbedRequest) -> Response:
         started_at = time.monotonic()
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         texts = prompts_of(model, "input", body.input, limits.TEXTS) if body.input else []
         vectors, load_s = vectors_of(model, body, texts, truncate=body.truncate is not False)
         return json_response(
@@ -104,7 +105,7 @@ def _add_embedding(router: Router, pool: Pool) -> None:
     @post_route(router, "/embeddings", EmbeddingsRequest)
     def embeddings(body: EmbeddingsRequest) -> Response:
         texts = [body.prompt] if body.prompt else []
-        vectors, _ = vectors_of(pool.get(body.model or None), body, texts, normalize=False)
+        vectors, _ = vectors_of(requested_model(pool, body.model), body, texts, normalize=False)
         return json_response({"embedding": vectors[0] if vectors else []})
 
 

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from llmrun import ArgumentError, BusyError, Error, ModelError, Pool, UnknownModelError
 from llmrun.config.checks import brief
 from llmrun.config.units import size
-from llmrun.runtime.pool import is_closed, pull_into, withdrawing
+from llmrun.runtime.pool_admin import is_closed, pull_into, withdrawing
 from llmrun.server import openapi
 from llmrun.server.http import Json, json_response, parse_body, post_route, run_in_thread, until_client_leaves
 from llmrun.server.ollama.dialect import DIALECT

@@ -15,6 +15,7 @@ from llmrun.server.http import Body, Items, Json, json_response, post_route
 from llmrun.server.prompts import prompts_of
 from llmrun.server.reply_fields import reply_model_name, with_dimensions
 from llmrun.server.request_fields import supported_fields, value_of_synonyms
+from llmrun.server.request_record import noted, requested_model
 from llmrun.server.routing import Router
 
 
@@ -83,12 +84,12 @@ def routes(pool: Pool) -> Router:
 
     @post_route(router, "/v1/embeddings", EmbeddingsRequest)
     def embed(body: EmbeddingsRequest) -> Response:
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         normalizes = body.normalize is not False and body.embd_normalize != -1
         if body.dimensions is not None and not normalizes:
             raise ArgumentError("A vector that is cut to dimensions is always normalised. Leave one of them out.")
         texts = prompts_of(model, "input", body.input, limits.TEXTS)
-        vectors = model.embed(texts, normalize=normalizes, truncate=body.truncates(model))
+        vectors = noted(model.embed(texts, normalize=normalizes, truncate=body.truncates(model)))
         data = []
         for index, vector in enumerate(with_dimensions(vectors, body.dimensions)):
             embedding = _as_base64(vector) if body.encoding_format == "base64" else vector
@@ -96,10 +97,10 @@ def routes(pool: Pool) -> Router:
         return json_response(_head(reply_model_name(model, body.model), vectors) | {"data": data})
 
     def rerank(body: RerankRequest) -> Response:
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         texts = body.candidates()
         top_n = value_of_synonyms("counts", {"top_n": body.top_n, "top_k": body.top_k}) or None
-        scores = model.rerank(body.query, texts, truncate=body.truncates(model))
+        scores = noted(model.rerank(body.query, texts, truncate=body.truncates(model)))
         results = []
         for index in sorted(range(len(scores)), key=lambda index: -scores[index])[:top_n]:
             result: Json = {"index": index, "score" if body.texts is not None else "relevance_score": scores[index]}

@@ -6,7 +6,7 @@ from fastapi import HTTPException, Response
 
 from llmrun import Model, Pool
 from llmrun.runtime.info import Info
-from llmrun.runtime.model import render_chat
+from llmrun.runtime.local_model import render_chat
 from llmrun.server.chat_fields import chat_options_of
 from llmrun.server.dialects import LlamaServerChatDialect, ResponsesDialect
 from llmrun.server.generation import GenerationResponse
@@ -16,6 +16,7 @@ from llmrun.server.openai.requests import ChatCompletionRequest, CompletionReque
 from llmrun.server.openai.responses_replies import ResponsesFormat
 from llmrun.server.openai.responses_requests import ResponsesRequest
 from llmrun.server.reply_fields import reply_model_name, timestamp
+from llmrun.server.request_record import requested_model
 from llmrun.server.routing import Router
 from llmrun.store.client_names import matching_name
 
@@ -29,7 +30,7 @@ def routes(pool: Pool) -> list[Router]:
     started_at = int(time.time())
 
     def chat(body: ChatCompletionRequest) -> Response:
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         options = body.options(model)
         stream = model.stream(body.conversation(), **options)
         format = ChatFormat(_reply_options(model, body, options))
@@ -44,14 +45,14 @@ def routes(pool: Pool) -> list[Router]:
 
     @post_route(router, "/apply-template", ChatCompletionRequest)
     def apply_template(body: ChatCompletionRequest) -> Response:
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         prompt = render_chat(model, body.conversation(), **chat_options_of(body.options(model)))
         return json_response({"prompt": prompt})
 
     @post_route(router, "/v1/completions", CompletionRequest)
     def complete(body: CompletionRequest) -> Response:
         options = body.options()
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         prompts = body.prompts(model, options)
         streams = [model.stream_completion(prompt, **options) for prompt in prompts]
         echoes = []
@@ -62,7 +63,7 @@ def routes(pool: Pool) -> list[Router]:
 
     @post_route(responses_router, "/v1/responses", ResponsesRequest, ["/responses"])
     def create(body: ResponsesRequest) -> Response:
-        model = pool.get(body.model or None)
+        model = requested_model(pool, body.model)
         stream = model.stream(body.conversation(), **body.options(model))
         format = ResponsesFormat(body.echoed_fields() | {"model": reply_model_name(model, body.model)})
         return GenerationResponse([stream], format, bool(body.stream), body.omits_reasoning)
@@ -90,7 +91,7 @@ def routes(pool: Pool) -> list[Router]:
 
 
 def _count_tokens(pool: Pool, body: ChatCompletionRequest | ResponsesRequest) -> Response:
-    model = pool.get(body.model or None)
+    model = requested_model(pool, body.model)
     count = model.count_tokens(body.conversation(), **chat_options_of(body.options(model)))
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 

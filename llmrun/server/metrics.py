@@ -41,13 +41,20 @@ class _StatusCollector(Collector):
             for status in self._statuses:
                 family.add_metric([status["name"]], float(read(status)))
             yield family
+        busy = CounterMetricFamily(
+            "llmrun_worker_busy_seconds_total", "Time that a worker has spent on a model", labels=["model", "worker"]
+        )
+        for status in self._statuses:
+            for worker in status["workers"]:
+                busy.add_metric([status["name"], worker["name"]], worker["busy_s"])
+        yield busy
 
 
-def metrics_of(statuses: list[Json]) -> bytes:
-    """Returns the body of /metrics for the result of `Pool.status`."""
+def metrics_of(statuses: list[Json], of_requests: CollectorRegistry) -> bytes:
+    """Returns the body of /metrics for the result of `Pool.status`. Presets that share a model are counted once."""
     registry = CollectorRegistry()
-    registry.register(_StatusCollector(statuses))
-    return generate_latest(registry)
+    registry.register(_StatusCollector([each for each in statuses if each["loaded_as"] == each["name"]]))
+    return generate_latest(registry) + generate_latest(of_requests)
 
 
 def _count_away(workers: list[Json]) -> int:
