@@ -2,20 +2,18 @@
 
 import base64
 import json
-import os
-import shutil
+import re
 
 import numpy as np
-import pytest
 from benchmarks.machines import machine
 from benchmarks.pictures import png
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+import llmrun
 from tests.support import tiny_vision
 from tests.support.processes import running_server
 
-CHROMIUM = os.environ.get("LLMRUN_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 REPLY = """\
 # Title
 Some **bold**ness, ***slanted*** and `<code>` text, 2*3*4 and snake_case_name.
@@ -36,34 +34,6 @@ Some **bold**ness, ***slanted*** and `<code>` text, 2*3*4 and snake_case_name.
 ```html
 <script>window.hacked=1</script>"""
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
-
-
-@pytest.fixture
-def visit(browser):
-    faults, contexts = [], []
-
-    def open(url, **device):
-        contexts.append(browser.new_context(**device))
-        page = contexts[-1].new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
-        page.goto(url)
-        return page
-
-    yield open
-    for context in contexts:
-        context.close()
-    assert not faults
-
 
 def test_with_a_key_and_the_keyboard_alone(visit, server):
     page = visit(server.url)
@@ -74,21 +44,25 @@ def test_with_a_key_and_the_keyboard_alone(visit, server):
     expect(page.locator("#state")).to_have_text("ready")
     expect(page.locator("#prompt")).to_be_focused()
     page.keyboard.press("Shift+Tab")
-    for key in ("Enter", "Tab", "Tab", "0", "Tab", "1", "2", "Tab"):
+    for key in ("Enter", "Tab", "Tab", "0", "Tab", "1", "2", *["Tab"] * 5):
         page.keyboard.press(key)
     page.keyboard.type("What is the capital of France?\n")
     expect(page.locator("article footer")).to_contain_text("tokens at")
     expect(page.locator("article.assistant")).to_contain_text("Paris")
-    for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):
+    for key in ("Tab", "Tab", "Tab", "Enter"):
         page.keyboard.press(key)
     expect(page.locator("#events")).to_contain_text("Cache flushed.")
 
     page.locator("#prompt").fill("word " * 300)
     page.keyboard.press("Enter")
     expect(page.locator("article .error")).to_contain_text("maximum context length is 256")
-    expect(page.locator("#prompt")).to_have_value("word " * 300)
+    expect(page.locator("article .error")).to_contain_text("Press New chat, or edit")
+    expect(page.locator("article .error")).not_to_contain_text("-c")
     page.reload()
-    expect(page.locator("article")).to_have_count(2)
+    expect(page.locator("article.user")).to_have_text(["What is the capital of France?", "word " * 300])
+    page.locator("#prompt").fill("And of Italy?")
+    page.keyboard.press("Enter")
+    expect(page.locator("article.assistant").last).to_contain_text("Rome")
 
 
 def test_on_a_phone_markdown_is_drawn_and_html_stays_text(visit, tiny_server):
@@ -96,6 +70,7 @@ def test_on_a_phone_markdown_is_drawn_and_html_stays_text(visit, tiny_server):
     events = (json.dumps({"choices": [{"delta": {"content": letter}}]}) for letter in REPLY)
     body = "".join(f"data: {each}\n\n" for each in (*events, "[DONE]"))
     page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body, content_type="text/event-stream"))
+    expect(page.locator("#state")).to_have_text("ready")
     page.locator("#prompt").fill("<i>Hi</i> " + "w" * 200)
     page.get_by_role("button", name="Send").tap()
     reply = page.locator("article.assistant")
@@ -131,6 +106,8 @@ def test_the_cluster_its_controls_and_a_failover(visit, tiny_path, own_home):
         expect(page.locator("#figures div").nth(1)).to_have_text("Requests0")
         page.get_by_role("button", name="Resume").click()
 
+        with llmrun.connect(server.url).stream("Hi", ignore_eos=True):
+            expect(page.locator(".busy")).to_have_text(re.compile(r"busy [1-9]\d*%"))
         attic.kill()
         expect(page.locator("#events")).to_contain_text("Failover")
         expect(page.locator("#blocks div")).to_have_text(["CPU 0–5"])
@@ -146,7 +123,7 @@ SEND_FILE = """([kind, data]) => {
 }"""
 
 
-def test_images_are_picked_pasted_and_dropped_and_come_back_if_they_are_refused(visit, tiny_server, tmp_path):
+def test_images_are_picked_pasted_and_dropped_and_stay_if_the_model_cannot_see(visit, tiny_server, tmp_path):
     noise = png(Image.fromarray(np.random.default_rng(0).integers(0, 256, (700, 900, 3), np.uint8)))
     small = base64.b64encode(png(tiny_vision.picture(1))).decode()
     with running_server(tiny_vision.write("gemma3", tmp_path), "-c", 512, "--local") as server:
@@ -155,12 +132,12 @@ def test_images_are_picked_pasted_and_dropped_and_come_back_if_they_are_refused(
             page.get_by_role("button", name="Image").click()
         files = {"large.png": noise, "notes.png": b"text"}
         chooser.value.set_files([{"name": x, "mimeType": "image/png", "buffer": data} for x, data in files.items()])
-        expect(page.locator("#attach-error")).to_contain_text("notes.png is not an image")
+        expect(page.locator("#composer-error")).to_contain_text("notes.png is not an image")
         for kind in ("paste", "drop", "drop"):
             page.evaluate(SEND_FILE, [kind, small])
         expect(page.locator("#attached img")).to_have_count(4)
         page.get_by_role("button", name="Remove this image").last.click()
-        page.get_by_text("Settings").click()
+        page.get_by_text("Settings and export").click()
         page.locator("#max_tokens").fill("20")
         page.locator("#prompt").fill("Hi")
         page.keyboard.press("Enter")
@@ -172,7 +149,8 @@ def test_images_are_picked_pasted_and_dropped_and_come_back_if_they_are_refused(
         expect(page.locator("article.user img").first).to_have_js_property("naturalWidth", 900)
 
     page = visit(tiny_server.url)
+    expect(page.get_by_role("button", name="Image")).to_be_disabled()
     page.evaluate(SEND_FILE, ["paste", small])
     page.keyboard.press("Enter")
-    expect(page.locator("article .error")).to_contain_text("no vision")
+    expect(page.locator("#composer-error")).to_contain_text("no vision")
     expect(page.locator("#attached img")).to_have_count(1)

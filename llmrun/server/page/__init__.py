@@ -1,7 +1,8 @@
 """This package serves the web page, as plain files that need no build. They hold no secret, and so need no key.
 
-`main.js` starts the page. It uses `chat.js`, `images.js` and `markdown.js` for the conversation, and `cluster.js` for
-the picture of the model. They reach the server only through `api.js`, by the same routes as any other client.
+`main.js` starts the page, and polls the server. `chat.js` sends messages, `turns.js` and `markdown.js` draw them, and
+`conversations.js` keeps them in `store.js`. `models.js`, `cluster.js`, `controls.js` and `pull.js` are the rest of the
+page. They reach the server only through `api.js`.
 """
 
 from pathlib import Path

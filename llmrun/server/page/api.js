@@ -6,42 +6,69 @@ const DATA_PREFIX = "data: ";
 
 let keyPrompt = null; // while the dialog is open, the promise that all refused calls wait for
 
+/** Is thrown when the server can't be reached, or takes too long. */
+export class OfflineError extends Error {}
+
 /**
  * Returns the response to a GET, or to a POST if there is a body. After a 401 it asks for the key and tries again.
- * Any other failure throws an Error with the server's own message.
+ * Any other failure throws an Error with the server's own message, and with its `code` and `class` as `cause`.
  */
-export async function call(path, body, signal) {
+export async function call(path, body, { signal, timeoutMs } = {}) {
   while (true) {
     const key = storedKey();
-    const response = await fetchWithKey(path, body, signal, key);
+    const response = await fetchWithKey(path, body, timeoutMs ? AbortSignal.timeout(timeoutMs) : signal, key);
     if (response.ok) return response;
     if (response.status !== 401) {
       const content = await response.json().catch(() => ({}));
-      throw new Error(content.error?.message ?? `The server answered with status ${response.status}.`);
+      throw errorOf(content.error ?? `The server answered with status ${response.status}.`);
     }
     // Another call may have got a new key meanwhile.
     if (key === storedKey()) await askForKey(Boolean(key));
   }
 }
 
+/** Returns the result of one of llmrun's own routes. With a model, it is the Python API's method of that name. */
+export async function callOwn(method, model, keywords = {}) {
+  const response = await call(`llmrun/v1/${method}`, model && { model, arguments: keywords });
+  return (await response.json()).result;
+}
+
 /** Yields the JSON of each server-sent event. It throws if an event is an error, or if the stream is cut off. */
 export async function* events(response) {
+  for await (const line of lines(response)) {
+    if (line === `${DATA_PREFIX}[DONE]`) return;
+    if (line.startsWith(DATA_PREFIX)) yield parseEvent(line.slice(DATA_PREFIX.length));
+  }
+}
+
+/** Yields the JSON of each line until the caller stops. It throws as `events` does. */
+export async function* jsonLines(response) {
+  for await (const line of lines(response)) yield parseEvent(line);
+}
+
+async function* lines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinishedLine = "";
   while (true) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection ended before the reply did.");
-    const lines = (unfinishedLine + value).split("\n");
-    unfinishedLine = lines.pop();
-    for (const line of lines) {
-      if (!line.startsWith(DATA_PREFIX)) continue;
-      const data = line.slice(DATA_PREFIX.length);
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
+    const { value, done } = await reader.read().catch((error) => {
+      if (error.name === "AbortError") throw error;
+      return { done: true };
+    });
+    if (done) throw new OfflineError("The connection to the server was lost.");
+    const parts = (unfinishedLine + value).split("\n");
+    unfinishedLine = parts.pop();
+    yield* parts;
   }
+}
+
+function parseEvent(text) {
+  const event = JSON.parse(text);
+  if (event.error) throw errorOf(event.error);
+  return event;
+}
+
+function errorOf(fields) {
+  return new Error(fields.message ?? fields, { cause: fields });
 }
 
 async function fetchWithKey(path, body, signal, key) {
@@ -52,7 +79,7 @@ async function fetchWithKey(path, body, signal, key) {
     return await fetch(path, { ...request, headers, signal });
   } catch (error) {
     if (error.name === "AbortError") throw error;
-    throw new Error("The server doesn't answer.");
+    throw new OfflineError("The server doesn't answer.");
   }
 }
 

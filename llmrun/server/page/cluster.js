@@ -5,6 +5,7 @@ import { byId, element, setChildren, setText } from "./dom.js";
 // Each name is both a label and a class in style.css.
 const MEMORY_FIELDS = { weights: "weights_bytes", KV: "kv_bytes", compute: "compute_bytes", projector: "projector_bytes" };
 const COLOUR_COUNT = 6; // of the classes colour-N in style.css
+const EMPTY_STATES = ["unloaded", "waiting", "stopped"];
 const MIB = 2 ** 20;
 const GIB = 2 ** 30;
 
@@ -12,25 +13,47 @@ export function formatSize(bytes) {
   return bytes >= GIB ? `${(bytes / GIB).toFixed(1)} GiB` : `${Math.round(bytes / MIB)} MiB`;
 }
 
-export function drawCluster(model, tokensPerSecond) {
+/** Draws a model. `busyShare` gives the share of its time that the worker of a name spends on it. */
+export function drawCluster(model, tokensPerSecond, busyShare) {
   drawState(model);
   drawFigures(model, tokensPerSecond);
-  drawPlacement(model);
-  byId("cluster").classList.toggle("stale", model.state !== "ready");
+  drawPlacement(model, busyShare);
+  byId("cluster").classList.toggle("stale", model.state !== "ready" && !model.isPreview);
+  byId("live").hidden = false;
+}
+
+/** Hides all figures, since none is known to be true. */
+export function drawNoModel(state, reason) {
+  drawBadge(state);
+  setText(byId("trouble"), reason);
+  setText(byId("waiting"), "");
+  byId("live").hidden = true;
+}
+
+function drawBadge(state) {
+  setText(byId("state"), state);
+  byId("state").dataset.state = state;
 }
 
 function drawState(model) {
-  const state = model.paused ? "paused" : model.state;
-  setText(byId("state"), state);
-  byId("state").dataset.state = state;
+  drawBadge(model.paused ? "paused" : model.state);
   setText(byId("trouble"), model.error ?? "");
+  setText(byId("waiting"), model.requests ? whyWaiting(model) : "");
   setText(byId("pause"), model.paused ? "Resume" : "Pause");
-  byId("pause").dataset.route = model.paused ? "continue_generation" : "pause_generation";
+  byId("pause").value = model.paused ? "resume" : "pause";
+}
+
+/** Returns why a reply stands still, or "" if nothing holds it up. */
+function whyWaiting({ state, paused, error }) {
+  if (paused) return "The model is paused. Press Resume, under Cache controls.";
+  const cause = error?.split("\n")[0] ?? "";
+  if (state === "waiting") return `The reply waits for a worker. ${cause}`;
+  return state === "ready" ? "" : `The reply waits while the model loads. ${cause}`;
 }
 
 function drawFigures(model, tokensPerSecond) {
   const figures = {
-    "Tokens/s": tokensPerSecond ? tokensPerSecond.toFixed(1) : "–",
+    "Tokens/s": tokensPerSecond && model.requests ? tokensPerSecond.toFixed(1) : "–",
     Requests: model.requests,
     "Cache hits": percent(model.cached_tokens, model.prompt_tokens),
     "Drafts taken": percent(model.draft_tokens_accepted, model.draft_tokens),
@@ -41,11 +64,11 @@ function drawFigures(model, tokensPerSecond) {
   setChildren(byId("figures"), Object.entries(figures).map(figure));
 }
 
-function drawPlacement(model) {
+function drawPlacement(model, busyShare) {
   const devices = plannedDevices(model);
   const unusedWorkers = model.workers.filter((worker) => !devices.some((device) => device.worker === worker));
   const cards = [
-    ...devices.map((device) => deviceCard(device, model)),
+    ...devices.map((device) => deviceCard(device, model, busyShare)),
     ...unusedWorkers.map((worker) => unusedWorkerCard(worker, model)),
   ];
   if (!cards.length) {
@@ -73,7 +96,7 @@ function blockSegment(device) {
   return node;
 }
 
-function deviceCard(device, model) {
+function deviceCard(device, model, busyShare) {
   const parts = heldMemory(device, model);
   const usedBytes = parts.reduce((sum, { bytes }) => sum + bytes, 0);
   const bar = parts.map(({ name, bytes }) => {
@@ -87,18 +110,23 @@ function deviceCard(device, model) {
   return element(
     "li",
     { className: device.colour },
-    cardTitle(device.name, device.worker),
+    cardTitle(device.name, model.isPreview ? "planned" : describeLocation(device.worker)),
     element("p", {}, facts.join("; ")),
     element("div", { className: "bar" }, bar),
     element("p", { className: "legend" }, legend),
+    device.worker?.state === "in use" ? [busyMeter(busyShare(device.worker.name))] : [],
   );
 }
 
-/** Returns the parts of a device's memory. An unloaded model holds none, and an emptied one only its weights. */
-function heldMemory(device, { state, emptied }) {
+function busyMeter(share) {
+  return element("p", { className: "busy" }, `busy ${percent(share, 1)}`, element("progress", { value: share }));
+}
+
+/** Returns the parts of a device's memory. A model without an engine holds none, and an emptied one only its weights. */
+function heldMemory(device, { state, emptied, isPreview }) {
   const fields = Object.entries(MEMORY_FIELDS).filter(([name, field]) => name !== "projector" || device[field]);
   return fields.map(([name, field]) => {
-    const isHeld = state !== "unloaded" && (!emptied || field === "weights_bytes");
+    const isHeld = isPreview || (!EMPTY_STATES.includes(state) && (!emptied || field === "weights_bytes"));
     return { name, bytes: isHeld ? device[field] : 0 };
   });
 }
@@ -113,7 +141,7 @@ function describeLayers({ blocks, output }) {
 function unusedWorkerCard(worker, model) {
   const className = worker.state === "away" ? "away" : "";
   const text = element("p", {}, describeUnusedWorker(worker, model));
-  return element("li", { className }, cardTitle(worker.name, worker), text);
+  return element("li", { className }, cardTitle(worker.name, describeLocation(worker)), text);
 }
 
 function describeUnusedWorker(worker, { plan, progress }) {
@@ -125,13 +153,13 @@ function describeUnusedWorker(worker, { plan, progress }) {
   return reason ? `Left out: it ${reason}.` : "Spare.";
 }
 
-function cardTitle(name, worker) {
-  return element("h3", {}, name, element("small", {}, describeLocation(worker)));
+function cardTitle(name, location) {
+  return element("h3", {}, name, element("small", {}, location));
 }
 
 function describeLocation(worker) {
   if (!worker) return "this machine";
-  if (worker.state === "away") return "away";
+  if (worker.state === "away") return worker.paused ? "paused" : "away";
   return worker.round_trip_s ? `link ${(1000 * worker.round_trip_s).toFixed(1)} ms` : "remote";
 }
 

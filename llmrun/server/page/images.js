@@ -2,7 +2,7 @@
 
 import { byId, element, setText } from "./dom.js";
 
-// Each turn sends all images again, and the tab stores them. So a large file is scaled to what models take at most.
+// Each turn sends all images again, and the browser stores them. So a large file is scaled to what models take at most.
 const LARGE_BYTES = 2 ** 20;
 const KEPT_PIXELS = 2 ** 22;
 const JPEG_QUALITY = 0.92;
@@ -33,18 +33,17 @@ export function startImages() {
   }
 }
 
-/** Returns the attached images, once all have been read, and leaves none attached. */
-export async function takeImages() {
+/** Returns whether any image is attached, once all have been read. */
+export async function hasImages() {
   await reading;
-  setText(byId("attach-error"), "");
+  return attached.length > 0;
+}
+
+/** Returns the attached images, and leaves none attached. */
+export function takeImages() {
   const taken = attached;
   setAttached([]);
   return taken;
-}
-
-/** Attaches images again whose message got no reply. */
-export function returnImages(urls) {
-  setAttached([...urls, ...attached]);
 }
 
 export function picture(url) {
@@ -52,14 +51,14 @@ export function picture(url) {
 }
 
 function addFiles(files) {
-  setText(byId("attach-error"), "");
+  setText(byId("composer-error"), "");
   for (const file of [...files]) {
     reading = reading.then(async () => {
       try {
         const url = await dataUrl(await scaledDown(file));
         setAttached([...attached, url]);
       } catch {
-        setText(byId("attach-error"), `${file.name} is not an image that this browser reads, or is damaged.`);
+        setText(byId("composer-error"), `${file.name} is not an image that this browser reads, or is damaged.`);
       }
     });
   }

@@ -1,29 +1,27 @@
-// Starts the page: polls /status, reports what changes in it, and wires the controls.
+// Starts the page, polls /status, and reports what changes in it.
 
-import { call } from "./api.js";
+import { OfflineError, call } from "./api.js";
 import { startChat } from "./chat.js";
-import { drawCluster, formatSize } from "./cluster.js";
-import { byId, element, setText } from "./dom.js";
+import { drawCluster, drawNoModel } from "./cluster.js";
+import { report, startControls } from "./controls.js";
+import { startConversations } from "./conversations.js";
+import { byId, setText } from "./dom.js";
+import { chosenModel, startModels, updateModels } from "./models.js";
+import { startPlan, withPlanShown } from "./plan.js";
+import { startPull } from "./pull.js";
 
 const POLL_MS = 500;
-const SPEED_WINDOW_MS = 3000; // over which tokens are counted
-const MAX_EVENTS = 50;
+const ANSWER_MS = 4000; // after which the server counts as offline
+const WINDOW_MS = 3000; // over which tokens and workers' times are counted
 
 let samples = []; // the chosen model's statuses within the window, oldest first, as { at, model }
-
-/** Adds a line to the top of the list of events. */
-function report(text, className = "") {
-  const time = element("time", {}, new Date().toLocaleTimeString("en-GB"));
-  byId("events").prepend(element("li", { className }, time, text));
-  byId("events").children[MAX_EVENTS]?.remove();
-}
 
 /** Reports what has happened between two statuses of one model. */
 function reportChanges(before, now) {
   for (const worker of now.workers) {
     const wasAway = before.workers.find((each) => each.name === worker.name)?.state === "away";
     const isAway = worker.state === "away";
-    if (isAway && !wasAway) report(worker.error, "error");
+    if (isAway && !wasAway) report(worker.error, worker.paused ? "" : "error");
     if (wasAway && !isAway) report(`${worker.name} is back.`);
   }
   if (now.recoveries > before.recoveries) report("Failover: open requests go on in a new engine.", "error");
@@ -37,16 +35,6 @@ function reportChanges(before, now) {
   }
 }
 
-/** Lists the models in the menu if they have changed. It keeps the user's choice, or else picks a loaded one. */
-function updateModelMenu(models) {
-  const select = byId("model");
-  const names = models.map((each) => each.name);
-  const listed = [...select.options].map((each) => each.value);
-  if (names.join("\n") === listed.join("\n")) return;
-  const chosen = models.find((each) => each.name === select.value) ?? models.find((each) => each.state !== "unloaded");
-  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen?.name)));
-}
-
 /** Returns the speed within the window, without any idle time at its start. It is NaN if no token was written. */
 function tokensPerSecond() {
   const tokens = (sample) => sample.model.completion_tokens;
@@ -55,43 +43,46 @@ function tokensPerSecond() {
   return (1000 * (tokens(last) - tokens(first))) / (last.at - first.at);
 }
 
+/** Returns the share of the window that a worker has spent on the model. A long step counts when it ends. */
+function busyShare(name) {
+  const busyMs = (sample) => 1000 * (sample.model.workers.find((each) => each.name === name)?.busy_s ?? 0);
+  const first = samples[0];
+  const last = samples.at(-1);
+  return Math.min(1, Math.max(0, (busyMs(last) - busyMs(first)) / (last.at - first.at) || 0));
+}
+
 async function refresh() {
-  try {
-    const response = await call("status");
-    const { models } = await response.json();
-    updateModelMenu(models);
-    const model = models.find((each) => each.name === byId("model").value);
-    if (!model) throw new Error("There is no model yet. Fetch one with `llmrun pull smollm2:360m`.");
-    samples = samples.filter((each) => each.model.name === model.name);
-    if (samples.length) reportChanges(samples.at(-1).model, model);
-    const now = performance.now();
-    samples = samples.filter((each) => now - each.at < SPEED_WINDOW_MS);
-    samples.push({ at: now, model });
-    drawCluster(model, tokensPerSecond());
-  } catch (error) {
-    setText(byId("trouble"), error.message);
-    setText(byId("state"), "");
+  const response = await call("status", null, { timeoutMs: ANSWER_MS });
+  const { models, default: defaultName, presets_error } = await response.json();
+  await updateModels(models, defaultName);
+  setText(byId("presets-error"), presets_error ? `The last edit of the presets is not in use. ${presets_error}` : "");
+  const model = models.find((each) => each.name === chosenModel());
+  if (!model) {
+    drawNoModel("", models.length ? "Choose another model." : "There is no model yet. Pull one below.");
+    return;
   }
+  samples = samples.filter((each) => each.model.name === model.name);
+  if (samples.length) reportChanges(samples.at(-1).model, model);
+  const now = performance.now();
+  samples = samples.filter((each) => now - each.at < WINDOW_MS);
+  samples.push({ at: now, model });
+  drawCluster(withPlanShown(model), tokensPerSecond(), busyShare);
 }
 
 async function poll() {
-  if (!document.hidden) await refresh();
+  try {
+    if (!document.hidden) await refresh();
+  } catch (error) {
+    samples = [];
+    drawNoModel("offline", error instanceof OfflineError ? `${error.message} The page keeps trying.` : error.message);
+  }
   setTimeout(poll, POLL_MS);
 }
 
-/** Calls a control's route for the chosen model, and reports the outcome. */
-async function runControl(route) {
-  try {
-    const response = await call(route, { model: byId("model").value });
-    const { message, freed_bytes } = await response.json();
-    report(freed_bytes ? `${message} That freed ${formatSize(freed_bytes)}.` : message);
-  } catch (error) {
-    report(error.message, "error");
-  }
-}
-
-byId("controls").onclick = ({ target }) => {
-  if (target.dataset.route) runControl(target.dataset.route);
-};
+startModels();
 startChat();
+startControls();
+startPlan();
+startPull();
+await startConversations();
 poll();

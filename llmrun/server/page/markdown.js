@@ -1,6 +1,6 @@
 // Turns the Markdown that models write into elements. HTML stays text and an image is a link, so nothing is fetched.
 
-import { element } from "./dom.js";
+import { actionButton, element } from "./dom.js";
 
 const FENCE = /^(?<indent>\s*)(?<mark>`{3,}|~{3,})[^`]*$/;
 const HEADING = /^(?<hashes>#{1,6}) +(?<text>.*)/;
@@ -13,12 +13,15 @@ const PAGE_HEADING_LEVELS = 2; // a reply's headings rank below the page's own
 
 // Every repeat is bounded, since a reply is parsed again for each frame while it streams in.
 const INLINE_PATTERNS = [
+  // A Windows path and a Python name such as __init__ would lose characters to Markdown's rules.
+  /(?<path>(?<![^\s("'])[^\s`*[]{0,200}?(?:[A-Za-z]:\\|[A-Za-z%\\]\\[.A-Za-z])[^\s`*]{0,500})/,
+  /(?<dunder>(?<!\w)__[a-z]\w{0,60}?__(?!\w))/,
   /\\(?<escaped>[\\`*_[\]#|~<>.])/,
   /(?<ticks>`{1,3})(?<code>.{1,2000}?)\k<ticks>(?!`)/,
   /!?\[(?<label>[^[\]\n]{1,500})\]\((?<address>https?:\/\/(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})\)/,
   // Emphasis doesn't start inside a word, which keeps 2*3*4 and snake_case_names as they are.
   /(?<![\w)*])(?<doubleMark>\*\*|__|~~)(?<marked>\S[^]{0,1000}?)(?<!\s)\k<doubleMark>(?![*_])/,
-  /(?<![\w)*])(?<singleMark>[*_])(?<italic>[^\s*_].{0,1000}?)(?<![\s*])\k<singleMark>(?![\w*])/,
+  /(?<![\w)*.])(?<singleMark>[*_])(?<italic>[^\s*_].{0,1000}?)(?<![\s*])\k<singleMark>(?![\w*])/,
 ];
 const INLINE = new RegExp(INLINE_PATTERNS.map((each) => each.source).join("|"), "g");
 
@@ -64,7 +67,9 @@ class BlockParser {
     const { indent, mark } = FENCE.exec(this.take()).groups;
     const code = this.takeWhile((line) => !closesFence(line, mark));
     this.take(); // the closing fence, which may not have come yet
-    return element("pre", { tabIndex: 0 }, element("code", {}, dedent(code, indent.length).join("\n")));
+    const block = element("pre", { tabIndex: 0 }, element("code", {}, dedent(code, indent.length).join("\n")));
+    const button = actionButton("Copy", "copy-code", { ariaLabel: "Copy the code" });
+    return element("div", { className: "code" }, button, block);
   }
 
   heading() {
@@ -108,7 +113,7 @@ class BlockParser {
   table() {
     const lines = this.takeWhile((line) => line.includes("|"));
     const body = lines.slice(2).map((line) => tableRow(line, "td")); // the second line is the rule
-    return element("table", {}, tableRow(lines[0], "th"), body);
+    return element("div", { className: "table", tabIndex: 0 }, element("table", {}, tableRow(lines[0], "th"), body));
   }
 
   paragraph() {
@@ -181,8 +186,9 @@ function inline(text) {
   return [...nodes, text.slice(end)];
 }
 
-function inlineNode({ escaped, code, label, address, doubleMark, marked, italic }) {
-  if (escaped) return escaped;
+function inlineNode({ path, dunder, escaped, code, label, address, doubleMark, marked, italic }) {
+  const literal = path ?? dunder ?? escaped;
+  if (literal) return literal;
   if (code) return element("code", {}, code);
   if (label) return element("a", { href: address, title: address, target: "_blank", rel: "noreferrer" }, label);
   if (italic) return element("em", {}, inline(italic));
