@@ -9,7 +9,7 @@ from llmrun.planning.device_list import local_devices
 from tests.support import tiny
 from tests.support.processes import run_cli, running_worker
 
-pytest_plugins = ["tests.support.posix"]
+pytest_plugins = ["tests.support.posix", "tests.support.thorough"]
 
 NO_GPUS = {
     "CUDA_VISIBLE_DEVICES": "-1",
