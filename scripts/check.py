@@ -1,7 +1,7 @@
 """Runs the linter, the type checker, the import rules and the tests, once scripts/test has set up .venv.
 
 Its arguments are pytest's, but for `--quick`. That checks types for one system only, leaves out the tests marked
-`slow`, and has the tests that generate examples try fewer.
+`slow`, and has the tests that generate examples try fewer. With pytest's `--thorough`, they try the most.
 """
 
 import os
@@ -33,6 +33,7 @@ PYTEST = ("pytest", "--dist", "loadfile", "--no-loadscope-reorder")
 WHOLE_FLAGS = ("-n", "4")
 QUICK_FLAGS = ("-n", "2", "-m", "not slow")
 QUICK_EXAMPLES = "20"
+WHOLE_EXAMPLES = "60"
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -46,7 +47,9 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _run_whole(pytest_arguments: Sequence[str]) -> int:
-    """Runs the tests only if all checks pass, since they take a quarter of an hour."""
+    """Runs the tests only if all checks pass, since they take over ten minutes."""
+    if "--thorough" not in pytest_arguments:
+        os.environ.setdefault("LLMRUN_TEST_EXAMPLES", WHOLE_EXAMPLES)
     checks = (*CHECKS, *OTHER_SYSTEMS_CHECKS)
     with ThreadPoolExecutor(3) as threads:
         failures = list(threads.map(_check, checks))

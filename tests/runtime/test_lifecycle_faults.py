@@ -164,7 +164,9 @@ def test_a_worker_whose_memory_is_taken_is_waited_for_and_its_holder_named(tiny_
         model.load()
         model.unload()
         with llmrun.load(tiny_path, **options):
-            with pytest.raises(llmrun.WorkerError, match=r"waited 1 seconds for attic.*: \S+ holds \d+.* MiB"):
+            with pytest.raises(
+                llmrun.WorkerError, match=r"waited 1 seconds for more room on attic.*: \S+ holds \d+.* MiB"
+            ):
                 first_tokens(model)
             assert not pool.ready
         wait_until(lambda: model.status()["state"] == "ready")

@@ -98,11 +98,11 @@ model = "nobody/nothing"
     with llmrun.Pool(presets=presets, models_dir=folder, **ROOM_FOR_TWO) as pool:
         assert not pool.ready
         pool.preload()
-        assert (pool.ready, loaded(pool)) == (True, "kept")
+        assert (pool.ready, loaded(pool)) == (True, "akept")  # `a` is the same file, and so shares the load
         assert pool.get("gpt-4") is pool.get("unheard of") is pool.get() is pool.get("terse")
         assert [len(pool.get().complete("Hi", **more).tokens) for more in ({}, {"max_tokens": 5})] == [3, 5]
         use(pool, "c")
-        assert loaded(pool) == "ckept"
+        assert loaded(pool) == "ackept"
         with pytest.raises(llmrun.ModelError, match="llmrun pull nobody/nothing"):
             pool.get("absent")
 

@@ -13,10 +13,12 @@ _RARER_KINDS = r".*\[(llama|recurrent|hybrid-sliding)(-lookup|-model)?\]"
 # By file, patterns for the whole names of tests, less `test_`.
 LEFT_OUT = {
     "chat/test_call_schemas.py": ["a_model_that_strays_from_a_real_format_.*"],
+    "chat/test_printed_calls.py": ["random_calls_in_every_template"],
     "cli/test_chat.py": [r"a_wrong_call_exits_with_2\[\['-ts', '(0,0|nan|1,x|1,1,1,1,).*", "piped_text_.*"],
     "cli/test_service.py": [r"sigterm_drains_.*\[15-0\.2-.*"],
     "engine/test_prefix_cache.py": [r"a_recurrent_models_few_sequences_.*\[8-8-7-1-.*"],
-    "runtime/test_architectures.py": [_RARER_KINDS, r"speculation_changes_no_reply\[moe-model\]"],
+    "planning/test_block_split.py": ["the_search_finds_what_brute_force_does"],
+    "runtime/test_architectures.py": [_RARER_KINDS, r"speculation_changes_no_reply\[(moe-model|sliding-lookup)\]"],
     "runtime/test_controls.py": [r"emptying_gives_the_kv_back_to_the_system\[worker\]"],
     "runtime/test_disk_cache.py": [_RARER_KINDS],
     "runtime/test_failover.py": ["a_few_faults_under_load"],
@@ -48,6 +50,9 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    # Files with slow tests come first, so that none of them is left to run alone at the end.
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
     if config.getoption("thorough"):
         return
     left_out = {item for item in items if _is_left_out(item)}
