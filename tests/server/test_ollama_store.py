@@ -92,7 +92,7 @@ def test_a_model_is_pulled_run_and_deleted_as_the_cli_does_it(hub, folder, url, 
     assert client.pull("ME/Run:q4_k_m").status == "success" and len(hub.downloads) == downloads
 
     endless = client.generate(name, "Hi", stream=True, options=ONE_TOKEN | {"num_predict": -1})
-    assert next(endless).response.startswith("a")
+    assert next(each.response for each in endless if each.response).startswith("a")  # a heartbeat has no text
     status, message = refusal(client.delete, name)
     assert status == 400 and "requests open" in message and next(endless).response
     endless.close()

@@ -23,10 +23,12 @@ def run_cli(*args, env=None, input="", cwd=None):
 
 
 def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    """It asks less often as the wait grows, since asking takes the processor from what is waited for."""
+    started_at = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - started_at
+        assert waited_s < seconds, "the condition never held"
+        time.sleep(min(0.1, max(0.01, waited_s / 10)))
     return result
 
 
@@ -96,5 +98,6 @@ def running_worker(listen="127.0.0.1:0", device="CPU"):
 def running_server(*args, wait=True):
     with _running("serve", *args, "--port", 0) as server:
         if wait:
-            wait_until(lambda: httpx.get(f"{server.url}/health").status_code == 200, 120)
+            with httpx.Client() as client:  # making one takes 35 ms
+                wait_until(lambda: client.get(f"{server.url}/health").status_code == 200, 120)
         yield server
