@@ -1,1 +1,1 @@
-"""This package is the interactive side of `llmrun chat`: the REPL, its line editor, and the rendering of replies."""
+"""This package is the interactive side of `llmrun chat`: the REPL, its model, its saved chats and its rendering."""
