@@ -186,6 +186,11 @@ class Results(list[Any]):
     prompt_tokens = 0
 
 
+def is_pydantic_class(schema: object) -> bool:
+    """Says whether a type writes its own JSON Schema, as pydantic's models do, and so needs no TypeAdapter."""
+    return isinstance(schema, type) and hasattr(schema, "model_json_schema")
+
+
 def type_adapter(schema: Any) -> Any:
     """Returns pydantic's TypeAdapter for a type, or the argument if it is one."""
     import pydantic  # it is slow to import, and most requests don't need it
@@ -196,6 +201,6 @@ def type_adapter(schema: Any) -> Any:
 def _parsed(text: str, schema: Any) -> object:
     if isinstance(schema, Mapping):
         return json.loads(text)
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+    if is_pydantic_class(schema):
         return getattr(schema, "model_validate_json", json.loads)(text)
     return type_adapter(schema).validate_json(text)

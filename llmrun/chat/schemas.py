@@ -6,7 +6,7 @@ from typing import Any
 
 from llmrun.config import checks
 from llmrun.errors import ArgumentError
-from llmrun.outputs import type_adapter
+from llmrun.outputs import is_pydantic_class, type_adapter
 
 Schema = dict[str, Any]
 
@@ -41,9 +41,8 @@ def _enforceable(schema: Schema) -> Schema:
 
 
 def _schema_of_type(name: str, value: Any) -> object:
-    is_model = isinstance(value, type) and hasattr(value, "model_json_schema")
     try:
-        return value.model_json_schema() if is_model else type_adapter(value).json_schema()
+        return value.model_json_schema() if is_pydantic_class(value) else type_adapter(value).json_schema()
     except Exception as error:  # pydantic has no one error for what is not a type
         cause = str(error).partition("\n")[0]
         raise ArgumentError(

@@ -40,11 +40,9 @@ class Supervisor:
     Its thread never blocks on anything but its queue. It ends when the model is closed and the engine is gone.
     """
 
-    def __init__(
-        self, name: str, spec: ModelSpec, admission: PoolAdmission | None = None, is_pinned: bool = False
-    ) -> None:
+    def __init__(self, name: str, spec: ModelSpec, admission: PoolAdmission | None = None) -> None:
         self.name = name
-        self.is_pinned = is_pinned  # its pool changes this when the presets do
+        self.is_pinned = False  # its pool sets this, from the presets that share it
         self.registry = WorkerRegistry(spec.options)
         self._admission = admission or PoolAdmission()
         self._state = state_machine.initial_state(name, spec)

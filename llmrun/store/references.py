@@ -84,6 +84,11 @@ def name_of(record: Record) -> str:
     return record.reference
 
 
+def absolute_if_path(reference: str) -> str:
+    """Returns a reference that means the same from another working folder. A name stays as it is."""
+    return os.path.abspath(reference) if os.path.exists(reference) else reference  # noqa: PTH100, PTH110
+
+
 def short_name(reference: str | os.PathLike[str]) -> str:
     """Returns a model's name for an API, where a path would tell clients about this machine's folders."""
     source = parse(reference)

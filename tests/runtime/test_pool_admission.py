@@ -88,7 +88,8 @@ class Machine:
 
     def add(self, name, size, least=None, is_pinned=False):
         spec = replace(self._spec, settings={"sizes": (size, least or size)})
-        self.supervisors.append(Supervisor(name, spec, self.admission, is_pinned))
+        self.supervisors.append(Supervisor(name, spec, self.admission))
+        self.supervisors[-1].is_pinned = is_pinned
         return self.supervisors[-1]
 
     def plan(self, spec, history, availability, neighbours, caps, needed_tokens):

@@ -1,6 +1,5 @@
 """Holds one run of `llmrun chat`: its model, its conversation, and the file that this is saved to."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from llmrun.cli.interactive.model_source import ModelSource, load
 from llmrun.cli.interactive.saved_chats import AutoSaver
 from llmrun.cli.output import say
 from llmrun.runtime.remote.model import RemoteModel
+from llmrun.store.references import absolute_if_path
 
 
 class ChatSession:
@@ -20,7 +20,8 @@ class ChatSession:
         self.conversation = conversation
         self.saver = saver
         self.model, self._preset_system = source.open(conversation.model)
-        conversation.model = _lasting(conversation.model)
+        if conversation.model:
+            conversation.model = absolute_if_path(conversation.model)
         if conversation.system is None and not is_resumed:
             conversation.system = self._preset_system
 
@@ -69,13 +70,8 @@ class ChatSession:
             raise
         self.model.close()
         self.model = model
-        self.conversation.model = _lasting(reference)
+        self.conversation.model = absolute_if_path(reference)
         self.conversation.show_all()
         if self.conversation.system == self._preset_system:
             self.conversation.system = system
         self._preset_system = system
-
-
-def _lasting(reference: str | None) -> str | None:
-    """Returns a reference that means the same from another working folder."""
-    return os.path.abspath(reference) if reference and os.path.exists(reference) else reference  # noqa: PTH100, PTH110

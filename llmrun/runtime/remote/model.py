@@ -23,6 +23,7 @@ from llmrun.runtime.remote.connection import PREFIX, Json, Server
 from llmrun.runtime.remote.streams import RemoteOutput, RemoteRequest
 from llmrun.runtime.stream import Stream
 from llmrun.store.library import PathName
+from llmrun.store.references import absolute_if_path
 from llmrun.types.plans import DeviceMemory, Plan
 
 
@@ -156,4 +157,4 @@ class RemoteModel(Model):
 def _for_server(name: str, reference: object) -> str:
     """Returns a path as an absolute one, since the server has a working folder of its own. A name stays as it is."""
     text = checks.c_text(name, os.fspath(reference) if isinstance(reference, os.PathLike) else reference)
-    return os.path.abspath(text) if os.path.exists(text) else text  # noqa: PTH100, PTH110
+    return absolute_if_path(text)
